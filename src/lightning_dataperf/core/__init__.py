@@ -1,0 +1,1 @@
+"""What several packages need. Imports nothing from them."""

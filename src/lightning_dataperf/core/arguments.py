@@ -1,0 +1,31 @@
+"""Checks for the arguments of public classes."""
+
+import numbers
+import os
+
+
+def whole_number(name: str, value: object, minimum: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be a whole number, {minimum} or more; got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"`{name}` must be {minimum} or more; got {value!r}.")
+    return int(value)
+
+
+def optional_whole_number(name: str, value: object, minimum: int = 0) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def worker_range(min_workers: object, max_workers: object) -> tuple[int, int | None]:
+    low, high = whole_number("min_workers", min_workers), optional_whole_number("max_workers", max_workers)
+    if high is not None and high < low:
+        raise ValueError(f"`max_workers` ({high}) is below `min_workers` ({low}). Raise the one or lower the other.")
+    return low, high
+
+
+def resolve_seed(seed: int | None) -> int:
+    """`None` means the seed given to `seed_everything`, else 0."""
+    if seed is not None:
+        return seed
+    text = os.environ.get("PL_GLOBAL_SEED", "").strip()
+    return int(text) if text.isdecimal() else 0

@@ -1,0 +1,85 @@
+"""Walking a nested batch."""
+
+import copy
+import enum
+import types
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_MAX_DEPTH = 64
+_LEAVES = (str, bytes, int, float, np.ndarray, np.generic, type, enum.Enum, types.ModuleType, torch.nn.Module)
+
+
+def batch_size(batch: Any, depth: int = 0) -> int:
+    """The length of the first tensor, array or list of strings in the batch; 0 if it has none."""
+    if isinstance(batch, (torch.Tensor, np.ndarray)):
+        return batch.shape[0] if batch.ndim else 1
+    if isinstance(batch, _LEAVES) or depth > 8:
+        return 0
+    if isinstance(batch, (list, tuple)):
+        children: Any = batch
+    else:
+        children = batch.values() if isinstance(batch, Mapping) else _attributes(batch).values()
+    for child in children:
+        if size := batch_size(child, depth + 1):
+            return size
+    return len(batch) if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)) else 0
+
+
+def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Apply `function` to every tensor, inside custom objects too. The batch passed in is left as it was."""
+    done: dict[int, Any] = {}
+
+    def visit(value: Any, depth: int) -> Any:
+        if isinstance(value, _LEAVES) or depth > _MAX_DEPTH:
+            return value
+        if id(value) not in done:
+            done[id(value)] = value  # What a cycle back to this value gets.
+            done[id(value)] = function(value) if isinstance(value, torch.Tensor) else rebuild(value, depth + 1)
+        return done[id(value)]
+
+    def rebuild(value: Any, depth: int) -> Any:
+        if isinstance(value, (list, tuple)):
+            items = [visit(item, depth) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            if isinstance(value, list):
+                clone = copy.copy(value)
+                clone[:] = items
+                return clone
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        keyed = isinstance(value, MutableMapping)
+        fields = value if keyed else _attributes(value)
+        changed = {key: new for key, old in fields.items() if (new := visit(old, depth)) is not old}
+        if not changed:
+            return value
+        clone = copy.copy(value)
+        for key, new in changed.items():
+            if keyed:
+                clone[key] = new
+            else:
+                object.__setattr__(clone, key, new)  # Frozen data classes too.
+        return clone
+
+    return visit(batch, 0)
+
+
+def slot_names(kind: type) -> list[str]:
+    """The attributes that instances keep in `__slots__` rather than in a `__dict__`."""
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, types.FunctionType):
+        return {}
+    slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **slots}

@@ -1,0 +1,184 @@
+"""Both Lightning namespaces, and every private attribute of Lightning that we touch.
+
+Nothing here imports Lightning until it is called, so `TunedLoader` in a plain loop never pays for it.
+"""
+
+import contextlib
+import importlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from lightning_dataperf.core.patches import Patches, Wrapper
+
+_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+_HUBS = ("Trainer", "LightningModule", "LightningDataModule", "Callback")
+
+PROGRESS_PROPERTIES = ("current_epoch", "global_step", "training", "validating", "testing", "sanity_checking")
+"""What a dataset or `collate_fn` may read from a trainer or module, and which changes as the run goes on."""
+
+
+def callback_bases() -> tuple[type, ...]:
+    """Each namespace checks callbacks against its own base class, so ours derive from both."""
+    bases = [importlib.import_module(_NAMESPACES[0]).Callback]
+    with contextlib.suppress(ImportError):
+        bases.append(importlib.import_module(_NAMESPACES[1]).Callback)
+    return tuple(dict.fromkeys(bases))
+
+
+def hub_types() -> tuple[type, ...]:
+    """The classes through which the whole run can be reached, from the namespaces that are in use."""
+    loaded = [sys.modules[name] for name in _NAMESPACES if name in sys.modules]
+    return tuple(getattr(module, name) for module in loaded for name in _HUBS if hasattr(module, name))
+
+
+def attached_trainer(hub: Any) -> Any:
+    return vars(hub).get("_trainer") or vars(hub).get("trainer")
+
+
+def loops(trainer: Any) -> dict[str, Any]:
+    """The loops that the current `fit`, `validate`, `test` or `predict` call runs, by our names for them."""
+    function = trainer.state.fn.value
+    if function == "fit":
+        return {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
+    return {"val" if function == "validate" else function: getattr(trainer, f"{function}_loop")}
+
+
+def step_loop(name: str, loop: Any) -> Any:
+    return loop.epoch_loop if name == "train" else loop
+
+
+def wrap_timing_points(
+    patches: Patches, name: str, loop: Any, *, start: Wrapper, before_fetch: Wrapper, after_fetch: Wrapper, step: Wrapper
+) -> None:
+    """Public hooks miss a sampler that is slow in `iter()` and count other callbacks, so we time these instead."""
+    inner = step_loop(name, loop)
+    patches.wrap(loop, "setup_data", start, outermost=True)
+    patches.wrap(inner, "on_run_start" if name == "train" else "reset", start)
+    patches.wrap(inner, "_on_before_fetch", before_fetch)
+    patches.wrap(inner, "_on_after_fetch", after_fetch)
+    patches.wrap(inner, {"train": "advance", "predict": "_predict_step"}.get(name, "_evaluation_step"), step)
+
+
+def completed_steps(name: str, loop: Any) -> int:
+    return int(step_loop(name, loop).batch_progress.total.processed)
+
+
+def batches_into_epoch(trainer: Any) -> int:
+    """Zero as an epoch begins, unless the run resumed in the middle of it."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def batch_limit(name: str, loop: Any, index: int) -> float:
+    """How many batches Lightning will ask of a loader in the pass that is starting."""
+    if name == "train":
+        return float(loop.max_batches - batches_into_epoch(loop.trainer))
+    return float(loop.max_batches[index]) if loop._combined_loader._mode == "sequential" else math.inf
+
+
+def step_fetches_for_itself(loop: Any) -> bool:
+    """Whether the step takes `dataloader_iter`. Then Lightning moves no batch to the device."""
+    return type(loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+
+def wrap_loaders(patches: Patches, trainer: Any, replace: Callable[[str, int, Any], Any], outermost: bool) -> None:
+    """Pass each loader through `replace(loop name, index, loader)`, after Lightning has sharded it."""
+    current: list[tuple[str, Iterator[int]]] = []
+
+    def setting_up(name: str) -> Wrapper:
+        def setup_data(inner: Callable[[], None]) -> None:
+            current.append((name, iter(range(sys.maxsize))))
+            try:
+                inner()
+            finally:
+                current.pop()
+
+        return setup_data
+
+    def process_dataloader(inner: Callable[[Any], Any], dataloader: Any) -> Any:
+        loader = inner(dataloader)
+        return replace(current[-1][0], next(current[-1][1]), loader) if current else loader
+
+    for name, loop in loops(trainer).items():
+        patches.wrap(loop, "setup_data", setting_up(name))
+    patches.wrap(trainer.strategy, "process_dataloader", process_dataloader, outermost)
+
+
+def restore_loaders(trainer: Any, unwrap: Callable[[Any], Any]) -> None:
+    """Lightning stores processed loaders in the user's own `CombinedLoader`, which may outlive the run."""
+    for loop in loops(trainer).values():
+        if loop._combined_loader is not None:
+            loop._combined_loader.flattened = [unwrap(loader) for loader in loop._combined_loader.flattened]
+
+
+def trainer_probing(frame: FrameType) -> Any:
+    """The trainer, if `frame` is Lightning calling `iter()` only to see that it can. It spares DataLoaders that."""
+    if frame.f_code.co_name == "_check_dataloader_iterable" and frame.f_back is not None:
+        return frame.f_back.f_locals.get("trainer")
+    return None
+
+
+def shards_loaders(trainer: Any) -> bool:
+    connector = trainer._accelerator_connector
+    return bool(connector.use_distributed_sampler and connector.is_distributed and trainer.world_size > 1)
+
+
+def logger_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def metric_stores(trainer: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Progress bar, callback and logged metrics. Writing them directly avoids a millisecond in `log_dict`."""
+    connector = trainer._logger_connector
+    return connector._progress_bar_metrics, connector._callback_metrics, connector._logged_metrics
+
+
+def transfer_is_plain(trainer: Any) -> bool:
+    """Whether a batch that is already on the device goes through Lightning's transfer like one that is not."""
+    return all(
+        getattr(getattr(owner, hook), "__qualname__", "").startswith("DataHooks.")
+        for owner in (trainer.lightning_module, trainer.datamodule)
+        if owner is not None
+        for hook in _TRANSFER_HOOKS
+    )
+
+
+def move_to_device(batch: Any, device: Any) -> Any:
+    from lightning.fabric.utilities import move_data_to_device
+
+    return move_data_to_device(batch, device)
+
+
+def send_to_launcher(trainer: Any, key: str, make_parcel: Callable[[], Any]) -> None:
+    """Under `ddp_spawn` and `ddp_fork`, have rank 0 send `make_parcel()` to the process that called `fit`."""
+    launcher = trainer.strategy.launcher
+    if hasattr(launcher, "get_extra_results"):
+        # Never removed: the launcher asks after teardown, and then this process ends.
+        Patches().wrap(launcher, "get_extra_results", lambda inner, *args: {**inner(*args), key: make_parcel()})
+
+
+def unwrap_fabric(loader: Any) -> tuple[Any, Any] | None:
+    """The DataLoader and device inside what `fabric.setup_dataloaders` returned; `None` for anything else."""
+    return (loader._dataloader, loader.device) if type(loader).__name__ == "_FabricDataLoader" else None
+
+
+def defines(thing: Any) -> bool:
+    """Whether Lightning defines this class or function."""
+    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
+    return package in ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def inner_batch_sampler(sampler: Any) -> Any:
+    """Lightning wraps batch samplers for `predict`, to record their indices."""
+    return sampler._batch_sampler if type(sampler).__name__ == "_IndexBatchSamplerWrapper" else sampler
+
+
+def set_sampler_epoch(loader: Any, epoch: int) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
+    for sampler in {id(sampler): sampler for sampler in samplers}.values():
+        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+            set_epoch(epoch)

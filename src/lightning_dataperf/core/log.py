@@ -1,0 +1,63 @@
+"""How we talk to the user: one logger, and one kind of warning."""
+
+import logging
+import sys
+import warnings
+
+
+class FallbackWarning(RuntimeWarning):
+    """Something of ours failed, and the run carries on without it."""
+
+
+class _UnlessConfigured(logging.Handler):
+    """Shows our lines in scripts that never set up logging, and stays out of those that do."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            try:
+                print(self.format(record), file=sys.stderr, flush=True)
+            except (OSError, ValueError):
+                self.handleError(record)
+
+
+logger = logging.getLogger("lightning_dataperf")
+logger.addHandler(_UnlessConfigured())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, so that names and messages from user code stay text in a terminal."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in text)
+
+
+def say(message: str, rank: int = 0, level: int = logging.INFO) -> None:
+    """Log one line. Other ranks mostly repeat rank 0, so their routine lines are at DEBUG level."""
+    if rank and level == logging.INFO:
+        level = logging.DEBUG
+    logger.log(level, "[dataperf%s] %s", f" rank {rank}" if rank else "", printable(message))
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def warn_fallback(consequence: str, error: BaseException) -> None:
+    logger.debug(consequence, exc_info=error)
+    message = printable(f"lightning-dataperf: {consequence} ({describe(error)})")
+    try:
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    except FallbackWarning:  # Under `-W error` our failure still must not end the run.
+        logger.warning(message)
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return f"{seconds:.0f} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""TunedLoader and the parts under it. `docs/architecture.md` follows one batch through them."""

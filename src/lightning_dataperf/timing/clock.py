@@ -1,0 +1,85 @@
+"""The step clock: how long each step took, and how much of that was a wait for data."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from lightning_dataperf.core.device import Cuda
+
+_MAX_UNREAD_STEPS = 1024
+
+OnStep = Callable[[float, float, Any], None]
+"""Takes data time, step time, and the note given to `end_step`."""
+
+
+class StepClock:
+    """Adds up a loop's waits and steps.
+
+    With a device, time is read from events in its queue. Python runs ahead of the device, so a wait on the host
+    costs nothing while earlier work still runs; between two events it shows only if the device stood idle. Events are
+    read once the device has passed them, a few steps late, so nothing here makes the host wait.
+    """
+
+    def __init__(self, on_step: OnStep, device: Cuda | None = None, now: Callable[[], float] | None = None) -> None:
+        self._on_step = on_step
+        self._device = device
+        self._mark: Callable[[], Any] = device.mark if device else now or time.perf_counter
+        self._depth = 0
+        self._wait_began: Any = None
+        self._step_began: Any = None
+        self._waits: list[tuple[Any, Any]] = []
+        self._waits_before_step = 0
+        self._unread: deque[tuple[list[tuple[Any, Any]], int, Any, Any, Any]] = deque()
+
+    def begin_step(self) -> None:
+        if self._step_began is None:
+            self._step_began = self._mark()
+            self._waits_before_step = len(self._waits)
+
+    def begin_wait(self) -> None:
+        """Waits may nest. One that comes before `begin_step`, as an epoch starts, is added to the next step."""
+        self._depth += 1
+        if self._depth == 1:
+            self._wait_began = self._mark()
+
+    def end_wait(self) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._waits.append((self._wait_began, self._mark()))
+
+    def extend_wait(self) -> None:
+        """The last wait lasted until now."""
+        if self._waits:
+            self._waits[-1] = (self._waits[-1][0], self._mark())
+
+    @property
+    def waiting(self) -> bool:
+        return self._depth > 0
+
+    def end_step(self, note: Any) -> None:
+        self._unread.append((self._waits, self._waits_before_step, self._step_began, self._mark(), note))
+        self._waits, self._step_began = [], None
+        self._read(keep=_MAX_UNREAD_STEPS)
+
+    def abandon_step(self) -> None:
+        """No step came of this one, as when the loader ran out. Its wait goes to the next."""
+        self._step_began = None
+
+    def flush(self) -> None:
+        """Report every finished step, waiting for the device if need be."""
+        self._read(keep=0)
+
+    def _read(self, keep: int) -> None:
+        while self._unread:
+            waits, before, began, ended, note = self._unread[0]
+            if self._device and not ended.query():
+                if len(self._unread) <= keep:
+                    return
+                ended.synchronize()
+            self._unread.popleft()
+            spans = [self._between(*wait) for wait in waits]
+            self._on_step(sum(spans), sum(spans[:before]) + self._between(began, ended), note)
+
+    def _between(self, start: Any, end: Any) -> float:
+        return float(max(start.elapsed_time(end) / 1e3, 0.0) if self._device else end - start)

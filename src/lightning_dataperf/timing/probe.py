@@ -1,0 +1,44 @@
+"""What loading one batch cost, measured in the process that loads it."""
+
+import os
+import time
+from typing import NamedTuple
+
+
+class LoadCost(NamedTuple):
+    cpu_s: float
+    blocked_s: float
+    """Asleep on storage, the network or a lock. More workers than cores help with this part alone."""
+    queued_s: float
+    """Ready to run, with no core free."""
+
+    @property
+    def wall_s(self) -> float:
+        return self.cpu_s + self.blocked_s + self.queued_s
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._began = (time.perf_counter(), time.process_time(), _run_queue_s())
+
+    def cost(self) -> LoadCost:
+        queued_s = _run_queue_s() - self._began[2]
+        cpu_s = time.process_time() - self._began[1]
+        wall_s = time.perf_counter() - self._began[0]
+        queued_s = min(queued_s, wall_s)
+        cpu_s = min(cpu_s, wall_s - queued_s)  # The process's clock also counts other threads.
+        return LoadCost(cpu_s, wall_s - queued_s - cpu_s, queued_s)
+
+
+def _run_queue_s() -> float:
+    """Only Linux tells. Elsewhere this time looks like blocking, and the tuner's trials correct for it."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return 0.0
+    try:
+        return int(os.read(descriptor, 128).split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
+    finally:
+        os.close(descriptor)
