@@ -5,8 +5,10 @@ Nothing here imports Lightning until it is called, so `TunedLoader` in a plain l
 
 import contextlib
 import importlib
+import inspect
 import math
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -39,6 +41,11 @@ def attached_trainer(hub: Any) -> Any:
     return vars(hub).get("_trainer") or vars(hub).get("trainer")
 
 
+def identity(trainer: Any) -> str:
+    """Unlike `id`, never that of an earlier trainer."""
+    return str(vars(trainer).setdefault("_dataperf_identity", uuid.uuid4().hex))
+
+
 def loops(trainer: Any) -> dict[str, Any]:
     """The loops that the current `fit`, `validate`, `test` or `predict` call runs, by our names for them."""
     function = trainer.state.fn.value
@@ -47,12 +54,23 @@ def loops(trainer: Any) -> dict[str, Any]:
     return {"val" if function == "validate" else function: getattr(trainer, f"{function}_loop")}
 
 
+def loader_name(loop: str, index: int) -> str:
+    return f"{loop}[{index}]" if index else loop
+
+
 def step_loop(name: str, loop: Any) -> Any:
     return loop.epoch_loop if name == "train" else loop
 
 
 def wrap_timing_points(
-    patches: Patches, name: str, loop: Any, *, start: Wrapper, before_fetch: Wrapper, after_fetch: Wrapper, step: Wrapper
+    patches: Patches,
+    name: str,
+    loop: Any,
+    *,
+    start: Wrapper,
+    before_fetch: Wrapper,
+    after_fetch: Wrapper,
+    step: Wrapper,
 ) -> None:
     """Public hooks miss a sampler that is slow in `iter()` and count other callbacks, so we time these instead."""
     inner = step_loop(name, loop)
@@ -61,10 +79,6 @@ def wrap_timing_points(
     patches.wrap(inner, "_on_before_fetch", before_fetch)
     patches.wrap(inner, "_on_after_fetch", after_fetch)
     patches.wrap(inner, {"train": "advance", "predict": "_predict_step"}.get(name, "_evaluation_step"), step)
-
-
-def completed_steps(name: str, loop: Any) -> int:
-    return int(step_loop(name, loop).batch_progress.total.processed)
 
 
 def batches_into_epoch(trainer: Any) -> int:
@@ -79,9 +93,29 @@ def batch_limit(name: str, loop: Any, index: int) -> float:
     return float(loop.max_batches[index]) if loop._combined_loader._mode == "sequential" else math.inf
 
 
-def step_fetches_for_itself(loop: Any) -> bool:
+def step_fetches_for_itself(trainer: Any, name: str) -> bool:
     """Whether the step takes `dataloader_iter`. Then Lightning moves no batch to the device."""
-    return type(loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+    step = {"train": "training_step", "val": "validation_step"}.get(name, f"{name}_step")
+    return "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, step)).parameters
+
+
+def last_fetched(trainer: Any, name: str) -> Any:
+    """The batch that a step last took from its `dataloader_iter`."""
+    return loops(trainer)[name]._data_fetcher._batch
+
+
+def progress(trainer: Any, name: str) -> tuple[int, int | None]:
+    """Batches done and batches in all, if that is known: over the whole run for training, else for this pass."""
+    loop = loops(trainer)[name]
+    counts = step_loop(name, loop).batch_progress
+    if name != "train":
+        done, total = counts.current.processed, sum(loop.max_batches)
+    else:  # Not `estimated_stepping_batches`, which can set up the data again.
+        done = counts.total.processed
+        epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
+        steps = trainer.max_steps if trainer.max_steps > 0 else math.inf
+        total = min(epochs * loop.max_batches, steps * trainer.accumulate_grad_batches)
+    return int(done), int(total) if math.isfinite(total) else None
 
 
 def wrap_loaders(patches: Patches, trainer: Any, replace: Callable[[str, int, Any], Any], outermost: bool) -> None:
@@ -107,11 +141,12 @@ def wrap_loaders(patches: Patches, trainer: Any, replace: Callable[[str, int, An
     patches.wrap(trainer.strategy, "process_dataloader", process_dataloader, outermost)
 
 
-def restore_loaders(trainer: Any, unwrap: Callable[[Any], Any]) -> None:
-    """Lightning stores processed loaders in the user's own `CombinedLoader`, which may outlive the run."""
+def restore_loaders(trainer: Any, *proxies: type) -> None:
+    """Take our proxies out again. Lightning stores them in the user's own `CombinedLoader`, which outlives the run."""
     for loop in loops(trainer).values():
-        if loop._combined_loader is not None:
-            loop._combined_loader.flattened = [unwrap(loader) for loader in loop._combined_loader.flattened]
+        if (combined := loop._combined_loader) is not None:
+            combined.flattened = [loader.loader if type(loader) in proxies else loader for loader in combined.flattened]
+            combined.reset()  # Stops persistent workers, which Lightning could not see through a proxy.
 
 
 def trainer_probing(frame: FrameType) -> Any:
@@ -130,16 +165,28 @@ def logger_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def metric_stores(trainer: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Progress bar, callback and logged metrics. Writing them directly avoids a millisecond in `log_dict`."""
-    connector = trainer._logger_connector
-    return connector._progress_bar_metrics, connector._callback_metrics, connector._logged_metrics
+def progress_bar_metrics(trainer: Any) -> dict[str, Any]:
+    """Writing here and through `publish_metrics` avoids a millisecond a step in `log_dict`."""
+    metrics: dict[str, Any] = trainer._logger_connector._progress_bar_metrics
+    return metrics
+
+
+def publish_metrics(trainer: Any, metrics: dict[str, Any]) -> None:
+    trainer._logger_connector._callback_metrics.update(metrics)
+    trainer._logger_connector._logged_metrics.update(metrics)
+
+
+def print_above_bar(trainer: Any, line: str) -> None:
+    if hasattr(trainer.progress_bar_callback, "init_train_tqdm"):
+        importlib.import_module("tqdm.auto").tqdm.write(line)
+    else:  # Rich moves ordinary output above its bar by itself.
+        print(line, flush=True)
 
 
 def transfer_is_plain(trainer: Any) -> bool:
     """Whether a batch that is already on the device goes through Lightning's transfer like one that is not."""
-    return all(
-        getattr(getattr(owner, hook), "__qualname__", "").startswith("DataHooks.")
+    return defines(type(trainer.strategy).batch_to_device) and all(
+        defines(getattr(owner, hook))
         for owner in (trainer.lightning_module, trainer.datamodule)
         if owner is not None
         for hook in _TRANSFER_HOOKS
@@ -169,6 +216,11 @@ def defines(thing: Any) -> bool:
     """Whether Lightning defines this class or function."""
     package = (getattr(thing, "__module__", None) or "").partition(".")[0]
     return package in ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def seeds_only(worker_init_fn: Any) -> bool:
+    """Whether this is the function that `seed_everything(workers=True)` gives to loaders."""
+    return defines(getattr(worker_init_fn, "func", worker_init_fn))
 
 
 def inner_batch_sampler(sampler: Any) -> Any:

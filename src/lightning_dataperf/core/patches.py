@@ -20,7 +20,7 @@ class _Chain:
         return self.call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a running trainer gets the plain method. Its attributes are not yet set when this is looked up.
+        # A copy of a running trainer gets the plain method: this is looked up before the copy has attributes.
         return getattr, (self.target, self.name)
 
     def rebuild(self) -> None:

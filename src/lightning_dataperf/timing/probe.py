@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 
 class LoadCost(NamedTuple):
-    cpu_s: float
-    blocked_s: float
+    cpu_s: float = 0.0
+    blocked_s: float = 0.0
     """Asleep on storage, the network or a lock. More workers than cores help with this part alone."""
-    queued_s: float
+    queued_s: float = 0.0
     """Ready to run, with no core free."""
 
     @property

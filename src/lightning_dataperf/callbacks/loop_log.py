@@ -1,0 +1,92 @@
+"""Sending one loop's timings to its statistics, the progress bar, the loggers and the terminal."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from lightning_dataperf.core import lightning
+from lightning_dataperf.core.device import Cuda
+from lightning_dataperf.render import text
+from lightning_dataperf.timing.clock import StepClock
+from lightning_dataperf.timing.stats import Interval, LoopStats, ratio
+
+_RECENT_STEPS = 100
+
+
+class Cadence(NamedTuple):
+    """Steps between two outputs; 0 for none."""
+
+    log: int
+    print: int
+
+
+class LoopLog:
+    def __init__(
+        self,
+        name: str,
+        trainer: Any,
+        stats: LoopStats,
+        every: Cadence,
+        cuda: Cuda | None,
+        after_step: Callable[[float, float], None],
+    ) -> None:
+        self.clock = StepClock(self._add, cuda)
+        self._name, self._trainer, self._stats = name, trainer, stats
+        self._every, self._cuda, self._after_step = every, cuda, after_step
+        self._unlogged, self._unprinted = Interval(stats), Interval(stats)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
+        self._data_key, self._step_key = f"{name}/data_time", f"{name}/step_time"
+        self._logger_step = 0
+
+    def recent_fraction(self) -> float:
+        """The data fraction over the later half of the steps, or the last hundred."""
+        recent = list(self._recent)[-max(self._stats.step.count // 2, 1) :]
+        return ratio(sum(data_s for data_s, _ in recent), sum(step_s for _, step_s in recent))
+
+    def finish(self) -> None:
+        """The loop has ended. Log the steps since the last time, so that a short loop is not missed."""
+        self.clock.flush()
+        if self._every.log and self._unlogged.steps:
+            self._log()
+
+    def stop(self, wait_for_device: bool) -> None:
+        """After an exception the loggers or the device may be what broke, so leave both alone."""
+        self._every = Cadence(0, 0)
+        if wait_for_device:
+            self.clock.flush()
+
+    def _add(self, data_s: float, step_s: float, note: tuple[int, bool, int]) -> None:
+        samples, starts_epoch, train_step = note
+        self._stats.add(data_s, step_s, samples, starts_epoch)
+        self._recent.append((data_s, step_s))
+        bar = lightning.progress_bar_metrics(self._trainer)
+        bar[self._data_key] = data_s
+        if self._name == "train":
+            bar[self._step_key] = step_s
+        # The x axis that Lightning itself uses for values from each step.
+        self._logger_step = train_step if self._name == "train" else self._stats.step.count - 1
+        if self._every.log and self._unlogged.steps >= self._every.log:
+            self._log()
+        if self._every.print and self._unprinted.steps >= self._every.print:
+            self._print()
+        self._after_step(data_s, step_s)
+
+    def _log(self) -> None:
+        metrics = {f"{self._name}/{key}": value for key, value in self._unlogged.read().items()}
+        values = torch.tensor(list(metrics.values()), device="cpu").unbind()
+        lightning.publish_metrics(self._trainer, dict(zip(metrics, values, strict=True)))
+        for logger in self._trainer.loggers:
+            logger.log_metrics(dict(metrics), step=self._logger_step)
+
+    def _print(self) -> None:
+        trainer, means = self._trainer, self._unprinted.read()
+        if not trainer.is_global_zero:
+            return
+        optimizers = trainer.optimizers if self._name == "train" else []
+        rates = [float(group["lr"]) for optimizer in optimizers for group in optimizer.param_groups if "lr" in group]
+        memory_bytes = self._cuda.peak_memory_bytes() if self._cuda else psutil.Process().memory_info().rss
+        line = text.progress_line(self._name, *lightning.progress(trainer, self._name), rates, means, memory_bytes)
+        lightning.print_above_bar(trainer, line)

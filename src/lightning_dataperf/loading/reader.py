@@ -1,0 +1,75 @@
+"""Loading one batch. The main process and the workers run this same code."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_dataperf.loading import seeding
+from lightning_dataperf.loading.safety.rounding import LongSums
+from lightning_dataperf.loading.safety.survey import survey
+from lightning_dataperf.loading.transport.collate import Allocate, collating_into
+from lightning_dataperf.timing.probe import LoadCost, Probe
+
+_OPENCV_DRAWS = frozenset({"randu", "randn", "randShuffle"})
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    error: Exception | None
+    """Raised by the user's code, and theirs to see."""
+    cost: LoadCost = LoadCost()
+    long_sum: str | None = None
+    drew: bool = False
+    """Whether loading drew random numbers. This and `long_sum` are set only when we inspect."""
+
+
+class Reader:
+    def __init__(self, dataset: Any, collate_fn: Any, batched: bool, had_workers: bool) -> None:
+        self.dataset, self.collate_fn = dataset, collate_fn
+        self._batched, self._had_workers = batched, had_workers
+        self.resurvey()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.dataset, self.collate_fn, self._batched, self._had_workers)
+
+    def resurvey(self) -> None:
+        self.survey = survey(self.dataset, self.collate_fn)
+        self._opencv = "cv2" in self.survey.names and not _OPENCV_DRAWS.isdisjoint(self.survey.names)
+
+    def load(self, indices: Any, key: bytes, allocate: Allocate, inspect: bool = False) -> Loaded:
+        probe = Probe()
+        seeding.seed_all(key, self.survey.generators, self._opencv)
+        seeded = seeding.save_all(self.survey.generators) if inspect else None
+        sums = LongSums() if inspect else None
+        batch, error = None, None
+        with collating_into(allocate, self._had_workers), sums or contextlib.nullcontext():
+            try:
+                batch = self.collate_fn(self._samples(indices))
+            except Exception as raised:
+                error = raised
+        cost = probe.cost()
+        if sums is None or seeded is None:
+            return Loaded(batch, error, cost)
+        return Loaded(batch, error, cost, sums.found, seeding.drew_since(seeded))
+
+    def load_here(self, indices: Any, key: bytes, allocate: Allocate, inspect: bool, one_thread: bool) -> Loaded:
+        """Load in the main process, and leave its random state as a worker would have: untouched."""
+        saved = seeding.save_all(self.survey.generators)
+        threads = torch.get_num_threads()
+        try:
+            if one_thread:
+                torch.set_num_threads(1)
+            return self.load(indices, key, allocate, inspect)
+        finally:
+            seeding.restore_all(saved)
+            if one_thread:
+                torch.set_num_threads(threads)
+
+    def _samples(self, indices: Any) -> Any:
+        dataset = self.dataset
+        if not self._batched:
+            return dataset[indices]
+        if getattr(dataset, "__getitems__", None):
+            return dataset.__getitems__(indices)
+        return [dataset[index] for index in indices]

@@ -1,0 +1,124 @@
+"""Where the dataset may be read right now: in workers, in the main process, or both."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_dataperf.core import lightning
+from lightning_dataperf.loading.reader import Reader
+from lightning_dataperf.loading.safety.eligibility import dataset_obstacle
+from lightning_dataperf.loading.safety.watch import Change
+
+_MAX_QUIET_NEEDED = 1024
+_CHANGES_BEFORE_TELLING = 3
+
+
+def needs_a_worker(loader: DataLoader[Any], reader: Reader) -> bool:
+    """Whether the user's code may count on running in a worker, as it always has."""
+    initialises = loader.worker_init_fn is not None and not lightning.seeds_only(loader.worker_init_fn)
+    return loader.num_workers > 0 and (initialises or "get_worker_info" in reader.survey.names)
+
+
+class Guard:
+    """Holds us to what the user's loader would have done with this dataset.
+
+    With `num_workers=0` the user's loader reads the one true dataset, so a worker's copy stands in only while neither
+    the user nor the loading changes it. With workers it reads copies taken as the epoch began, so the main process
+    stands in only if loading leaves no trace there.
+    """
+
+    def __init__(self, loader: DataLoader[Any], reader: Reader) -> None:
+        self._reader = reader
+        self._had_workers = loader.num_workers > 0
+        self._persistent = loader.persistent_workers
+        self.needs_a_worker = needs_a_worker(loader, reader)
+        self._seen_clean_batch = False
+        self._changes = 0
+        self._quiet, self._quiet_needed = 0, 0
+        self._surveyed = True
+        self.frozen = False
+        """The dataset changed under the user's workers, which would not see that before the next epoch."""
+        self._restless = ""
+
+    @property
+    def main_may_load(self) -> bool:
+        return not self._had_workers or (self._seen_clean_batch and not self.needs_a_worker and not self.frozen)
+
+    @property
+    def workers_may_load(self) -> bool:
+        return self._had_workers or (self._quiet >= self._quiet_needed and not self.obstacle)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why workers may not load, unless it is a one-off change that will soon have passed."""
+        if self._quiet < self._quiet_needed and self._changes >= _CHANGES_BEFORE_TELLING:
+            return f"`{self._restless}` keeps changing during the epoch, and workers would each have their own copy"
+        return dataset_obstacle(self._reader.survey, self._had_workers)
+
+    def begin_pass(self, have_workers: bool) -> bool:
+        """Whether the workers' copies may be out of date."""
+        survey = self._reader.survey
+        if not have_workers:
+            survey.watch.forget_contents()
+        changed = bool(survey.watch.changes(libraries=True, thorough=True)) or self.frozen
+        self.frozen = False
+        if changed or not self._surveyed:
+            self._resurvey()
+        return changed or not (survey.complete or self._persistent)
+
+    def before_batch(self, have_workers: bool) -> bool:
+        """Whether the user has changed the dataset, so that batches loaded ahead are wrong."""
+        if self.frozen:
+            return False
+        changes = self._reader.survey.watch.changes(libraries=True) if have_workers else []
+        if changes and self._had_workers:
+            self.frozen = True
+        elif changes:
+            self._unsettle(changes[0])
+        return bool(changes) and not self.frozen
+
+    def before_first_worker(self) -> None:
+        if not self._surveyed:
+            self._resurvey()
+        self._reader.survey.watch.rebase()
+
+    def after_main_loaded(self, have_workers: bool) -> bool:
+        """Whether the dataset changed, so that workers hold an old copy."""
+        watch = self._reader.survey.watch
+        changes = watch.changes(libraries=False)
+        if have_workers:
+            watch.accept_library_changes()
+        if not changes:
+            self._quiet += 1
+            return False
+        self.needs_a_worker = self._had_workers
+        self._unsettle(changes[0])
+        return True
+
+    def after_worker_loaded(self, changes: tuple[Change, ...], first_of_worker: bool) -> Change | None:
+        """The change that makes this batch unusable, if loading made one."""
+        real = next((change for change in changes if not change.opened), None)
+        if self._had_workers:
+            self._seen_clean_batch = True
+            self.needs_a_worker |= bool(changes)
+            return None if first_of_worker else real  # Set-up on first use is the same in every worker.
+        if real:
+            self._unsettle(real)
+        else:
+            self._quiet += 1
+        return real
+
+    def _unsettle(self, change: Change) -> None:
+        """Stay in the main process for a while, twice as long each time that changes come close together."""
+        if self._quiet > max(32, 8 * self._quiet_needed):
+            self._changes = 0
+        self._changes += 1
+        self._quiet, self._quiet_needed = 0, min(1 << min(self._changes - 1, 16), _MAX_QUIET_NEEDED)
+        self._surveyed = False
+        if self._changes & (self._changes - 1) == 0:  # The change may have brought a generator or a handle.
+            self._resurvey()
+        self._restless = change.label
+
+    def _resurvey(self) -> None:
+        self._reader.resurvey()
+        self._surveyed = True

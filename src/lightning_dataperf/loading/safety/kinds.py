@@ -1,0 +1,111 @@
+"""What sort of thing an object in a dataset is."""
+
+import concurrent.futures
+import datetime
+import decimal
+import enum
+import functools
+import io
+import logging
+import mmap
+import pathlib
+import queue
+import re
+import site
+import socket
+import struct
+import subprocess
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_dataperf.core.batch import slot_names
+
+_SETTLED = (
+    *(np.generic, np.dtype, np.ufunc, torch.dtype, torch.device, torch.Size, torch.memory_format, range, slice),
+    *(enum.Enum, pathlib.PurePath, re.Pattern, datetime.date, datetime.timedelta, decimal.Decimal, struct.Struct),
+    *(logging.Logger, type(threading.Lock()), type(threading.RLock()), types.CodeType, weakref.ReferenceType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
+)
+_SHARED_MODULES = ("multiprocessing.", "pyarrow.lib", "lightning_dataperf.loading", "lightning_dataperf.callbacks")
+_UNSHAREABLE = (
+    (socket.socket, "an open network connection"),
+    (subprocess.Popen, "a child process"),
+    ((threading.Thread, concurrent.futures.Executor), "a thread"),
+    ((queue.Queue, queue.SimpleQueue), "a queue"),
+)
+_CONNECTIONS = re.compile(r"(sqlite3|psycopg\w*|duckdb|_duckdb|MySQLdb)\..*(?i:connection|cursor)$")
+_DECODERS = re.compile(r"cv2\.VideoCapture|av\.container\.|decord\..*Reader|soundfile\.SoundFile")
+_LIBRARY_FOLDERS = tuple(
+    {*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")), *site.getsitepackages()}
+)
+
+
+def is_settled(value: object) -> bool:
+    """It cannot change, or every process sees the same one."""
+    return (
+        isinstance(value, _SETTLED)
+        or value is Ellipsis
+        or type(value) is object
+        or (type(value).__module__.startswith(_SHARED_MODULES)
+        and not type(value).__module__.startswith("multiprocessing.pool"))
+    )
+
+
+def unshareable(value: object) -> str | None:
+    """What this is, if two processes cannot both use it."""
+    for kind, description in _UNSHAREABLE:
+        if isinstance(value, kind):
+            return description
+    name = f"{type(value).__module__}.{type(value).__qualname__}"
+    if _CONNECTIONS.match(name):
+        return "an open database connection"
+    if _DECODERS.match(name):
+        return "an open decoder"
+    if name.startswith("multiprocessing.pool"):
+        return "a process pool"
+    if isinstance(value, io.IOBase) and descriptor(value) > 2:
+        if value.writable():
+            return "a file that is open for writing"
+        if not value.seekable():
+            return "an open pipe"
+    return None
+
+
+def descriptor(file: io.IOBase) -> int:
+    try:
+        return file.fileno()
+    except (OSError, ValueError):
+        return -1
+
+
+def is_shared_mapping(array: np.ndarray) -> bool:
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        if isinstance(base, np.memmap) and base.mode == "c":
+            return False
+        base = base.base
+    return isinstance(base.obj if isinstance(base, memoryview) else base, mmap.mmap)
+
+
+@functools.lru_cache(maxsize=1024)
+def hides_state(kind: type) -> bool:
+    """Whether instances keep state in C, where we cannot see it change."""
+    pointers = len(slot_names(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ > object.__basicsize__ + pointers * struct.calcsize("P")
+
+
+def is_library(module_name: str | None) -> bool:
+    if module_name == "__main__":
+        return False
+    module = sys.modules.get(module_name or "")
+    if module is None:
+        return False
+    path = vars(module).get("__file__")
+    return not path or path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path

@@ -1,0 +1,320 @@
+"""A walk over everything that loading a batch can reach: attributes, containers, closures and the globals in use."""
+
+import builtins
+import collections
+import contextlib
+import dis
+import functools
+import gc
+import inspect
+import io
+import itertools
+import mmap
+import os
+import random
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from lightning_dataperf.core import lightning
+from lightning_dataperf.core.batch import slot_names
+from lightning_dataperf.loading import seeding
+from lightning_dataperf.loading.safety import kinds
+from lightning_dataperf.loading.safety.watch import MISSING, SCALARS, Cell, Contents, Items, Watch
+
+MAX_OBJECTS = 20_000
+MAX_CONTENT_BYTES = 32 << 20  # Past this, starting workers afresh is quicker than proving that we need not.
+_SAMPLED_MEMBERS = 16
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+_FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas"})
+_NOT_LOADING = frozenset({"__init__", "__post_init__", "__new__", "__repr__", "__del__", "__annotate_func__"})
+
+
+@dataclass
+class Survey:
+    watch: Watch = field(default_factory=lambda: Watch(()))
+    generators: list[Any] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    """Every global and attribute name in the user's loading code."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """Plain globals and class attributes, which pickling does not carry to a spawned worker."""
+    unshareable: str | None = None
+    iterator: str | None = None
+    complete: bool = True
+    """Whether the watch sees every change, so that no change proves the dataset unchanged."""
+    members: int = 0
+
+
+def survey(dataset: object, collate_fn: object) -> Survey:
+    return _Walk(dataset).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
+
+
+class _Walk:
+    def __init__(self, dataset: object) -> None:
+        self._found = Survey()
+        self._cells: list[Cell] = []
+        self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
+        self._seen: dict[int, Any] = {}
+        self._hub_types = lightning.hub_types()
+        self._hubs: list[tuple[Any, set[str]]] = []
+        self._files: list[tuple[Any, str]] = []
+        self._own_packages: set[str] = set()
+        self._content_bytes = 0
+        self._adopt_package(type(dataset))
+
+    def run(self, roots: list[tuple[object, str]]) -> Survey:
+        for root, label in roots:
+            self._push(root, label, True)
+        self._drain()
+        if "seek" not in self._found.names:  # Code that never seeks reads on from wherever the last sample ended.
+            self._cells += [Cell(f"the position in {label}", True, _position(file)) for file, label in self._files]
+        if self._found.names & {"environ", "getenv"}:
+            self._variable("os.environ", False, lambda: hash(tuple(os.environ.items())), cost=1000)
+        self._found.watch = Watch(self._cells)
+        return self._found
+
+    def _push(self, value: Any, label: str, own: bool) -> None:
+        if type(value) not in SCALARS and value is not MISSING and id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._queue.append((value, label, own))
+
+    def _drain(self) -> None:
+        while self._queue:
+            while self._queue:
+                self._visit(*self._queue.popleft())
+            for hub, followed in self._hubs:
+                for name in sorted(self._found.names - followed):
+                    followed.add(name)
+                    self._hub_attribute(hub, name)
+
+    def _visit(self, value: Any, label: str, own: bool) -> None:
+        if isinstance(value, seeding.GENERATOR_TYPES):
+            if not seeding.is_global(value) and not isinstance(value, random.SystemRandom):
+                self._found.generators.append(value)
+        elif what := kinds.unshareable(value):
+            self._found.unshareable = self._found.unshareable or f"`{label}` is {what}"
+        elif kinds.is_settled(value) or isinstance(value, types.ModuleType):
+            pass
+        elif isinstance(value, torch.Tensor):
+            self._tensor(value, label, own)
+        elif isinstance(value, np.ndarray):
+            self._array(value, label, own)
+        elif isinstance(value, (io.IOBase, mmap.mmap)):
+            if own and (isinstance(value, mmap.mmap) or kinds.descriptor(value) not in (0, 1, 2)):
+                self._files.append((value, label))
+            self._found.complete = False
+        elif isinstance(value, self._hub_types):
+            self._hubs.append((value, set()))
+        elif not self._code(value, label, own):
+            self._object(value, label, own)
+
+    def _tensor(self, tensor: torch.Tensor, label: str, own: bool) -> None:
+        if tensor.device.type != "cpu":
+            self._found.unshareable = self._found.unshareable or f"`{label}` is a tensor on {tensor.device}"
+            return
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            self._found.complete = False
+        elif not tensor.is_shared():
+            if not tensor.is_inference():
+                self._cells.append(Cell(label, own, lambda: tensor._version))
+            self._contents(tensor, label, own)  # Writes through `.data` or `.numpy()` leave the version as it was.
+
+    def _array(self, array: np.ndarray, label: str, own: bool) -> None:
+        if array.dtype.hasobject:
+            self._found.complete = False
+            for member in array.flat[:_SAMPLED_MEMBERS]:
+                self._push(member, f"{label}[…]", own)
+        elif not kinds.is_shared_mapping(array):
+            self._contents(np.asarray(array), label, own)
+
+    def _contents(self, array: np.ndarray | torch.Tensor, label: str, own: bool) -> None:
+        if self._content_bytes + array.nbytes > MAX_CONTENT_BYTES:
+            self._found.complete = False
+        elif array.nbytes:
+            self._content_bytes += array.nbytes
+            self._cells.append(Contents(label, own, array))
+
+    def _code(self, value: Any, label: str, own: bool) -> bool:
+        """Visit a function, class or wrapper of one. False for anything else."""
+        parts: tuple[Any, ...] = ()
+        if isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)):
+            parts = (value.__self__, getattr(value, "__func__", None))
+        elif isinstance(value, functools.partial):
+            parts = (value.func, value.args, value.keywords)
+        elif isinstance(value, (staticmethod, classmethod)):
+            parts = (value.__func__,)
+        elif isinstance(value, property):
+            parts = (value.fget,)
+        elif hasattr(type(value), "cache_info"):
+            self._cells.append(Cell(f"the cache of {label}", own, lambda: value.cache_info().currsize))
+            parts = (value.__wrapped__,)
+        else:
+            return False
+        for part in parts:
+            self._push(part, label, own)
+        return True
+
+    def _function(self, function: types.FunctionType) -> None:
+        own = self._is_own(function.__globals__.get("__name__"))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._variable(name, own, functools.partial(_cell_contents, cell))
+        if not own:
+            return
+        self._push(function.__defaults__, f"a default of {function.__name__}", True)
+        self._push(function.__kwdefaults__, f"a default of {function.__name__}", True)
+        global_names, names = _names(function.__code__)
+        self._found.names |= names
+        for name in global_names:
+            self._member(function.__globals__, name, name, names)
+
+    def _member(self, namespace: Any, name: str, label: str, names: frozenset[str] = frozenset()) -> None:
+        """A name in a module or class. Through the user's own modules, follow the attributes that the code names."""
+        value = namespace.get(name, MISSING)
+        if isinstance(value, types.ModuleType):
+            if self._is_own(value.__name__) and label.count(".") < 4:
+                for attribute in sorted(names & vars(value).keys()):
+                    self._member(vars(value), attribute, f"{label}.{attribute}", names)
+        elif value is not MISSING or not hasattr(builtins, name):
+            if isinstance(value, (types.FunctionType, type)):  # Seldom replaced, so not worth a check on each batch.
+                self._variable(label, True, functools.partial(namespace.get, name, MISSING), cost=1000)
+            else:
+                self._variable(label, True, functools.partial(namespace.get, name, MISSING))
+                if (text := _plain_text(value)) is not None:
+                    self._found.settings[label] = text
+
+    def _variable(self, label: str, own: bool, read: Any, cost: int = Cell.cost) -> None:
+        self._cells.append(Cell(label, own, read))
+        self._cells[-1].cost = cost
+        self._push(read(), label, own)
+
+    def _class(self, kind: type) -> None:
+        if issubclass(kind, self._hub_types):
+            return
+        for base in kind.__mro__:
+            if self._is_own(base.__module__):
+                for name, member in list(vars(base).items()):
+                    special = name.startswith(("__", "_abc_")) and not isinstance(member, types.FunctionType)
+                    if not special and name not in _NOT_LOADING:
+                        self._member(vars(base), name, f"{base.__name__}.{name}")
+
+    def _hub_attribute(self, hub: Any, name: str) -> None:
+        """A trainer or module reaches the whole run, which always changes. Follow only what the loading code names."""
+        defined = inspect.getattr_static(type(hub), name, None)
+        label = f"{type(hub).__name__}.{name}"
+        if name in lightning.PROGRESS_PROPERTIES and hasattr(hub, name):
+            self._variable(label, True, functools.partial(getattr, hub, name))
+        elif name == "trainer":
+            self._push(lightning.attached_trainer(hub), label, True)
+        elif name in ("hparams", "lightning_module") and hasattr(hub, name):
+            self._push(getattr(hub, name), label, True)
+        elif defined is not None and name not in vars(hub):
+            if not lightning.defines(getattr(defined, "fget", defined)):
+                self._variable(label, True, functools.partial(inspect.getattr_static, type(hub), name, None))
+        elif name in vars(hub) or (isinstance(hub, torch.nn.Module) and hasattr(hub, name)):
+            self._variable(label, True, functools.partial(getattr, hub, name, None))
+
+    def _object(self, value: Any, label: str, own: bool) -> None:
+        kind: Any = type(value)
+        if isinstance(value, Dataset):
+            self._adopt_package(kind)
+        if own and isinstance(value, Iterator) and kinds.hides_state(kind):
+            self._found.iterator = self._found.iterator or label
+        if isinstance(value, _CONTAINERS):
+            self._container(value, label, own)
+            if kind in _CONTAINERS:
+                return
+        else:
+            own = isinstance(value, (Dataset, types.SimpleNamespace)) or self._is_own(kind.__module__)
+            if kinds.hides_state(kind) and kind is not types.SimpleNamespace:
+                self._found.complete = False
+                for referent in gc.get_referents(value)[:MAX_OBJECTS]:
+                    if referent is not getattr(value, "__dict__", None):
+                        self._push(referent, label, False)
+        self._push(kind, kind.__name__, own)
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict):
+            self._cells.append(Items(label, own, attributes, attributes=True))
+            for name, member in attributes.items():
+                self._push(member, f"{label}.{name}", own)
+        for name in slot_names(kind):
+            self._variable(f"{label}.{name}", own, functools.partial(getattr, value, name, MISSING))
+
+    def _container(self, container: Any, label: str, own: bool) -> None:
+        if not isinstance(container, (tuple, frozenset)):
+            self._cells.append(Items(label, own, container))
+        members = list(dict.values(container) if isinstance(container, dict) else container)
+        self._found.members += len(members)
+        if _flat(members):
+            return
+        if len(members) > _SAMPLED_MEMBERS and len(self._seen) + len(members) > MAX_OBJECTS:
+            # Too many to watch. Look at some, and at the rest only if those hold something that we must find.
+            landmarks = (len(self._found.generators), self._found.unshareable)
+            self._found.complete = False
+            one_of_each_type = dict(zip(map(type, members), members, strict=True)).values()
+            for member in (*members[:: len(members) // _SAMPLED_MEMBERS], *one_of_each_type):
+                self._push(member, f"{label}[…]", own)
+            self._drain()
+            if landmarks == (len(self._found.generators), self._found.unshareable):
+                return
+        for member in members:
+            self._push(member, f"{label}[…]", own)
+
+    def _adopt_package(self, kind: type) -> None:
+        """An installed package that defines a dataset is as much the user's code as a script is."""
+        if (package := kind.__module__.partition(".")[0]) not in _FRAMEWORKS and issubclass(kind, Dataset):
+            self._own_packages.add(package)
+
+    def _is_own(self, module_name: str | None) -> bool:
+        return (module_name or "").partition(".")[0] in self._own_packages or not kinds.is_library(module_name)
+
+
+def _flat(members: list[Any]) -> bool:
+    """Whether these are all plain values or tuples of them, found without a Python loop: there may be millions."""
+    found = set(map(type, members))
+    if found == {tuple}:
+        found = set(map(type, itertools.chain.from_iterable(members)))
+    return all(kind in SCALARS or issubclass(kind, (os.PathLike, np.generic)) for kind in found)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that this code and its inner functions use, and all the names in them."""
+    used = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner_used, inner_names = _names(constant)
+            used += inner_used
+            names |= inner_names
+    return tuple(dict.fromkeys(used)), frozenset(names)
+
+
+def _plain_text(value: Any) -> str | None:
+    if isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace":
+        value = vars(value)
+    members = list(value.values() if type(value) is dict else value) if type(value) in (dict, list, tuple) else [value]
+    return repr(value) if len(members) <= 1024 and _flat(members) else None
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return MISSING
+
+
+def _position(file: Any) -> Any:
+    def read() -> int | None:
+        with contextlib.suppress(OSError, ValueError):
+            return int(file.tell())
+        return None
+
+    return read

@@ -1,0 +1,173 @@
+"""Noticing that some part of a dataset has changed."""
+
+import io
+import mmap
+import operator
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MISSING = object()
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+_QUICK_COST = 400  # Roughly tenths of a microsecond, spent around every batch.
+_SLOW_CHECK_SHARE = 0.01
+_LARGE = 1024
+_READER_PACKAGES = frozenset({"h5py", "lmdb", "zarr", "zipfile", "tarfile", "tables", "netCDF4", "pyarrow", "sqlite3"})
+
+
+class Change(NamedTuple):
+    label: str
+    opened: bool
+    """A file was opened on first use, which each process may do for itself."""
+
+
+class Cell:
+    """One place that can change. `own` is false inside library objects, whose scratch state means nothing."""
+
+    cost = 2
+
+    def __init__(self, label: str, own: bool, read: Callable[[], Any]) -> None:
+        self.label, self.own, self._read = label, own, read
+        self._before = read()
+
+    def check(self) -> Change | None:
+        """What changed since the last check."""
+        before, self._before = self._before, self._read()
+        if _same(before, self._before):
+            return None
+        return Change(self.label, _opened(before, self._before))
+
+    def rebase(self) -> None:
+        self.check()
+
+
+class Items(Cell):
+    """The members of a list, set or dict, by identity."""
+
+    def __init__(self, label: str, own: bool, container: Any, attributes: bool = False) -> None:
+        self.label, self.own, self._container, self._attributes = label, own, container, attributes
+        self.cost = 6 + len(container) // 2
+        self._remember()
+
+    def _remember(self) -> None:
+        self._keys = list(self._container)
+        self._values = list(self._container.values()) if isinstance(self._container, dict) else None
+
+    def check(self) -> Change | None:
+        if len(self._container) == len(self._keys) and self._identical():
+            return None
+        keys, values = self._keys, self._values
+        self._remember()
+        if values is None or self._values is None:
+            before, after = dict(enumerate(keys)), dict(enumerate(self._keys))
+        else:
+            before, after = dict(zip(keys, values, strict=True)), dict(zip(self._keys, self._values, strict=True))
+        pairs = ((key, before.get(key, MISSING), after.get(key, MISSING)) for key in before | after)
+        changed = [(key, old, new) for key, old, new in pairs if not _same(old, new)]
+        if not changed:
+            return None
+        label = f"{self.label}.{changed[0][0]}" if self._attributes else self.label
+        return Change(label, all(_opened(old, new) for _, old, new in changed))
+
+    def _identical(self) -> bool:
+        container = self._container
+        if self._values is not None:
+            return all(map(operator.is_, container.values(), self._values)) and all(
+                map(operator.is_, container, self._keys)
+            )
+        if type(container) is list and len(container) > _LARGE:
+            try:  # `==` leaves reference counts alone, so a forked worker goes on sharing the members' pages.
+                return container == self._keys
+            except Exception:  # A replaced member that does not compare, such as an array.
+                return False
+        return all(map(operator.is_, container, self._keys))
+
+    @property
+    def copies_pages(self) -> bool:
+        return len(self._container) > 16 * _LARGE and type(self._container) is not list
+
+
+class Contents(Cell):
+    """The bytes of an array. They are first read by `rebase`, so a loader that starts no worker never reads them."""
+
+    def __init__(self, label: str, own: bool, array: np.ndarray | torch.Tensor) -> None:
+        self.label, self.own, self._array = label, own, array
+        self.cost = 50 + array.nbytes // 200
+        self._digest: int | None = None
+
+    def check(self) -> Change | None:
+        if self._digest is None:
+            return None
+        before = self._digest
+        self.rebase()
+        return None if before == self._digest else Change(self.label, False)
+
+    def rebase(self) -> None:
+        array = self._array
+        if isinstance(array, torch.Tensor):  # Viewed anew each time: its storage can move. `numpy()` would pin it down.
+            array = np.from_dlpack(array.detach().resolve_conj().contiguous().view(-1).view(torch.uint8))
+        self._digest = zlib.crc32(np.ascontiguousarray(array.ravel(order="K")).view(np.uint8).data)
+
+    def forget(self) -> None:
+        self._digest = None
+
+
+class Watch:
+    """Checks the cheap cells every time, and the rest as often as 1% of the time allows."""
+
+    def __init__(self, cells: Iterable[Cell]) -> None:
+        self._quick: list[Cell] = []
+        self._slow: list[Cell] = []
+        spent = {True: 0, False: 0}
+        for cell in cells:
+            quick = spent[cell.own] + cell.cost <= _QUICK_COST
+            spent[cell.own] += cell.cost * quick
+            (self._quick if quick else self._slow).append(cell)
+        self._slow_due = 0.0
+
+    def changes(self, *, libraries: bool, thorough: bool = False) -> list[Change]:
+        found = [change for cell in self._quick if (libraries or cell.own) and (change := cell.check())]
+        if self._slow and (thorough or time.perf_counter() >= self._slow_due):
+            began = time.thread_time()
+            found += [change for cell in self._slow if (libraries or cell.own) and (change := cell.check())]
+            self._slow_due = time.perf_counter() + (time.thread_time() - began) / _SLOW_CHECK_SHARE
+        return found
+
+    def rebase(self) -> None:
+        """Take things as they are now, the contents of arrays included."""
+        for cell in (*self._quick, *self._slow):
+            cell.rebase()
+
+    def accept_library_changes(self) -> None:
+        for cell in (*self._quick, *self._slow):
+            if not cell.own and not isinstance(cell, Contents):
+                cell.rebase()
+
+    def forget_contents(self) -> None:
+        for cell in (*self._quick, *self._slow):
+            if isinstance(cell, Contents):
+                cell.forget()
+
+    def spare_shared_pages(self) -> None:
+        """In a forked worker, stop reading the members of huge dicts and sets, which would copy them."""
+        self._slow = [cell for cell in self._slow if not (isinstance(cell, Items) and cell.copies_pages)]
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if type(old) is tuple:
+        return len(old) == len(new) and all(map(_same, old, new))
+    return type(old) in SCALARS and bool(old == new)
+
+
+def _opened(old: Any, new: Any) -> bool:
+    is_file = isinstance(new, (np.memmap, mmap.mmap, io.IOBase)) or type(new).__name__ == "Environment"
+    return (old is None or old is MISSING) and (is_file or type(new).__module__.partition(".")[0] in _READER_PACKAGES)

@@ -1,0 +1,1 @@
+"""How a batch gets from a worker to the main process."""

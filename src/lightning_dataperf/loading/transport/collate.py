@@ -1,0 +1,60 @@
+"""Making `default_collate` stack samples straight into memory that we supply."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+Allocate = Callable[[int], np.ndarray | None]
+
+SMALL_BYTES = 32 << 10
+"""Smaller tensors get ordinary memory, so that keeping a batch's labels does not hold on to its images."""
+
+
+@contextlib.contextmanager
+def collating_into(allocate: Allocate, had_workers: bool) -> Iterator[None]:
+    """Uses torch's table of collate functions, so it also serves a `collate_fn` that calls `default_collate`."""
+    if default_collate_fn_map[torch.Tensor] is not collate_tensor_fn:  # The user's, or another thread of ours.
+        yield
+        return
+    thread = threading.get_ident()
+
+    def stack(samples: Any, *, collate_fn_map: Any = None) -> Any:
+        first = samples[0]
+        if threading.get_ident() != thread or first.layout != torch.strided or first.is_nested:
+            return collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
+        return _stack(samples, allocate, had_workers)
+
+    default_collate_fn_map[torch.Tensor] = stack
+    try:
+        yield
+    finally:
+        default_collate_fn_map[torch.Tensor] = collate_tensor_fn
+
+
+def _stack(samples: Any, allocate: Allocate, had_workers: bool) -> torch.Tensor:
+    """Stock workers give a contiguous batch of the first sample's type. The main process lets `stack` choose both."""
+    first = samples[0]
+    shape, size = (len(samples), *first.shape), len(samples) * first.numel() * first.element_size()
+    if size >= SMALL_BYTES and all(_plain(sample, first, had_workers) for sample in samples):
+        room = allocate(size)
+        if room is not None:
+            return torch.stack(samples, out=torch.frombuffer(room, dtype=first.dtype).view(shape))
+    if had_workers and type(first) is torch.Tensor and not first.is_quantized:
+        return torch.stack(samples, out=first.new_empty(shape))
+    return torch.stack(samples)
+
+
+def _plain(sample: Any, first: torch.Tensor, had_workers: bool) -> bool:
+    return (
+        type(sample) is torch.Tensor
+        and sample.dtype == first.dtype
+        and sample.is_cpu
+        and not (sample.requires_grad or sample.is_quantized)
+        # With four or five dimensions, `stack` passes a channels-last layout on to the batch.
+        and (had_workers or sample.ndim not in (4, 5) or sample.is_contiguous())
+    )

@@ -1,0 +1,1 @@
+"""Worker processes, and the batches in flight among them."""

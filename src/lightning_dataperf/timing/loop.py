@@ -1,0 +1,68 @@
+"""Timing a plain loop from inside its iterator: a step lasts from one request for a batch to the next."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_dataperf.core.batch import batch_size
+from lightning_dataperf.core.device import Cuda
+from lightning_dataperf.core.report import LoopReport
+from lightning_dataperf.timing.clock import StepClock
+from lightning_dataperf.timing.stats import LoopStats
+
+
+class LoopTimer:
+    def __init__(self) -> None:
+        self.clock = "host"
+        self._stats = LoopStats()
+        self._clock = StepClock(self._add)
+        self._open_step: tuple[int, bool] | None = None
+
+    def time(self, begin: Callable[[], Iterator[Any]], device: Cuda | None) -> Iterator[Any]:
+        self.end_step()
+        if device is not None and self.clock == "host":
+            self.clock, self._clock = "cuda", StepClock(self._add, device)
+        self._clock.begin_wait()
+        try:
+            return _TimedPass(self, begin())
+        finally:
+            self._clock.end_wait()
+
+    def fetch(self, batches: Iterator[Any], starts_epoch: bool) -> Any:
+        self.end_step()
+        self._clock.begin_step()
+        self._clock.begin_wait()
+        try:
+            batch = next(batches)
+        except BaseException:
+            self._clock.abandon_step()
+            raise
+        finally:
+            self._clock.end_wait()
+        self._open_step = (batch_size(batch), starts_epoch)
+        return batch
+
+    def end_step(self) -> None:
+        if self._open_step is not None:
+            note, self._open_step = self._open_step, None
+            self._clock.end_step(note)
+
+    def report(self) -> LoopReport:
+        self.end_step()
+        self._clock.flush()
+        return self._stats.report()
+
+    def _add(self, data_s: float, step_s: float, note: tuple[int, bool]) -> None:
+        self._stats.add(data_s, step_s, *note)
+
+
+class _TimedPass(Iterator[Any]):
+    def __init__(self, timer: LoopTimer, batches: Iterator[Any]) -> None:
+        self._timer, self._batches = timer, batches
+        self._started = False
+
+    def __next__(self) -> Any:
+        starts, self._started = not self._started, True
+        return self._timer.fetch(self._batches, starts)
+
+    def __del__(self) -> None:
+        self._timer.end_step()  # The loop was left early, and its last step ends here.
