@@ -1,4 +1,4 @@
-"""The six workloads, and one timed run of one of them through a real Trainer."""
+"""The workloads, and one timed run of one of them through a real Trainer."""
 
 import random
 import time
@@ -31,6 +31,8 @@ class Storage(Dataset):
 
 
 class Crops(Dataset):
+    """The steps of torchvision's ImageFolder with RandomCrop and ToTensor."""
+
     def __init__(self, paths, length):
         self.paths, self.length = paths, length
 
@@ -38,11 +40,30 @@ class Crops(Dataset):
         return self.length
 
     def __getitem__(self, index):
+        return to_tensor(random_crop(open_image(self.paths[index % len(self.paths)]))), index
+
+
+class HeldCrops(Crops):
+    """The same, but the whole image lives until the sample is done. glibc then happens to keep its memory."""
+
+    def __getitem__(self, index):
         with Image.open(self.paths[index % len(self.paths)]) as file:
             image = file.convert("RGB")
-        left, top = random.randrange(image.width - 256), random.randrange(image.height - 256)
-        crop = np.array(image.crop((left, top, left + 256, top + 256)))
-        return torch.from_numpy(crop).permute(2, 0, 1).float() / 255, index
+        return to_tensor(random_crop(image)), index
+
+
+def open_image(path):
+    with open(path, "rb") as file:
+        return Image.open(file).convert("RGB")
+
+
+def random_crop(image):
+    left, top = random.randrange(image.width - 256), random.randrange(image.height - 256)
+    return image.crop((left, top, left + 256, top + 256))
+
+
+def to_tensor(image):
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 255
 
 
 class Repeated(Dataset):
@@ -67,10 +88,16 @@ def table(rows, *shape):
     return TensorDataset(torch.rand(rows, *shape), torch.arange(rows))
 
 
+def write_images(folder):
+    write_photographs(folder, (1280, 720), ".png")
+    write_photographs(folder, (4032, 2268), ".jpg")
+
+
 WORKLOADS = {
     "storage": lambda folder: Workload(Storage(20_000, 0.005), 8),
-    "png": lambda folder: Workload(Crops(write_photographs(folder, (1280, 720), ".png"), 4000), 4),
-    "jpeg": lambda folder: Workload(Crops(write_photographs(folder, (4032, 2268), ".jpg"), 1706), 4),
+    "png": lambda folder: Workload(Crops(sorted(folder.glob("*.png")), 4000), 4),
+    "jpeg": lambda folder: Workload(Crops(sorted(folder.glob("*.jpg")), 1706), 4),
+    "jpeg-held": lambda folder: Workload(HeldCrops(sorted(folder.glob("*.jpg")), 1706), 4),
     "large": lambda folder: Workload(Repeated(torch.rand(256, 3, 224, 224), 64_000), 64),
     "tiny": lambda folder: Workload(table(16_000, 8), 16),
     "epochs": lambda folder: Workload(Storage(160, 0.002), 8, val=Storage(40, 0.002)),

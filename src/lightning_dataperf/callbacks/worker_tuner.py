@@ -139,7 +139,8 @@ class _Run:
             tuner, trainer = self._tuner, self._trainer
             steering = Steering(name, tuner.min_workers, tuner.max_workers, tuner._decisions.append)
             steering.rank, steering.local_ranks = trainer.global_rank, max(trainer.world_size // trainer.num_nodes, 1)
-            steering.step = lambda: trainer.global_step
+            if trainer.state.fn == "fit":
+                steering.step = partial(lightning.training_batches, trainer)
             steering.remembered = tuner._learned.get(name)
             self._steerings[name] = steering
         return self._steerings[name]
@@ -147,7 +148,7 @@ class _Run:
     def _place(self, loop: str, index: int, name: str, feed: Feed) -> Stream:
         """A pass's place in the run, in terms that a resumed run arrives at too."""
         trainer = self._trainer
-        moment = "sanity" if trainer.sanity_checking else 0 if loop == "train" else trainer.global_step
+        moment = "sanity" if trainer.sanity_checking else 0 if loop == "train" else lightning.training_batches(trainer)
         place = (arguments.resolve_seed(self._tuner.seed), trainer.global_rank, name, trainer.current_epoch, moment)
         last, repeats = self._last_place.get(name, (None, 0))
         repeats = repeats + 1 if place == last else 0  # As when a shorter loader cycles within an epoch.

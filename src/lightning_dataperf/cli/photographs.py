@@ -1,35 +1,88 @@
-"""Real photographs for the demo and the benchmarks, enlarged to the size that a camera gives."""
+"""Real photographs for the demo and the benchmarks."""
 
+import contextlib
 import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from lightning_dataperf.core.log import count, printable
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+CAMERA_SIZE = (4032, 2268)
+MAX_PICTURES = 10_000
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
 # Colour photographs that ship inside scikit-image, which documents where each comes from.
 _NAMES = (
-    "astronaut.png",
-    "chelsea.png",
-    "coffee.png",
-    "hubble_deep_field.jpg",
-    "ihc.png",
-    "motorcycle_left.png",
-    "retina.jpg",
-    "rocket.jpg",
+    *("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg"),
+    *("ihc.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
 )
 
 
-class MissingExtra(ImportError):
-    def __init__(self, package: str) -> None:
-        super().__init__(f'the demo needs {package}. In the project\'s folder, run: pip install ".[demo]"')
+class BadInput(Exception):
+    """Its message is all that the user needs to see."""
+
+
+@contextlib.contextmanager
+def gather(folder: Path | None) -> Iterator[list[Path]]:
+    """The user's pictures; with no folder, scikit-image's at the size that a camera gives."""
+    _require("PIL", "Pillow")
+    if folder is not None:
+        yield _find(folder.expanduser())
+        return
+    with tempfile.TemporaryDirectory(prefix="dataperf-") as scratch:
+        yield write_photographs(Path(scratch), CAMERA_SIZE, ".jpg")
 
 
 def write_photographs(folder: Path, size: tuple[int, int], suffix: str) -> list[Path]:
-    package = importlib.util.find_spec("skimage")
-    if package is None or package.origin is None:
-        raise MissingExtra("scikit-image")
-    from PIL import Image
-
-    paths = []
-    for name in _NAMES:
-        paths.append(folder / f"{Path(name).stem}{suffix}")
-        with Image.open(Path(package.origin).parent / "data" / name) as image:
-            image.convert("RGB").resize(size, Image.Resampling.BICUBIC).save(paths[-1], quality=92)
+    source = _require("skimage", "scikit-image") / "data"
+    paths = [folder / f"{Path(name).stem}{suffix}" for name in _NAMES]
+    for name, path in zip(_NAMES, paths, strict=True):
+        decode(source / name).resize(size).save(path, quality=92)
     return paths
+
+
+def decode(path: Path) -> "Image":
+    with _opened(path) as image:
+        return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator["Image"]:
+    import PIL.Image
+
+    try:
+        with PIL.Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+        raise BadInput(
+            f"cannot read {path} as a picture ({error}). Replace it, or move it out of the folder."
+        ) from error
+
+
+def _find(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise BadInput(f"--images: {folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
+    files = sorted(Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
+    pictures = [path for path in files if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")]
+    if not pictures:
+        raise BadInput(f"--images: {folder} and its subfolders hold no file ending in {', '.join(_SUFFIXES)}.")
+    if others := sorted(set(files) - set(pictures)):
+        print(f"Leaving out {count(len(others), 'file')} (hidden, or no picture), such as {printable(others[0].name)}.")
+    if len(pictures) > MAX_PICTURES:
+        print(f"Using the first {MAX_PICTURES} of {len(pictures)} pictures.")
+    for path in pictures[:MAX_PICTURES]:
+        with _opened(path):
+            pass
+    return pictures[:MAX_PICTURES]
+
+
+def _require(module: str, package: str) -> Path:
+    found = importlib.util.find_spec(module)
+    if found is None or found.origin is None:
+        raise BadInput(f'the demo needs {package}. In the project\'s folder, run: pip install ".[demo]"')
+    return Path(found.origin).parent

@@ -16,11 +16,14 @@ _LEAVES = (str, bytes, int, float, np.ndarray, np.generic, type, enum.Enum, type
 def batch_size(batch: Any, depth: int = 0) -> int:
     """The length of the first tensor, array or list of strings in the batch; 0 if it has none."""
     if isinstance(batch, (torch.Tensor, np.ndarray)):
-        return batch.shape[0] if batch.ndim else 1
-    if isinstance(batch, _LEAVES) or depth > 8:
+        nested = isinstance(batch, torch.Tensor) and batch.is_nested
+        return batch.size(0) if nested else (batch.shape or (1,))[0]  # type: ignore[operator]
+    if depth > 8:
         return 0
     if isinstance(batch, (list, tuple)):
         children: Any = batch
+    elif isinstance(batch, _LEAVES):
+        return 0
     else:
         children = batch.values() if isinstance(batch, Mapping) else _attributes(batch).values()
     for child in children:

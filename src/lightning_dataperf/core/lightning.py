@@ -25,9 +25,14 @@ PROGRESS_PROPERTIES = ("current_epoch", "global_step", "training", "validating",
 
 def callback_bases() -> tuple[type, ...]:
     """Each namespace checks callbacks against its own base class, so ours derive from both."""
-    bases = [importlib.import_module(_NAMESPACES[0]).Callback]
+    # The namespace that is imported last takes over the logger that both use. That must stay the user's choice.
+    shared: Any = importlib.import_module("lightning_utilities.core.rank_zero")
+    users_logger = shared.log if any(name in sys.modules for name in _NAMESPACES) else None
+    bases = []
     with contextlib.suppress(ImportError):
         bases.append(importlib.import_module(_NAMESPACES[1]).Callback)
+    bases.insert(0, importlib.import_module(_NAMESPACES[0]).Callback)
+    shared.log = users_logger or shared.log
     return tuple(dict.fromkeys(bases))
 
 
@@ -62,23 +67,22 @@ def step_loop(name: str, loop: Any) -> Any:
     return loop.epoch_loop if name == "train" else loop
 
 
-def wrap_timing_points(
-    patches: Patches,
-    name: str,
-    loop: Any,
-    *,
-    start: Wrapper,
-    before_fetch: Wrapper,
-    after_fetch: Wrapper,
-    step: Wrapper,
-) -> None:
+def wrap_timing_points(patches: Patches, name: str, loop: Any, start: Wrapper, fetch: Wrapper, step: Wrapper) -> None:
     """Public hooks miss a sampler that is slow in `iter()` and count other callbacks, so we time these instead."""
     inner = step_loop(name, loop)
     patches.wrap(loop, "setup_data", start, outermost=True)
     patches.wrap(inner, "on_run_start" if name == "train" else "reset", start)
-    patches.wrap(inner, "_on_before_fetch", before_fetch)
-    patches.wrap(inner, "_on_after_fetch", after_fetch)
+    patches.wrap(inner, "_on_before_fetch", fetch)
     patches.wrap(inner, {"train": "advance", "predict": "_predict_step"}.get(name, "_evaluation_step"), step)
+
+
+def wrap_fetch_end(patches: Patches, name: str, loop: Any, wrapper: Wrapper) -> None:
+    patches.wrap(step_loop(name, loop), "_on_after_fetch", wrapper)
+
+
+def training_batches(trainer: Any) -> int:
+    """Over the whole run. `global_step` counts optimiser steps, which a run need not take."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
 def batches_into_epoch(trainer: Any) -> int:

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.feed import Feed
 from lightning_dataperf.loading.reader import Loaded, Reader
 from lightning_dataperf.loading.safety.guard import Guard
-from lightning_dataperf.loading.transport.arena import Arena, LazyWriter
+from lightning_dataperf.loading.transport.arena import LARGE_BYTES, Arena, LazyWriter
 from lightning_dataperf.loading.tuning.budget import Budget
 from lightning_dataperf.loading.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loading.tuning.steering import Steering
@@ -62,6 +63,7 @@ class Engine:
         self._one_thread = False
         self._last_load_s = _BRIDGE_AFTER_S
         self._staffed_for: Setting | None = None
+        self._fresh_slots, self._trim_in = 0, 0
         self._ceiling: tuple[int, str] | None = None
         steering.attach(Setting(loader.num_workers, loader.prefetch_factor or DEFAULT_PREFETCH), self._limits)
         if host.allowed_cores() == 1 < host.machine_cores():
@@ -111,8 +113,15 @@ class Engine:
         if self._staffed_for != setting:
             if not self._pipeline.staffed(setting.workers):
                 return
+            if self._staffed_for is not None and setting < self._staffed_for:
+                self._trim_in = self._staffed_for.workers * self._staffed_for.prefetch + 2
             self._staffed_for = setting
+        self._trim_in -= 1
+        if self._trim_in == 0:  # What was loaded ahead under the larger setting has been used up.
             self._arena.trim()
+        if self._fresh_slots != self._arena.fresh_slots and self._arena.batch_bytes >= LARGE_BYTES:
+            self._fresh_slots = self._arena.fresh_slots
+            self._steering.disregard(setting.workers * setting.prefetch + 2 if setting.workers else 1)
         if self._guard.workers_may_load and not self._guard.frozen:
             if starts_pass:
                 self._steering.observe_start(seen.wait_s, self._pass_length)
@@ -223,7 +232,7 @@ class Engine:
     def _load_here(self, stream: Stream, indices: Any) -> Loaded:
         inspect = self._pipeline.inspect and not self._loader.num_workers
         writer = LazyWriter(self._arena)
-        key = stream.key(stream.feed.position)
+        key = partial(stream.key, stream.feed.position)
         loaded = self._reader.load_here(indices, key, writer.allocate, inspect, self._one_thread)
         self._arena.expect(writer.needed_bytes)
         self._last_load_s = loaded.cost.wall_s

@@ -1,6 +1,6 @@
 """Loading one batch. The main process and the workers run this same code."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,8 @@ import torch
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.safety.rounding import LongSums
 from lightning_dataperf.loading.safety.survey import survey
-from lightning_dataperf.loading.transport.collate import Allocate, collating_into
-from lightning_dataperf.timing.probe import LoadCost, Probe
+from lightning_dataperf.loading.transport.collate import Allocate, CollatingInto
+from lightning_dataperf.timing.probe import BRIEF_S, LoadCost, Probe
 
 _OPENCV_DRAWS = frozenset({"randu", "randn", "randShuffle"})
 
@@ -28,6 +28,7 @@ class Reader:
     def __init__(self, dataset: Any, collate_fn: Any, batched: bool, had_workers: bool) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
         self._batched, self._had_workers = batched, had_workers
+        self._last_wall_s = BRIEF_S
         self.resurvey()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,33 +39,42 @@ class Reader:
         self._opencv = "cv2" in self.survey.names and not _OPENCV_DRAWS.isdisjoint(self.survey.names)
 
     def load(self, indices: Any, key: bytes, allocate: Allocate, inspect: bool = False) -> Loaded:
-        probe = Probe()
         seeding.seed_all(key, self.survey.generators, self._opencv)
-        seeded = seeding.save_all(self.survey.generators) if inspect else None
-        sums = LongSums() if inspect else None
-        batch, error = None, None
-        with collating_into(allocate, self._had_workers), sums or contextlib.nullcontext():
-            try:
-                batch = self.collate_fn(self._samples(indices))
-            except Exception as raised:
-                error = raised
-        cost = probe.cost()
-        if sums is None or seeded is None:
-            return Loaded(batch, error, cost)
-        return Loaded(batch, error, cost, sums.found, seeding.drew_since(seeded))
+        if not inspect:
+            return self._read(indices, allocate)
+        seeded = seeding.save_all(self.survey.generators)
+        with LongSums() as sums:
+            loaded = self._read(indices, allocate)
+        return loaded._replace(long_sum=sums.found, drew=seeding.drew_since(seeded))
 
-    def load_here(self, indices: Any, key: bytes, allocate: Allocate, inspect: bool, one_thread: bool) -> Loaded:
+    def load_here(
+        self, indices: Any, key: Callable[[], bytes], allocate: Allocate, inspect: bool, one_thread: bool
+    ) -> Loaded:
         """Load in the main process, and leave its random state as a worker would have: untouched."""
+        if not (self.survey.may_draw or inspect or one_thread):  # Seeding would cost as much as a small batch does.
+            return self._read(indices, allocate)
         saved = seeding.save_all(self.survey.generators)
         threads = torch.get_num_threads()
         try:
             if one_thread:
                 torch.set_num_threads(1)
-            return self.load(indices, key, allocate, inspect)
+            return self.load(indices, key(), allocate, inspect)
         finally:
             seeding.restore_all(saved)
             if one_thread:
                 torch.set_num_threads(threads)
+
+    def _read(self, indices: Any, allocate: Allocate) -> Loaded:
+        probe = Probe(brief=self._last_wall_s < BRIEF_S)
+        batch, error = None, None
+        try:
+            with CollatingInto(allocate, self._had_workers):
+                batch = self.collate_fn(self._samples(indices))
+        except Exception as raised:
+            error = raised
+        cost = probe.cost()
+        self._last_wall_s = cost.wall_s
+        return Loaded(batch, error, cost)
 
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset

@@ -13,7 +13,7 @@ GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, to
 
 # torch's serialised generator: 24 bytes of header, then the Mersenne Twister's 624 words, eight bytes apart.
 _TORCH_STATE_BYTES, _TORCH_WORDS = 5056, 624
-_GLOBAL_GENERATORS = (random.seed.__self__, np.random.seed.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
 
 
 def batch_key(*place: object) -> bytes:

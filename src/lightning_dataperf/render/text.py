@@ -1,13 +1,14 @@
 """A report, and a run in progress, as lines for a terminal."""
 
 import datetime
+from collections.abc import Sequence
 
 from lightning_dataperf.core.log import duration, printable
 from lightning_dataperf.core.report import Report
 from lightning_dataperf.diagnosis.findings import data_is_fine, main_loop
 
 
-def table(rows: list[tuple[str, ...]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

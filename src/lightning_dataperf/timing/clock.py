@@ -25,7 +25,6 @@ class StepClock:
         self._on_step = on_step
         self._device = device
         self._mark: Callable[[], Any] = device.mark if device else now or time.perf_counter
-        self._depth = 0
         self._wait_began: Any = None
         self._step_began: Any = None
         self._waits: list[tuple[Any, Any]] = []
@@ -33,38 +32,36 @@ class StepClock:
         self._unread: deque[tuple[list[tuple[Any, Any]], int, Any, Any, Any]] = deque()
 
     def begin_step(self) -> None:
+        """Has no effect inside a step. Waits that came before it, as an epoch started, are added to the step."""
         if self._step_began is None:
-            self._step_began = self._mark()
-            self._waits_before_step = len(self._waits)
+            self._step_began, self._waits_before_step = self._mark(), len(self._waits)
 
     def begin_wait(self) -> None:
-        """Waits may nest. One that comes before `begin_step`, as an epoch starts, is added to the next step."""
-        self._depth += 1
-        if self._depth == 1:
+        """Has no effect inside a wait."""
+        if self._wait_began is None:
             self._wait_began = self._mark()
 
+    def begin_fetch(self) -> None:
+        self.begin_step()
+        self.begin_wait()
+
     def end_wait(self) -> None:
-        self._depth -= 1
-        if self._depth == 0:
+        if self._wait_began is not None:
             self._waits.append((self._wait_began, self._mark()))
-
-    def extend_wait(self) -> None:
-        """The last wait lasted until now."""
-        if self._waits:
-            self._waits[-1] = (self._waits[-1][0], self._mark())
-
-    @property
-    def waiting(self) -> bool:
-        return self._depth > 0
+            self._wait_began = None
 
     def end_step(self, note: Any) -> None:
-        self._unread.append((self._waits, self._waits_before_step, self._step_began, self._mark(), note))
-        self._waits, self._step_began = [], None
-        self._read(keep=_MAX_UNREAD_STEPS)
+        waits, before, began, ended = self._waits, self._waits_before_step, self._step_began, self._mark()
+        self._waits, self._step_began, self._wait_began = [], None, None
+        if self._device is None and len(waits) == 1 and not before:  # Nearly every step, and so worth a short cut.
+            self._on_step(waits[0][1] - waits[0][0], ended - began, note)
+        else:
+            self._unread.append((waits, before, began, ended, note))
+            self._read(keep=_MAX_UNREAD_STEPS)
 
     def abandon_step(self) -> None:
-        """No step came of this one, as when the loader ran out. Its wait goes to the next."""
-        self._step_began = None
+        """No step came of this one, as when the loader ran out. Its finished waits go to the next."""
+        self._step_began = self._wait_began = None
 
     def flush(self) -> None:
         """Report every finished step, waiting for the device if need be."""

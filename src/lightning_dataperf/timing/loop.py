@@ -29,15 +29,14 @@ class LoopTimer:
 
     def fetch(self, batches: Iterator[Any], starts_epoch: bool) -> Any:
         self.end_step()
-        self._clock.begin_step()
-        self._clock.begin_wait()
+        self._clock.begin_fetch()
         try:
             batch = next(batches)
         except BaseException:
+            self._clock.end_wait()
             self._clock.abandon_step()
             raise
-        finally:
-            self._clock.end_wait()
+        self._clock.end_wait()
         self._open_step = (batch_size(batch), starts_epoch)
         return batch
 

@@ -4,6 +4,8 @@ import os
 import time
 from typing import NamedTuple
 
+BRIEF_S = 0.001
+
 
 class LoadCost(NamedTuple):
     cpu_s: float = 0.0
@@ -18,11 +20,13 @@ class LoadCost(NamedTuple):
 
 
 class Probe:
-    def __init__(self) -> None:
-        self._began = (time.perf_counter(), time.process_time(), _run_queue_s())
+    def __init__(self, brief: bool = False) -> None:
+        """For a `brief` load we skip the run queue, which takes a good part of such a load's time to read."""
+        self._brief = brief
+        self._began = (time.perf_counter(), time.process_time(), 0.0 if brief else _run_queue_s())
 
     def cost(self) -> LoadCost:
-        queued_s = _run_queue_s() - self._began[2]
+        queued_s = 0.0 if self._brief else _run_queue_s() - self._began[2]
         cpu_s = time.process_time() - self._began[1]
         wall_s = time.perf_counter() - self._began[0]
         queued_s = min(queued_s, wall_s)

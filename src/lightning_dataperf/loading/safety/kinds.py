@@ -41,6 +41,15 @@ _UNSHAREABLE = (
     ((queue.Queue, queue.SimpleQueue), "a queue"),
 )
 _CONNECTIONS = re.compile(r"(sqlite3|psycopg\w*|duckdb|_duckdb|MySQLdb)\..*(?i:connection|cursor)$")
+# The ways to a random number, or to code that we have not seen, from the modules below.
+_RANDOM_NAMES = re.compile(
+    r"(?i)rand|seed|normal|uniform|bernoulli|multinomial|binomial|poisson|exponential|geometric|cauchy|gumbel|gamma"
+    r"|dirichlet|dropout|rrelu|lowrank|lobpcg|^(nn|distributions|ops|utils|load|getattr|eval|exec|globals|__import__)$"
+)
+_DRAWLESS_MODULES = re.compile(
+    r"builtins|math|time|os|posix|posixpath|pathlib(\..*)?|_?collections(\.abc)?|_?abc|typing|dataclasses|_?operator"
+    r"|numpy|torch|torch\.utils\.data\.(dataset|_utils\.collate)"
+)
 _DECODERS = re.compile(r"cv2\.VideoCapture|av\.container\.|decord\..*Reader|soundfile\.SoundFile")
 _LIBRARY_FOLDERS = tuple(
     {*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")), *site.getsitepackages()}
@@ -53,8 +62,10 @@ def is_settled(value: object) -> bool:
         isinstance(value, _SETTLED)
         or value is Ellipsis
         or type(value) is object
-        or (type(value).__module__.startswith(_SHARED_MODULES)
-        and not type(value).__module__.startswith("multiprocessing.pool"))
+        or (
+            type(value).__module__.startswith(_SHARED_MODULES)
+            and not type(value).__module__.startswith("multiprocessing.pool")
+        )
     )
 
 
@@ -76,6 +87,22 @@ def unshareable(value: object) -> str | None:
         if not value.seekable():
             return "an open pipe"
     return None
+
+
+def origin(value: Any) -> tuple[str, str]:
+    """The module and name of a module, class or function; for anything else, those of its class."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__, ""
+    named = value if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)) else type(value)
+    return named.__module__ or "builtins", named.__name__
+
+
+def sounds_random(name: str) -> bool:
+    return _RANDOM_NAMES.search(name) is not None
+
+
+def library_may_draw(module: str, name: str) -> bool:
+    return not _DRAWLESS_MODULES.fullmatch(module) or sounds_random(name)
 
 
 def descriptor(file: io.IOBase) -> int:

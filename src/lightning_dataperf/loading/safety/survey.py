@@ -48,6 +48,8 @@ class Survey:
     complete: bool = True
     """Whether the watch sees every change, so that no change proves the dataset unchanged."""
     members: int = 0
+    may_draw: bool = False
+    """False only if nothing that we reached has a way to a random number."""
 
 
 def survey(dataset: object, collate_fn: object) -> Survey:
@@ -75,6 +77,7 @@ class _Walk:
             self._cells += [Cell(f"the position in {label}", True, _position(file)) for file, label in self._files]
         if self._found.names & {"environ", "getenv"}:
             self._variable("os.environ", False, lambda: hash(tuple(os.environ.items())), cost=1000)
+        self._found.may_draw |= any(map(kinds.sounds_random, self._found.names))
         self._found.watch = Watch(self._cells)
         return self._found
 
@@ -93,6 +96,7 @@ class _Walk:
                     self._hub_attribute(hub, name)
 
     def _visit(self, value: Any, label: str, own: bool) -> None:
+        self._note_origin(value)
         if isinstance(value, seeding.GENERATOR_TYPES):
             if not seeding.is_global(value) and not isinstance(value, random.SystemRandom):
                 self._found.generators.append(value)
@@ -113,6 +117,11 @@ class _Walk:
         elif not self._code(value, label, own):
             self._object(value, label, own)
 
+    def _note_origin(self, value: Any) -> None:
+        if not self._found.may_draw:
+            module, name = kinds.origin(value)
+            self._found.may_draw = not self._is_own(module) and kinds.library_may_draw(module, name)
+
     def _tensor(self, tensor: torch.Tensor, label: str, own: bool) -> None:
         if tensor.device.type != "cpu":
             self._found.unshareable = self._found.unshareable or f"`{label}` is a tensor on {tensor.device}"
@@ -126,7 +135,7 @@ class _Walk:
 
     def _array(self, array: np.ndarray, label: str, own: bool) -> None:
         if array.dtype.hasobject:
-            self._found.complete = False
+            self._found.complete, self._found.may_draw = False, True
             for member in array.flat[:_SAMPLED_MEMBERS]:
                 self._push(member, f"{label}[…]", own)
         elif not kinds.is_shared_mapping(array):
@@ -180,6 +189,7 @@ class _Walk:
         """A name in a module or class. Through the user's own modules, follow the attributes that the code names."""
         value = namespace.get(name, MISSING)
         if isinstance(value, types.ModuleType):
+            self._note_origin(value)
             if self._is_own(value.__name__) and label.count(".") < 4:
                 for attribute in sorted(names & vars(value).keys()):
                     self._member(vars(value), attribute, f"{label}.{attribute}", names)
@@ -200,6 +210,7 @@ class _Walk:
         if issubclass(kind, self._hub_types):
             return
         for base in kind.__mro__:
+            self._note_origin(base)
             if self._is_own(base.__module__):
                 for name, member in list(vars(base).items()):
                     special = name.startswith(("__", "_abc_")) and not isinstance(member, types.FunctionType)
@@ -258,7 +269,7 @@ class _Walk:
         if len(members) > _SAMPLED_MEMBERS and len(self._seen) + len(members) > MAX_OBJECTS:
             # Too many to watch. Look at some, and at the rest only if those hold something that we must find.
             landmarks = (len(self._found.generators), self._found.unshareable)
-            self._found.complete = False
+            self._found.complete, self._found.may_draw = False, True
             one_of_each_type = dict(zip(map(type, members), members, strict=True)).values()
             for member in (*members[:: len(members) // _SAMPLED_MEMBERS], *one_of_each_type):
                 self._push(member, f"{label}[…]", own)
@@ -290,6 +301,8 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     """The globals that this code and its inner functions use, and all the names in them."""
     used = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
     names = set(code.co_names)
+    if any(step.opname == "IMPORT_NAME" for step in dis.get_instructions(code)):
+        names.add("__import__")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner_used, inner_names = _names(constant)

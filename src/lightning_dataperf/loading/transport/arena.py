@@ -7,18 +7,21 @@ however the run ends. Pages exist only once they are written, so room that no ba
 import contextlib
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-_MIN_SLOT_BYTES = 16 << 20
-_MAX_SPAN_BYTES = 256 << 30
+_ROOMY_SLOT_BYTES, _TIGHT_SLOT_BYTES = 128 << 20, 1 << 20
+_ROOMY_SPAN_BYTES = 64 << 30
 _MAX_KEPT_SLOTS = 8
-_WORTH_A_SLOT_BYTES = 1 << 20
+LARGE_BYTES = 1 << 20
 _MAIN = -1
+_MADV_POPULATE_READ = 22
 ALIGNMENT = 64  # As torch aligns its own tensors; some kernels round differently otherwise.
 
 
@@ -32,10 +35,19 @@ class Mapping:
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, 0)
+        self._mapped: dict[int, int] = {}
         self.advise("MADV_DONTDUMP", Slot(0, len(self.memory)))
 
     def view(self, slot: Slot) -> np.ndarray:
         return np.frombuffer(self.memory, np.uint8, slot.size, slot.offset)
+
+    def prepare(self, slot: Slot, end: int) -> None:
+        """Map a slot's first `end` bytes in one call, which is three times faster than a fault for each page."""
+        mapped = self._mapped.get(slot.offset, 0)
+        if sys.platform == "linux" and end - mapped >= LARGE_BYTES:
+            self._mapped[slot.offset] = end - end % mmap.PAGESIZE
+            with contextlib.suppress(OSError):  # Linux 5.14 and later.
+                self.memory.madvise(_MADV_POPULATE_READ, slot.offset + mapped, end - mapped)
 
     def advise(self, advice: str, slot: Slot) -> None:
         if hasattr(mmap, advice):
@@ -50,7 +62,8 @@ class Arena:
         self.max_bytes = max_bytes
         self.batch_bytes = 0
         """The most that one batch has needed."""
-        self._span = min(max(8 * max_bytes, _MIN_SLOT_BYTES), _MAX_SPAN_BYTES)
+        self.fresh_slots = 0
+        """How many slots have been handed out with no pages yet. The first write to one is slow."""
         self._end = 0
         self._free: dict[Slot, int] = {}
         self._unbacked: list[Slot] = []
@@ -59,14 +72,20 @@ class Arena:
         self._dropped: deque[tuple[Slot, int]] = deque()
         self.descriptor = -1
         self.mapping: Mapping | None = None
-        with contextlib.suppress(OSError, ValueError):  # As under `ulimit -v`. Batches then go through the sockets.
-            self.descriptor = _nameless_file()
-            os.ftruncate(self.descriptor, self._span)
-            self.mapping = Mapping(self.descriptor)
+        self._span, self._min_slot_bytes = 0, 0
+        # Roomy slots fit the first batches, whose size nobody knows yet. `ulimit -v` may rule them out, or any
+        # mapping at all; batches then go through the sockets.
+        roomy = (max(_ROOMY_SPAN_BYTES, 2 * max_bytes), _ROOMY_SLOT_BYTES)
+        for span, min_slot_bytes in (roomy, (min(max_bytes, 1 << 30), _TIGHT_SLOT_BYTES)):
+            with contextlib.suppress(OSError, ValueError):
+                self.descriptor = self.descriptor if self.descriptor >= 0 else _nameless_file()
+                os.ftruncate(self.descriptor, span)
+                self.mapping, self._span, self._min_slot_bytes = Mapping(self.descriptor), span, min_slot_bytes
+                break
 
     @property
     def _slot_bytes(self) -> int:
-        return max(_MIN_SLOT_BYTES, 1 << max(self.batch_bytes - 1, 0).bit_length())
+        return max(self._min_slot_bytes, 1 << max(self.batch_bytes - 1, 0).bit_length())
 
     def expect(self, batch_bytes: int) -> None:
         self.batch_bytes = max(self.batch_bytes, batch_bytes)
@@ -86,8 +105,10 @@ class Arena:
             return None
         elif self._unbacked:
             slot = self._unbacked.pop()
+            self.fresh_slots += 1
         elif self._end + size <= self._span:
             slot, self._end = Slot(self._end, size), self._end + size
+            self.fresh_slots += 1
         else:
             return None
         self._taken += 1
@@ -137,8 +158,8 @@ class Arena:
 class SlotWriter:
     """Fills one slot from its start, and counts what would have been needed when that is too small."""
 
-    def __init__(self, room: np.ndarray | None) -> None:
-        self.room = room
+    def __init__(self, room: np.ndarray | None, prepare: Callable[[int], None] | None = None) -> None:
+        self.room, self._prepare = room, prepare
         self.needed_bytes = 0
         self._used = 0
 
@@ -148,6 +169,8 @@ class SlotWriter:
         if self.room is None or self._used + size > len(self.room):
             return None
         self._used += padded
+        if self._prepare is not None:
+            self._prepare(self._used)
         return self.room[self._used - padded :][:size]
 
     def offset_of(self, data: np.ndarray) -> int | None:
@@ -169,7 +192,7 @@ class LazyWriter:
         return self._writer.needed_bytes
 
     def allocate(self, size: int) -> np.ndarray | None:
-        if self._writer.room is None and size >= _WORTH_A_SLOT_BYTES and self._arena.can_lend:
+        if self._writer.room is None and size >= LARGE_BYTES and self._arena.can_lend:
             self._arena.expect(size)
             if slot := self._arena.take(_MAIN):
                 self._writer.room = self._arena.lend(slot, _MAIN)

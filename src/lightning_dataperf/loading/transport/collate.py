@@ -1,8 +1,7 @@
 """Making `default_collate` stack samples straight into memory that we supply."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,25 +14,25 @@ SMALL_BYTES = 32 << 10
 """Smaller tensors get ordinary memory, so that keeping a batch's labels does not hold on to its images."""
 
 
-@contextlib.contextmanager
-def collating_into(allocate: Allocate, had_workers: bool) -> Iterator[None]:
+class CollatingInto:
     """Uses torch's table of collate functions, so it also serves a `collate_fn` that calls `default_collate`."""
-    if default_collate_fn_map[torch.Tensor] is not collate_tensor_fn:  # The user's, or another thread of ours.
-        yield
-        return
-    thread = threading.get_ident()
 
-    def stack(samples: Any, *, collate_fn_map: Any = None) -> Any:
-        first = samples[0]
-        if threading.get_ident() != thread or first.layout != torch.strided or first.is_nested:
+    def __init__(self, allocate: Allocate, had_workers: bool) -> None:
+        self._allocate, self._had_workers = allocate, had_workers
+        self._thread = threading.get_ident()
+
+    def __enter__(self) -> None:
+        if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:  # Else the user's, or another thread's.
+            default_collate_fn_map[torch.Tensor] = self
+
+    def __exit__(self, *exception: object) -> None:
+        if default_collate_fn_map[torch.Tensor] is self:
+            default_collate_fn_map[torch.Tensor] = collate_tensor_fn
+
+    def __call__(self, samples: Any, *, collate_fn_map: Any = None) -> Any:
+        if threading.get_ident() != self._thread or samples[0].layout != torch.strided or samples[0].is_nested:
             return collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
-        return _stack(samples, allocate, had_workers)
-
-    default_collate_fn_map[torch.Tensor] = stack
-    try:
-        yield
-    finally:
-        default_collate_fn_map[torch.Tensor] = collate_tensor_fn
+        return _stack(samples, self._allocate, self._had_workers)
 
 
 def _stack(samples: Any, allocate: Allocate, had_workers: bool) -> torch.Tensor:

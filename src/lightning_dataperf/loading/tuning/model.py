@@ -12,6 +12,8 @@ HEADROOM = 1.2
 WORTH_FIXING = 0.03
 """Of a step. Less wait than this is left alone."""
 DEFAULT_PREFETCH = 2
+QUICK_LOAD_S, BULK_PREFETCH = 0.003, 8
+"""Batches that load this quickly are handed over several at a time, which takes this much prefetch."""
 
 
 class Setting(NamedTuple):
@@ -100,6 +102,10 @@ def workers_needed(seen: Profile, cores: float, have_workers: bool) -> int:
     if saved_s <= (WORTH_FIXING / 2 if have_workers else WORTH_FIXING) * (seen.step_s + seen.load_s):
         return 0
     return max(1, min(workers_for_step(seen), workers_for_cores(seen, cores)))
+
+
+def least_prefetch(seen: Profile) -> int:
+    return BULK_PREFETCH if seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
 
 
 def _mean(values: list[float]) -> float:

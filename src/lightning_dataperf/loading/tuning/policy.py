@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_dataperf.core.log import count, duration
 from lightning_dataperf.loading.tuning import model
-from lightning_dataperf.loading.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Profile, Setting
+from lightning_dataperf.loading.tuning.model import Limits, Observation, Profile, Setting
 
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.15, 2.0
 _MAX_WINDOW_BATCHES = 512
@@ -71,6 +71,10 @@ class Policy:
         if change := self._enforce(self._limits()):
             self._move(change.setting)
         return change
+
+    def disregard(self, batches: int) -> None:
+        """The next batches pay a one-off cost."""
+        self._skip = max(self._skip, batches)
 
     def observe_start(self, wait_s: float, pass_length: float) -> None:
         """The wait for the first batch of a pass, which is paid once for `pass_length` batches."""
@@ -178,10 +182,11 @@ class Policy:
                     assert self._trial is not None
                     self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
                     return change
+        predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now)))
         waiting = now.wait_share >= model.WORTH_FIXING
         if waiting and needed > workers:
             reason = f"data wait is {now.wait_share:.0%} of the step; {costs}"
-            return self._try(self.setting._replace(workers=needed), now, reason, limits)
+            return self._try(predicted, now, reason, limits)
         return self._shrink(now, limits, costs, waiting) or (self._smooth(now, limits) if waiting else None)
 
     def _shrink(self, now: Profile, limits: Limits, costs: str, waiting: bool) -> Change | None:
@@ -194,9 +199,10 @@ class Policy:
                 fastest_s = (now.cpu_s + now.step_cpu_s) / limits.cores
                 now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * fastest_s - now.step_s))
             reason = f"{count(needed, 'worker')} can keep up" if needed else "a worker would save nothing"
-            return self._try(self.setting._replace(workers=needed), now, f"{reason}; {costs}", limits)
-        if sure and workers and prefetch > DEFAULT_PREFETCH and not waiting:
-            shallower = max(prefetch // 2, DEFAULT_PREFETCH)
+            fewer = Setting(needed, max(prefetch, model.least_prefetch(now)))
+            return self._try(fewer, now, f"{reason}; {costs}", limits)
+        if sure and workers and prefetch > model.least_prefetch(now) and not waiting:
+            shallower = max(prefetch // 2, model.least_prefetch(now))
             if all(seen.slowest_load_s < shallower * workers * seen.step_s / 2 for seen in self._history):
                 return self._try(Setting(workers, shallower), now, "batches arrive evenly", limits)
         return None
@@ -204,6 +210,9 @@ class Policy:
     def _smooth(self, now: Profile, limits: Limits) -> Change | None:
         """There are enough workers on average, and still a wait: one slow batch holds up those behind it."""
         workers, prefetch = self.setting
+        if workers and prefetch < model.least_prefetch(now):
+            reason = "batches load so quickly that handing them over one at a time is the wait"
+            return self._try(Setting(workers, model.least_prefetch(now)), now, reason, limits)
         if not workers or now.slowest_load_s < 2 * (now.load_s + now.queued_s):
             return None
         pace_s = max(now.step_s, (now.cpu_s + now.step_cpu_s) / limits.cores)
@@ -218,7 +227,7 @@ class Policy:
 
     def _try(self, wanted: Setting, now: Profile, reason: str, limits: Limits) -> Change | None:
         setting = within(wanted, limits)
-        if setting == self.setting:
+        if setting == self.setting or setting.workers == self.setting.workers != wanted.workers:
             return None
         if setting.workers < wanted.workers:
             reason += f"; {wanted.workers} would be better, but for {limits.bound_by}"

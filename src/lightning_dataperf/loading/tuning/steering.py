@@ -70,6 +70,10 @@ class Steering:
         else:
             self.leave_alone(reason)
 
+    def disregard(self, batches: int) -> None:
+        assert self.policy is not None
+        self.policy.disregard(batches)
+
     def observe_start(self, wait_s: float, pass_length: float) -> None:
         assert self.policy is not None
         self.policy.observe_start(wait_s, pass_length)

@@ -15,7 +15,7 @@ from lightning_dataperf.loading.feed import UNKNOWN, Feed
 from lightning_dataperf.loading.transport import channel
 from lightning_dataperf.loading.transport.arena import Arena, Slot
 from lightning_dataperf.loading.transport.packing import pack, unpack
-from lightning_dataperf.loading.tuning.model import Setting
+from lightning_dataperf.loading.tuning.model import BULK_PREFETCH, QUICK_LOAD_S, Setting
 from lightning_dataperf.loading.workers.crew import CannotStart, Crew, Worker
 from lightning_dataperf.loading.workers.failure import Failure
 from lightning_dataperf.loading.workers.messages import Cancel, Order, Ready, Reply, Unfit
@@ -55,7 +55,7 @@ class Pipeline:
     def __init__(self, loader: DataLoader[Any], crew: Crew, arena: Arena, tell: Callable[[str, int], None]) -> None:
         self._loader, self.crew, self._arena, self._tell = loader, crew, arena, tell
         self._tasks: dict[int, Task] = {}
-        self._slowest_s = 0.0
+        self._slowest_s, self._recent_s = 0.0, QUICK_LOAD_S
         self._failed_starts = 0
         self._suspect: tuple[Worker, float] | None = None
         self.inspect = True
@@ -78,13 +78,18 @@ class Pipeline:
         """
         position, began = stream.feed.position, time.monotonic()
         task = self._tasks.setdefault(position, Task(position, indices))
+        in_bulk = self._recent_s < QUICK_LOAD_S and setting.prefetch >= BULK_PREFETCH
+        if in_bulk and task.reply is not None and len(self._tasks) > setting.workers * setting.prefetch // 2:
+            return self._tasks.pop(position)
         timeout_s = 0.0
         while True:
             self._collect(timeout_s)
             wanted = setting.workers if self.ceiling is None else min(setting.workers, self.ceiling[0])
             starting = self._staff(wanted, stream.key(position))
-            self._dispatch(stream, wanted * setting.prefetch)
+            self._dispatch(stream, wanted * setting.prefetch, setting.prefetch if in_bulk else _ORDERS_PER_WORKER)
             if task.reply is not None:
+                if in_bulk:
+                    self._open_small_batches()
                 return self._tasks.pop(position)
             waited_s = time.monotonic() - began
             if task.worker is None and not any(member.ready for member in self.crew.staying):
@@ -102,6 +107,8 @@ class Pipeline:
         """The task's batch. Its slot stays the batch's for as long as any view of it lives."""
         assert task.reply is not None and task.reply.batch is not None and task.worker is not None
         if not task.opened:
+            if not task.reply.batch.places:
+                self.release(task)
             slot, task.slot, copy = task.slot, None, not self._arena.can_lend
             task.opened = (unpack(task.reply.batch, slot and self._arena.lend(slot, task.worker.id), copy),)
         return task.opened[0]
@@ -147,6 +154,12 @@ class Pipeline:
         if self.ceiling is None or workers < self.ceiling[0]:
             self.ceiling = (workers, reason)
 
+    def _open_small_batches(self) -> None:
+        """After a step the caches are cold, and the second batch opens several times faster than the first."""
+        for task in self._tasks.values():
+            if task.reply is not None and task.reply.batch is not None and not task.reply.batch.places:
+                self.open(task)
+
     def _staff(self, wanted: int, key: bytes) -> bool:
         """Move toward `wanted` workers, one start at a time so that no step waits long. True if more must start."""
         self.crew.reap(self._gone)
@@ -166,7 +179,7 @@ class Pipeline:
             return True
         return False
 
-    def _dispatch(self, stream: Stream, depth: int) -> None:
+    def _dispatch(self, stream: Stream, depth: int, orders_per_worker: int) -> None:
         available = [member for member in self.crew.workers if member.ready and not member.retiring]
         first = stream.feed.position
         for position in range(first, first + depth + 1):
@@ -174,7 +187,7 @@ class Pipeline:
             if task is not None and task.worker is not None:
                 continue
             member = min(available, key=lambda member: len(member.tasks), default=None)
-            if member is None or len(member.tasks) >= _ORDERS_PER_WORKER:
+            if member is None or len(member.tasks) >= orders_per_worker:
                 return
             if member.tasks and len(available) < len(self.crew.staying) and self.crew.forks and not member.proven:
                 return  # Leave it for a worker that is about to be ready.
@@ -213,6 +226,7 @@ class Pipeline:
                 member.proven, self._failed_starts = True, 0
             self._arena.expect(message.needed_bytes)
             self._slowest_s = max(self._slowest_s, message.cost.wall_s)
+            self._recent_s += (message.cost.wall_s - self._recent_s) / 8
             if task.dropped:
                 self.release(task)
         else:

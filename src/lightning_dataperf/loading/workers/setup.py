@@ -17,6 +17,7 @@ import torch
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_NICENESS = 5
 _KEEP_BYTES = 1 << 30
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
@@ -64,9 +65,11 @@ def keep_sharing_pages() -> None:
 
 
 def yield_to_parent() -> None:
-    """A worker that wakes for a task must not take the core from the step that sent it."""
+    """The step comes first. Its threads wait for each other, so a worker that delays one of them delays all."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with contextlib.suppress(OSError):
+        os.nice(_NICENESS)
 
 
 def use_one_thread() -> None:

@@ -3,6 +3,7 @@
 import pickle
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -15,6 +16,7 @@ from lightning_dataperf.loading.reader import Reader
 from lightning_dataperf.loading.transport.arena import Mapping, SlotWriter
 from lightning_dataperf.loading.transport.channel import Channel
 from lightning_dataperf.loading.transport.packing import pack, unpack
+from lightning_dataperf.loading.tuning.model import QUICK_LOAD_S
 from lightning_dataperf.loading.workers import setup
 from lightning_dataperf.loading.workers.failure import Failure
 from lightning_dataperf.loading.workers.messages import Cancel, Order, Ready, Reply, Unfit
@@ -121,7 +123,9 @@ class _Server:
     def _fill(self, order: Order) -> Reply:
         probe = Probe()
         mapping, first = self._brief.mapping, self._served == 0
-        writer = SlotWriter(mapping.view(order.slot) if mapping and order.slot else None)
+        writer = SlotWriter(None)
+        if mapping and order.slot:
+            writer = SlotWriter(mapping.view(order.slot), partial(mapping.prepare, order.slot))
         allocate = writer.allocate if self._in_place else _nowhere
         loaded = self._reader.load(unpack(order.indices), order.key, allocate, first and self._brief.inspect)
         changes = self._reader.survey.watch.changes(libraries=False, thorough=self._served < _THOROUGH_BATCHES)
@@ -141,9 +145,9 @@ class _Server:
                 batch = pack(loaded.batch, writer)
             except Exception as error:
                 return Reply(failure=Unfit(f"its batches cannot leave a worker ({describe(error)})"))
-        return Reply(
-            batch, failure, probe.cost(), writer.needed_bytes, tuple(changes), first, loaded.long_sum, loaded.drew
-        )
+        # Packing a small batch costs as much as loading it, and the main process would not have to pack.
+        cost = probe.cost() if loaded.cost.wall_s > QUICK_LOAD_S else loaded.cost
+        return Reply(batch, failure, cost, writer.needed_bytes, tuple(changes), first, loaded.long_sum, loaded.drew)
 
 
 def _nowhere(size: int) -> None:

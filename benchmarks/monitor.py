@@ -1,0 +1,84 @@
+"""The monitor's accuracy against an injected delay, and its cost for each step."""
+
+import statistics
+import time
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, Dataset
+from workloads import Accelerator, quiet_trainer
+
+from lightning_dataperf import DataTimeMonitor
+
+DELAYS_S = (0.002, 0.02, 0.2)
+_BLOCK_STEPS, _BLOCKS = 2000, 15
+
+
+class Delayed(Dataset):
+    """Records how long its sleeps really took, since they overrun."""
+
+    def __init__(self, delay_s, length):
+        self.delay_s, self.length, self.slept = delay_s, length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        began = time.perf_counter()
+        time.sleep(self.delay_s)
+        self.slept.append(time.perf_counter() - began)
+        return index
+
+
+class Bare:
+    """A loader with no work of its own, so that the delay is nearly all of the wait."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __iter__(self):
+        return map(self.dataset.__getitem__, range(len(self)))
+
+
+LOADERS = {"a bare iterator": Bare, "a DataLoader": DataLoader}
+
+
+def accuracy(folder, delay_s, loader):
+    dataset, monitor = Delayed(delay_s, min(round(4 / delay_s), 400)), DataTimeMonitor(folder)
+    quiet_trainer(max_epochs=1, callbacks=[monitor]).fit(Accelerator(1e9), LOADERS[loader](dataset))
+    return {
+        "injected_s": statistics.fmean(dataset.slept),
+        "reported_s": monitor.report().loops["train"].data_time.mean_s,
+    }
+
+
+class Empty(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+        self.automatic_optimization = False
+        self.starts = []
+
+    def training_step(self, batch, batch_index):
+        self.starts.append(time.perf_counter())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def cost(folder):
+    """The mean time of an empty step with and without the monitor, in alternating runs."""
+    batches = [(torch.zeros(8, 3), torch.zeros(8))] * _BLOCK_STEPS
+    means = {False: [], True: []}
+    for _ in range(_BLOCKS):
+        for monitored, seen in means.items():
+            model = Empty()
+            quiet_trainer(max_epochs=1, callbacks=[DataTimeMonitor(folder)] * monitored).fit(
+                model, DataLoader(batches, batch_size=None)
+            )
+            seen.append((model.starts[-1] - model.starts[0]) / (_BLOCK_STEPS - 1))
+    extra = statistics.median(with_ - without for without, with_ in zip(means[False], means[True], strict=True))
+    return {"cost_s": extra, "empty_step_s": statistics.median(means[False])}

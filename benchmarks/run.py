@@ -1,0 +1,134 @@
+"""Runs every benchmark and prints the tables in docs/performance.md. Exits with 1 if a target is missed."""
+
+import argparse
+import contextlib
+import io
+import itertools
+import logging
+import multiprocessing
+import os
+import platform
+import statistics
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import lightning
+import monitor
+import torch
+import workloads
+
+from lightning_dataperf.core.log import FallbackWarning
+
+STOCK = [(0, False)] + [(workers, persistent) for workers in (1, 2, 4, 8, 16) for persistent in (False, True)]
+STEADY_TARGETS = {"large": 3.0, "jpeg": 1.5}
+STEADY_TARGET, WHOLE_TARGET, COST_TARGET_S = 0.95, 0.85, 50e-6
+FINALISTS = 2
+
+
+def quietly(function, *args, **kwargs):
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("always", FallbackWarning)
+    logging.disable(logging.INFO)
+    with contextlib.redirect_stdout(io.StringIO()):
+        return function(*args, **kwargs)
+
+
+def apart(function, *args, **kwargs):
+    """In a process of its own, so that no run inherits another's heap or workers."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(quietly, function, *args, **kwargs).result()
+
+
+def timed(name, folder, seconds, workers, persistent=False, tuned=False):
+    return workloads.measure(workloads.WORKLOADS[name](folder), folder, seconds, workers, persistent, tuned)
+
+
+def compare(name, folder, options):
+    """Screen every stock setting, then run the best two and ours in turn."""
+    screened = {setting: apart(timed, name, folder, options.screen_seconds, *setting)["whole"] for setting in STOCK}
+    print(f"{name}, screening:", {setting: round(rate, 1) for setting, rate in screened.items()}, file=sys.stderr)
+    finalists = sorted(STOCK, key=screened.get, reverse=True)[:FINALISTS]
+    entrants = [(*setting, False) for setting in finalists] + [(0, False, True), (16, False, True)]
+    runs = {entrant: [] for entrant in entrants}
+    for repeat in range(options.repeats):
+        for entrant in entrants[repeat % len(entrants) :] + entrants[: repeat % len(entrants)]:
+            runs[entrant].append(apart(timed, name, folder, options.seconds, *entrant))
+            print(f"{name}, {entrant}: {runs[entrant][-1]}", file=sys.stderr)
+    return runs
+
+
+def median(runs, figure):
+    return statistics.median(run[figure] for run in runs)
+
+
+def loading_row(name, runs):
+    stock = {entrant: results for entrant, results in runs.items() if not entrant[2]}
+    best = max(stock, key=lambda entrant: median(stock[entrant], "steady"))
+    cells = [name, f"{best[0]}{', persistent' if best[1] else ''}", f"{median(stock[best], 'steady'):.1f}"]
+    met = True
+    for figure, target in (("steady", STEADY_TARGETS.get(name, STEADY_TARGET)), ("whole", WHOLE_TARGET)):
+        peer = max(median(results, figure) for results in stock.values())
+        for start in (0, 16):
+            ours = runs[start, False, True]
+            ratios = sorted(run[figure] / peer for run in ours)
+            ratio = median(ours, figure) / peer
+            met &= ratio >= target
+            cells.append(f"{ratio:.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}){'' if ratio >= target else ' MISS'}")
+    cells.append(" / ".join(f"{median(runs[start, False, True], 'workers'):g}" for start in (0, 16)))
+    return cells, met
+
+
+def monitor_rows(folder):
+    for loader, delay_s in itertools.product(monitor.LOADERS, monitor.DELAYS_S):
+        seen = apart(monitor.accuracy, folder, delay_s, loader)
+        error_s = seen["reported_s"] - seen["injected_s"]
+        met = abs(error_s) <= max(0.03 * seen["injected_s"], 0.0005)
+        result = f"{seen['reported_s'] * 1e3:.2f} ms ({error_s * 1e3:+.2f} ms){'' if met else ' MISS'}"
+        yield [f"{seen['injected_s'] * 1e3:.2f} ms injected into {loader}", result, "within 3% or 0.5 ms"], met
+    seen = apart(monitor.cost, folder)
+    met = seen["cost_s"] <= COST_TARGET_S
+    result = f"{seen['cost_s'] * 1e6:.0f} µs, on an empty step of {seen['empty_step_s'] * 1e6:.0f} µs"
+    yield ["Cost a step", result + ("" if met else " MISS"), "50 µs or less"], met
+
+
+def print_table(header, rows):
+    met = True
+    print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
+    for cells, row_met in rows:
+        print(f"| {' | '.join(cells)} |", flush=True)
+        met &= row_met
+    return met
+
+
+def main():
+    everything = [*workloads.WORKLOADS, "monitor"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
+    parser.add_argument("--screen-seconds", type=float, default=4, help="length of each screening run (default: 4)")
+    parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
+    options = parser.parse_args()
+    if min(options.seconds, options.screen_seconds, options.repeats) <= 0:
+        parser.error("--seconds, --screen-seconds and --repeats must be above 0")
+    print(
+        f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, lightning {lightning.__version__}"
+    )
+    met = True
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if names := [name for name in workloads.WORKLOADS if name in options.only]:
+            apart(workloads.write_images, folder)
+            header = ["Workload", "Best stock workers", "Its steps/s", "Steady, from 0", "Steady, from 16"]
+            header += ["Whole run, from 0", "Whole run, from 16", "Workers chosen"]
+            met &= print_table(header, (loading_row(name, compare(name, folder, options)) for name in names))
+        if "monitor" in options.only:
+            met &= print_table(["Monitor", "Result", "Target"], monitor_rows(folder))
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,140 @@
+"""`dataperf demo`: the same training run, stock and then tuned."""
+
+import datetime
+import hashlib
+import logging
+import random
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
+from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
+from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
+from lightning_dataperf.cli.photographs import decode
+from lightning_dataperf.core.log import count, duration
+from lightning_dataperf.core.report import LoopReport
+from lightning_dataperf.render.text import table
+
+_CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
+_SAMPLES = 200_000
+
+
+class Patches(Dataset[tuple[torch.Tensor, int]]):
+    """A patch of a picture, and which picture it came from. The index fixes the patch, so two runs can be compared."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+
+    def __len__(self) -> int:
+        return _SAMPLES
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        image, place = decode(self.paths[index % len(self.paths)]), random.Random(index)
+        side = max(min(image.size) // 3, 1)
+        left, top = place.randint(0, image.width - side), place.randint(0, image.height - side)
+        image = image.resize((_SIDE, _SIDE), box=(left, top, left + side, top + side), reducing_gap=2.0)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, index % len(self.paths) % _CLASSES
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        stages = [
+            nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU())
+            for inputs, outputs in ((3, 16), (16, 32), (32, 64))
+        ]
+        self.net = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, _CLASSES))
+        self.seen = hashlib.sha256()
+        self.losses: list[float] = []
+
+    def training_step(self, batch: list[torch.Tensor], batch_index: int) -> torch.Tensor:
+        for part in batch:
+            self.seen.update(part.cpu().numpy().tobytes())
+        loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+class _Result(NamedTuple):
+    loop: LoopReport
+    total_s: float
+    losses: list[float]
+    samples: str
+    weights: str
+
+
+def run(paths: list[Path], seconds: float) -> int:
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+    print(f"Training a small network to tell {count(len(paths), 'picture')} apart from {_SIDE}-pixel patches.")
+    print(f"\n1. Stock: a DataLoader with its default settings, for {seconds:g} s", flush=True)
+    stock = _train(paths, [], max_time=datetime.timedelta(seconds=seconds))
+    print(f"\n2. Tuned: the same {count(stock.loop.steps, 'step')}, with WorkerTuner() and AutoPinMemory()", flush=True)
+    tuned = _train(paths, [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
+    rows = [("", "stock", "tuned"), *zip(*(_LABELS, _column(stock), _column(tuned)), strict=True)]
+    print("", *table(rows), "", sep="\n")
+    print(f"Speed-up: {stock.total_s / tuned.total_s:.1f}x, tuning included.")
+    if stock.samples != tuned.samples:
+        print("The two runs saw DIFFERENT samples. Unless the pictures changed meanwhile, that is a bug.")
+        return 1
+    ending = ", and ended with the same weights, bit for bit" if stock.weights == tuned.weights else ""
+    print(f"The model saw the same samples in the same order{ending}.")
+    return 0
+
+
+def _train(paths: list[Path], callbacks: list[pl.Callback], **limit: Any) -> _Result:
+    torch.manual_seed(0)
+    model = Classifier()
+    with tempfile.TemporaryDirectory(prefix="dataperf-") as scratch:
+        monitor = DataTimeMonitor(scratch)
+        trainer = pl.Trainer(
+            devices=1,
+            callbacks=[monitor, *callbacks],
+            max_epochs=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+            **limit,
+        )
+        began = time.perf_counter()
+        trainer.fit(model, DataLoader(Patches(paths), batch_size=_BATCH_SIZE, shuffle=True))
+        total_s = time.perf_counter() - began
+    weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
+    return _Result(monitor.report().loops["train"], total_s, model.losses, model.seen.hexdigest(), weights.hexdigest())
+
+
+_LABELS = (
+    "data time a step",
+    "step time",
+    "waiting for data",
+    "whole run",
+    "loss",
+    "hash of samples",
+    "hash of weights",
+)
+
+
+def _column(result: _Result) -> tuple[str, ...]:
+    return (
+        duration(result.loop.data_time.mean_s),
+        duration(result.loop.step_time.mean_s),
+        f"{result.loop.data_fraction:.0%}",
+        duration(result.total_s),
+        f"{result.losses[0]:.2f} to {result.losses[-1]:.2f}",
+        result.samples[:12],
+        result.weights[:12],
+    )
