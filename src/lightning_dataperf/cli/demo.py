@@ -76,7 +76,7 @@ class _Result(NamedTuple):
 
 
 def run(paths: list[Path], seconds: float) -> int:
-    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
+    for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     print(f"Training a small network to tell {count(len(paths), 'picture')} apart from {_SIDE}-pixel patches.")

@@ -29,8 +29,8 @@ def local_rank_count() -> int:
     """How many ranks share this node, by the launcher's word. With no word, all of them."""
     world_size = rank_and_world_size()[1]
     for name in _LOCAL_RANK_COUNTS:
-        if found := re.match(r"[1-9]\d*", os.environ.get(name, "")):
-            return int(found[0]) if name == "LOCAL_WORLD_SIZE" else min(int(found[0]), world_size)
+        if number := _leading_number(name):
+            return number if name == "LOCAL_WORLD_SIZE" else min(number, world_size)
     devices = torch.cuda.device_count()
     return min(world_size, devices) if devices else world_size
 
@@ -47,7 +47,8 @@ def machine_cores() -> int:
 
 def core_share(local_ranks: int, allowed: int, machine: int, quota: float | None) -> float:
     """Ranks that the launcher bound to cores of their own must not have those divided again."""
-    bound = allowed * local_ranks <= machine and os.environ.get("SLURM_CPUS_PER_TASK") == str(allowed)
+    one_task_a_rank = _leading_number("SLURM_STEP_TASKS_PER_NODE") == local_ranks
+    bound = one_task_a_rank and allowed * local_ranks <= machine and _leading_number("SLURM_CPUS_PER_TASK") == allowed
     share = float(allowed) if bound else allowed / local_ranks
     return share if quota is None else min(share, quota / local_ranks)
 
@@ -112,6 +113,12 @@ def _file_cache_bytes(folder: Path) -> int:
     words = _words(folder / "memory.stat")
     stat = dict(zip(words[::2], words[1::2], strict=False))
     return sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("inactive_file", "active_file"))
+
+
+def _leading_number(variable: str) -> int:
+    """SLURM writes counts such as `8(x2)`."""
+    found = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(found[0]) if found else 0
 
 
 def _text(path: Path) -> str:

@@ -93,7 +93,9 @@ def batches_into_epoch(trainer: Any) -> int:
 def batch_limit(name: str, loop: Any, index: int) -> float:
     """How many batches Lightning will ask of a loader in the pass that is starting."""
     if name == "train":
-        return float(loop.max_batches - batches_into_epoch(loop.trainer))
+        trainer = loop.trainer
+        steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
+        return float(min(loop.max_batches - batches_into_epoch(trainer), steps_left * trainer.accumulate_grad_batches))
     return float(loop.max_batches[index]) if loop._combined_loader._mode == "sequential" else math.inf
 
 
@@ -150,7 +152,25 @@ def restore_loaders(trainer: Any, *proxies: type) -> None:
     for loop in loops(trainer).values():
         if (combined := loop._combined_loader) is not None:
             combined.flattened = [loader.loader if type(loader) in proxies else loader for loader in combined.flattened]
-            combined.reset()  # Stops persistent workers, which Lightning could not see through a proxy.
+
+
+class TornDownLikeADataLoader:
+    """At the end of a run Lightning stops a loader's workers through its `_iterator`, which it then sets to `None`."""
+
+    loader: Any
+
+    def _torn_down(self) -> None:
+        pass
+
+    @property
+    def _iterator(self) -> Any:
+        return getattr(self.loader, "_iterator", None)
+
+    @_iterator.setter
+    def _iterator(self, value: Any) -> None:
+        if hasattr(self.loader, "_iterator"):
+            self.loader._iterator = value
+        self._torn_down()
 
 
 def trainer_probing(frame: FrameType) -> Any:

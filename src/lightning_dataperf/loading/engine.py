@@ -59,7 +59,7 @@ class Engine:
         self._pipeline.inspect = torch.get_num_threads() > 1
         self._stream: Stream | None = None
         self._corrections = 0
-        self._pass_length = math.inf
+        self._longest_pass = 0.0
         self._one_thread = False
         self._last_load_s = _BRIDGE_AFTER_S
         self._staffed_for: Setting | None = None
@@ -124,7 +124,7 @@ class Engine:
             self._steering.disregard(setting.workers * setting.prefetch + 2 if setting.workers else 1)
         if self._guard.workers_may_load and not self._guard.frozen:
             if starts_pass:
-                self._steering.observe_start(seen.wait_s, self._pass_length)
+                self._steering.observe_start(seen.wait_s, self._longest_pass)
             elif seen.step_s is not None:
                 self._steering.observe(seen)
 
@@ -143,8 +143,7 @@ class Engine:
             self._stream = stream
             self._pipeline.cancel()
             outdated = self._guard.begin_pass(have_workers)
-            length = len(self._loader) if _has_length(self._loader) else math.inf
-            self._pass_length = max(min(length, stream.horizon), 1)
+            self._longest_pass = max(self._longest_pass, min(stream.feed.length, stream.horizon), 1)
         else:
             outdated = self._guard.before_batch(have_workers)
             if stream.feed.corrections != self._corrections:
@@ -162,6 +161,8 @@ class Engine:
             self._ceiling = workers, reason = ceiling
             if workers == 0 and had_workers:
                 raise HandBack(reason)
+            if workers == 0:
+                self._pipeline.stop_workers()
             steering.retreat(workers, reason)
         if not guard.workers_may_load:
             if guard.obstacle:
@@ -258,14 +259,6 @@ class Engine:
         )
         if self._ceiling is not None and self._ceiling[0] < limits.max_workers:
             limits = limits._replace(max_workers=self._ceiling[0], bound_by="the earlier failure")
-        if self._pass_length < limits.max_workers:
-            limits = limits._replace(max_workers=int(self._pass_length), bound_by="the number of batches")
+        if 0 < self._longest_pass < limits.max_workers:
+            limits = limits._replace(max_workers=int(self._longest_pass), bound_by="the number of batches")
         return limits
-
-
-def _has_length(loader: DataLoader[Any]) -> bool:
-    try:
-        len(loader)
-    except (TypeError, NotImplementedError):
-        return False
-    return True

@@ -1,5 +1,7 @@
 """The indices of one pass, drawn from the user's sampler exactly when the user's loader would draw them."""
 
+import contextlib
+import math
 import pickle
 from collections import deque
 from collections.abc import Iterator
@@ -49,8 +51,14 @@ class Feed:
                 self._iterator = iter(sampler)  # With workers it starts the sampler twice.
         self._lead = loader.num_workers * (loader.prefetch_factor or 0)
         self._early = can_ask_early(sampler)
+        self.length = math.inf
+        """Asked only of samplers that we know: another's `__len__` may be slow, or draw random numbers."""
+        if self._early:
+            with contextlib.suppress(TypeError):
+                self.length = len(sampler)
         self._drawn: deque[Any] = deque()
-        self._end: Exception | None = None
+        self._ended = False
+        self._errors: list[Exception] = []
         self._scout: Scout | None = None
         self._forecasts: deque[Any] = deque()
         self._scout_lag = 0
@@ -74,8 +82,9 @@ class Feed:
         self._draw(self._lead + 1)
         if not self._drawn:
             self.close()
-            end, self._end = self._end, StopIteration()
-            raise end or StopIteration
+            if self._errors:
+                raise self._errors.pop()
+            raise StopIteration
         self.position += 1
         return self._drawn.popleft()
 
@@ -86,7 +95,7 @@ class Feed:
             self._draw(ahead + 1)
         if ahead < len(self._drawn):
             return self._drawn[ahead]
-        if self._end is not None or self.unpredictable:
+        if self._ended or self.unpredictable:
             return UNKNOWN
         ahead -= len(self._drawn)
         if self._scout is None:
@@ -115,11 +124,13 @@ class Feed:
             self.corrections += 1
 
     def _draw(self, count: int) -> None:
-        while len(self._drawn) < count and self._end is None:
+        while len(self._drawn) < count and not self._ended:
             try:
                 indices = next(self._iterator)
             except Exception as error:
-                self._end = error
+                self._ended = True
+                if not isinstance(error, StopIteration):
+                    self._errors.append(error)  # For its turn.
                 return
             self._drawn.append(indices.copy() if type(indices) is list else indices)  # A sampler may reuse its list.
             if self._forecasts:

@@ -38,6 +38,9 @@ class ManagedLoader(LoaderProxy):
         if self._stager is not None:
             self._stager.close()
 
+    def _torn_down(self) -> None:
+        self.close()
+
     def _batches(self) -> Iterator[Any]:
         if self._session is None:
             batches = iter(self.loader)
@@ -96,7 +99,8 @@ class TunedLoader(ManagedLoader):
         self._seed = arguments.optional_whole_number("seed", seed)
         self._sharded = sharded
         self._fabric = lightning.unwrap_fabric(loader)
-        self._epoch, self._epoch_is_fresh = 0, True
+        self._epoch: int | None = None
+        self._passes = 0
         self._reset(self._fabric[0] if self._fabric else loader)
 
     def _reset(self, loader: Any) -> None:
@@ -108,7 +112,7 @@ class TunedLoader(ManagedLoader):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and none of the workers."""
-        kept = ("loader", "_range", "_seed", "_sharded", "_fabric", "_epoch", "_epoch_is_fresh")
+        kept = ("loader", "_range", "_seed", "_sharded", "_fabric", "_epoch", "_passes")
         return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,8 +125,8 @@ class TunedLoader(ManagedLoader):
         return list(self._decisions)
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass, for augmentation and for the sampler. Otherwise each pass is one epoch on."""
-        self._epoch, self._epoch_is_fresh = arguments.whole_number("epoch", epoch), True
+        """Set the epoch, for augmentation and for the sampler. If you never call this, each pass is one epoch on."""
+        self._epoch, self._passes = arguments.whole_number("epoch", epoch), 0
         lightning.set_sampler_epoch(self.loader, epoch)
 
     def report(self) -> Report:
@@ -157,14 +161,14 @@ class TunedLoader(ManagedLoader):
         if not self._examined:
             self._examined, self._steering.rank = True, host.rank_and_world_size()[0]
             self._session = manage(self.loader, self._steering)
-        if not self._epoch_is_fresh:
-            self._epoch += 1
-        self._epoch_is_fresh = False
+        epoch, repeats = (self._passes, 0) if self._epoch is None else (self._epoch, self._passes)
+        self._passes += 1
         if self._fabric:
-            lightning.set_sampler_epoch(self.loader, self._epoch)
-        elif type(resumed := getattr(getattr(self.loader, "sampler", None), "epoch", None)) is int:
-            self._epoch = max(self._epoch, resumed)  # A framework that resumes tells only the sampler.
-        place = (arguments.resolve_seed(self._seed), self._steering.rank, self._epoch)
+            lightning.set_sampler_epoch(self.loader, epoch + repeats)
+        elif self._epoch is None and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int:
+            epoch = max(epoch, told)  # A framework that resumes tells only the sampler.
+            self._passes = epoch + 1
+        place = (arguments.resolve_seed(self._seed), self._steering.rank, epoch, repeats)
         self._place = lambda feed: Stream(feed, place)
         batches = self._batches()
         if self._fabric and (target := self._fabric[1]) is not None:

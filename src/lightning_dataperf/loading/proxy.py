@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from lightning_dataperf.core.lightning import TornDownLikeADataLoader
 
-class LoaderProxy:
-    loader: Any
 
+class LoaderProxy(TornDownLikeADataLoader):
     def __len__(self) -> int:
         return len(self.loader)
 

@@ -35,7 +35,7 @@ class Guard:
         self._seen_clean_batch = False
         self._changes = 0
         self._quiet, self._quiet_needed = 0, 0
-        self._surveyed = True
+        self._surveyed, self._repeating = True, False
         self.frozen = False
         """The dataset changed under the user's workers, which would not see that before the next epoch."""
         self._restless = ""
@@ -68,9 +68,11 @@ class Guard:
 
     def before_batch(self, have_workers: bool) -> bool:
         """Whether the user has changed the dataset, so that batches loaded ahead are wrong."""
-        if self.frozen:
+        if not have_workers:  # With no copy to keep current, one look serves for the user's changes and for loading's.
+            self._look_at_original()
+        if self.frozen or not have_workers:
             return False
-        changes = self._reader.survey.watch.changes(libraries=True) if have_workers else []
+        changes = self._reader.survey.watch.changes(libraries=True)
         if changes and self._had_workers:
             self.frozen = True
         elif changes:
@@ -84,15 +86,22 @@ class Guard:
 
     def after_main_loaded(self, have_workers: bool) -> bool:
         """Whether the dataset changed, so that workers hold an old copy."""
-        watch = self._reader.survey.watch
-        changes = watch.changes(libraries=False)
-        if have_workers:
-            watch.accept_library_changes()
+        if not have_workers:
+            return False
+        self._reader.survey.watch.accept_library_changes()
+        return self._look_at_original()
+
+    def _look_at_original(self) -> bool:
+        changes = self._reader.survey.watch.changes(libraries=False)
+        repeating, self._repeating = self._repeating, False
         if not changes:
-            self._quiet += 1
+            self._quiet += not repeating
             return False
         self.needs_a_worker = self._had_workers
-        self._unsettle(changes[0])
+        if repeating:  # The change that a worker has just reported, made again where it counts.
+            self._resurvey()
+        else:
+            self._unsettle(changes[0])
         return True
 
     def after_worker_loaded(self, changes: tuple[Change, ...], first_of_worker: bool) -> Change | None:
@@ -104,6 +113,7 @@ class Guard:
             return None if first_of_worker else real  # Set-up on first use is the same in every worker.
         if real:
             self._unsettle(real)
+            self._repeating = True
         else:
             self._quiet += 1
         return real

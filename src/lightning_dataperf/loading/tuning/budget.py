@@ -3,6 +3,7 @@
 import time
 
 from lightning_dataperf.core import host
+from lightning_dataperf.loading.transport.arena import LARGE_BYTES
 from lightning_dataperf.loading.tuning.model import Limits
 
 _DESCRIPTORS_PER_WORKER = 3
@@ -40,4 +41,4 @@ class Budget:
             "memory for batches": max_batches,
         }
         bound_by = min(caps, key=caps.__getitem__)
-        return Limits(self.cores, low, max(caps[bound_by], 0), max_batches, bound_by)
+        return Limits(self.cores, low, max(caps[bound_by], 0), max_batches, bound_by, batch_bytes < LARGE_BYTES)

@@ -29,6 +29,7 @@ class Limits(NamedTuple):
     max_batches: int = 1 << 30
     """In flight at once."""
     bound_by: str = "max_workers"
+    small_batches: bool = True
 
 
 class Observation(NamedTuple):
@@ -104,8 +105,8 @@ def workers_needed(seen: Profile, cores: float, have_workers: bool) -> int:
     return max(1, min(workers_for_step(seen), workers_for_cores(seen, cores)))
 
 
-def least_prefetch(seen: Profile) -> int:
-    return BULK_PREFETCH if seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
+def least_prefetch(seen: Profile, limits: Limits) -> int:
+    return BULK_PREFETCH if limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
 
 
 def _mean(values: list[float]) -> float:

@@ -182,7 +182,7 @@ class Policy:
                     assert self._trial is not None
                     self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
                     return change
-        predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now)))
+        predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now, limits)))
         waiting = now.wait_share >= model.WORTH_FIXING
         if waiting and needed > workers:
             reason = f"data wait is {now.wait_share:.0%} of the step; {costs}"
@@ -199,10 +199,10 @@ class Policy:
                 fastest_s = (now.cpu_s + now.step_cpu_s) / limits.cores
                 now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * fastest_s - now.step_s))
             reason = f"{count(needed, 'worker')} can keep up" if needed else "a worker would save nothing"
-            fewer = Setting(needed, max(prefetch, model.least_prefetch(now)))
+            fewer = Setting(needed, max(prefetch, model.least_prefetch(now, limits)))
             return self._try(fewer, now, f"{reason}; {costs}", limits)
-        if sure and workers and prefetch > model.least_prefetch(now) and not waiting:
-            shallower = max(prefetch // 2, model.least_prefetch(now))
+        if sure and workers and prefetch > model.least_prefetch(now, limits) and not waiting:
+            shallower = max(prefetch // 2, model.least_prefetch(now, limits))
             if all(seen.slowest_load_s < shallower * workers * seen.step_s / 2 for seen in self._history):
                 return self._try(Setting(workers, shallower), now, "batches arrive evenly", limits)
         return None
@@ -210,9 +210,9 @@ class Policy:
     def _smooth(self, now: Profile, limits: Limits) -> Change | None:
         """There are enough workers on average, and still a wait: one slow batch holds up those behind it."""
         workers, prefetch = self.setting
-        if workers and prefetch < model.least_prefetch(now):
+        if workers and prefetch < model.least_prefetch(now, limits):
             reason = "batches load so quickly that handing them over one at a time is the wait"
-            return self._try(Setting(workers, model.least_prefetch(now)), now, reason, limits)
+            return self._try(Setting(workers, model.least_prefetch(now, limits)), now, reason, limits)
         if not workers or now.slowest_load_s < 2 * (now.load_s + now.queued_s):
             return None
         pace_s = max(now.step_s, (now.cpu_s + now.step_cpu_s) / limits.cores)

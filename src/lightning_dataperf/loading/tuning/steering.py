@@ -55,7 +55,7 @@ class Steering:
     def impose(self, setting: Setting, reason: str) -> None:
         assert self.policy is not None
         before = self.setting
-        if setting != before:
+        if setting != before and (setting.workers or before.workers):
             self.policy.impose(setting)
             self._record(before, reason)
 
