@@ -1,0 +1,51 @@
+import gc
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+from lightning_dataperf.core import device
+from lightning_dataperf.timing import clock as clock_module
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, with no seed left over, and must leave no process behind."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+    if support.children():
+        gc.collect()
+        assert not support.children()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    scripted = support.Clock()
+    monkeypatch.setattr(clock_module, "time", scripted)
+    return scripted
+
+
+@pytest.fixture
+def cuda(clock, monkeypatch):
+    simulated = support.SimulatedCuda(clock)
+    monkeypatch.setattr(device, "cuda", lambda target=None: simulated)
+    return simulated
+
+
+@pytest.fixture
+def said(caplog):
+    """`said(words)` gives our log lines that contain them."""
+    caplog.set_level(logging.INFO, "lightning_dataperf")
+    return lambda words="": [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "lightning_dataperf" and words in record.getMessage()
+    ]

@@ -1,0 +1,85 @@
+"""Several two-rank runs in one launch, which takes most of the time. Each rank writes what it saw as JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+import lightning
+import lightning.pytorch as pl
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
+from lightning_dataperf.loading.engine import Engine
+from tests import support
+
+
+def two_ranks(*callbacks, strategy="ddp", **options):
+    return support.trainer(*callbacks, devices=2, strategy=strategy, **{"max_epochs": 3, **options})
+
+
+def fit(*callbacks, **loader_options):
+    pl.seed_everything(1, workers=True)
+    model = support.Net()
+    loaders = [
+        DataLoader(support.Features(length), 4, shuffle, **loader_options)
+        for length, shuffle in ((96, True), (16, False))
+    ]
+    two_ranks(*callbacks).fit(model, *loaders)
+    return {"seen": model.seen, "evaluated": model.evaluated, "weights": support.weights(model)}
+
+
+def draws(tuner):
+    model = support.Recorder()
+    two_ranks(tuner).fit(model, DataLoader(support.Draws(), 4))
+    return torch.cat(model.batches).flatten().tolist()
+
+
+def refusal(action):
+    try:
+        action()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+class Uneven(support.Recorder):
+    def test_dataloader(self):
+        return DataLoader(support.Numbers(4 + 8 * self.global_rank), 2)
+
+
+def ddp():
+    found = {"stock": fit(), "stock with workers": fit(num_workers=1), "fixed draws": draws(WorkerTuner(0, 0))}
+    rank = torch.distributed.get_rank()
+    Engine.observe = support.retuning(every=3 + rank)
+    tuner = WorkerTuner()
+    found["tuned"] = fit(DataTimeMonitor("reports"), tuner, AutoPinMemory())
+    found["decisions"] = len(tuner.decisions)
+    found["tuned with workers"] = fit(WorkerTuner(), num_workers=1)
+    found["retuned draws"] = draws(WorkerTuner())
+
+    monitor = DataTimeMonitor("uneven")
+    two_ranks(monitor, WorkerTuner(), use_distributed_sampler=False).test(Uneven(), verbose=False)
+    found["uneven steps"] = monitor.report().loops["test"].steps
+
+    numbers = support.Numbers()
+    found["plain loop"] = support.column(TunedLoader(DataLoader(numbers, 4, sampler=DistributedSampler(numbers)), 1))
+    found["own data"] = support.column(TunedLoader(DataLoader(range(rank, 8, 2)), sharded=True))
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    found["fabric"] = support.column(TunedLoader(fabric.setup_dataloaders(DataLoader(numbers, 4)), 1))
+    found["refused in a loop"] = refusal(lambda: list(TunedLoader(DataLoader(numbers))))
+    found["refused in a trainer"] = refusal(
+        lambda: two_ranks().fit(support.Recorder(), TunedLoader(DataLoader(numbers)))
+    )
+    Path(f"rank{rank}.json").write_text(json.dumps(found))
+
+
+def spawn():
+    monitor, tuner = DataTimeMonitor(), WorkerTuner(1, 1)
+    two_ranks(monitor, tuner, strategy="ddp_spawn").fit(support.Net(), DataLoader(support.Features(), 4))
+    print(json.dumps([monitor.report().loops["train"].steps, [decision.workers for decision in tuner.decisions]]))
+
+
+if __name__ == "__main__":
+    {"ddp": ddp, "spawn": spawn}[sys.argv[1]]()

@@ -1,0 +1,226 @@
+"""Datasets, models and stand-ins that several test files use."""
+
+import itertools
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import Dataset
+
+from lightning_dataperf.loading.engine import Engine
+from lightning_dataperf.loading.tuning.model import Setting
+from lightning_dataperf.loading.tuning.policy import within
+
+ROOT = Path(__file__).parent.parent
+
+
+class Numbers(Dataset):
+    def __init__(self, length=48, delay_s=0.0):
+        self.length, self.delay_s = length, delay_s
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if self.delay_s:
+            time.sleep(self.delay_s)
+        return self.sample(index)
+
+    def sample(self, index):
+        return index
+
+
+class Features(Numbers):
+    def sample(self, index):
+        return torch.arange(4.0).mul(index + 1).sin(), index
+
+
+class Located(Numbers):
+    def sample(self, index):
+        return index, os.getpid()
+
+
+class Draws(Numbers):
+    def sample(self, index):
+        return torch.tensor(
+            [random.random(), np.random.rand(), torch.rand((), dtype=torch.float64)], dtype=torch.float64
+        )
+
+
+class Net(pl.LightningModule):
+    """Draws from all three random states in each step, so that any draw out of turn changes its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.5), torch.nn.Linear(8, 1))
+        self.seen, self.evaluated = [], []
+
+    def training_step(self, batch, batch_index):
+        parts = list(batch.values()) if isinstance(batch, dict) else [batch]
+        self.seen.append([part[1].tolist() for part in parts])
+        return sum(self.layers(part[0]).square().mean() for part in parts) * (random.random() + np.random.rand())
+
+    def validation_step(self, batch, batch_index, dataloader_idx=0):
+        self.evaluated.append(batch[1].tolist())
+
+    test_step = validation_step
+
+    def predict_step(self, batch, batch_index, dataloader_idx=0):
+        return batch[1]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Recorder(pl.LightningModule):
+    def __init__(self, work=None):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+        self.batches, self.work = [], work
+
+    def training_step(self, batch, batch_index):
+        self.batches.append(batch)
+        if self.work:
+            self.work()
+        return self.weight.sum()
+
+    def validation_step(self, batch, batch_index, dataloader_idx=0):
+        if self.work:
+            self.work()
+
+    test_step = predict_step = validation_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.125)
+
+
+def trainer(*callbacks, namespace=pl, **options):
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return namespace.Trainer(callbacks=list(callbacks), **{"accelerator": "cpu", "max_epochs": 1, **quiet, **options})
+
+
+def seed(number=0):
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).tolist()
+
+
+def retuning(schedule=((2, 2), (0, 2), (3, 1), (1, 8)), every=3):
+    """A replacement for `Engine.observe` that changes the settings on a schedule, as far as the limits allow."""
+    settings, calls = itertools.cycle(schedule), itertools.count(1)
+
+    def observe(engine, seen, starts_pass):
+        if next(calls) % every == 0:
+            engine._steering.impose(within(Setting(*next(settings)), engine._limits()), "the test says so")
+
+    return observe
+
+
+def retune(monkeypatch, *args, **kwargs):
+    monkeypatch.setattr(Engine, "observe", retuning(*args, **kwargs))
+
+
+def column(batches, number=None):
+    return [value for batch in batches for value in (batch if number is None else batch[number]).tolist()]
+
+
+def children():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        try:
+            if not any(helper in " ".join(child.cmdline()) for helper in ("resource_tracker", "forkserver")):
+                found.append(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+def script_command(name, *arguments):
+    return [sys.executable, str(ROOT / "tests" / "scripts" / name), *map(str, arguments)]
+
+
+def script_environment():
+    return {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
+
+
+def run(command):
+    done = subprocess.run(command, env=script_environment(), capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+class Clock:
+    """Time that passes only when a test says so."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+class SimulatedCuda:
+    """The seam, over a device whose queue of work runs on a scripted clock."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, clock):
+        self.clock, self.busy_until = clock, 0.0
+        self.syncs, self.pinned, self.claimed = 0, [], []
+
+    def launch(self, seconds):
+        self.busy_until = max(self.busy_until, self.clock.now) + seconds
+
+    def mark(self):
+        return SimulatedEvent(self, max(self.busy_until, self.clock.now))
+
+    def pin(self, tensor):
+        self.pinned.append(tensor.clone())
+        return self.pinned[-1]
+
+    def is_pinned(self, tensor):
+        return any(tensor is known for known in self.pinned)
+
+    def copy_aside(self, move):
+        return move(), self.mark()
+
+    def claim(self, batch, copied):
+        self.claimed.append(batch)
+
+    def peak_memory_bytes(self):
+        return 7 << 20
+
+
+class SimulatedEvent:
+    def __init__(self, cuda, time_s):
+        self.cuda, self.time_s = cuda, time_s
+
+    def query(self):
+        return self.cuda.clock.now >= self.time_s
+
+    def synchronize(self):
+        self.cuda.syncs += 1
+        self.cuda.clock.now = max(self.cuda.clock.now, self.time_s)
+
+    def elapsed_time(self, end):
+        assert self.query() and end.query(), "CUDA raises for an event that it has not passed"
+        return (end.time_s - self.time_s) * 1e3
