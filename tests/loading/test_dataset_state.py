@@ -1,5 +1,6 @@
 """Promises 4 and 5: changes reach the workers, and what workers would corrupt stays out of them."""
 
+import argparse
 import functools
 import itertools
 import os
@@ -245,6 +246,22 @@ def test_what_workers_cannot_share_is_left_alone_and_named_once(said, make, reas
     assert len(said()) == 1
     assert reason in said("`Located.resource`")[0]
     getattr(dataset.resource, "close", int)()
+
+
+def test_a_connection_that_a_library_object_opens_on_first_use_is_noticed(monkeypatch, said):
+    class Connecting(Located):
+        def sample(self, index):
+            if not hasattr(self.client, "socket"):
+                self.client.socket = socket.socket()
+            return super().sample(index)
+
+    dataset = Connecting()
+    dataset.client = argparse.Namespace()
+    retune(monkeypatch)
+    with TunedLoader(DataLoader(dataset, 2)) as loader:
+        assert set(column(loader, 1)) == {os.getpid()}
+    assert len(said("`Connecting.client.socket` is an open network connection")) == 1
+    dataset.client.socket.close()
 
 
 def test_an_iterable_dataset_keeps_its_worker_count_and_is_measured(said):

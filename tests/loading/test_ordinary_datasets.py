@@ -1,17 +1,21 @@
 """Leaving a loader alone is the last resort: these must all be loaded by workers."""
 
+import http.server
 import os
 import random
+import threading
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
+import requests
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from lightning_dataperf import TunedLoader, WorkerTuner
-from tests.support import Numbers, Recorder, column, trainer
+from lightning_dataperf.loading.safety.survey import survey
+from tests.support import Numbers, Recorder, column, retune, trainer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it goes online.
 
@@ -113,6 +117,50 @@ def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, mak
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)
     assert os.getpid() not in pids
     assert not said("not tuned")
+
+
+def test_an_http_session_gets_its_own_connection_in_each_worker(monkeypatch):
+    class Echo(http.server.BaseHTTPRequestHandler):
+        protocol_version, wbufsize = "HTTP/1.1", -1
+
+        def do_GET(self):
+            body = f"{self.path[1:]} {self.client_address[1]}".encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    class Remote(Numbers):
+        def sample(self, index):
+            return [*map(int, self.session.get(f"{self.url}/{index}", timeout=20).text.split()), os.getpid()]
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server, requests.Session() as session:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        session.trust_env = False
+        dataset = Remote(120, 0.002)
+        dataset.session, dataset.url = session, f"http://127.0.0.1:{server.server_port}"
+        retune(monkeypatch, schedule=[(3, 2)])
+        with TunedLoader(DataLoader(dataset, 2)) as loader:
+            batches = list(loader)
+        server.shutdown()
+    ports, pids = column(batches, 1), column(batches, 2)
+    assert column(batches, 0) == list(range(120))
+    assert len(set(pids)) == len(set(ports)) == len(set(zip(ports, pids, strict=True))) == 4
+
+
+def test_a_long_list_of_records_is_sampled_and_generators_beside_it_are_still_found():
+    dataset = Numbers()
+    dataset.records = [{"boxes": [{"corner": [number, 0]}] * 3} for number in range(15_000)]
+    dataset.transform = [np.random.default_rng()]
+    found = survey(dataset, None)
+    assert (found.complete, found.generators) == (False, dataset.transform)
+    assert len(found.watch._quick + found.watch._slow) < 500
+
+
+def test_every_generator_of_very_many_parts_is_found(monkeypatch):
+    monkeypatch.setattr("lightning_dataperf.loading.safety.survey.MAX_OBJECTS", 50)
+    parts = [{"generator": random.Random()} for _ in range(300)]
+    assert len(survey(parts, None).generators) == 300
 
 
 def test_albumentations_repeats_no_draw_across_workers_or_epochs(tmp_path):

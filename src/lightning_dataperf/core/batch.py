@@ -13,11 +13,19 @@ _MAX_DEPTH = 64
 _LEAVES = (str, bytes, int, float, np.ndarray, np.generic, type, enum.Enum, types.ModuleType, torch.nn.Module)
 
 
-def batch_size(batch: Any, depth: int = 0) -> int:
+def batch_size(batch: Any) -> int:
     """The length of the first tensor, array or list of strings in the batch; 0 if it has none."""
-    if isinstance(batch, (torch.Tensor, np.ndarray)):
-        nested = isinstance(batch, torch.Tensor) and batch.is_nested
-        return batch.size(0) if nested else (batch.shape or (1,))[0]  # type: ignore[operator]
+    try:
+        return _length(batch, 0)
+    except Exception:  # An object of the user's that cannot be walked is no reason to stop measuring.
+        return 0
+
+
+def _length(batch: Any, depth: int) -> int:
+    if isinstance(batch, torch.Tensor):
+        return batch.size(0) if batch.ndim else 1
+    if isinstance(batch, np.ndarray):
+        return len(batch) if batch.ndim else 1
     if depth > 8:
         return 0
     if isinstance(batch, (list, tuple)):
@@ -27,7 +35,7 @@ def batch_size(batch: Any, depth: int = 0) -> int:
     else:
         children = batch.values() if isinstance(batch, Mapping) else _attributes(batch).values()
     for child in children:
-        if size := batch_size(child, depth + 1):
+        if size := _length(child, depth + 1):
             return size
     return len(batch) if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)) else 0
 

@@ -80,8 +80,8 @@ class Engine:
         self._drop_what_is_stale(stream)
         failed: Task | None = None
         while (setting := self._setting(stream)).workers or not self._pipeline.idle:
-            if setting.workers and not self._crew.workers:
-                self._guard.before_first_worker()
+            if setting.workers and not self._crew.workers and not self._guard.before_first_worker():
+                continue
             task = self._pipeline.take(stream, indices, setting, self._wait_for_start_s())
             if failure := self._pipeline.start_failure:
                 self._pipeline.start_failure = None

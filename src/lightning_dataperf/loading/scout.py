@@ -35,7 +35,7 @@ class Scout:
                 setup.keep_sharing_pages()
                 setup.leave_signals_to_parent()
                 setup.die_with_parent(self._parent, from_main_thread)
-                setup.own_file_positions(keep=theirs.fileno())
+                setup.stop_sharing_descriptors(keep=theirs.fileno())
                 torch.set_num_threads(1)
                 random.setstate(state)  # Python reseeds it in a child.
                 for indices in iterator:

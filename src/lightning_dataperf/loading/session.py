@@ -1,6 +1,5 @@
 """A DataLoader under our management: its passes, its engine, and the way back to stock loading."""
 
-import contextlib
 import itertools
 import time
 import weakref
@@ -25,7 +24,7 @@ def manage(loader: Any, steering: Steering) -> "Session | None":
     try:
         obstacle = eligibility.loader_obstacle(loader)
         if obstacle is None:
-            reader = _reader(loader)
+            reader = Reader(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, loader.num_workers > 0)
             obstacle = eligibility.dataset_obstacle(reader.survey, loader.num_workers > 0)
             if obstacle is None and steering.max_workers == 0 and needs_a_worker(loader, reader):
                 obstacle = "`max_workers` is 0, and its dataset or `worker_init_fn` expects to run in a worker"
@@ -37,10 +36,6 @@ def manage(loader: Any, steering: Steering) -> "Session | None":
     return None
 
 
-def _reader(loader: DataLoader[Any]) -> Reader:
-    return Reader(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, loader.num_workers > 0)
-
-
 class Session:
     def __init__(self, loader: DataLoader[Any], reader: Reader, steering: Steering) -> None:
         self.loader, self.steering = loader, steering
@@ -48,30 +43,36 @@ class Session:
         self._reader = reader
         self._engine: Engine | None = None
         self._closer: weakref.finalize[Any, Any] | None = None
-        self._first_pass = True
+        self._first_pass, self._resurvey = True, False
 
     def begin_pass(self, place: Callable[[Feed], Stream]) -> "Pass":
         """`place` is called at the first batch. Lightning calls `iter()` before it knows which epoch it resumes."""
         if self.loader.collate_fn is not self._reader.collate_fn:
             self.stop_engine()
-            self._reader = _reader(self.loader)
+            self._reader.collate_fn = self.loader.collate_fn
+            self._resurvey = True
         first_pass, self._first_pass = self._first_pass, False
         return Pass(Feed(self.loader, first_pass), self, place)
 
     def engine(self) -> Engine:
         if self._engine is None or self._engine.inherited:
+            if self._resurvey:
+                self._reader.resurvey()
+            self._resurvey = True  # For the engine after this one: nobody watches the dataset in between.
             self._engine = Engine(self.loader, self._reader, self.steering)
             self._closer = weakref.finalize(self, self._engine.close)
         return self._engine
 
     def stop_engine(self) -> None:
         closer, self._closer, self._engine = self._closer, None, None
-        if closer is not None:
-            closer()
+        try:
+            if closer is not None:
+                closer()
+        except Exception as error:
+            self.steering.fail(error)
 
     def hand_back(self, error: Exception) -> StockLoading:
-        with contextlib.suppress(Exception):
-            self.stop_engine()
+        self.stop_engine()
         if isinstance(error, HandBack):
             self.steering.leave_alone(str(error))
         else:
@@ -99,7 +100,7 @@ class Pass(Iterator[Any]):
         if self._stock is not None:
             return next(self._stock)
         session, starts = self._session, self._stream is None
-        stream = self._stream = self._stream or self._place(self._feed)
+        stream = self._stream = self._stream or self._find_place()
         if session.stock is not None:
             self._stock = session.stock.batches([], self._feed.rest(), stream.key(0))
             return next(self._stock)
@@ -141,6 +142,13 @@ class Pass(Iterator[Any]):
         except Exception as error:
             self._session.hand_back(error)
             return None
+
+    def _find_place(self) -> Stream:
+        try:
+            return self._place(self._feed)
+        except Exception as error:
+            self._session.hand_back(error)
+            return Stream(self._feed, (self._session.steering.rank, time.time_ns()))
 
     def _step_before(self, now: float, now_cpu: float) -> tuple[float | None, float]:
         if self._returned is None or self._returned[2] != self._session.steering.pauses:

@@ -79,10 +79,13 @@ class Guard:
             self._unsettle(changes[0])
         return bool(changes) and not self.frozen
 
-    def before_first_worker(self) -> None:
-        if not self._surveyed:
+    def before_first_worker(self) -> bool:
+        """Whether workers may still start. A library object may have opened a connection since we last looked."""
+        self._reader.survey.watch.forget_contents()
+        if self._reader.survey.watch.changes(libraries=True, thorough=True) or not self._surveyed:
             self._resurvey()
         self._reader.survey.watch.rebase()
+        return self.workers_may_load
 
     def after_main_loaded(self, have_workers: bool) -> bool:
         """Whether the dataset changed, so that workers hold an old copy."""

@@ -33,7 +33,10 @@ _SETTLED = (
     *(logging.Logger, type(threading.Lock()), type(threading.RLock()), types.CodeType, weakref.ReferenceType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
 )
-_SHARED_MODULES = ("multiprocessing.", "pyarrow.lib", "lightning_dataperf.loading", "lightning_dataperf.callbacks")
+_SHARED_MODULES = (
+    *("multiprocessing.", "pyarrow.lib", "loguru.", "lightning_dataperf.loading", "lightning_dataperf.callbacks"),
+    "urllib3.",  # Under requests and boto3. A worker drops the connections that it inherits, and the pool opens others.
+)
 _UNSHAREABLE = (
     (socket.socket, "an open network connection"),
     (subprocess.Popen, "a child process"),

@@ -88,12 +88,15 @@ class _Walk:
 
     def _drain(self) -> None:
         while self._queue:
-            while self._queue:
-                self._visit(*self._queue.popleft())
+            self._empty_queue()
             for hub, followed in self._hubs:
                 for name in sorted(self._found.names - followed):
                     followed.add(name)
                     self._hub_attribute(hub, name)
+
+    def _empty_queue(self) -> None:
+        while self._queue:
+            self._visit(*self._queue.popleft())
 
     def _visit(self, value: Any, label: str, own: bool) -> None:
         self._note_origin(value)
@@ -266,18 +269,27 @@ class _Walk:
         self._found.members += len(members)
         if _flat(members):
             return
-        if len(members) > _SAMPLED_MEMBERS and len(self._seen) + len(members) > MAX_OBJECTS:
-            # Too many to watch. Look at some, and at the rest only if those hold something that we must find.
-            landmarks = (len(self._found.generators), self._found.unshareable)
+        if len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
             self._found.complete, self._found.may_draw = False, True
-            one_of_each_type = dict(zip(map(type, members), members, strict=True)).values()
-            for member in (*members[:: len(members) // _SAMPLED_MEMBERS], *one_of_each_type):
-                self._push(member, f"{label}[…]", own)
-            self._drain()
-            if landmarks == (len(self._found.generators), self._found.unshareable):
-                return
+            return
         for member in members:
             self._push(member, f"{label}[…]", own)
+
+    def _worth_walking(self, members: list[Any], label: str, own: bool) -> bool:
+        """Walks a sample. The rest follow if they fit, or if each holds a generator, since we must find all of those."""
+        waiting, self._queue = self._queue, collections.deque()
+        self._push(members[0], label, own)
+        self._empty_queue()  # What the members have in common is found here, and counts for none of the others.
+        objects, generators = len(self._seen), len(self._found.generators)
+        one_of_each_type = dict(zip(map(type, members), members, strict=True)).values()
+        sample = [*members[1 :: len(members) // _SAMPLED_MEMBERS], *one_of_each_type]
+        for member in sample:
+            self._push(member, label, own)
+        self._empty_queue()
+        self._queue = waiting
+        expected = (len(self._seen) - objects) * len(members) // len(sample)
+        self._found.members += expected
+        return len(self._seen) + expected <= MAX_OBJECTS or len(self._found.generators) > generators
 
     def _adopt_package(self, kind: type) -> None:
         """An installed package that defines a dataset is as much the user's code as a script is."""

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import socket
 import stat
 import sys
 import threading
@@ -98,8 +99,8 @@ def limit_blas(paths: list[str]) -> None:
                 ctypes.c_int.in_dll(library, "blas_cpu_number").value = 1
 
 
-def own_file_positions(keep: int | None = None) -> None:
-    """A forked process shares the position in each open file with its parent. Open those that we read once more.
+def stop_sharing_descriptors(keep: int | None = None) -> None:
+    """A forked process shares its parent's file positions and TCP streams. Reopen the one, and let go of the other.
 
     With `keep`, every other descriptor is pointed at nothing, so that this process cannot write or take anything.
     """
@@ -114,12 +115,24 @@ def own_file_positions(keep: int | None = None) -> None:
             if readable_file:
                 fresh = os.open(_path_of(descriptor), os.O_RDONLY)
                 os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            elif keep is not None and descriptor != keep:
+            elif descriptor != keep and (keep is not None or _is_tcp(descriptor)):
                 fresh = os.open(os.devnull, os.O_RDWR)
             else:
                 continue
             os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
             os.close(fresh)
+
+
+def _is_tcp(descriptor: int) -> bool:
+    if descriptor <= 2 or not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return False
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)  # With one set, wrapping the descriptor would make the parent's copy non-blocking.
+    try:
+        with socket.socket(fileno=os.dup(descriptor)) as probe:
+            return probe.family in (socket.AF_INET, socket.AF_INET6) and probe.type == socket.SOCK_STREAM
+    finally:
+        socket.setdefaulttimeout(timeout)
 
 
 def _path_of(descriptor: int) -> str | bytes:

@@ -58,7 +58,7 @@ def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread
 
 def _adopt(brief: Brief) -> Brief:
     setup.keep_sharing_pages()
-    setup.own_file_positions()
+    setup.stop_sharing_descriptors()
     brief.reader.survey.watch.spare_shared_pages()
     return brief
 
