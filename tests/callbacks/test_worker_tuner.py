@@ -145,6 +145,19 @@ def test_no_draw_repeats_in_a_run_and_decisions_change_none(monkeypatch):
     assert augmented(WorkerTuner()) == expected
 
 
+def test_predicting_again_draws_afresh():
+    class Echo(Recorder):
+        def predict_step(self, batch, batch_index):
+            return batch
+
+    def thrice():
+        run = trainer(WorkerTuner())
+        return torch.cat([torch.cat(run.predict(Echo(), DataLoader(Draws(8), 4))) for _ in range(3)]).flatten().tolist()
+
+    assert len(set(thrice())) == 72
+    assert thrice() == thrice()
+
+
 def test_a_resumed_run_draws_what_the_whole_run_did():
     saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
     whole = augmented(WorkerTuner(), saver, enable_checkpointing=True)

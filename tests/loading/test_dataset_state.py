@@ -3,9 +3,11 @@
 import argparse
 import functools
 import itertools
+import multiprocessing
 import os
 import socket
 import sqlite3
+import sys
 import types
 import zipfile
 
@@ -84,6 +86,97 @@ def test_persistent_workers_are_kept_without_proof(monkeypatch):
     monkeypatch.setattr(survey, "MAX_CONTENT_BYTES", 1000)
     with TunedLoader(DataLoader(Editable(), 4, num_workers=1, persistent_workers=True), 1, 1) as loader:
         assert len({pid for _ in range(3) for pid in column(loader, 1)}) == 1
+
+
+@pytest.mark.parametrize("how", ["imported inside", "by a computed name", "held"])
+def test_a_change_to_the_users_own_module_reaches_the_workers(tmp_path, monkeypatch, how):
+    class Inside(Numbers):
+        def sample(self, index):
+            import my_settings
+
+            return my_settings.SIZE
+
+    class Computed(Numbers):
+        def sample(self, index):
+            return getattr(module, "size".upper())
+
+    class Held(Numbers):
+        def sample(self, index):
+            return self.settings.SIZE
+
+    module = types.ModuleType("my_settings")
+    monkeypatch.setitem(sys.modules, "my_settings", module)
+    dataset, module.SIZE = {"imported inside": Inside, "by a computed name": Computed, "held": Held}[how](), 0
+    if how == "held":
+        dataset.settings = module
+    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+        for module.SIZE in range(3):
+            assert set(column(loader)) == {module.SIZE}
+
+
+@pytest.mark.parametrize("opened_by", ["first use", "worker_init_fn"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_file_that_workers_opened_is_opened_again_as_it_would_have_been(tmp_path, workers, opened_by):
+    class Lazy(Numbers):
+        def sample(self, index):
+            if self.labels is None:
+                self.labels = np.load(tmp_path / "labels.npy", mmap_mode="r")
+            return int(self.labels[index])
+
+    def epochs(wrap):
+        dataset, seen = Lazy(), []
+        init = None if opened_by == "first use" else lambda worker_id: dataset.sample(0)
+        loader = wrap(DataLoader(dataset, 4, num_workers=workers, worker_init_fn=init))
+        for epoch in range(3):
+            np.save(tmp_path / "new.npy", np.full(48, epoch))
+            os.replace(tmp_path / "new.npy", tmp_path / "labels.npy")
+            dataset.labels = None
+            seen.append(set(column(loader)))
+        return seen
+
+    assert epochs(lambda loader: TunedLoader(loader, 2, 2)) == epochs(lambda loader: loader) == [{0}, {1}, {2}]
+
+
+@pytest.mark.parametrize("kind", ["tensor", "value"])
+def test_shared_memory_that_the_loop_writes_is_never_read_early(kind):
+    class Following(Numbers):
+        def sample(self, index):
+            return int(self.step) if kind == "tensor" else self.step.value
+
+    dataset, seen = Following(), []
+    dataset.step = torch.zeros(()).share_memory_() if kind == "tensor" else multiprocessing.Value("i")
+    with TunedLoader(DataLoader(dataset), 2, 2) as loader:
+        for batch in loader:
+            seen.append(batch.item())
+            dataset.step.add_(1) if kind == "tensor" else setattr(dataset.step, "value", len(seen))
+    assert seen == list(range(48))
+
+
+def test_a_shared_counter_that_loading_writes_is_no_obstacle():
+    class Counting(Located):
+        def sample(self, index):
+            with self.loads.get_lock():
+                self.loads.value += 1
+            return super().sample(index)
+
+    dataset = Counting()
+    dataset.loads = multiprocessing.Value("i")
+    with TunedLoader(DataLoader(dataset, 2), 2, 2) as loader:
+        assert os.getpid() not in column(loader, 1)
+    assert dataset.loads.value == 48
+
+
+def test_a_cache_inside_very_many_records_is_kept(monkeypatch):
+    class Caching(Numbers):
+        def sample(self, index):
+            return self.records[index].setdefault("decoded", [index])[0]
+
+    dataset = Caching(400)
+    dataset.records = [{"path": str(number)} for number in range(30_000)]
+    retune(monkeypatch, schedule=[(2, 2)])
+    with TunedLoader(DataLoader(dataset, 4)) as loader:
+        assert column(loader) == list(range(400))
+    assert sum("decoded" in record for record in dataset.records) == 400
 
 
 def test_a_file_rewritten_between_epochs_is_read_again(tmp_path):

@@ -51,6 +51,7 @@ def test_it_stands_in_for_the_loader():
         loader.set_epoch(5)
         assert (len(loader), loader.dataset, loader.batch_size, sampler.epoch) == (6, stock.dataset, 4, 5)
         assert column(loader) == column(stock)
+        assert len(iter(loader)) == 6
         loader.collate_fn = sum
         assert list(loader) == list(stock) and stock.collate_fn is sum
 

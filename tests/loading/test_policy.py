@@ -133,6 +133,11 @@ def test_workers_go_when_starting_them_for_each_epoch_costs_more_than_they_save(
     assert policy.setting.workers == 0
 
 
+def test_workers_that_must_restart_for_each_epoch_are_fewer():
+    policy = Policy(Setting(0), lambda: Limits(2, 0, 64, restart_s=0.03 / 40))
+    assert counts(drive(policy, Machine(blocked_s=0.012, step_s=0.0003))) == [4]
+
+
 @given(
     st.builds(
         Machine,

@@ -197,6 +197,24 @@ def test_a_generator_made_on_first_use_repeats_nothing():
         assert len(set(flat)) == len(flat)
 
 
+def test_the_seed_in_worker_info_follows_the_batch():
+    class FromInfo(Numbers):
+        def sample(self, index):
+            return torch.tensor([np.random.default_rng(torch.utils.data.get_worker_info().seed + index).random()])
+
+    one, three = (draws(FromInfo(), workers=1, min_workers=count, max_workers=count) for count in (1, 3))
+    assert one == three
+    assert len({*one[0], *one[1]}) == 96
+
+
+def test_wrapping_a_loader_again_for_each_epoch_is_pointed_out(said):
+    stock = DataLoader(Draws(), 4)
+    for wraps in range(2):
+        with TunedLoader(stock) as loader:
+            list(loader)
+        assert len(said("wrapped before")) == wraps
+
+
 def test_the_seed_is_the_argument_then_seed_everything_then_zero(monkeypatch):
     assert draws(Draws()) == draws(Draws(), seed=0) != draws(Draws(), seed=7)
     monkeypatch.setenv("PL_GLOBAL_SEED", "7")

@@ -44,6 +44,8 @@ class WorkerTuner(RunCallback):
         self.seed = arguments.optional_whole_number("seed", seed)
         self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
         self._learned: dict[str, Setting] = {}
+        self._trainer_token: str | None = None
+        self._last_place: dict[str, tuple[tuple[object, ...], int]] = {}
         self._run: _Run | None = None
 
     @property
@@ -77,6 +79,8 @@ class WorkerTuner(RunCallback):
     def _attach(self, trainer: Any, patches: Patches) -> None:
         if trainer.state.fn == "fit":
             self._learned = {}  # Lightning restores a checkpoint after `setup`.
+        if self._trainer_token != (token := lightning.identity(trainer)):
+            self._trainer_token, self._last_place = token, {}
         self._run = _Run(self, trainer)
         lightning.wrap_loaders(patches, trainer, self._replace, outermost=False)
 
@@ -105,7 +109,6 @@ class _Run:
         self._tuner, self._trainer = tuner, trainer
         self._steerings: dict[str, Steering] = {}
         self._loaders: dict[str, ManagedLoader] = {}
-        self._last_place: dict[str, tuple[tuple[object, ...], int]] = {}
 
     def manage(self, loop: str, index: int, loader: Any) -> ManagedLoader | None:
         name = lightning.loader_name(loop, index)
@@ -150,9 +153,9 @@ class _Run:
         trainer = self._trainer
         moment = "sanity" if trainer.sanity_checking else 0 if loop == "train" else lightning.training_batches(trainer)
         place = (arguments.resolve_seed(self._tuner.seed), trainer.global_rank, name, trainer.current_epoch, moment)
-        last, repeats = self._last_place.get(name, (None, 0))
-        repeats = repeats + 1 if place == last else 0  # As when a shorter loader cycles within an epoch.
-        self._last_place[name] = (place, repeats)
+        last, repeats = self._tuner._last_place.get(name, (None, 0))
+        repeats = repeats + 1 if place == last else 0  # A shorter loader cycles, or `predict` is called again.
+        self._tuner._last_place[name] = (place, repeats)
         offset = lightning.batches_into_epoch(trainer) if loop == "train" else 0
         horizon = lightning.batch_limit(loop, lightning.loops(trainer)[loop], index)
         return Stream(feed, (*place, repeats), offset, horizon)

@@ -13,7 +13,7 @@ class _UnlessConfigured(logging.Handler):
     """Shows our lines in scripts that never set up logging, and stays out of those that do."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:
+        if len(logger.handlers) == 1 and not (logger.propagate and logging.getLogger().handlers):
             try:
                 print(self.format(record), file=sys.stderr, flush=True)
             except (OSError, ValueError):

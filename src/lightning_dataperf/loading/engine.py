@@ -191,6 +191,7 @@ class Engine:
         if isinstance(reply.failure, Unfit):
             self._pipeline.limit(0, reply.failure.reason)
             return None
+        self._guard.workers_differ |= task.worker.set_up
         if change := self._guard.after_worker_loaded(reply.changes, reply.first):
             if had_workers:
                 raise HandBack(f"loading changes `{change.label}`, so its samples may depend on the worker count")
@@ -257,8 +258,10 @@ class Engine:
             self._arena.batch_bytes,
             self._reader.survey.members,
         )
+        if not self._guard.keeps_workers and self._longest_pass:
+            limits = limits._replace(restart_s=self._crew.start_s / self._longest_pass)
         if self._ceiling is not None and self._ceiling[0] < limits.max_workers:
-            limits = limits._replace(max_workers=self._ceiling[0], bound_by="the earlier failure")
+            limits = limits._replace(max_workers=self._ceiling[0], bound_by="an earlier failure")
         if 0 < self._longest_pass < limits.max_workers:
-            limits = limits._replace(max_workers=int(self._longest_pass), bound_by="the number of batches")
+            limits = limits._replace(max_workers=int(self._longest_pass), bound_by="the batches in an epoch")
         return limits

@@ -1,6 +1,7 @@
 """TunedLoader."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
@@ -19,6 +20,8 @@ from lightning_dataperf.loading.session import Session, manage
 from lightning_dataperf.loading.staging import Mode, Stager
 from lightning_dataperf.loading.tuning.steering import MAX_DECISIONS, Steering
 from lightning_dataperf.timing.loop import LoopTimer
+
+_first_places: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 
 
 class ManagedLoader(LoaderProxy):
@@ -155,7 +158,7 @@ class TunedLoader(ManagedLoader):
             return iter(())
         self._check_sharding(None)
         cuda = device.cuda() if torch.cuda.is_initialized() else None
-        return self._timer.time(self._begin_epoch, cuda)
+        return self._timer.time(self._begin_epoch, self.__len__, cuda)
 
     def _begin_epoch(self) -> Iterator[Any]:
         if not self._examined:
@@ -170,10 +173,21 @@ class TunedLoader(ManagedLoader):
             self._passes = epoch + 1
         place = (arguments.resolve_seed(self._seed), self._steering.rank, epoch, repeats)
         self._place = lambda feed: Stream(feed, place)
+        if self._session is not None and self._epoch is None and self._passes == 1:
+            self._warn_of_repeats(self._session, place)
         batches = self._batches()
         if self._fabric and (target := self._fabric[1]) is not None:
             return (lightning.move_to_device(batch, target) for batch in batches)
         return batches
+
+    def _warn_of_repeats(self, session: Session, place: object) -> None:
+        if _first_places.get(self.loader) == place and session.may_draw:
+            self._steering.tell_once(
+                "repeats",
+                "this DataLoader has been wrapped before, so any random augmentation repeats that run's. "
+                "Wrap it once, outside the epoch loop, or call `set_epoch`.",
+            )
+        _first_places[self.loader] = place
 
     def _check_sharding(self, trainer: Any) -> None:
         world_size = host.rank_and_world_size()[1]

@@ -35,7 +35,7 @@ class Reader:
         return Reader, (self.dataset, self.collate_fn, self._batched, self._had_workers)
 
     def resurvey(self) -> None:
-        self.survey = survey(self.dataset, self.collate_fn)
+        self.survey = survey(self.dataset, self.collate_fn, watch_shared=not self._had_workers)
         self._opencv = "cv2" in self.survey.names and not _OPENCV_DRAWS.isdisjoint(self.survey.names)
 
     def load(self, indices: Any, key: bytes, allocate: Allocate, inspect: bool = False) -> Loaded:

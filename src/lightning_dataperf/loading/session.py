@@ -45,6 +45,10 @@ class Session:
         self._closer: weakref.finalize[Any, Any] | None = None
         self._first_pass, self._resurvey = True, False
 
+    @property
+    def may_draw(self) -> bool:
+        return self._reader.survey.may_draw
+
     def begin_pass(self, place: Callable[[Feed], Stream]) -> "Pass":
         """`place` is called at the first batch. Lightning calls `iter()` before it knows which epoch it resumes."""
         if self.loader.collate_fn is not self._reader.collate_fn:

@@ -17,13 +17,13 @@ class LoopTimer:
         self._clock = StepClock(self._add)
         self._open_step: tuple[int, bool] | None = None
 
-    def time(self, begin: Callable[[], Iterator[Any]], device: Cuda | None) -> Iterator[Any]:
+    def time(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int], device: Cuda | None) -> Iterator[Any]:
         self.end_step()
         if device is not None and self.clock == "host":
             self.clock, self._clock = "cuda", StepClock(self._add, device)
         self._clock.begin_wait()
         try:
-            return _TimedPass(self, begin())
+            return _TimedPass(self, begin(), length)
         finally:
             self._clock.end_wait()
 
@@ -55,13 +55,19 @@ class LoopTimer:
 
 
 class _TimedPass(Iterator[Any]):
-    def __init__(self, timer: LoopTimer, batches: Iterator[Any]) -> None:
-        self._timer, self._batches = timer, batches
+    def __init__(self, timer: LoopTimer, batches: Iterator[Any], length: Callable[[], int]) -> None:
+        self._timer, self._batches, self._length = timer, batches, length
         self._started = False
 
     def __next__(self) -> Any:
         starts, self._started = not self._started, True
         return self._timer.fetch(self._batches, starts)
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        return True
 
     def __del__(self) -> None:
         self._timer.end_step()  # The loop was left early, and its last step ends here.

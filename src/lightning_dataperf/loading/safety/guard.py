@@ -38,7 +38,9 @@ class Guard:
         self._surveyed, self._repeating = True, False
         self.frozen = False
         """The dataset changed under the user's workers, which would not see that before the next epoch."""
-        self._restless = ""
+        self.workers_differ = False
+        """A worker has set something up in its copy, such as a file that may since have been replaced."""
+        self._restless, self._main_has_loaded = "", False
 
     @property
     def main_may_load(self) -> bool:
@@ -55,6 +57,11 @@ class Guard:
             return f"`{self._restless}` keeps changing during the epoch, and workers would each have their own copy"
         return dataset_obstacle(self._reader.survey, self._had_workers)
 
+    @property
+    def keeps_workers(self) -> bool:
+        """From one pass to the next, if we see no change."""
+        return self._persistent or (self._reader.survey.complete and not self.workers_differ)
+
     def begin_pass(self, have_workers: bool) -> bool:
         """Whether the workers' copies may be out of date."""
         survey = self._reader.survey
@@ -64,7 +71,7 @@ class Guard:
         self.frozen = False
         if changed or not self._surveyed:
             self._resurvey()
-        return changed or not (survey.complete or self._persistent)
+        return changed or not self.keeps_workers
 
     def before_batch(self, have_workers: bool) -> bool:
         """Whether the user has changed the dataset, so that batches loaded ahead are wrong."""
@@ -82,13 +89,19 @@ class Guard:
     def before_first_worker(self) -> bool:
         """Whether workers may still start. A library object may have opened a connection since we last looked."""
         self._reader.survey.watch.forget_contents()
-        if self._reader.survey.watch.changes(libraries=True, thorough=True) or not self._surveyed:
+        changes = self._reader.survey.watch.changes(libraries=True, thorough=True)
+        if not self._had_workers and (own := [change for change in changes if change.own]):
+            self._unsettle(own[0])
+            return False
+        if changes or not self._surveyed:
             self._resurvey()
-        self._reader.survey.watch.rebase()
+        self._reader.survey.watch.read_contents()
+        self.workers_differ = False
         return self.workers_may_load
 
     def after_main_loaded(self, have_workers: bool) -> bool:
         """Whether the dataset changed, so that workers hold an old copy."""
+        self._main_has_loaded = True
         if not have_workers:
             return False
         self._reader.survey.watch.accept_library_changes()
@@ -109,7 +122,10 @@ class Guard:
 
     def after_worker_loaded(self, changes: tuple[Change, ...], first_of_worker: bool) -> Change | None:
         """The change that makes this batch unusable, if loading made one."""
-        real = next((change for change in changes if not change.opened), None)
+        self.workers_differ |= bool(changes)
+        # With no workers of the user's, the original should hold the file, and so open it first.
+        may_open = self._had_workers or self._main_has_loaded
+        real = next((change for change in changes if not (change.opened and may_open)), None)
         if self._had_workers:
             self._seen_clean_batch = True
             self.needs_a_worker |= bool(changes)

@@ -132,10 +132,11 @@ def hides_state(kind: type) -> bool:
 
 
 def is_library(module_name: str | None) -> bool:
-    if module_name == "__main__":
+    package = (module_name or "").partition(".")[0]
+    if package == "__main__" or package not in sys.modules:
         return False
-    module = sys.modules.get(module_name or "")
-    if module is None:
-        return False
-    path = vars(module).get("__file__")
-    return not path or path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path
+    found = vars(sys.modules[package])
+    path = found.get("__file__") or next(iter(found.get("__path__", ())), None)
+    if path is None:
+        return package in sys.stdlib_module_names
+    return bool(path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path)

@@ -10,8 +10,10 @@ import inspect
 import io
 import itertools
 import mmap
+import multiprocessing.sharedctypes
 import os
 import random
+import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,13 +27,14 @@ from lightning_dataperf.core import lightning
 from lightning_dataperf.core.batch import slot_names
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.safety import kinds
-from lightning_dataperf.loading.safety.watch import MISSING, SCALARS, Cell, Contents, Items, Watch
+from lightning_dataperf.loading.safety.watch import MISSING, SCALARS, Cell, Contents, Items, Records, Watch
 
 MAX_OBJECTS = 20_000
 MAX_CONTENT_BYTES = 32 << 20  # Past this, starting workers afresh is quicker than proving that we need not.
 _SAMPLED_MEMBERS = 16
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas"})
+_SETS_VALUE = "value="
 _NOT_LOADING = frozenset({"__init__", "__post_init__", "__new__", "__repr__", "__del__", "__annotate_func__"})
 
 
@@ -52,12 +55,15 @@ class Survey:
     """False only if nothing that we reached has a way to a random number."""
 
 
-def survey(dataset: object, collate_fn: object) -> Survey:
-    return _Walk(dataset).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
+def survey(dataset: object, collate_fn: object, watch_shared: bool = True) -> Survey:
+    """Workers see shared tensors and values by themselves. `watch_shared` is for when loading ahead would be wrong."""
+    return _Walk(dataset, watch_shared).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
 
 
 class _Walk:
-    def __init__(self, dataset: object) -> None:
+    def __init__(self, dataset: object, watch_shared: bool) -> None:
+        self._watch_shared = watch_shared
+        self._shared_values: list[tuple[Any, str]] = []
         self._found = Survey()
         self._cells: list[Cell] = []
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
@@ -75,6 +81,11 @@ class _Walk:
         self._drain()
         if "seek" not in self._found.names:  # Code that never seeks reads on from wherever the last sample ended.
             self._cells += [Cell(f"the position in {label}", True, _position(file)) for file, label in self._files]
+        if _SETS_VALUE not in self._found.names:  # Else the workers' own writes would look like the user's.
+            for shared, label in self._shared_values:
+                self._variable(label, False, functools.partial(getattr, shared.get_obj(), "value"))
+        if self._found.names & {"globals", "eval", "exec", "import_module", "modules"}:
+            self._found.complete = False
         if self._found.names & {"environ", "getenv"}:
             self._variable("os.environ", False, lambda: hash(tuple(os.environ.items())), cost=1000)
         self._found.may_draw |= any(map(kinds.sounds_random, self._found.names))
@@ -92,11 +103,14 @@ class _Walk:
             for hub, followed in self._hubs:
                 for name in sorted(self._found.names - followed):
                     followed.add(name)
-                    self._hub_attribute(hub, name)
+                    (self._module_attribute if isinstance(hub, types.ModuleType) else self._hub_attribute)(hub, name)
 
     def _empty_queue(self) -> None:
         while self._queue:
-            self._visit(*self._queue.popleft())
+            try:
+                self._visit(*self._queue.popleft())
+            except Exception:  # Proxies and the like can refuse even `isinstance`.
+                self._found.complete, self._found.may_draw = False, True
 
     def _visit(self, value: Any, label: str, own: bool) -> None:
         self._note_origin(value)
@@ -105,8 +119,12 @@ class _Walk:
                 self._found.generators.append(value)
         elif what := kinds.unshareable(value):
             self._found.unshareable = self._found.unshareable or f"`{label}` is {what}"
-        elif kinds.is_settled(value) or isinstance(value, types.ModuleType):
-            pass
+        elif isinstance(value, types.ModuleType):
+            if self._is_own(value.__name__):
+                self._hubs.append((value, set()))
+        elif kinds.is_settled(value):
+            if self._watch_shared and isinstance(value, multiprocessing.sharedctypes.Synchronized):
+                self._shared_values.append((value, label))
         elif isinstance(value, torch.Tensor):
             self._tensor(value, label, own)
         elif isinstance(value, np.ndarray):
@@ -131,7 +149,10 @@ class _Walk:
             return
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             self._found.complete = False
-        elif not tensor.is_shared():
+        elif tensor.is_shared():
+            if self._watch_shared and not tensor.is_inference():  # Each process counts only its own writes.
+                self._cells.append(Cell(label, False, lambda: tensor._version))
+        else:
             if not tensor.is_inference():
                 self._cells.append(Cell(label, own, lambda: tensor._version))
             self._contents(tensor, label, own)  # Writes through `.data` or `.numpy()` leave the version as it was.
@@ -167,7 +188,7 @@ class _Walk:
         elif isinstance(value, property):
             parts = (value.fget,)
         elif hasattr(type(value), "cache_info"):
-            self._cells.append(Cell(f"the cache of {label}", own, lambda: value.cache_info().currsize))
+            self._cells.append(Cell(f"{label}.cache_info()", own, lambda: value.cache_info().currsize))
             parts = (value.__wrapped__,)
         else:
             return False
@@ -183,26 +204,30 @@ class _Walk:
             return
         self._push(function.__defaults__, f"a default of {function.__name__}", True)
         self._push(function.__kwdefaults__, f"a default of {function.__name__}", True)
-        global_names, names = _names(function.__code__)
+        global_names, names, imports = _names(function.__code__)
         self._found.names |= names
         for name in global_names:
-            self._member(function.__globals__, name, name, names)
+            self._member(function.__globals__, name, name)
+        package = function.__globals__.get("__package__")
+        for name in imports:  # Inside the function, by an absolute name or a relative one.
+            for module in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+                self._push(sys.modules.get(module), module, True)
 
-    def _member(self, namespace: Any, name: str, label: str, names: frozenset[str] = frozenset()) -> None:
-        """A name in a module or class. Through the user's own modules, follow the attributes that the code names."""
+    def _member(self, namespace: Any, name: str, label: str) -> None:
+        """A name in a module or class."""
         value = namespace.get(name, MISSING)
-        if isinstance(value, types.ModuleType):
-            self._note_origin(value)
-            if self._is_own(value.__name__) and label.count(".") < 4:
-                for attribute in sorted(names & vars(value).keys()):
-                    self._member(vars(value), attribute, f"{label}.{attribute}", names)
-        elif value is not MISSING or not hasattr(builtins, name):
-            if isinstance(value, (types.FunctionType, type)):  # Seldom replaced, so not worth a check on each batch.
-                self._variable(label, True, functools.partial(namespace.get, name, MISSING), cost=1000)
-            else:
-                self._variable(label, True, functools.partial(namespace.get, name, MISSING))
-                if (text := _plain_text(value)) is not None:
-                    self._found.settings[label] = text
+        if value is MISSING and hasattr(builtins, name):
+            return
+        code = isinstance(value, (types.FunctionType, type, types.ModuleType))  # Seldom replaced, so checked seldom.
+        self._variable(label, True, functools.partial(namespace.get, name, MISSING), cost=1000 if code else Cell.cost)
+        if not code and (text := _plain_text(value)) is not None:
+            self._found.settings[label] = text
+
+    def _module_attribute(self, module: types.ModuleType, name: str) -> None:
+        """Through the user's own modules, follow the attributes that the code names, or all if it computes names."""
+        for attribute in list(vars(module)) if name in ("getattr", "vars", "__dict__") else [name]:
+            if attribute in vars(module) and not attribute.startswith("__"):
+                self._member(vars(module), attribute, f"{module.__name__}.{attribute}")
 
     def _variable(self, label: str, own: bool, read: Any, cost: int = Cell.cost) -> None:
         self._cells.append(Cell(label, own, read))
@@ -271,12 +296,13 @@ class _Walk:
             return
         if len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
             self._found.complete, self._found.may_draw = False, True
+            self._cells.append(Records(f"{label}[…]", own, members))
             return
         for member in members:
             self._push(member, f"{label}[…]", own)
 
     def _worth_walking(self, members: list[Any], label: str, own: bool) -> bool:
-        """Walks a sample. The rest follow if they fit, or if each holds a generator, since we must find all of those."""
+        """Walks a sample. The rest follow if they fit, or if they hold generators: we must find all of those."""
         waiting, self._queue = self._queue, collections.deque()
         self._push(members[0], label, own)
         self._empty_queue()  # What the members have in common is found here, and counts for none of the others.
@@ -309,18 +335,21 @@ def _flat(members: list[Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that this code and its inner functions use, and all the names in them."""
-    used = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
-    names = set(code.co_names)
-    if any(step.opname == "IMPORT_NAME" for step in dis.get_instructions(code)):
+def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str], tuple[str, ...]]:
+    """The globals that this code and its inner functions use, all the names in them, and the modules they import."""
+    steps = list(dis.get_instructions(code))
+    used = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
+    imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    names = {*code.co_names, *(f"{step.argval}=" for step in steps if step.opname == "STORE_ATTR")}
+    if imports:
         names.add("__import__")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner_used, inner_names = _names(constant)
+            inner_used, inner_names, inner_imports = _names(constant)
             used += inner_used
             names |= inner_names
-    return tuple(dict.fromkeys(used)), frozenset(names)
+            imports += inner_imports
+    return tuple(dict.fromkeys(used)), frozenset(names), tuple(imports)
 
 
 def _plain_text(value: Any) -> str | None:

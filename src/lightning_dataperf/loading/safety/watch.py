@@ -1,6 +1,7 @@
 """Noticing that some part of a dataset has changed."""
 
 import io
+import itertools
 import mmap
 import operator
 import time
@@ -24,12 +25,15 @@ class Change(NamedTuple):
     label: str
     opened: bool
     """A file was opened on first use, which each process may do for itself."""
+    own: bool
 
 
 class Cell:
     """One place that can change. `own` is false inside library objects, whose scratch state means nothing."""
 
     cost = 2
+    copies_pages = False
+    """Whether a check touches so many objects that a forked worker would end up with its own copy of them."""
 
     def __init__(self, label: str, own: bool, read: Callable[[], Any]) -> None:
         self.label, self.own, self._read = label, own, read
@@ -40,10 +44,7 @@ class Cell:
         before, self._before = self._before, self._read()
         if _same(before, self._before):
             return None
-        return Change(self.label, _opened(before, self._before))
-
-    def rebase(self) -> None:
-        self.check()
+        return Change(self.label, _opened(before, self._before), self.own)
 
 
 class Items(Cell):
@@ -52,6 +53,7 @@ class Items(Cell):
     def __init__(self, label: str, own: bool, container: Any, attributes: bool = False) -> None:
         self.label, self.own, self._container, self._attributes = label, own, container, attributes
         self.cost = 6 + len(container) // 2
+        self.copies_pages = len(container) > 16 * _LARGE and type(container) is not list
         self._remember()
 
     def _remember(self) -> None:
@@ -72,7 +74,7 @@ class Items(Cell):
         if not changed:
             return None
         label = f"{self.label}.{changed[0][0]}" if self._attributes else self.label
-        return Change(label, all(_opened(old, new) for _, old, new in changed))
+        return Change(label, all(_opened(old, new) for _, old, new in changed), self.own)
 
     def _identical(self) -> bool:
         container = self._container
@@ -87,13 +89,21 @@ class Items(Cell):
                 return False
         return all(map(operator.is_, container, self._keys))
 
-    @property
-    def copies_pages(self) -> bool:
-        return len(self._container) > 16 * _LARGE and type(self._container) is not list
+
+class Records(Cell):
+    """The top-level values of very many dicts or objects, which is where a dataset would cache things in them."""
+
+    copies_pages = True
+
+    def __init__(self, label: str, own: bool, members: list[Any]) -> None:
+        fields = (member if isinstance(member, dict) else getattr(member, "__dict__", None) for member in members)
+        records = [record for record in fields if isinstance(record, dict)]
+        super().__init__(label, own, lambda: sum(map(id, itertools.chain.from_iterable(map(dict.values, records)))))
+        self.cost = _QUICK_COST + len(records)
 
 
 class Contents(Cell):
-    """The bytes of an array. They are first read by `rebase`, so a loader that starts no worker never reads them."""
+    """The bytes of an array. They are first read by `read`, so a loader that starts no worker never reads them."""
 
     def __init__(self, label: str, own: bool, array: np.ndarray | torch.Tensor) -> None:
         self.label, self.own, self._array = label, own, array
@@ -104,10 +114,10 @@ class Contents(Cell):
         if self._digest is None:
             return None
         before = self._digest
-        self.rebase()
-        return None if before == self._digest else Change(self.label, False)
+        self.read()
+        return None if before == self._digest else Change(self.label, False, self.own)
 
-    def rebase(self) -> None:
+    def read(self) -> None:
         array = self._array
         if isinstance(array, torch.Tensor):  # Viewed anew each time: its storage can move. `numpy()` would pin it down.
             array = np.from_dlpack(array.detach().resolve_conj().contiguous().view(-1).view(torch.uint8))
@@ -128,6 +138,7 @@ class Watch:
             quick = spent[cell.own] + cell.cost <= _QUICK_COST
             spent[cell.own] += cell.cost * quick
             (self._quick if quick else self._slow).append(cell)
+        self._contents = [cell for cell in (*self._quick, *self._slow) if isinstance(cell, Contents)]
         self._slow_due = 0.0
 
     def changes(self, *, libraries: bool, thorough: bool = False) -> list[Change]:
@@ -138,24 +149,21 @@ class Watch:
             self._slow_due = time.perf_counter() + (time.thread_time() - began) / _SLOW_CHECK_SHARE
         return found
 
-    def rebase(self) -> None:
-        """Take things as they are now, the contents of arrays included."""
-        for cell in (*self._quick, *self._slow):
-            cell.rebase()
-
     def accept_library_changes(self) -> None:
         for cell in (*self._quick, *self._slow):
-            if not cell.own and not isinstance(cell, Contents):
-                cell.rebase()
+            if not (cell.own or cell.copies_pages or isinstance(cell, Contents)):
+                cell.check()
+
+    def read_contents(self) -> None:
+        for cell in self._contents:
+            cell.read()
 
     def forget_contents(self) -> None:
-        for cell in (*self._quick, *self._slow):
-            if isinstance(cell, Contents):
-                cell.forget()
+        for cell in self._contents:
+            cell.forget()
 
     def spare_shared_pages(self) -> None:
-        """In a forked worker, stop reading the members of huge dicts and sets, which would copy them."""
-        self._slow = [cell for cell in self._slow if not (isinstance(cell, Items) and cell.copies_pages)]
+        self._slow = [cell for cell in self._slow if not cell.copies_pages]
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -1,6 +1,7 @@
 """From what batches cost to how many workers they need. Plain arithmetic."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Limits(NamedTuple):
     """In flight at once."""
     bound_by: str = "max_workers"
     small_batches: bool = True
+    restart_s: float = 0.0
+    """For each worker and batch, if workers must start afresh in every pass."""
 
 
 class Observation(NamedTuple):
@@ -97,12 +100,14 @@ def workers_for_cores(seen: Profile, cores: float) -> int:
     return math.ceil((seen.cpu_s + HEADROOM * seen.blocked_s) / fastest_s - 0.25)
 
 
-def workers_needed(seen: Profile, cores: float, have_workers: bool) -> int:
-    saved_s = seen.load_s - HANDOVER_S
+def workers_needed(seen: Profile, limits: Limits, have_workers: bool) -> int:
+    saved_s = seen.load_s - HANDOVER_S - limits.restart_s
     # A lower bar for keeping a worker than for starting one, so that a load near the line does not flap.
     if saved_s <= (WORTH_FIXING / 2 if have_workers else WORTH_FIXING) * (seen.step_s + seen.load_s):
         return 0
-    return max(1, min(workers_for_step(seen), workers_for_cores(seen, cores)))
+    # n workers take load / n for a batch, and n restarts. The sum is least at the square root.
+    worth_starting = round(math.sqrt(seen.load_s / limits.restart_s)) if limits.restart_s else sys.maxsize
+    return max(1, min(workers_for_step(seen), workers_for_cores(seen, limits.cores), worth_starting))
 
 
 def least_prefetch(seen: Profile, limits: Limits) -> int:

@@ -14,7 +14,7 @@ _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.15, 2.0
 _MAX_WINDOW_BATCHES = 512
 _MAX_PREFETCH = 16
 _RETRY_AFTER_S = 30.0
-_DRIFT = 1.5
+_DRIFT, _DRIFT_FLOOR_S = 1.5, 0.001
 _WINDOWS_BEFORE_SHRINKING = 3
 _MARGIN = 0.03
 
@@ -168,7 +168,7 @@ class Policy:
 
     def _propose(self, now: Profile, limits: Limits) -> Change | None:
         workers = self.setting.workers
-        needed = model.workers_needed(now, limits.cores, workers > 0)
+        needed = model.workers_needed(now, limits, workers > 0)
         costs = (
             f"a batch takes {duration(now.cpu_s)} of CPU and {duration(now.blocked_s)} of I/O wait, "
             f"a step {duration(now.step_s)}, on {limits.cores:g} {'core' if limits.cores == 1 else 'cores'}"
@@ -191,7 +191,7 @@ class Policy:
 
     def _shrink(self, now: Profile, limits: Limits, costs: str, waiting: bool) -> Change | None:
         workers, prefetch = self.setting
-        needed = max(model.workers_needed(seen, limits.cores, True) for seen in self._history)
+        needed = max(model.workers_needed(seen, limits, True) for seen in self._history)
         sure = len(self._history) == _WINDOWS_BEFORE_SHRINKING
         if needed < 0.85 * workers and (sure or needed <= workers / 3):
             if waiting and now.queued_s > now.cpu_s:
@@ -230,12 +230,12 @@ class Policy:
         if setting == self.setting or setting.workers == self.setting.workers != wanted.workers:
             return None
         if setting.workers < wanted.workers:
-            reason += f"; {wanted.workers} would be better, but for {limits.bound_by}"
+            reason += f"; {wanted.workers} would help, but the count is limited by {limits.bound_by}"
         direction = _direction(self.setting, setting)
         if (bar := self._bars.get(direction)) and self._elapsed_s < bar.until_s and not _drifted(bar.seen, now):
             # A long jump that lost leaves the ground halfway untried.
             halfway = (self.setting.workers + bar.setting.workers) // 2
-            if direction not in ("more", "fewer") or abs(halfway - self.setting.workers) < 1 + self.setting.workers / 4:
+            if direction not in ("more", "fewer") or abs(halfway - self.setting.workers) < 2 + self.setting.workers / 4:
                 return None
             low, high = sorted((self.setting.workers, halfway))
             setting = setting._replace(workers=min(max(setting.workers, low), high))
@@ -262,4 +262,7 @@ def _direction(old: Setting, new: Setting) -> str:
 
 def _drifted(old: Profile, new: Profile) -> bool:
     pairs = ((old.load_s, new.load_s), (old.step_s, new.step_s))
-    return any(max(pair) > _DRIFT * min(pair) and abs(pair[0] - pair[1]) > 0.1 * new.period_s for pair in pairs)
+    return any(
+        max(pair) > _DRIFT * min(pair) and abs(pair[0] - pair[1]) > max(0.1 * new.period_s, _DRIFT_FLOOR_S)
+        for pair in pairs
+    )

@@ -122,7 +122,8 @@ class Steering:
                 arguments.append("persistent_workers=True")
         if loader.pin_memory:
             arguments.append("pin_memory=True")
-        self.tell(f"to start here next time, use DataLoader(..., {', '.join(arguments)})")
+        lead = "to start here next time, use" if self.policy.latest else "too few batches to tune, so it ran as"
+        self.tell(f"{lead} DataLoader(..., {', '.join(arguments)})")
 
     def _current_limits(self) -> Limits:
         assert self._limits is not None

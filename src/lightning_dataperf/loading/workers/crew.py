@@ -24,6 +24,7 @@ from lightning_dataperf.loading.transport import channel
 from lightning_dataperf.loading.transport.arena import Arena
 from lightning_dataperf.loading.workers import setup, worker
 
+_START_FACTOR = 2.5  # The fork itself, then the child's set-up and the pages that both sides copy.
 _GRACE_S = 3.0  # To finish the sample in hand: a kill could leave the user's file half written or their lock held.
 
 
@@ -39,6 +40,7 @@ class Worker:
     heard_at: float = dataclasses.field(default_factory=time.monotonic)
     tasks: deque[Any] = dataclasses.field(default_factory=deque)
     ready: bool = False
+    set_up: bool = False
     proven: bool = False
     retiring: bool = False
 
@@ -49,6 +51,8 @@ class Crew:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         self._context: Any = loader.multiprocessing_context or multiprocessing.get_context(method)
         self.forks = self._context.get_start_method() == "fork"
+        self.start_s = 0.03 if self.forks else 3.0
+        """Roughly what one start costs the run."""
         self.workers: list[Worker] = []
         self._leaving: list[tuple[Worker, float]] = []
         self._blas_libraries: tuple[int, list[str]] = (0, [])
@@ -80,7 +84,9 @@ class Crew:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks")  # We watch for those.
+                began = time.thread_time()
                 process.start()
+                self.start_s = _START_FACTOR * (time.thread_time() - began) if self.forks else self.start_s
         except Exception as error:
             ours.close()
             what = "a worker could not start" if self.forks else f"{self._method} workers need a dataset that pickles"

@@ -20,7 +20,8 @@ class Cancel(NamedTuple):
 
 
 class Ready(NamedTuple):
-    pass
+    changed: bool
+    """Whether `worker_init_fn` changed this copy of the dataset."""
 
 
 class Unfit(NamedTuple):

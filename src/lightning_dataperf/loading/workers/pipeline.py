@@ -218,7 +218,7 @@ class Pipeline:
     def _hear(self, member: Worker, message: Any) -> None:
         member.heard_at = time.monotonic()
         if isinstance(message, Ready):
-            member.ready = True
+            member.ready, member.set_up = True, message.changed
         elif isinstance(message, Reply):
             task = member.tasks.popleft()
             task.reply = message

@@ -13,6 +13,7 @@ from lightning_dataperf.core import lightning
 from lightning_dataperf.core.log import describe
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.reader import Reader
+from lightning_dataperf.loading.safety.watch import Change
 from lightning_dataperf.loading.transport.arena import Mapping, SlotWriter
 from lightning_dataperf.loading.transport.channel import Channel
 from lightning_dataperf.loading.transport.packing import pack, unpack
@@ -39,6 +40,7 @@ class Brief:
     blas_libraries: list[str] | None = None
     arena_file: Any = None
     settings: dict[str, str] | None = None
+    set_up: tuple[Change, ...] = ()
 
 
 def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread: bool) -> None:
@@ -52,7 +54,7 @@ def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread
     if failure := _initialise(brief):
         channel.send(failure, block=True)
         return
-    channel.send(Ready(), block=True)
+    channel.send(Ready(bool(brief.set_up)), block=True)
     _Server(channel, brief).serve()
 
 
@@ -71,7 +73,7 @@ def _receive(channel: Channel) -> Brief:
     for name, value in (brief.settings or {}).items():
         if ours.get(name) != value:
             raise ValueError(f"`{name}` has another value in a new process")
-    brief.reader.survey.watch.rebase()
+    brief.reader.survey.watch.read_contents()
     return brief
 
 
@@ -81,21 +83,24 @@ def _initialise(brief: Brief) -> Failure | None:
     setup.use_one_thread()
     setup.limit_blas(setup.thread_pool_libraries() if brief.blas_libraries is None else brief.blas_libraries)
     seeding.seed_all(brief.key, ())
-    torch_worker._worker_info = torch_worker.WorkerInfo(
-        id=brief.worker_id,
-        num_workers=brief.worker_count,
-        seed=int.from_bytes(brief.key[:8], "little") >> 1,
-        dataset=brief.reader.dataset,
-    )
+    _set_worker_info(brief, brief.key)
     if brief.worker_init_fn is not None and not lightning.seeds_only(brief.worker_init_fn):
         try:
             brief.worker_init_fn(brief.worker_id)
         except Exception as error:
             return Failure.of(error)
-        if brief.reader.survey.watch.changes(libraries=True, thorough=True):  # It may have made new generators.
+        brief.set_up = tuple(brief.reader.survey.watch.changes(libraries=True, thorough=True))
+        if brief.set_up:  # It may have made new generators.
             brief.reader.resurvey()
-            brief.reader.survey.watch.rebase()
+            brief.reader.survey.watch.read_contents()
     return None
+
+
+def _set_worker_info(brief: Brief, key: bytes) -> None:
+    seed = int.from_bytes(key[:8], "little") >> 1
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=brief.worker_id, num_workers=brief.worker_count, seed=seed, dataset=brief.reader.dataset
+    )
 
 
 class _Server:
@@ -126,13 +131,14 @@ class _Server:
         writer = SlotWriter(None)
         if mapping and order.slot:
             writer = SlotWriter(mapping.view(order.slot), partial(mapping.prepare, order.slot))
+        _set_worker_info(self._brief, order.key)  # Datasets seed generators from it.
         allocate = writer.allocate if self._in_place else _nowhere
         loaded = self._reader.load(unpack(order.indices), order.key, allocate, first and self._brief.inspect)
         changes = self._reader.survey.watch.changes(libraries=False, thorough=self._served < _THOROUGH_BATCHES)
         if first and changes:
             known = len(self._reader.survey.generators)
             self._reader.resurvey()
-            self._reader.survey.watch.rebase()
+            self._reader.survey.watch.read_contents()
             if len(self._reader.survey.generators) > known:  # Made on first use, so this batch drew from it unseeded.
                 loaded = self._reader.load(unpack(order.indices), order.key, allocate)
         self._in_place |= first and not changes
