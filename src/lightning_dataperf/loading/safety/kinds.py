@@ -6,8 +6,10 @@ import decimal
 import enum
 import functools
 import io
+import itertools
 import logging
 import mmap
+import os
 import pathlib
 import queue
 import re
@@ -26,6 +28,7 @@ import numpy as np
 import torch
 
 from lightning_dataperf.core.batch import slot_names
+from lightning_dataperf.loading.safety.watch import SCALARS
 
 _SETTLED = (
     *(np.generic, np.dtype, np.ufunc, torch.dtype, torch.device, torch.Size, torch.memory_format, range, slice),
@@ -70,6 +73,22 @@ def is_settled(value: object) -> bool:
             and not type(value).__module__.startswith("multiprocessing.pool")
         )
     )
+
+
+def is_flat(members: list[Any]) -> bool:
+    """Whether these are all plain values or tuples of them, found without a Python loop: there may be millions."""
+    found = set(map(type, members))
+    if found == {tuple}:
+        found = set(map(type, itertools.chain.from_iterable(members)))
+    return all(kind in SCALARS or issubclass(kind, (os.PathLike, np.generic)) for kind in found)
+
+
+def plain_text(value: Any) -> str | None:
+    """A small plain value in a form that two processes can compare; `None` for anything else."""
+    if isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace":
+        value = vars(value)
+    members = list(value.values() if type(value) is dict else value) if type(value) in (dict, list, tuple) else [value]
+    return repr(value) if len(members) <= 1024 and is_flat(members) else None
 
 
 def unshareable(value: object) -> str | None:

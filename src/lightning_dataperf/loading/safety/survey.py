@@ -3,12 +3,10 @@
 import builtins
 import collections
 import contextlib
-import dis
 import functools
 import gc
 import inspect
 import io
-import itertools
 import mmap
 import multiprocessing.sharedctypes
 import os
@@ -26,7 +24,7 @@ from torch.utils.data import Dataset
 from lightning_dataperf.core import lightning
 from lightning_dataperf.core.batch import slot_names
 from lightning_dataperf.loading import seeding
-from lightning_dataperf.loading.safety import kinds
+from lightning_dataperf.loading.safety import bytecode, kinds
 from lightning_dataperf.loading.safety.watch import MISSING, SCALARS, Cell, Contents, Items, Records, Watch
 
 MAX_OBJECTS = 20_000
@@ -34,7 +32,6 @@ MAX_CONTENT_BYTES = 32 << 20  # Past this, starting workers afresh is quicker th
 _SAMPLED_MEMBERS = 16
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas"})
-_SETS_VALUE = "value="
 _NOT_LOADING = frozenset({"__init__", "__post_init__", "__new__", "__repr__", "__del__", "__annotate_func__"})
 
 
@@ -81,7 +78,7 @@ class _Walk:
         self._drain()
         if "seek" not in self._found.names:  # Code that never seeks reads on from wherever the last sample ended.
             self._cells += [Cell(f"the position in {label}", True, _position(file)) for file, label in self._files]
-        if _SETS_VALUE not in self._found.names:  # Else the workers' own writes would look like the user's.
+        if "value=" not in self._found.names:  # Else the workers' own writes would look like the user's.
             for shared, label in self._shared_values:
                 self._variable(label, False, functools.partial(getattr, shared.get_obj(), "value"))
         if self._found.names & {"globals", "eval", "exec", "import_module", "modules"}:
@@ -204,7 +201,7 @@ class _Walk:
             return
         self._push(function.__defaults__, f"a default of {function.__name__}", True)
         self._push(function.__kwdefaults__, f"a default of {function.__name__}", True)
-        global_names, names, imports = _names(function.__code__)
+        global_names, names, imports = bytecode.names(function.__code__)
         self._found.names |= names
         for name in global_names:
             self._member(function.__globals__, name, name)
@@ -220,7 +217,7 @@ class _Walk:
             return
         code = isinstance(value, (types.FunctionType, type, types.ModuleType))  # Seldom replaced, so checked seldom.
         self._variable(label, True, functools.partial(namespace.get, name, MISSING), cost=1000 if code else Cell.cost)
-        if not code and (text := _plain_text(value)) is not None:
+        if not code and (text := kinds.plain_text(value)) is not None:
             self._found.settings[label] = text
 
     def _module_attribute(self, module: types.ModuleType, name: str) -> None:
@@ -292,7 +289,7 @@ class _Walk:
             self._cells.append(Items(label, own, container))
         members = list(dict.values(container) if isinstance(container, dict) else container)
         self._found.members += len(members)
-        if _flat(members):
+        if kinds.is_flat(members):
             return
         if len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
             self._found.complete, self._found.may_draw = False, True
@@ -324,39 +321,6 @@ class _Walk:
 
     def _is_own(self, module_name: str | None) -> bool:
         return (module_name or "").partition(".")[0] in self._own_packages or not kinds.is_library(module_name)
-
-
-def _flat(members: list[Any]) -> bool:
-    """Whether these are all plain values or tuples of them, found without a Python loop: there may be millions."""
-    found = set(map(type, members))
-    if found == {tuple}:
-        found = set(map(type, itertools.chain.from_iterable(members)))
-    return all(kind in SCALARS or issubclass(kind, (os.PathLike, np.generic)) for kind in found)
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str], tuple[str, ...]]:
-    """The globals that this code and its inner functions use, all the names in them, and the modules they import."""
-    steps = list(dis.get_instructions(code))
-    used = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
-    imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
-    names = {*code.co_names, *(f"{step.argval}=" for step in steps if step.opname == "STORE_ATTR")}
-    if imports:
-        names.add("__import__")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner_used, inner_names, inner_imports = _names(constant)
-            used += inner_used
-            names |= inner_names
-            imports += inner_imports
-    return tuple(dict.fromkeys(used)), frozenset(names), tuple(imports)
-
-
-def _plain_text(value: Any) -> str | None:
-    if isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace":
-        value = vars(value)
-    members = list(value.values() if type(value) is dict else value) if type(value) in (dict, list, tuple) else [value]
-    return repr(value) if len(members) <= 1024 and _flat(members) else None
 
 
 def _cell_contents(cell: types.CellType) -> Any:

@@ -49,7 +49,7 @@ def unpack(packed: Packed, room: np.ndarray | None = None, copy: bool = False) -
     """What this returns refers to `room`, unless we `copy`. The bytes come from our own worker, never from a file."""
     views = [] if room is None else [room[offset : offset + size] for offset, size in packed.places]
     if copy:
-        views = [torch.empty(len(view), dtype=torch.uint8).copy_(torch.from_numpy(view)).numpy() for view in views]
+        views = [torch.from_numpy(view).clone().numpy() for view in views]
     return pickle.loads(packed.pickled, buffers=views)
 
 
