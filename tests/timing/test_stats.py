@@ -12,8 +12,9 @@ TIMES = st.lists(st.floats(0, 1e5), min_size=1, max_size=200)
 @given(TIMES, st.sampled_from([0.5, 0.95]))
 def test_quantiles_are_within_one_percent_and_totals_exact(times, share):
     durations = Durations()
-    for seconds in times:
-        durations.add(seconds)
+    durations.extend(times[:1])
+    if times[1:]:
+        durations.extend(times[1:])
     exact = sorted(times)[math.ceil(share * len(times)) - 1]
     assert durations.quantile(share) == pytest.approx(exact, rel=0.01, abs=1e-8)
     assert (durations.total_s, durations.spread().max_s) == (pytest.approx(sum(times)), max(times))

@@ -148,7 +148,7 @@ class _Run:
         }
 
     def report(self, status: str) -> Report:
-        loops = {name: stats.report() for name, stats in self._record.stats.items() if stats.step.count}
+        loops = {name: stats.report() for name, stats in self._record.stats.items() if stats.steps}
         return Report(
             loops=loops,
             startup=self._record.startup,
@@ -166,7 +166,7 @@ class _Run:
         report = self._record.final = self.report(status)
         path = self._record.save(report)
         if self._trainer.is_global_zero:
-            recent = {name: loop.recent_fraction() for name, loop in self.loops.items()}
+            recent = {name: stats.recent_fraction() for name, stats in self._record.stats.items()}
             print(text.summary(report, path, bool(self._tuners()), recent), flush=True)
 
     def _tuners(self) -> list[WorkerTuner]:

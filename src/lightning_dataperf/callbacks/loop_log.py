@@ -1,6 +1,6 @@
 """Sending one loop's timings to its statistics, the progress bar, the loggers and the terminal."""
 
-from collections import deque
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,9 +11,7 @@ from lightning_dataperf.core import lightning
 from lightning_dataperf.core.device import Cuda
 from lightning_dataperf.render import text
 from lightning_dataperf.timing.clock import StepClock
-from lightning_dataperf.timing.stats import Interval, LoopStats, ratio
-
-_RECENT_STEPS = 100
+from lightning_dataperf.timing.stats import Interval, LoopStats
 
 
 class Cadence(NamedTuple):
@@ -37,14 +35,8 @@ class LoopLog:
         self._name, self._trainer, self._stats = name, trainer, stats
         self._every, self._cuda, self._after_step = every, cuda, after_step
         self._unlogged, self._unprinted = Interval(stats), Interval(stats)
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
         self._data_key, self._step_key = f"{name}/data_time", f"{name}/step_time"
-        self._logger_step = 0
-
-    def recent_fraction(self) -> float:
-        """The data fraction over the later half of the steps, or the last hundred."""
-        recent = list(self._recent)[-max(self._stats.step.count // 2, 1) :]
-        return ratio(sum(data_s for data_s, _ in recent), sum(step_s for _, step_s in recent))
+        self._train_step, self._output_due = 0, 0
 
     def finish(self) -> None:
         """The loop has ended. Log the steps since the last time, so that a short loop is not missed."""
@@ -59,27 +51,36 @@ class LoopLog:
             self.clock.flush()
 
     def _add(self, data_s: float, step_s: float, note: tuple[int, bool, int]) -> None:
-        samples, starts_epoch, train_step = note
+        samples, starts_epoch, self._train_step = note
         self._stats.add(data_s, step_s, samples, starts_epoch)
-        self._recent.append((data_s, step_s))
         bar = lightning.progress_bar_metrics(self._trainer)
         bar[self._data_key] = data_s
         if self._name == "train":
             bar[self._step_key] = step_s
-        # The x axis that Lightning itself uses for values from each step.
-        self._logger_step = train_step if self._name == "train" else self._stats.step.count - 1
-        if self._every.log and self._unlogged.steps >= self._every.log:
-            self._log()
-        if self._every.print and self._unprinted.steps >= self._every.print:
-            self._print()
+        if self._stats.steps >= self._output_due:
+            self._output()
         self._after_step(data_s, step_s)
+
+    def _output(self) -> None:
+        gaps = [sys.maxsize]
+        for every, interval, write in (
+            (self._every.log, self._unlogged, self._log),
+            (self._every.print, self._unprinted, self._print),
+        ):
+            if every:
+                if interval.steps >= every:
+                    write()
+                gaps.append(every - interval.steps)
+        self._output_due = self._stats.steps + min(gaps)
 
     def _log(self) -> None:
         metrics = {f"{self._name}/{key}": value for key, value in self._unlogged.read().items()}
         values = torch.tensor(list(metrics.values()), device="cpu").unbind()
         lightning.publish_metrics(self._trainer, dict(zip(metrics, values, strict=True)))
+        # The x axis that Lightning itself uses for values from each step.
+        step = self._train_step if self._name == "train" else self._stats.steps - 1
         for logger in self._trainer.loggers:
-            logger.log_metrics(dict(metrics), step=self._logger_step)
+            logger.log_metrics(dict(metrics), step=step)
 
     def _print(self) -> None:
         trainer, means = self._trainer, self._unprinted.read()

@@ -17,7 +17,6 @@ class StepHooks:
         self._fetches_in_step = lightning.step_fetches_for_itself(trainer, name)
         self._measuring, self._starts_epoch = False, True
         self._starting, self._in_step = False, False
-        self._batch: Any = None
         self._samples: int | None = None
 
     def attach(self, patches: Patches, loop: Any) -> None:
@@ -61,13 +60,9 @@ class StepHooks:
         """The wait that began with the fetch ends here, after the transfer hooks and the copy."""
         batch = inner(*args, **kwargs)
         if self._measuring and self._in_step and self._samples is None:
-            self._batch = batch
-            self._ours(self._arrived)
+            self._ours(self._clock.end_wait)
+            self._samples = batch_size(batch)
         return batch
-
-    def _arrived(self) -> None:
-        self._clock.end_wait()
-        self._samples, self._batch = batch_size(self._batch), None
 
     def _timed(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A step that fetches for itself may also move its batches itself."""

@@ -16,6 +16,8 @@ _LEAVES = (str, bytes, int, float, np.ndarray, np.generic, type, enum.Enum, type
 def batch_size(batch: Any) -> int:
     """The length of the first tensor, array or list of strings in the batch; 0 if it has none."""
     try:
+        if type(batch) in (list, tuple) and batch and type(first := batch[0]) is torch.Tensor and first.ndim:
+            return first.size(0)  # The usual batch, without the walk.
         return _length(batch, 0)
     except Exception:  # An object of the user's that cannot be walked is no reason to stop measuring.
         return 0

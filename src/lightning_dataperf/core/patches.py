@@ -8,28 +8,36 @@ Wrapper = Callable[..., Any]
 """Called with the wrapped function, then that function's arguments."""
 
 
-class _Chain:
-    def __init__(self, target: Any, name: str) -> None:
-        self.target, self.name = target, name
-        self.original = self.__wrapped__ = getattr(target, name)
-        self.shadowed = name in vars(target)
-        self.layers: list[tuple[bool, Wrapper]] = []
-        self.call = self.original
+class _Chain(partial[Any]):
+    """A `partial`, so that calling it adds no Python frame to each step."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
+    target: Any
+    name: str
+    __wrapped__: Any
+    shadowed: bool
+    layers: list[tuple[bool, Wrapper]]
+
+    @classmethod
+    def install(cls, target: Any, name: str) -> "_Chain":
+        chain = cls(getattr(target, name))
+        chain.target, chain.name, chain.layers = target, name, []
+        chain.__wrapped__, chain.shadowed = getattr(target, name), name in vars(target)
+        setattr(target, name, chain)
+        return chain
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a running trainer gets the plain method: this is looked up before the copy has attributes.
         return getattr, (self.target, self.name)
 
     def rebuild(self) -> None:
-        self.call = self.original
+        """In place, since Lightning keeps references to some of the methods that we wrap."""
+        call = partial(self.__wrapped__)
         for _, wrapper in sorted(self.layers, key=lambda layer: layer[0]):
-            self.call = partial(wrapper, self.call)
+            call = partial(wrapper, call)
+        self.__setstate__((call.func, call.args, call.keywords, vars(self)))  # type: ignore[attr-defined]
         if not self.layers and vars(self.target).get(self.name) is self:
             if self.shadowed:
-                setattr(self.target, self.name, self.original)
+                setattr(self.target, self.name, self.__wrapped__)
             else:
                 delattr(self.target, self.name)
 
@@ -43,8 +51,7 @@ class Patches:
     def wrap(self, target: Any, name: str, wrapper: Wrapper, outermost: bool = False) -> None:
         chain = vars(target).get(name)
         if not isinstance(chain, _Chain):
-            chain = _Chain(target, name)
-            setattr(target, name, chain)
+            chain = _Chain.install(target, name)
         chain.layers.append((outermost, wrapper))
         chain.rebuild()
         self._added.append((chain, (outermost, wrapper)))

@@ -1,12 +1,17 @@
 """Running statistics whose memory does not grow with the number of steps."""
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
+
+import numpy as np
 
 from lightning_dataperf.core.report import LoopReport, Spread
 
 _BUCKETS_PER_E = 100  # Each bucket is 1% wide.
 _SHORTEST_S = 1e-7
+_RECENT_STEPS = 100
 
 
 class Durations:
@@ -18,14 +23,11 @@ class Durations:
         self._min_s, self._max_s = math.inf, 0.0
         self._buckets: Counter[int] = Counter()
 
-    def add(self, seconds: float) -> None:
-        self.count += 1
-        self.total_s += seconds
-        if seconds > self._max_s:
-            self._max_s = seconds
-        if seconds < self._min_s:
-            self._min_s = seconds
-        self._buckets[round(math.log(seconds + _SHORTEST_S) * _BUCKETS_PER_E)] += 1
+    def extend(self, times: Sequence[float]) -> None:
+        self.count += len(times)
+        self.total_s += sum(times)
+        self._min_s, self._max_s = min(self._min_s, *times), max(self._max_s, *times)
+        self._buckets.update(np.rint(np.log(np.array(times) + _SHORTEST_S) * _BUCKETS_PER_E).astype(int).tolist())
 
     def quantile(self, share: float) -> float:
         remaining = share * self.count
@@ -40,35 +42,57 @@ class Durations:
 
 
 class LoopStats:
-    """Everything that the report says about one loop."""
+    """Everything that the report says about one loop. Steps are added up in bulk, which is much cheaper for each."""
 
     def __init__(self) -> None:
-        self.data, self.step = Durations(), Durations()
-        self.samples = 0
-        self._epochs = 0
-        self._epoch_start_s = 0.0
+        self.steps = 0
+        self._data, self._step = Durations(), Durations()
+        self._samples, self._epochs, self._epoch_start_s = 0, 0, 0.0
+        self._new: list[tuple[float, float, int, bool]] = []
+        self._recent: deque[tuple[float, float, int, bool]] = deque(maxlen=_RECENT_STEPS)
 
     def add(self, data_s: float, step_s: float, samples: int, starts_epoch: bool) -> None:
-        self.data.add(data_s)
-        self.step.add(step_s)
-        self.samples += samples
-        if starts_epoch:
-            self._epochs += 1
-            self._epoch_start_s += data_s
+        self._new.append((data_s, step_s, samples, starts_epoch))
+        self.steps += 1
+        if self.steps % _RECENT_STEPS == 0:
+            self._add_up()
+
+    def totals(self) -> tuple[int, int, float, float]:
+        """Steps, samples, data time and step time."""
+        self._add_up()
+        return self.steps, self._samples, self._data.total_s, self._step.total_s
+
+    def recent_fraction(self) -> float:
+        """The data fraction over the later half of the steps, or the last hundred."""
+        self._add_up()
+        recent = list(self._recent)[-max(self.steps // 2, 1) :]
+        return ratio(sum(step[0] for step in recent), sum(step[1] for step in recent))
 
     def report(self) -> LoopReport:
+        steps, samples, data_s, wall_s = self.totals()
         return LoopReport(
-            steps=self.step.count,
-            samples=self.samples,
-            wall_s=self.step.total_s,
-            data_s=self.data.total_s,
-            data_fraction=ratio(self.data.total_s, self.step.total_s),
-            samples_per_sec=ratio(self.samples, self.step.total_s),
+            steps=steps,
+            samples=samples,
+            wall_s=wall_s,
+            data_s=data_s,
+            data_fraction=ratio(data_s, wall_s),
+            samples_per_sec=ratio(samples, wall_s),
             epochs=self._epochs,
             epoch_start_s=self._epoch_start_s,
-            data_time=self.data.spread(),
-            step_time=self.step.spread(),
+            data_time=self._data.spread(),
+            step_time=self._step.spread(),
         )
+
+    def _add_up(self) -> None:
+        new, self._new = self._new, []
+        if new:
+            data_times, step_times, samples, starts = zip(*new, strict=True)
+            self._data.extend(data_times)
+            self._step.extend(step_times)
+            self._samples += sum(samples)
+            self._epochs += sum(starts)
+            self._epoch_start_s += sum(itertools.compress(data_times, starts))
+            self._recent.extend(new)
 
 
 class Interval:
@@ -76,14 +100,14 @@ class Interval:
 
     def __init__(self, stats: LoopStats) -> None:
         self._stats = stats
-        self._since = self._totals()
+        self._since = self._stats.totals()
 
     @property
     def steps(self) -> int:
-        return self._stats.step.count - self._since[0]
+        return self._stats.steps - self._since[0]
 
     def read(self) -> dict[str, float]:
-        now = self._totals()
+        now = self._stats.totals()
         steps, samples, data_s, step_s = (new - old for new, old in zip(now, self._since, strict=True))
         self._since = now
         return {
@@ -92,9 +116,6 @@ class Interval:
             "data_fraction": min(ratio(data_s, step_s), 1.0),
             "samples_per_sec": ratio(samples, step_s),
         }
-
-    def _totals(self) -> tuple[int, int, float, float]:
-        return self._stats.step.count, self._stats.samples, self._stats.data.total_s, self._stats.step.total_s
 
 
 def ratio(part: float, whole: float) -> float:
