@@ -11,7 +11,7 @@ from workloads import Accelerator, quiet_trainer
 from lightning_dataperf import DataTimeMonitor
 
 DELAYS_S = (0.002, 0.02, 0.2)
-_BLOCK_STEPS, _BLOCKS = 2000, 15
+_BLOCK_STEPS, _BLOCKS = 500, 60  # Short runs, so that a pair sees the machine in one state.
 
 
 class Delayed(Dataset):

@@ -45,6 +45,10 @@ class RunCallback(Callback):
         self._token = uuid.uuid4().hex
         _originals[self._token] = self
 
+    @functools.cached_property
+    def state_key(self) -> str:
+        return type(self).__qualname__  # Lightning asks for this around every hook.
+
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), **dict.fromkeys(("_patches", *self._LIVE))}
         return {name: value for name, value in state.items() if name not in ("log", "log_dict")}

@@ -14,6 +14,7 @@ class StepHooks:
 
     def __init__(self, name: str, trainer: Any, clock: StepClock, fail: Callable[[Exception], None]) -> None:
         self._name, self._trainer, self._clock, self._fail = name, trainer, clock, fail
+        self._logger_step = lightning.logger_step_reader(trainer)
         self._fetches_in_step = lightning.step_fetches_for_itself(trainer, name)
         self._measuring, self._starts_epoch = False, True
         self._starting, self._in_step = False, False
@@ -49,7 +50,7 @@ class StepHooks:
     def _before_fetch(self, inner: Callable[[], None]) -> None:
         inner()
         if not self._starting:  # Else Lightning is fetching ahead, inside the wait that is already running.
-            self._ours(self._clock.begin_fetch)
+            self._ours(self._clock.begin_wait if self._in_step else self._clock.begin_fetch)
 
     def _after_fetch(self, inner: Callable[[], None]) -> None:
         if not self._starting:
@@ -93,5 +94,5 @@ class StepHooks:
         if self._samples is None:  # On resuming, Lightning can advance with no batch.
             self._clock.abandon_step()
         else:
-            note, self._starts_epoch = (self._samples, self._starts_epoch, lightning.logger_step(self._trainer)), False
+            note, self._starts_epoch = (self._samples, self._starts_epoch, self._logger_step()), False
             self._clock.end_step(note)

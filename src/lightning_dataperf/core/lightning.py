@@ -4,6 +4,7 @@ Nothing here imports Lightning until it is called, so `TunedLoader` in a plain l
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import math
@@ -185,8 +186,8 @@ def shards_loaders(trainer: Any) -> bool:
     return bool(connector.use_distributed_sampler and connector.is_distributed and trainer.world_size > 1)
 
 
-def logger_step(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+def logger_step_reader(trainer: Any) -> Callable[[], int]:
+    return functools.partial(getattr, trainer.fit_loop.epoch_loop, "_batches_that_stepped")
 
 
 def progress_bar_metrics(trainer: Any) -> dict[str, Any]:
