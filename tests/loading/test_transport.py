@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import os
 
 import numpy as np
@@ -167,6 +168,7 @@ def test_nothing_goes_to_dev_shm_and_close_frees_everything():
         folder = f"/proc/{process.pid}/fd"
         return [name for name in os.listdir(folder) if "/dev/shm" in os.path.realpath(f"{folder}/{name}")]
 
+    gc.collect()
     descriptors, mappings = psutil.Process().num_fds(), len(arena_ranges())
     inherited = len(shm_files(psutil.Process()))
     with TunedLoader(DataLoader(Large(), 4), 2, 2) as loader:
@@ -174,6 +176,7 @@ def test_nothing_goes_to_dev_shm_and_close_frees_everything():
             assert all(len(shm_files(process)) == inherited for process in (psutil.Process(), *children()))
             assert not batch[0].is_shared()
     del batch
+    gc.collect()
     assert (psutil.Process().num_fds(), children()) == (descriptors, [])
     assert len(arena_ranges()) <= mappings
 
