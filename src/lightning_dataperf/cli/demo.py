@@ -4,7 +4,6 @@ import datetime
 import hashlib
 import logging
 import random
-import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -26,6 +25,7 @@ from lightning_dataperf.render.text import table
 
 _CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
 _SAMPLES = 200_000
+_REPORTS = "lightning_logs/demo"
 
 
 class Patches(Dataset[tuple[torch.Tensor, int]]):
@@ -98,21 +98,20 @@ def run(paths: list[Path], seconds: float) -> int:
 def _train(paths: list[Path], callbacks: list[pl.Callback], **limit: Any) -> _Result:
     torch.manual_seed(0)
     model = Classifier()
-    with tempfile.TemporaryDirectory(prefix="dataperf-") as scratch:
-        monitor = DataTimeMonitor(scratch)
-        trainer = pl.Trainer(
-            devices=1,
-            callbacks=[monitor, *callbacks],
-            max_epochs=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-            **limit,
-        )
-        began = time.perf_counter()
-        trainer.fit(model, DataLoader(Patches(paths), batch_size=_BATCH_SIZE, shuffle=True))
-        total_s = time.perf_counter() - began
+    monitor = DataTimeMonitor(_REPORTS)
+    trainer = pl.Trainer(
+        devices=1,
+        callbacks=[monitor, *callbacks],
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        **limit,
+    )
+    began = time.perf_counter()
+    trainer.fit(model, DataLoader(Patches(paths), batch_size=_BATCH_SIZE, shuffle=True))
+    total_s = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
     return _Result(monitor.report().loops["train"], total_s, model.losses, model.seen.hexdigest(), weights.hexdigest())
 
