@@ -1,5 +1,6 @@
 """AutoPinMemory."""
 
+from functools import partial
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
@@ -42,12 +43,7 @@ class AutoPinMemory(RunCallback):
                 say(f"AutoPinMemory has nothing to do: {reason}.", trainer.global_rank)
             return
         self._choosers = {}
-
-        def replace(loop: str, index: int, loader: Any) -> Any:
-            staged = self._stage(trainer, cuda, loop, index, loader)
-            return loader if staged is None else staged
-
-        lightning.wrap_loaders(patches, trainer, replace, outermost=True)
+        lightning.wrap_loaders(patches, trainer, partial(self._stage, trainer, cuda), outermost=True)
 
     @never_fatal
     def _stage(self, trainer: Any, cuda: Cuda, loop: str, index: int, loader: Any) -> Any:

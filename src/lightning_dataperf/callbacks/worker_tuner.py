@@ -82,11 +82,7 @@ class WorkerTuner(RunCallback):
         if self._trainer_token != (token := lightning.identity(trainer)):
             self._trainer_token, self._last_place = token, {}
         self._run = _Run(self, trainer)
-        lightning.wrap_loaders(patches, trainer, self._replace, outermost=False)
-
-    def _replace(self, loop: str, index: int, loader: Any) -> Any:
-        replacement = self._manage(loop, index, loader)
-        return loader if replacement is None else replacement
+        lightning.wrap_loaders(patches, trainer, self._manage, outermost=False)
 
     @never_fatal
     def _manage(self, loop: str, index: int, loader: Any) -> ManagedLoader | None:

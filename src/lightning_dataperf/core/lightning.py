@@ -126,7 +126,7 @@ def progress(trainer: Any, name: str) -> tuple[int, int | None]:
 
 
 def wrap_loaders(patches: Patches, trainer: Any, replace: Callable[[str, int, Any], Any], outermost: bool) -> None:
-    """Pass each loader through `replace(loop name, index, loader)`, after Lightning has sharded it."""
+    """Offer each loader to `replace(loop name, index, loader)`, after Lightning has sharded it. `None` keeps it."""
     current: list[tuple[str, Iterator[int]]] = []
 
     def setting_up(name: str) -> Wrapper:
@@ -141,7 +141,8 @@ def wrap_loaders(patches: Patches, trainer: Any, replace: Callable[[str, int, An
 
     def process_dataloader(inner: Callable[[Any], Any], dataloader: Any) -> Any:
         loader = inner(dataloader)
-        return replace(current[-1][0], next(current[-1][1]), loader) if current else loader
+        replacement = replace(current[-1][0], next(current[-1][1]), loader) if current else None
+        return loader if replacement is None else replacement
 
     for name, loop in loops(trainer).items():
         patches.wrap(loop, "setup_data", setting_up(name))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_dataperf.loading.seeding import integer_seed
+
 _COPIED = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
@@ -42,7 +44,7 @@ class StockLoading:
     def batches(self, replay: list[Any], indices: Iterator[Any], key: bytes) -> Iterator[Any]:
         """The batches for `indices`. Those for `replay` come first and are dropped: workers may keep state."""
         self._relay.indices = itertools.chain(replay, indices)
-        self._generator.manual_seed(int.from_bytes(key[:8], "little") >> 1)
+        self._generator.manual_seed(integer_seed(key))
         batches = iter(self._loader)
         for _ in replay:
             next(batches)

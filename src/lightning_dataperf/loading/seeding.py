@@ -20,6 +20,10 @@ def batch_key(*place: object) -> bytes:
     return hashlib.blake2b(repr(place).encode(), digest_size=16).digest()
 
 
+def integer_seed(key: bytes) -> int:
+    return int.from_bytes(key[:8], "little") >> 1
+
+
 def is_global(generator: object) -> bool:
     return any(generator is known for known in _GLOBAL_GENERATORS)
 

@@ -21,10 +21,10 @@ class StepClock:
     read once the device has passed them, a few steps late, so nothing here makes the host wait.
     """
 
-    def __init__(self, on_step: OnStep, device: Cuda | None = None, now: Callable[[], float] | None = None) -> None:
+    def __init__(self, on_step: OnStep, device: Cuda | None = None) -> None:
         self._on_step = on_step
         self._device = device
-        self._mark: Callable[[], Any] = device.mark if device else now or time.perf_counter
+        self._mark: Callable[[], Any] = device.mark if device else time.perf_counter
         self._wait_began: Any = None
         self._step_began: Any = None
         self._waits: list[tuple[Any, Any]] = []

@@ -63,15 +63,12 @@ _LIBRARY_FOLDERS = tuple(
 
 
 def is_settled(value: object) -> bool:
-    """It cannot change, or every process sees the same one."""
+    """It cannot change, or every process sees the same one. Ask `unshareable` first: a process pool passes here."""
     return (
         isinstance(value, _SETTLED)
         or value is Ellipsis
         or type(value) is object
-        or (
-            type(value).__module__.startswith(_SHARED_MODULES)
-            and not type(value).__module__.startswith("multiprocessing.pool")
-        )
+        or type(value).__module__.startswith(_SHARED_MODULES)
     )
 
 

@@ -71,6 +71,10 @@ class Profile:
     def wait_share(self) -> float:
         return max(self.wait_s - HANDOVER_S, 0.0) / self.period_s if self.period_s else 0.0
 
+    def fastest_s(self, cores: float) -> float:
+        """The shortest period that these cores allow, however many workers there are."""
+        return max(self.cpu_s + self.step_cpu_s, 1e-9) / cores
+
 
 def profile(observations: list[Observation]) -> Profile:
     steps = sorted((seen.step_s or 0.0, seen.step_cpu_s) for seen in observations)
@@ -96,8 +100,7 @@ def workers_for_step(seen: Profile) -> int:
 
 def workers_for_cores(seen: Profile, cores: float) -> int:
     """Enough to keep every core busy: one for each core, and more for the time that they spend asleep."""
-    fastest_s = max(seen.cpu_s + seen.step_cpu_s, 1e-9) / cores
-    return math.ceil((seen.cpu_s + HEADROOM * seen.blocked_s) / fastest_s - 0.25)
+    return math.ceil((seen.cpu_s + HEADROOM * seen.blocked_s) / seen.fastest_s(cores) - 0.25)
 
 
 def workers_needed(seen: Profile, limits: Limits, have_workers: bool) -> int:

@@ -96,7 +96,7 @@ class Policy:
         self._window_target_s = min(2 * self._window_target_s, _LONGEST_WINDOW_S)
         self._history.append(now)
         limits = self._limits()
-        change = self._enforce(limits) or self._judge(now) or self._propose(now, limits)
+        change = self._enforce(limits) or self._judge(now, limits) or self._propose(now, limits)
         if change:
             self._move(change.setting)
         return change
@@ -135,7 +135,7 @@ class Policy:
         self._trial = None
         return Change(allowed, f"limited by {limits.bound_by if allowed < self.setting else 'min_workers'}")
 
-    def _judge(self, now: Profile) -> Change | None:
+    def _judge(self, now: Profile, limits: Limits) -> Change | None:
         trial, self._trial = self._trial, None
         if trial is None:
             return None
@@ -149,22 +149,21 @@ class Policy:
             extra_wait = now.wait_s - before.wait_s > _MARGIN * before.period_s
             keep = not extra_wait or lost_s < margin_s
         if keep:
-            return self._trim_saturated(trial, now)
+            return self._trim_saturated(trial, now, limits)
         self._bar(_direction(trial.previous, self.setting), self.setting, before)
         times = f"{duration(now.period_s)} a step against {duration(before.period_s)} before"
         return Change(trial.previous, f"reverted: {times}")
 
-    def _trim_saturated(self, trial: _Trial, now: Profile) -> Change | None:
+    def _trim_saturated(self, trial: _Trial, now: Profile, limits: Limits) -> Change | None:
         """If more workers mostly made each read slower, the storage is the limit, and fewer keep it as busy."""
         if not trial.grows or now.wait_share < model.WORTH_FIXING or now.blocked_s < _DRIFT * trial.before.load_s:
             return None
         fewer = max(math.ceil(model.HEADROOM * trial.before.load_s / now.period_s), trial.previous.workers, 1)
         if fewer >= self.setting.workers:
             return None
-        self._bar("more", Setting(fewer + 1), now)
-        self._bars["more"].seen = replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers)
+        self._bar("more", Setting(fewer + 1), replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
         reason = f"the storage is saturated: a batch now waits {duration(now.blocked_s)} for it"
-        return self._try(self.setting._replace(workers=fewer), now, reason, self._limits())
+        return self._try(self.setting._replace(workers=fewer), now, reason, limits)
 
     def _propose(self, now: Profile, limits: Limits) -> Change | None:
         workers = self.setting.workers
@@ -196,8 +195,7 @@ class Policy:
         if needed < 0.85 * workers and (sure or needed <= workers / 3):
             if waiting and now.queued_s > now.cpu_s:
                 # Crowded workers finish in bursts that no short window can average, so hold the cut to the forecast.
-                fastest_s = (now.cpu_s + now.step_cpu_s) / limits.cores
-                now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * fastest_s - now.step_s))
+                now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * now.fastest_s(limits.cores) - now.step_s))
             reason = f"{count(needed, 'worker')} can keep up" if needed else "a worker would save nothing"
             fewer = Setting(needed, max(prefetch, model.least_prefetch(now, limits)))
             return self._try(fewer, now, f"{reason}; {costs}", limits)
@@ -215,7 +213,7 @@ class Policy:
             return self._try(Setting(workers, model.least_prefetch(now, limits)), now, reason, limits)
         if not workers or now.slowest_load_s < 2 * (now.load_s + now.queued_s):
             return None
-        pace_s = max(now.step_s, (now.cpu_s + now.step_cpu_s) / limits.cores)
+        pace_s = max(now.step_s, now.fastest_s(limits.cores))
         depth = min(math.ceil(model.HEADROOM * now.slowest_load_s / pace_s / workers), _MAX_PREFETCH)
         reason = (
             f"data wait is {now.wait_share:.0%} of the step; the slowest batch takes {duration(now.slowest_load_s)} "

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_dataperf.core.log import count, describe, say, warn_fallback
 from lightning_dataperf.core.report import Decision
-from lightning_dataperf.loading.tuning.model import Limits, Observation, Setting
+from lightning_dataperf.loading.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loading.tuning.policy import Policy, within
 
 MAX_DECISIONS = 1000
@@ -42,7 +42,7 @@ class Steering:
         self._limits = limits
         if self.policy is None:
             self.policy = Policy(users, self._current_limits)
-            if self.remembered is not None and within(self.remembered, limits()) != users:
+            if self.remembered is not None:
                 self.impose(within(self.remembered, limits()), "resuming from what was learned before")
         self.enforce()
 
@@ -106,7 +106,7 @@ class Steering:
         """Stock loading has taken over, for good."""
         self.handed_back = True
         if self.policy is not None and self.setting.workers != users_workers:
-            self._keep(Decision(self.step(), users_workers, self.left_alone or "", 2, self.name))
+            self._keep(Decision(self.step(), users_workers, self.left_alone or "", DEFAULT_PREFETCH, self.name))
         self.policy = None
 
     def conclude(self, loader: Any) -> None:

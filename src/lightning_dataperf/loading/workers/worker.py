@@ -13,7 +13,6 @@ from lightning_dataperf.core import lightning
 from lightning_dataperf.core.log import describe
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.reader import Reader
-from lightning_dataperf.loading.safety.watch import Change
 from lightning_dataperf.loading.transport.arena import Mapping, SlotWriter
 from lightning_dataperf.loading.transport.channel import Channel
 from lightning_dataperf.loading.transport.packing import pack, unpack
@@ -40,7 +39,7 @@ class Brief:
     blas_libraries: list[str] | None = None
     arena_file: Any = None
     settings: dict[str, str] | None = None
-    set_up: tuple[Change, ...] = ()
+    set_up: bool = False
 
 
 def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread: bool) -> None:
@@ -54,7 +53,7 @@ def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread
     if failure := _initialise(brief):
         channel.send(failure, block=True)
         return
-    channel.send(Ready(bool(brief.set_up)), block=True)
+    channel.send(Ready(brief.set_up), block=True)
     _Server(channel, brief).serve()
 
 
@@ -89,7 +88,7 @@ def _initialise(brief: Brief) -> Failure | None:
             brief.worker_init_fn(brief.worker_id)
         except Exception as error:
             return Failure.of(error)
-        brief.set_up = tuple(brief.reader.survey.watch.changes(libraries=True, thorough=True))
+        brief.set_up = bool(brief.reader.survey.watch.changes(libraries=True, thorough=True))
         if brief.set_up:  # It may have made new generators.
             brief.reader.resurvey()
             brief.reader.survey.watch.read_contents()
@@ -97,7 +96,7 @@ def _initialise(brief: Brief) -> Failure | None:
 
 
 def _set_worker_info(brief: Brief, key: bytes) -> None:
-    seed = int.from_bytes(key[:8], "little") >> 1
+    seed = seeding.integer_seed(key)
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=brief.worker_id, num_workers=brief.worker_count, seed=seed, dataset=brief.reader.dataset
     )
