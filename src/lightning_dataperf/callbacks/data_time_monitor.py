@@ -1,28 +1,28 @@
 """DataTimeMonitor."""
 
 import os
+import sys
 import time
+import uuid
+from functools import partial
 from typing import Any
-
-import psutil
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.callbacks.loop_log import Cadence, LoopLog
 from lightning_dataperf.callbacks.step_hooks import StepHooks
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
-from lightning_dataperf.core import arguments, device, lightning, report_file
-from lightning_dataperf.core.log import warn_fallback
+from lightning_dataperf.core import arguments, device, lightning
 from lightning_dataperf.core.patches import Patches
-from lightning_dataperf.core.report import Report, Startup
-from lightning_dataperf.diagnosis.findings import findings
+from lightning_dataperf.core.report import Report
+from lightning_dataperf.diagnosis.recording import SAVE_EVERY_S, Record, Recording
 from lightning_dataperf.render import text
+from lightning_dataperf.timing.sampling.startup import StartupWatch, Usage, process
+from lightning_dataperf.timing.sampling.watch import Watched
 from lightning_dataperf.timing.stats import LoopStats
-
-_SAVE_EVERY_S = 60.0
 
 
 class DataTimeMonitor(RunCallback):
-    """Measures how long every step waits for its batch, logs that, and saves a report.
+    """Measures how long every step waits for its batch, logs that, names the cause, and saves a report.
 
     Example::
 
@@ -36,7 +36,8 @@ class DataTimeMonitor(RunCallback):
         print_every_n_steps: Also print a line with iteration, learning rate, ETA, time, data time and memory.
     """
 
-    _LIVE = ("_run",)
+    _LIVE = ("_run", "_startup")
+    _prints_to_stderr = False
 
     def __init__(
         self,
@@ -52,8 +53,19 @@ class DataTimeMonitor(RunCallback):
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.log_every_n_steps = arguments.optional_whole_number("log_every_n_steps", log_every_n_steps, 1)
         self.print_every_n_steps = arguments.optional_whole_number("print_every_n_steps", print_every_n_steps, 1)
-        self._record = _Record()
+        self._record = Record()
         self._run: _Run | None = None
+        self._startup: StartupWatch | None = None
+        self._topic = ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned rank goes on with the start-up that the launching process has watched so far."""
+        return {**super().__getstate__(), "_startup": process.watch}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == lightning.SET_AS_A_RUN_BEGINS and (module := getattr(value, "__self__", None)) is not None:
+            self._begin(lightning.attached_trainer(module))
 
     def report(self) -> Report:
         """This rank's timings so far, over all the calls that one trainer has made."""
@@ -62,11 +74,20 @@ class DataTimeMonitor(RunCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Both of these are collectives, so every rank must reach them whatever fails on one.
         folder = self.dirpath or trainer.log_dir or trainer.default_root_dir
-        if self._record.trainer_token != (token := lightning.identity(trainer)):
-            self._record = _Record(token)
+        self._begin(trainer)
         path = self._record.path or (self._record.claim(folder) if trainer.is_global_zero else None)
-        self._record.path = trainer.strategy.broadcast(path)
+        self._record.path, self._topic = trainer.strategy.broadcast((path, uuid.uuid4().hex))
         super().setup(trainer, pl_module, stage)
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._startup is not None and not trainer.sanity_checking:
+            self._end_startup(trainer)
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_startup(trainer)  # It may come from `prepare_data`, before there is a run to end.
+        super().on_exception(trainer, pl_module, exception)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish_loop("train")
@@ -85,99 +106,81 @@ class DataTimeMonitor(RunCallback):
         if self._run is not None and not self._failed:
             self._run.loops[name].finish()
 
+    def _begin(self, trainer: Any) -> None:
+        if trainer is None or self._record.trainer_token == (token := lightning.identity(trainer)):
+            return
+        self._record = Record(token)
+        try:
+            self._startup = process.claim(self._startup)
+            self._startup.resume(self._record.diagnosis_failed)
+        except Exception as error:
+            self._record.diagnosis_failed(error)
+
+    def _end_startup(self, trainer: Any) -> None:
+        watch, self._startup = self._startup, None
+        if watch is not None:
+            try:
+                watch.stop()
+                self._record.startup = watch.result()
+                self._record.first_step = lightning.training_batches(trainer)
+            except Exception as error:
+                self._record.diagnosis_failed(error)
+
     def _attach(self, trainer: Any, patches: Patches) -> None:
-        self._run = _Run(self, trainer, self._record)
+        self._run = _Run(self, trainer, self._record, self._topic)
         for name, loop in lightning.loops(trainer).items():
             StepHooks(name, trainer, self._run.loops[name].clock, self._fail).attach(patches, loop)
 
     def _detach(self, trainer: Any, status: str) -> None:
         run, self._run = self._run, None
         if run is not None:
+            self._end_startup(trainer)
             run.conclude("unmeasured" if self._failed else status)
 
     def _results(self) -> dict[str, Any]:
         return {"_record": self._record}
 
 
-class _Record:
-    """What lasts from one call of a trainer to its next."""
-
-    def __init__(self, trainer_token: str | None = None) -> None:
-        self.trainer_token = trainer_token
-        self.stats: dict[str, LoopStats] = {}
-        self.startup = Startup()
-        self.final = Report()
-        self.path: str | None = None
-        self._warned = False
-
-    def claim(self, folder: str) -> str | None:
-        try:
-            return report_file.claim(folder)
-        except Exception as error:
-            self._warn(f"the report cannot be saved in {folder}; pass another `dirpath`", error)
-            return None
-
-    def save(self, report: Report) -> str | None:
-        if self.path is None:
-            return None
-        path = report_file.for_rank(self.path, report.rank)
-        try:
-            report_file.save(report, path)
-        except Exception as error:
-            self._warn(f"the report cannot be saved as {path}; pass another `dirpath`", error)
-            return None
-        return path
-
-    def _warn(self, consequence: str, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            warn_fallback(consequence, error)
-
-
 class _Run:
     """One `fit`, `validate`, `test` or `predict` call."""
 
-    def __init__(self, monitor: DataTimeMonitor, trainer: Any, record: _Record) -> None:
-        self._trainer, self._record = trainer, record
-        self._cuda = device.cuda(trainer.strategy.root_device)
-        self._save_due = 0.0
+    def __init__(self, monitor: DataTimeMonitor, trainer: Any, record: Record, topic: str) -> None:
+        self._trainer, self._record, self._aside = trainer, record, monitor._prints_to_stderr
+        cuda = device.cuda(trainer.strategy.root_device)
+        self._save_due = time.monotonic() + SAVE_EVERY_S
         every = Cadence(monitor.log_every_n_steps or trainer.log_every_n_steps, monitor.print_every_n_steps or 0)
         self.loops = {
-            name: LoopLog(name, trainer, record.stats.setdefault(name, LoopStats()), every, self._cuda, self._tick)
+            name: LoopLog(name, trainer, record.stats.setdefault(name, LoopStats()), every, cuda, self._tick)
             for name in lightning.loops(trainer)
         }
-
-    def report(self, status: str) -> Report:
-        loops = {name: stats.report() for name, stats in self._record.stats.items() if stats.steps}
-        return Report(
-            loops=loops,
-            startup=self._record.startup,
-            findings=findings(loops),
-            decisions=[decision for tuner in self._tuners() for decision in tuner.decisions],
-            status=status,
-            clock="cuda" if self._cuda else "host",
-            rank=self._trainer.global_rank,
-            world_size=self._trainer.world_size,
+        self._recording = Recording(
+            record,
+            {name: Watched(loop.clock, record.stats[name].wait_matters) for name, loop in self.loops.items()},
+            partial(lightning.current_loop, trainer),
+            Report(clock="cuda" if cuda else "host", rank=trainer.global_rank, world_size=trainer.world_size),
+            topic,
+            lightning.local_ranks(trainer),
         )
 
+    def report(self, status: str) -> Report:
+        tuners = [callback for callback in self._trainer.callbacks if isinstance(callback, WorkerTuner)]
+        decisions = [decision for tuner in tuners for decision in tuner.decisions]
+        return self._recording.report(status=status, decisions=decisions, tuned=bool(tuners))
+
     def conclude(self, status: str) -> None:
+        self._recording.stop()
         for loop in self.loops.values():
             loop.stop(wait_for_device=status == "finished")
-        report = self._record.final = self.report(status)
+        report = self._record.final = self._recording.among_ranks(self.report(status))
         path = self._record.save(report)
         if self._trainer.is_global_zero:
             recent = {name: stats.recent_fraction() for name, stats in self._record.stats.items()}
-            print(text.summary(report, path, bool(self._tuners()), recent), flush=True)
+            print(text.summary(report, path, recent), file=sys.stderr if self._aside else sys.stdout, flush=True)
 
-    def _tuners(self) -> list[WorkerTuner]:
-        return [callback for callback in self._trainer.callbacks if isinstance(callback, WorkerTuner)]
+    def _tick(self) -> None:
+        if (now := time.monotonic()) >= self._save_due:  # So that a run that is killed outright leaves its figures.
+            self._save_due = now + SAVE_EVERY_S
+            self._record.save(self._recording.among_ranks(self.report("running")))
 
-    def _tick(self, data_s: float, step_s: float) -> None:
-        if (now := time.monotonic()) < self._save_due:
-            return
-        if not self._record.startup.total_s:
-            since_start_s = time.time() - psutil.Process().create_time()
-            self._record.startup = Startup(max(since_start_s - step_s, 0.0) + data_s, {"first_batch": data_s})
-        elif self._save_due:  # So that a run that is killed outright still leaves its figures.
-            self._record.save(self.report("running"))
-        self._save_due = now + _SAVE_EVERY_S
+
+process.imported = process.imported or Usage.now()

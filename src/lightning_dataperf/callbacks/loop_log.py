@@ -29,7 +29,7 @@ class LoopLog:
         stats: LoopStats,
         every: Cadence,
         cuda: Cuda | None,
-        after_step: Callable[[float, float], None],
+        after_step: Callable[[], None],
     ) -> None:
         self.clock = StepClock(self._add, cuda)
         self._name, self._trainer, self._stats = name, trainer, stats
@@ -59,7 +59,7 @@ class LoopLog:
             bar[self._step_key] = step_s
         if self._stats.steps >= self._output_due:
             self._output()
-        self._after_step(data_s, step_s)
+        self._after_step()
 
     def _output(self) -> None:
         gaps = [sys.maxsize]

@@ -137,7 +137,7 @@ class _Run:
         if name not in self._steerings:
             tuner, trainer = self._tuner, self._trainer
             steering = Steering(name, tuner.min_workers, tuner.max_workers, tuner._decisions.append)
-            steering.rank, steering.local_ranks = trainer.global_rank, max(trainer.world_size // trainer.num_nodes, 1)
+            steering.rank, steering.local_ranks = trainer.global_rank, lightning.local_ranks(trainer)
             if trainer.state.fn == "fit":
                 steering.step = partial(lightning.training_batches, trainer)
             steering.remembered = tuner._learned.get(name)

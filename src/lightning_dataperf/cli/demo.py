@@ -20,7 +20,7 @@ from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.cli.photographs import decode
 from lightning_dataperf.core.log import count, duration
-from lightning_dataperf.core.report import LoopReport
+from lightning_dataperf.core.report import Finding, LoopReport
 from lightning_dataperf.render.text import table
 
 _CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
@@ -69,6 +69,7 @@ class Classifier(pl.LightningModule):
 
 class _Result(NamedTuple):
     loop: LoopReport
+    cause: Finding | None
     total_s: float
     losses: list[float]
     samples: str
@@ -86,6 +87,9 @@ def run(paths: list[Path], seconds: float) -> int:
     tuned = _train(paths, [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
     rows = [("", "stock", "tuned"), *zip(*(_LABELS, _column(stock), _column(tuned)), strict=True)]
     print("", *table(rows), "", sep="\n")
+    if (cause := stock.cause) is not None:
+        call = f", in {cause.call}" if cause.call else ""
+        print(f"Culprit: {cause.where}{call} ({cause.code}; {cause.share or 0:.0%} of the stock run's wait).")
     print(f"Speed-up: {stock.total_s / tuned.total_s:.1f}x, tuning included.")
     if stock.samples != tuned.samples:
         print("The two runs saw DIFFERENT samples. Unless the pictures changed meanwhile, that is a bug.")
@@ -113,7 +117,9 @@ def _train(paths: list[Path], callbacks: list[pl.Callback], **limit: Any) -> _Re
     trainer.fit(model, DataLoader(Patches(paths), batch_size=_BATCH_SIZE, shuffle=True))
     total_s = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
-    return _Result(monitor.report().loops["train"], total_s, model.losses, model.seen.hexdigest(), weights.hexdigest())
+    report = monitor.report()
+    cause = next((finding for finding in report.findings if finding.loop and finding.where), None)
+    return _Result(report.loops["train"], cause, total_s, model.losses, model.seen.hexdigest(), weights.hexdigest())
 
 
 _LABELS = (

@@ -1,41 +1,108 @@
-"""Arguments and exit codes of the `dataperf` command."""
+"""Arguments and exit codes of the `dataperf` command. Each command imports what it needs, so that all start at once."""
 
 import argparse
 import math
+import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import lightning_dataperf
-from lightning_dataperf.cli.photographs import BadInput, gather
-from lightning_dataperf.core.log import printable
+from lightning_dataperf.core.log import BadInput, printable
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="dataperf", description=lightning_dataperf.__doc__)
-    parser.add_argument("--version", action="version", version=lightning_dataperf.__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    about = "Train a small model on photographs twice, stock and then tuned, and compare the runs."
-    demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
-    demo.add_argument("--seconds", type=_seconds, default=25.0, help="how long the stock run lasts (default: 25)")
-    options = parser.parse_args(argv)
+    options = _parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal's encoding lacks.
     try:
-        with gather(options.images) as paths:  # Before the slow imports, so that a wrong folder is refused at once.
-            from lightning_dataperf.cli.demo import run
-
-            return run(paths, options.seconds)
+        code = int(options.command(options))
+        sys.stdout.flush()
+        return code
     except BadInput as error:
         print(f"dataperf: error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As with `| head`. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
 
 
-def _seconds(text: str) -> float:
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dataperf", description=lightning_dataperf.__doc__)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, about: str, **more: Any) -> argparse.ArgumentParser:
+        inner = commands.add_parser(name, help=about, description=about, allow_abbrev=False, **more)
+        inner.set_defaults(command=action)
+        return inner
+
+    demo = command("demo", _demo, "Train a small model on photographs, stock and then tuned, and compare the runs.")
+    demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
+    demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
+
+    usage = "dataperf run [--tune] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
+    run = command("run", _run, "Run a training script unedited, and say what it waits for.", usage=usage)
+    run.add_argument("--tune", action="store_true", help="also add WorkerTuner and AutoPinMemory")
+    run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, then its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its arguments")
+
+    saved = "a dataperf.json, or a log folder that holds one"
+    report = command("report", _report, "Show a saved run.")
+    report.add_argument("run", metavar="RUN", help=saved)
+    report.add_argument("--html", nargs="?", const="", metavar="FILE", help="write a page (default: beside the report)")
+
+    compare = command("compare", _compare, "Show saved runs side by side, each against the first.")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help=saved)
+    compare.add_argument("--fail-on-regression", action="store_true", help="exit with 1 if a later run is slower")
+    about = "the least change to mark, in percent of a step (default: 10)"
+    compare.add_argument("--tolerance", type=_positive, default=10.0, metavar="PERCENT", help=about)
+    return parser
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from lightning_dataperf.cli.photographs import gather
+
+    with gather(options.images) as paths:  # Before the slow imports, so that a wrong folder is refused at once.
+        from lightning_dataperf.cli.demo import run
+
+        return run(paths, options.seconds)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from lightning_dataperf.cli.run.launch import launch
+
+    # argparse ends the words of `-m` at a `--`, which belongs to the module.
+    words = options.script if options.module is None else ["-m", *options.module, *options.script]
+    launch(words[1:] if words[:1] == ["--"] else words, options.tune, options.dirpath)
+
+
+def _report(options: argparse.Namespace) -> int:
+    from lightning_dataperf.cli.saved import report
+
+    return report(options.run, options.html)
+
+
+def _compare(options: argparse.Namespace) -> int:
+    from lightning_dataperf.cli.saved import compare
+
+    return compare(options.runs, options.fail_on_regression, options.tolerance / 100)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+        print(lightning_dataperf.__version__)
+        parser.exit()
+
+
+def _positive(text: str) -> float:
     try:
-        seconds = float(text)
+        number = float(text)
     except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
+        number = math.nan
+    if not 0 < number < math.inf:
         raise argparse.ArgumentTypeError(f"must be a number above 0; got {text!r}")
-    return seconds
+    return number

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_dataperf.core.log import count, printable
+from lightning_dataperf.core.log import BadInput, count, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -21,10 +21,6 @@ _NAMES = (
     *("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg"),
     *("ihc.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
 )
-
-
-class BadInput(Exception):
-    """Its message is all that the user needs to see."""
 
 
 @contextlib.contextmanager

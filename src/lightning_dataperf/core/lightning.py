@@ -20,6 +20,31 @@ _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 _HUBS = ("Trainer", "LightningModule", "LightningDataModule", "Callback")
 
+PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+SET_AS_A_RUN_BEGINS = "log_dict"
+"""Lightning sets this on each callback before `prepare_data`, which no callback's hook comes before."""
+
+LOADING_STAGES = {
+    "__next__": "other",
+    **dict.fromkeys(("setup_data", "_request_dataloader", "__iter__"), "start"),
+    **dict.fromkeys(
+        ("_on_before_batch_transfer", "batch_to_device", "convert_input", "move_data_to_device"), "transfer"
+    ),
+}
+"""The stage of loading that a stack is in, by the name of a function of Lightning's in it."""
+
+STARTUP_PHASES = {
+    "prepare_data": "prepare_data",
+    "_call_setup_hook": "setup",
+    "_run_sanity_check": "sanity_check",
+    "_request_dataloader": "dataset",
+}
+"""The same for the phases of start-up."""
+
+RUN_FUNCTION = "_call_and_handle_interrupt"
+"""In every stack that is inside `fit`, `validate`, `test` or `predict`."""
+
 PROGRESS_PROPERTIES = ("current_epoch", "global_step", "training", "validating", "testing", "sanity_checking")
 """What a dataset or `collate_fn` may read from a trainer or module, and which changes as the run goes on."""
 
@@ -58,6 +83,19 @@ def loops(trainer: Any) -> dict[str, Any]:
     if function == "fit":
         return {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
     return {"val" if function == "validate" else function: getattr(trainer, f"{function}_loop")}
+
+
+def current_loop(trainer: Any) -> str:
+    stage = trainer.state.stage.value
+    return "val" if stage in ("sanity_check", "validate") else str(stage)
+
+
+def callbacks_of_trainer_being_built() -> list[Any]:
+    """An entry point is told nothing of the trainer that calls it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "on_trainer_init":
+        frame = frame.f_back
+    return list(frame.f_locals["self"].trainer.callbacks) if frame else []
 
 
 def loader_name(loop: str, index: int) -> str:
@@ -182,6 +220,10 @@ def trainer_probing(frame: FrameType) -> Any:
     return None
 
 
+def local_ranks(trainer: Any) -> int:
+    return max(int(trainer.world_size // trainer.num_nodes), 1)
+
+
 def shards_loaders(trainer: Any) -> bool:
     connector = trainer._accelerator_connector
     return bool(connector.use_distributed_sampler and connector.is_distributed and trainer.world_size > 1)
@@ -241,7 +283,7 @@ def unwrap_fabric(loader: Any) -> tuple[Any, Any] | None:
 def defines(thing: Any) -> bool:
     """Whether Lightning defines this class or function."""
     package = (getattr(thing, "__module__", None) or "").partition(".")[0]
-    return package in ("lightning", "pytorch_lightning", "lightning_fabric")
+    return package in PACKAGES
 
 
 def seeds_only(worker_init_fn: Any) -> bool:

@@ -9,6 +9,10 @@ class FallbackWarning(RuntimeWarning):
     """Something of ours failed, and the run carries on without it."""
 
 
+class BadInput(Exception):
+    """Its message is all that the user of the command needs to see."""
+
+
 class _UnlessConfigured(logging.Handler):
     """Shows our lines in scripts that never set up logging, and stays out of those that do."""
 
@@ -57,6 +61,13 @@ def duration(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def size(number: float) -> str:
+    """Of memory or files, in binary units."""
+    if number >= 1000 << 20:
+        return f"{number / 2**30:.1f} GB"
+    return f"{number / 2**20:.0f} MB" if number >= 10 << 20 else f"{number / 2**20:.1f} MB"
 
 
 def count(number: int, noun: str) -> str:

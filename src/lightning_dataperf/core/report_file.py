@@ -12,7 +12,7 @@ def claim(folder: str) -> str:
     """Take `dataperf.json` in `folder`, or the first free one of `dataperf-1.json`, `dataperf-2.json` and so on."""
     for number in itertools.count():
         name = f"dataperf-{number}.json" if number else "dataperf.json"
-        if _is_url(folder):
+        if is_url(folder):
             import fsspec
 
             path = f"{folder.rstrip('/')}/{name}"
@@ -37,7 +37,7 @@ def for_rank(path: str, rank: int) -> str:
 
 def save(report: Report, path: str) -> None:
     text = json.dumps(report.to_dict(), indent=2) + "\n"
-    if _is_url(path):
+    if is_url(path):
         import fsspec
 
         with fsspec.open(path, "w") as file:
@@ -53,5 +53,5 @@ def save(report: Report, path: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _is_url(path: str) -> bool:
+def is_url(path: str) -> bool:
     return "://" in path

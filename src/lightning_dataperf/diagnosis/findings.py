@@ -1,9 +1,11 @@
-"""What a loop's timings alone can show."""
+"""A report's findings, from its timings and profiles."""
 
-from lightning_dataperf.core.log import duration
-from lightning_dataperf.core.report import Finding, LoopReport
+from lightning_dataperf.core.report import Finding, LoopReport, Report
+from lightning_dataperf.diagnosis import causes
+from lightning_dataperf.diagnosis.advice import HEALTHY_FRACTION, Case
+from lightning_dataperf.diagnosis.startup import slow_startup
 
-HEALTHY_FRACTION = 0.05
+_LESSER_SHARE = 0.15
 
 
 def main_loop(loops: dict[str, LoopReport]) -> str | None:
@@ -11,22 +13,23 @@ def main_loop(loops: dict[str, LoopReport]) -> str | None:
     return max(loops, key=lambda name: loops[name].data_s, default=None)
 
 
-def data_is_fine(loops: dict[str, LoopReport]) -> bool:
-    return sum(loop.data_s for loop in loops.values()) < HEALTHY_FRACTION * sum(loop.wall_s for loop in loops.values())
-
-
-def findings(loops: dict[str, LoopReport]) -> list[Finding]:
+def findings(report: Report) -> list[Finding]:
     """Largest loss first."""
-    if data_is_fine(loops):
-        return [Finding("compute_bound", "Data is not the bottleneck.", "Faster loading would not speed up this run.")]
-    stalls = []
-    for name, loop in loops.items():
-        lost_s = loop.epoch_start_s - loop.epochs * loop.data_time.p50_s
-        if loop.epochs > 1 and lost_s > loop.data_s / 2 and loop.data_fraction >= HEALTHY_FRACTION:
-            message = (
-                f"Most of the {name} wait is for the first batch of each pass: "
-                f"{duration(loop.epoch_start_s / loop.epochs)} on average, {loop.epochs} times."
-            )
-            advice = "Keep the workers between epochs, and look for slow work in the sampler's `__iter__`."
-            stalls.append((lost_s, Finding("epoch_start", message, advice)))
-    return [finding for _, finding in sorted(stalls, key=lambda stall: -stall[0])]
+    cases = [Case(name, report) for name, loop in report.loops.items() if loop.steps]
+    wait_s = sum(map(causes.recurring_wait_s, cases))
+    wall_s = report.wall_s - report.data_s + wait_s
+    found = slow_startup(report) + [finding for case in cases for finding in causes.worker_memory(case)]
+    if wait_s >= HEALTHY_FRACTION * wall_s > 0:
+        waits = sorted((finding for case in cases for finding in causes.causes(case)), key=lambda each: -each.lost_s)
+        least_s = max(_LESSER_SHARE * wait_s, HEALTHY_FRACTION / 2 * wall_s)
+        found += waits[:1] + [finding for finding in waits[1:] if finding.lost_s >= least_s]
+    elif cases:
+        found.append(_healthy(wait_s, wall_s))
+    return sorted(found, key=lambda finding: -finding.lost_s)
+
+
+def _healthy(wait_s: float, wall_s: float) -> Finding:
+    message = (
+        f"Data is not the bottleneck: once under way, the run waits for it {wait_s / (wall_s or 1):.0%} of the time."
+    )
+    return Finding("compute_bound", message, "Speed up the model, not the loader.", evidence={"wait_s": wait_s})

@@ -1,1 +1,1 @@
-"""Reports as text."""
+"""Reports as terminal text and as HTML."""

@@ -1,51 +1,70 @@
 """A report, and a run in progress, as lines for a terminal."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from lightning_dataperf.core.log import duration, printable
 from lightning_dataperf.core.report import Report
-from lightning_dataperf.diagnosis.findings import data_is_fine, main_loop
+from lightning_dataperf.diagnosis.comparison import Cell, Row
+from lightning_dataperf.diagnosis.findings import main_loop
+from lightning_dataperf.render import tables
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column to the left, the others to the right."""
+def table(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
+    """Columns that are not in `left` go to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    pads = [str.ljust if number in left else str.rjust for number in range(len(widths))]
+    padded = ([pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows)
+    return ["  ".join(row).rstrip() for row in padded]
 
 
-def summary(report: Report, path: str | None, tuned: bool, recent_fraction: dict[str, float]) -> str:
-    """`recent_fraction` is each loop's data fraction over its latest steps."""
-    ending = "" if report.status == "finished" else f" ({report.status})"
-    worst = main_loop(report.loops)
-    if worst is None:
-        lines = [f"no step was completed{ending}."]
-    else:
-        loop = report.loops[worst]
-        waited = f"{worst} waited for data {loop.data_fraction:.0%} of the time"
-        lines = [f"{waited}, {duration(loop.data_s)} of {duration(loop.wall_s)}{ending}."]
-        if tuned and worst in recent_fraction:
-            lines[0] += f" In its latest steps: {recent_fraction[worst]:.0%}."
-        lines += table([("", "steps", "step time", "data time", "p95", "max", "waiting", "samples/s"), *_rows(report)])
-        lines += [f"{finding.message} {finding.advice}" for finding in report.findings]
-        if not tuned and not data_is_fine(report.loops):
-            lines.append("Add WorkerTuner() to the callbacks to load ahead with as many workers as help.")
+def summary(report: Report, path: str | None, recent_fraction: dict[str, float]) -> str:
+    """What a run prints as it ends. `recent_fraction` is each loop's data fraction over its latest steps."""
+    lines = [tables.headline(report)]
+    if report.tuned and (worst := main_loop(report.loops)) in recent_fraction:
+        lines[0] += f" In its latest steps: {recent_fraction[worst]:.0%}."
+    if report.loops:
+        lines += table(tables.loops(report))
+    lines += _findings(report)
+    if unwatched := tables.unwatched_startup(report):
+        lines.append(unwatched)
     if path is not None:
         lines.append(f"Report: {printable(path)}")
-    return "\n  ".join([f"[dataperf] {lines[0]}", *lines[1:]])
+    return "\n  ".join([f"[dataperf] {printable(lines[0])}", *lines[1:]])
 
 
-def _rows(report: Report) -> list[tuple[str, ...]]:
-    return [
-        (
-            name,
-            str(loop.steps),
-            *map(duration, (loop.step_time.mean_s, loop.data_time.mean_s, loop.data_time.p95_s, loop.data_time.max_s)),
-            f"{loop.data_fraction:.0%}",
-            f"{loop.samples_per_sec:.1f}",
-        )
-        for name, loop in report.loops.items()
-    ]
+def whole(report: Report, notes: Sequence[str] = ()) -> str:
+    """A saved run: the verdict, then the evidence."""
+    parts = [[printable(tables.headline(report)), *map(printable, notes)], _findings(report)]
+    for title, rows, left in tables.sections(report):
+        parts.append([printable(title), *(f"  {line}" for line in table(rows, left))])
+    if unwatched := tables.unwatched_startup(report):
+        parts.append([unwatched])
+    return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def comparison(names: Sequence[str], rows: Sequence[Row], notes: Sequence[str]) -> str:
+    cells = [["", *names], *([row.label, *map(_cell, row.cells)] for row in rows)]
+    return "\n".join([*table(cells, left=range(len(names) + 1)), "", *map(printable, notes)])
+
+
+def _cell(cell: Cell | None) -> str:
+    if cell is None:
+        return "-"
+    shown = {"s": duration, "share": "{:.0%}".format, "rate": "{:.1f}".format}[cell.unit](cell.value)
+    change = "" if cell.change is None else f" ({cell.change:+.0%})"
+    return f"{shown}{change} {cell.verdict}".rstrip()
+
+
+def _findings(report: Report) -> list[str]:
+    lines = []
+    for finding in report.findings:
+        if finding.code == "compute_bound":
+            lines.append(f"{finding.code}: {finding.message} {finding.advice}")
+        else:
+            lines += [f"{finding.code}: {finding.message}", f"  Next: {finding.advice} {tables.gain(report, finding)}"]
+    return [printable(line).rstrip() for line in lines]
 
 
 def progress_line(

@@ -31,6 +31,19 @@ class StepClock:
         self._waits_before_step = 0
         self._unread: deque[tuple[list[tuple[Any, Any]], int, Any, Any, Any]] = deque()
 
+    @property
+    def waiting(self) -> bool:
+        return self._wait_began is not None
+
+    @property
+    def stepping(self) -> bool:
+        return self._step_began is not None
+
+    @property
+    def starting_epoch(self) -> bool:
+        """Only as an epoch starts does a wait come before its step."""
+        return self._step_began is None or self._waits_before_step > 0
+
     def begin_step(self) -> None:
         """Has no effect inside a step. Waits that came before it, as an epoch started, are added to the step."""
         if self._step_began is None:

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_dataperf.core.report import LoopReport, Spread
+from lightning_dataperf.core.report import LoopReport, Spread, Timeline
 
 _BUCKETS_PER_E = 100  # Each bucket is 1% wide.
 _SHORTEST_S = 1e-7
 _RECENT_STEPS = 100
+MAX_BINS = 256
+_MATTERS_FRACTION, _MATTERS_S = 0.05, 0.001
 
 
 class Durations:
@@ -41,6 +43,26 @@ class Durations:
         return Spread(ratio(self.total_s, self.count), self.quantile(0.5), self.quantile(0.95), self._max_s)
 
 
+class Bins:
+    """A timeline of any length in at most `MAX_BINS` bins, which double in width as they fill."""
+
+    def __init__(self) -> None:
+        self._width, self._steps = 1, 0
+        self._totals = np.zeros((MAX_BINS, 3))
+
+    def extend(self, data_times: Sequence[float], step_times: Sequence[float], starts: Sequence[bool]) -> None:
+        first, self._steps = self._steps, self._steps + len(data_times)
+        while self._steps > self._width * MAX_BINS:
+            self._totals = np.concatenate([self._totals[::2] + self._totals[1::2], np.zeros((MAX_BINS // 2, 3))])
+            self._width *= 2
+        rows = np.array([data_times, step_times, starts], dtype=float)
+        rows[2] *= rows[0]
+        np.add.at(self._totals, np.arange(first, self._steps) // self._width, rows.T)
+
+    def timeline(self) -> Timeline:
+        return Timeline(self._width, *self._totals[: -(-self._steps // self._width)].round(6).T.tolist())
+
+
 class LoopStats:
     """Everything that the report says about one loop. Steps are added up in bulk, which is much cheaper for each."""
 
@@ -48,6 +70,7 @@ class LoopStats:
         self.steps = 0
         self._data, self._step = Durations(), Durations()
         self._samples, self._epochs, self._epoch_start_s = 0, 0, 0.0
+        self._bins, self._first_batch_s = Bins(), 0.0
         self._new: list[tuple[float, float, int, bool]] = []
         self._recent: deque[tuple[float, float, int, bool]] = deque(maxlen=_RECENT_STEPS)
 
@@ -61,6 +84,13 @@ class LoopStats:
         """Steps, samples, data time and step time."""
         self._add_up()
         return self.steps, self._samples, self._data.total_s, self._step.total_s
+
+    def wait_matters(self) -> bool:
+        """Enough to look closely, or too early to say. Changes nothing, so that another thread may ask."""
+        new = self._new
+        data_s = self._data.total_s + sum([step[0] for step in new])
+        step_s = self._step.total_s + sum([step[1] for step in new])
+        return data_s >= max(_MATTERS_FRACTION * step_s, _MATTERS_S * self.steps)
 
     def recent_fraction(self) -> float:
         """The data fraction over the later half of the steps, or the last hundred."""
@@ -81,12 +111,17 @@ class LoopStats:
             epoch_start_s=self._epoch_start_s,
             data_time=self._data.spread(),
             step_time=self._step.spread(),
+            first_batch_s=self._first_batch_s,
+            timeline=self._bins.timeline(),
         )
 
     def _add_up(self) -> None:
         new, self._new = self._new, []
         if new:
             data_times, step_times, samples, starts = zip(*new, strict=True)
+            if not self._data.count:
+                self._first_batch_s = data_times[0]
+            self._bins.extend(data_times, step_times, starts)
             self._data.extend(data_times)
             self._step.extend(step_times)
             self._samples += sum(samples)

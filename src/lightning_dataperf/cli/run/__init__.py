@@ -1,0 +1,1 @@
+"""`dataperf run`: measuring a script that knows nothing of us."""

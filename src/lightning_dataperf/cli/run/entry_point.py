@@ -1,0 +1,31 @@
+"""Lightning calls this for every Trainer wherever we are installed, so outside `dataperf run` it does nothing."""
+
+from typing import Any
+
+from lightning_dataperf.cli.run import settings
+
+
+def callbacks() -> list[Any]:
+    told = settings.current()
+    if told is None:
+        return []
+    from lightning_dataperf.core.log import warn_fallback
+
+    try:
+        return _lacking(told)
+    except Exception as error:
+        warn_fallback("`dataperf run` could not add its callbacks, and the run goes on without them", error)
+        return []
+
+
+def _lacking(told: settings.Settings) -> list[Any]:
+    from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
+    from lightning_dataperf.core import lightning
+    from lightning_dataperf.timing.sampling.startup import process
+
+    process.has_trainer = True
+    monitor = DataTimeMonitor(told.dirpath)
+    monitor._prints_to_stderr = True  # The script's output stays the script's.
+    present = lightning.callbacks_of_trainer_being_built()
+    wanted = [monitor, WorkerTuner(), AutoPinMemory()] if told.tune else [monitor]
+    return [callback for callback in wanted if not any(isinstance(other, type(callback)) for other in present)]

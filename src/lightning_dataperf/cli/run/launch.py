@@ -1,0 +1,48 @@
+"""Becoming `python SCRIPT ARGS`, so that arguments, output, signals and the exit code are simply the script's."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from lightning_dataperf.cli.run import settings
+from lightning_dataperf.core import report_file
+from lightning_dataperf.core.log import BadInput
+
+_SITE = str(Path(__file__).parent / "site")
+
+
+def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
+    """`words` are what would follow `python`."""
+    if words in ([], ["-m"]):
+        raise BadInput("run needs a script, as in `dataperf run train.py ARGS`, or a module, as in `-m package.train`.")
+    if words[0] != "-m":
+        words = [_script(words[0]), *words[1:]]
+    if dirpath is not None and not report_file.is_url(dirpath):
+        dirpath = os.path.abspath(os.path.expanduser(dirpath))
+        if os.path.isfile(dirpath):
+            raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
+    told = settings.Settings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix)
+    # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
+    path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
+    environment = {**os.environ, settings.VARIABLE: json.dumps(told), "PYTHONPATH": path}
+    if sys.platform == "win32":  # There, `exec` returns to the shell at once.
+        sys.exit(subprocess.call([sys.executable, *words], env=environment))
+    os.execve(sys.executable, [sys.executable, *words], environment)
+
+
+def _script(name: str) -> str:
+    """A path, or a Python program on PATH such as `torchrun`."""
+    if os.path.exists(name):
+        return name
+    if os.path.basename(name).rstrip("0123456789.") == "python":
+        raise BadInput(f"leave out `{name}`: write `dataperf run train.py ARGS`.")
+    if found := shutil.which(name):
+        with open(found, "rb") as file:
+            if (start := file.read(512)).startswith(b"#!") and b"python" in start:
+                return found
+        raise BadInput(f"{found} is not a Python script. Put it first: `{name} ... dataperf run train.py ARGS`.")
+    raise BadInput(f"{name} does not exist. Name a Python script, or a module with `-m`.")

@@ -1,0 +1,113 @@
+"""Finding a saved run, and opening its report."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from lightning_dataperf.core import report_file, schema
+from lightning_dataperf.core.log import BadInput, describe
+from lightning_dataperf.core.report import FORMAT, Report
+
+MAX_BYTES = 64 << 20
+MAX_FOLDER_DEPTH = 4
+_NAME = re.compile(r"dataperf(-\d+)?\.json", re.IGNORECASE)
+_AGAIN = "Copy the file again, or repeat the run."
+
+
+def find(run: str) -> list[str]:
+    """The report that `run` names. For a folder, all the reports in it or else below it, the latest first."""
+    path = Path(run).expanduser()
+    if report_file.is_url(run) or not path.is_dir():
+        return [run if report_file.is_url(run) else str(path)]
+    folders = [path]
+    for _ in range(MAX_FOLDER_DEPTH + 1):
+        entries = [entry for folder in folders for entry in _entries(folder)]
+        if found := [entry for entry in entries if _NAME.fullmatch(entry.name) and entry.is_file()]:
+            return [entry.path for entry in sorted(found, key=_age, reverse=True)]
+        folders = [Path(entry.path) for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    raise BadInput(
+        f"there is no dataperf.json in {run}, or up to {MAX_FOLDER_DEPTH} folders below it. "
+        "Name the report itself, or make one with `dataperf run train.py`."
+    )
+
+
+def load(path: str) -> Report:
+    stored = _parse(path, _read(path))
+    if not isinstance(stored, dict) or type(stored.get("format")) is not int or "loops" not in stored:
+        raise BadInput(f"{path} is not a dataperf report: it needs `format`, a whole number, and `loops`.")
+    if stored["format"] > FORMAT:
+        raise BadInput(
+            f"{path} has the newer format {stored['format']}, and this release reads format {FORMAT}. "
+            "Upgrade lightning-dataperf."
+        )
+    try:
+        if stored["format"] < 1:
+            raise schema.Mismatch("`format` must be 1 or more")
+        report = schema.build(Report, stored)
+        _check(report)
+    except schema.Mismatch as error:
+        raise BadInput(f"{path} is damaged: {error}. {_AGAIN}") from error
+    return report
+
+
+def exists(path: str) -> bool:
+    if report_file.is_url(path):
+        import fsspec
+
+        filesystem, inner_path = fsspec.core.url_to_fs(path)
+        return bool(filesystem.exists(inner_path))
+    return os.path.isfile(path)
+
+
+def _check(report: Report) -> None:
+    for name, loop in report.loops.items():
+        timeline = loop.timeline
+        lengths = {len(timeline.data_s), len(timeline.step_s), len(timeline.epoch_start_s)}
+        if not timeline.steps_per_bin or len(lengths) > 1:
+            raise schema.Mismatch(f"`loops.{name}.timeline` needs lists of one length, and bins of 1 step or more")
+
+
+def _read(path: str) -> bytes:
+    try:
+        if report_file.is_url(path):
+            import fsspec
+
+            opened = fsspec.open(path, "rb")
+        else:
+            opened = open(path, "rb")  # noqa: SIM115
+        with opened as file:
+            content: bytes = file.read(MAX_BYTES + 1)
+    except FileNotFoundError as error:
+        raise BadInput(f"{path} does not exist. Name a dataperf.json, or the log folder that holds one.") from error
+    except (OSError, ValueError, ImportError) as error:
+        raise BadInput(f"cannot read {path} ({describe(error)}).") from error
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"{path} is not a dataperf report: it is over {MAX_BYTES >> 20} MB. Name a dataperf.json.")
+    return content
+
+
+def _parse(path: str, content: bytes) -> object:
+    if not content.strip():
+        raise BadInput(f"{path} is empty. {_AGAIN}")
+    try:
+        return json.loads(content)  # Given bytes, this takes UTF-8, -16 and -32, with a BOM or without.
+    except json.JSONDecodeError as error:
+        cut = error.doc.lstrip().startswith("{") and (not error.doc[error.pos :].strip() or "Unterminated" in error.msg)
+        fault = "is truncated" if cut else "is truncated, or is not JSON"
+        raise BadInput(f"{path} {fault}: line {error.lineno}, column {error.colno}: {error.msg}. {_AGAIN}") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not a dataperf report ({describe(error)[:120]}). Name a dataperf.json.") from error
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []
+
+
+def _age(entry: os.DirEntry[str]) -> tuple[float, int, str]:
+    """A copy can give all files one time. Then `version_10` is later than `version_9`."""
+    return round(entry.stat().st_mtime), len(entry.path), entry.path

@@ -1,0 +1,145 @@
+"""The one next step that fits a cause, and the most that it could gain."""
+
+import math
+from dataclasses import dataclass
+
+from lightning_dataperf.core.log import count
+from lightning_dataperf.core.report import LoopReport, Profile, Report, Site
+from lightning_dataperf.diagnosis import blame, wording
+
+HEALTHY_FRACTION = 0.1
+_MOST_WORKERS = 64
+_TOO_QUICK_FOR_WORKERS_S = 0.001
+_LOCKS = ("acquire", "threading.", "filelock")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One loop of one report."""
+
+    name: str
+    report: Report
+
+    @property
+    def loop(self) -> LoopReport:
+        return self.report.loops[self.name]
+
+    @property
+    def profile(self) -> Profile:
+        return self.report.profiles.get(self.name, Profile())
+
+    @property
+    def load_s(self) -> float:
+        return blame.load_s(self.loop, self.profile)
+
+    @property
+    def compute_s(self) -> float:
+        return max(self.loop.wall_s - self.loop.data_s, 0.0) / max(self.loop.steps, 1)
+
+    @property
+    def tuned_to(self) -> int | None:
+        """The tuner's last choice, if it made one."""
+        return next((each.workers for each in self.report.decisions[::-1] if each.loader == self.name), None)
+
+    @property
+    def workers(self) -> int:
+        return self.profile.workers.count if self.tuned_to is None else self.tuned_to
+
+    @property
+    def workers_needed(self) -> int:
+        return min(math.ceil(self.load_s / max(self.compute_s, 1e-4)), _MOST_WORKERS)
+
+    @property
+    def late_fraction(self) -> float:
+        """Over the last quarter of the steps."""
+        timeline = self.loop.timeline
+        late = -max(len(timeline.step_s) // 4, 1)
+        return sum(timeline.data_s[late:]) / (sum(timeline.step_s[late:]) or 1.0)
+
+    def more_workers(self, wanted: int) -> str:
+        if self.profile.iterable and not self.workers:
+            return f"Split the dataset among workers with `get_worker_info()`, then set `num_workers={wanted}`"
+        automatic = "" if self.report.tuned or self.profile.iterable else ", or let `WorkerTuner` find the number"
+        return f"Raise `num_workers` from {self.workers} to {wanted}{automatic}"
+
+
+def for_any_cause(case: Case, site: Site) -> str | None:
+    if case.tuned_to and case.late_fraction < HEALTHY_FRACTION:
+        return (
+            f"The tuner has since cut the wait to {case.late_fraction:.0%}. "
+            f"Start with `num_workers={case.tuned_to}` to skip its search."
+        )
+    if site.stage == "sampler":
+        return "The sampler runs in the main process, so workers cannot help: work its indices out once, in `__init__`."
+    return None
+
+
+def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
+    if advice := for_any_cause(case, site):
+        return advice, lost_s
+    if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
+        return (
+            "A batch loads too quickly for workers to help, and the step is quicker still. Use larger batches.",
+            lost_s,
+        )
+    if site.stage == "collate" and not site.where and not case.report.tuned:
+        return "Add `WorkerTuner`, which stacks batches straight into reused memory.", lost_s
+    wanted = max(min(case.workers_needed, math.floor(case.report.cores)), 1)
+    if wanted > case.workers and not case.report.tuned:
+        fastest_s = case.loop.steps * max(case.compute_s, case.load_s / wanted)
+        advice = f"{case.more_workers(wanted)}. Faster storage and `pin_memory` will not help."
+        return advice, min(lost_s, max(case.loop.wall_s - fastest_s, 0.0))
+    step = {
+        "decode": "Decode once: store the samples at the size that you train on, or as raw arrays",
+        "collate": f"Make {wording.name(site)} work on whole tensors, with no loop over samples",
+        "read": "Read fewer, larger files",
+    }.get(
+        site.stage, f"Move {wording.name(site)} to the device, in `on_after_batch_transfer`, or precompute its result"
+    )
+    full = f"{count(case.workers, 'worker')} on {wording.cores(case.report.cores)}"
+    if case.workers < case.report.cores:
+        return f"{step}. Faster storage and `pin_memory` will not help.", lost_s
+    return f"{step}. With {full}, more workers will not help, nor will faster storage or `pin_memory`.", lost_s
+
+
+def for_blocking(case: Case, site: Site) -> str:
+    if advice := for_any_cause(case, site):
+        return advice
+    if any(lock in (site.call or "") for lock in _LOCKS):
+        return (
+            f"It waits for a lock or another thread. Give each worker its own copy of what {wording.name(site)} uses."
+        )
+    if case.workers_needed > case.workers and not case.report.tuned:
+        return f"{case.more_workers(case.workers_needed)}. A worker that waits needs no core."
+    if case.workers and not case.report.tuned:
+        return "There are enough workers on average, so raise `prefetch_factor` to 8 to ride out the slow reads."
+    return "Copy the data to a local disk, or read fewer, larger files."
+
+
+def for_transfer(case: Case, site: Site) -> str:
+    if site.stage == "transport":
+        if case.report.tuned or case.profile.iterable:
+            return "Send less: keep samples as `uint8` arrays rather than floats or Python objects until the device."
+        return "Add `WorkerTuner`, which carries batches in reused shared memory. More stock workers will not help."
+    if site.where:
+        return (
+            f"{wording.name(site)} runs in the main process, with nothing to overlap it. "
+            "Move its work into the dataset or `collate_fn`, where workers do it ahead."
+        )
+    if case.report.clock == "cuda":
+        return "Add `AutoPinMemory`, which pins batches and overlaps their copy with the step."
+    return "Put fewer, larger tensors in a batch: each object in it is visited on its way to the device."
+
+
+def for_epoch_start(case: Case, site: Site | None) -> str:
+    if site is not None and site.stage == "sampler":
+        return f"Take the slow work out of the sampler's {wording.name(site)}: do it once, in `__init__`."
+    if site is not None and site.where and site.where.endswith("_dataloader"):
+        return f"Build the dataset once, in `setup`, and have {wording.name(site)} only wrap it."
+    if case.workers and not case.report.tuned and (site is None or site.stage in ("start", "workers")):
+        return "Pass `persistent_workers=True`, so that workers start once."
+    if site is not None and site.where and not case.workers:
+        return f"Keep what {wording.name(site)} prepares from one epoch to the next."
+    return (
+        "Make epochs longer, by a sampler that goes over the data several times, so that the loader starts less often."
+    )

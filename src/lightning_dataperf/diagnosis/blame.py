@@ -1,0 +1,88 @@
+"""Sharing a loop's wait out among the lines that it was waiting for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from lightning_dataperf.core.report import LoopReport, Profile, Site
+
+MIN_STACKS = 5
+
+
+class Culprit(NamedTuple):
+    site: Site
+    """The function's heaviest line."""
+    seconds: float
+    """In all the lines of its function."""
+
+
+def total(sites: Iterable[Site]) -> float:
+    return sum(site.wall_s for site in sites)
+
+
+def scaled(sites: Iterable[Site], seconds: float) -> list[Site]:
+    """In the same proportions, and adding up to `seconds`."""
+    sites = list(sites)
+    factor = seconds / total(sites) if total(sites) else 0.0
+    return [
+        replace(site, cpu_s=site.cpu_s * factor, blocked_s=site.blocked_s * factor, queued_s=site.queued_s * factor)
+        for site in sites
+    ]
+
+
+def loading_sites(profile: Profile) -> list[Site]:
+    """The work that every batch takes, wherever it is done."""
+    return [site for site in profile.sites if site.stage not in ("workers", "start")]
+
+
+def load_s(loop: LoopReport, profile: Profile) -> float:
+    """What one batch takes to load on a free core, as far as workers could take that over."""
+    sites = [site for site in loading_sites(profile) if site.stage not in ("sampler", "transfer")]
+    return sum(site.cpu_s + site.blocked_s for site in sites) / max(loop.steps, 1)
+
+
+def behind(waits: list[Site], profile: Profile, seconds: float, starting: bool = False) -> list[Site]:
+    """`waits` from the main process, scaled to `seconds`. Time spent waiting for workers goes to the workers' lines."""
+    waits = scaled(waits, seconds)
+    in_workers = [site for site in profile.sites if site.in_worker and (site.stage == "start") == starting]
+    waited_s = total(site for site in waits if site.stage == "workers")
+    if not in_workers:
+        return waits
+    return [site for site in waits if site.stage != "workers"] + scaled(in_workers, waited_s if waits else seconds)
+
+
+def steady(profile: Profile, seconds: float) -> list[Site]:
+    """The wait outside the first step of each epoch. With too few stacks of that, those of first steps stand in."""
+    main = [site for site in profile.sites if not site.in_worker]
+    later = [site for site in main if not site.starts_epoch]
+    if total(later) < seconds / 4:
+        later += [site for site in main if site.starts_epoch and site.stage not in ("start", "sampler")]
+    return behind(later, profile, seconds)
+
+
+def culprit(sites: list[Site], weight: Callable[[Site], float] = lambda site: site.wall_s) -> Culprit | None:
+    """The function with the most time. One that has a name wins over as much time that has none."""
+    functions: dict[object, list[Site]] = defaultdict(list)
+    for site in sites:
+        functions[_function(site.where) if site.where else (site.stage,)].append(site)
+    if not functions:
+        return None
+    heaviest = max(functions.values(), key=lambda lines: sum(map(weight, lines)) * (1 + bool(lines[0].where)))
+    lines: dict[tuple[object, ...], list[Site]] = defaultdict(list)
+    for site in heaviest:
+        lines[site.where, site.call, site.stage].append(site)
+    line = max(lines.values(), key=lambda same: sum(map(weight, same)))
+    return Culprit(max(line, key=weight), sum(map(weight, heaviest)))
+
+
+def by_stage(sites: Iterable[Site]) -> dict[str, float]:
+    stages: dict[str, float] = defaultdict(float)
+    for site in sites:
+        stages[site.stage] += site.wall_s
+    return dict(sorted(stages.items(), key=lambda item: -item[1]))
+
+
+def _function(where: str) -> tuple[str, str]:
+    position, _, function = where.rpartition(" ")
+    return position.rpartition(":")[0], function

@@ -1,0 +1,36 @@
+"""One look at a thread that may be loading. The main process and the workers run this same code."""
+
+import sys
+
+from lightning_dataperf.timing.sampling import activity, source
+from lightning_dataperf.timing.sampling.activity import Activity, Helpers, Known
+from lightning_dataperf.timing.sampling.sampler import Sampler
+from lightning_dataperf.timing.sampling.tally import Stretch, Tally
+
+
+class Observer:
+    def __init__(self, sampler: Sampler, in_worker: bool) -> None:
+        self._sampler, self._in_worker = sampler, in_worker
+        self._loading, self._helpers = Known(activity.loading), Helpers(sampler.target)
+        self._stretch = Stretch()
+
+    def look(self, tally: Tally, starts_epoch: bool = False) -> Activity:
+        """Add to `tally`, and return what the watched thread itself was doing."""
+        meter = self._sampler.meter
+        frame = sys._current_frames().get(self._sampler.target)
+        stack, sample = source.walk(frame), activity.sample_in(frame)
+        del frame  # Before the GIL is given up, or a batch could be freed late and on this thread.
+        meter.read()
+        own = self._loading(stack)
+        doing, helper = self._helpers.behind(own)
+        cost = meter.cost(helper)
+        self._stretch.follow(tally, sample)
+        if doing.stage != "idle":
+            tally.stacks += 1
+            tally.costs.book(doing, cost, self._in_worker, starts_epoch)
+            self._stretch.extend(doing, cost, meter.elapsed_s, self._sampler.planned_s)
+        return own
+
+    def pause(self, tally: Tally) -> None:
+        """Whatever sample was being loaded is done."""
+        self._stretch.follow(tally, None)

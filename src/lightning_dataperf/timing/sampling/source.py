@@ -1,0 +1,172 @@
+"""From a position in running code to the file, line and call that a person would name."""
+
+import ast
+import itertools
+import linecache
+import os
+import sysconfig
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
+_FRAMEWORKS = frozenset(
+    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_dataperf", "tqdm"}
+)
+_ACTS_AS_USER = "lightning_dataperf.cli.photographs", "lightning_dataperf.cli.demo"
+_MAX_DEPTH = 400
+
+
+class Frame(NamedTuple):
+    """Unlike a real frame, this keeps none of the user's local variables alive."""
+
+    code: CodeType
+    offset: int
+    scope: dict[str, Any]
+
+    @property
+    def module(self) -> str:
+        return str(self.scope.get("__name__", ""))
+
+    @property
+    def function(self) -> str:
+        return self.code.co_name
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def line(self) -> int:
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end and line)
+        return next(lines, self.code.co_firstlineno)
+
+    @property
+    def in_stdlib(self) -> bool:
+        path = self.code.co_filename
+        return path.startswith("<frozen") or (path.startswith(_STDLIB) and not self._installed)
+
+    @property
+    def in_framework(self) -> bool:
+        return self.package in _FRAMEWORKS and self.module not in _ACTS_AS_USER
+
+    @property
+    def is_users(self) -> bool:
+        if self.module in _ACTS_AS_USER:
+            return True
+        generated = self.code.co_filename.startswith("<") and self.module != "__main__"
+        return not (self.in_stdlib or self._installed or self.in_framework or generated)
+
+    @property
+    def _installed(self) -> bool:
+        return any(part in self.code.co_filename for part in _INSTALLED)
+
+
+class Place(NamedTuple):
+    where: str | None = None
+    """`file:line function`, in the user's code if the stack has any."""
+    call: str | None = None
+    caller: str | None = None
+
+
+def walk(frame: FrameType | None) -> list[Frame]:
+    """Outermost first."""
+    stack: list[Frame] = []
+    while frame is not None and len(stack) < _MAX_DEPTH:
+        stack.append(Frame(frame.f_code, frame.f_lasti, frame.f_globals))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def owners(stack: list[Frame]) -> list[int]:
+    """The user's frames. Failing those, the first library's, as for a dataset that comes from a package."""
+    if found := [number for number, frame in enumerate(stack) if frame.is_users]:
+        return found
+    package = next((frame.package for frame in stack if not (frame.in_stdlib or frame.in_framework)), None)
+    return [number for number, frame in enumerate(stack) if frame.package == package]
+
+
+def place(stack: list[Frame]) -> Place:
+    found = owners(stack)
+    if not found:
+        return Place(call=_library_call(stack))
+    frame, below = stack[found[-1]], stack[found[-1] + 1 :]
+    named = [number for number in found if not _is_expression(stack[number])] or found
+    where = _where(frame, stack[named[-1]].function)
+    caller = _where(stack[named[-2]], stack[named[-2]].function) if len(named) > 1 else None
+    return Place(where, _library_call(below) or call_in(frame), caller)
+
+
+def call_in(frame: Frame) -> str | None:
+    """The call that a frame is in, as its source spells it, with module aliases resolved. A C call has no frame."""
+    try:
+        node = _statement_part(frame)
+    except (SyntaxError, ValueError, IndexError, RecursionError):
+        return None
+    if not isinstance(node, ast.Call):
+        return None
+    parts, head = [], node.func
+    while isinstance(head, ast.Attribute):
+        parts.append(head.attr)
+        head = head.value
+    if isinstance(head, ast.Name):
+        parts.append(_full_name(head.id, frame.scope.get(head.id)))
+    return ".".join(parts[::-1]) or None
+
+
+def _statement_part(frame: Frame) -> ast.expr | None:
+    lines = linecache.getlines(frame.code.co_filename)
+    if not hasattr(frame.code, "co_positions"):  # Python 3.10 knows the line alone.
+        calls = (node for node in ast.walk(ast.parse(lines[frame.line - 1].strip())) if isinstance(node, ast.Call))
+        return next(calls, None)
+    first, last, start, end = next(itertools.islice(frame.code.co_positions(), max(frame.offset, 0) // 2, None))
+    if first is None or last is None or start is None or end is None:
+        return None
+    part = [line.encode() for line in lines[first - 1 : last]]
+    part[-1] = part[-1][:end]
+    part[0] = part[0][start:]
+    return ast.parse(f"({b''.join(part).decode()}\n)", mode="eval").body
+
+
+def _full_name(name: str, value: object) -> str:
+    if type(value) is ModuleType:
+        return value.__name__
+    if type(value) is type(len) and (module := getattr(value, "__module__", None)):
+        return f"{module}.{name}"
+    return name
+
+
+def _library_call(below: list[Frame]) -> str | None:
+    """The outermost that has a telling name: not a decorator's wrapper, nor `nn.Module`'s plumbing."""
+    for frame in below:
+        if frame.module.startswith(("importlib._", "_frozen_importlib")):
+            imported = next((inner.module for inner in below if inner.function == "<module>"), None)
+            return f"import {imported}" if imported else "import"
+        if not (_is_expression(frame) or _is_wrapper(frame.function)):
+            return f"{frame.module}.{getattr(frame.code, 'co_qualname', frame.function)}"
+    return None
+
+
+def _is_wrapper(function: str) -> bool:
+    return "wrap" in function or function in ("inner", "decorate_context", "_call_impl")
+
+
+def _is_expression(frame: Frame) -> bool:
+    return frame.function.endswith(("comp>", "<genexpr>"))
+
+
+def _where(frame: Frame, function: str) -> str:
+    path = frame.code.co_filename
+    if frame.is_users and frame.module not in _ACTS_AS_USER:
+        folder = _working_folder()
+        shown = path.removeprefix(folder) if path.startswith(folder) else os.path.basename(path)
+    else:
+        shown = "/".join(path.split(os.sep)[-1 - frame.module.count(".") - path.endswith("__init__.py") :])
+    return f"{shown}:{frame.line} {function}"
+
+
+def _working_folder() -> str:
+    try:
+        return os.path.join(os.getcwd(), "")
+    except OSError:
+        return os.sep * 2
