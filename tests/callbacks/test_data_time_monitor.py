@@ -56,7 +56,8 @@ def test_all_four_loops_are_timed_and_saved_in_one_report(model, loader, capsys)
     train = report["loops"]["train"]
     assert train["data_time"] == {"mean_s": 3, "p50_s": 3, "p95_s": 3, "max_s": 3}
     assert (train["data_fraction"], train["samples_per_sec"], train["step_time"]["mean_s"]) == (0.75, 0.5, 4)
-    assert (report["format"], report["status"], report["startup"]["phases"]) == (1, "finished", {"first_batch": 3})
+    assert (report["format"], report["status"], train["first_batch_s"]) == (1, "finished", 3)
+    assert 0 <= report["startup"]["phases"]["first_batch"] <= report["startup"]["total_s"]
     assert [path.name for path in Path().iterdir()] == ["dataperf.json"]
     assert json.loads(Path("dataperf.json").read_text()) == report
     assert "train waited for data 75% of the time, 60 s of 80 s" in capsys.readouterr().out

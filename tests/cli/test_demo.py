@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ def test_the_demo_compares_two_runs_on_real_photographs():
     done = support.run([str(Path(sys.executable).with_name("dataperf")), "demo", "--seconds", "4"])
     assert "Speed-up: " in done.stdout and "data time a step" in done.stdout
     assert "same samples in the same order, and ended with the same weights" in done.stdout
+    assert re.search(r"Culprit: \S+photographs.py:\d+ decode, in PIL\.\S+ \(cpu_bound", done.stdout)
     assert "0 -> " in done.stderr
 
 

@@ -23,8 +23,8 @@ def total(sites: Iterable[Site]) -> float:
 
 def scaled(sites: Iterable[Site], seconds: float) -> list[Site]:
     """In the same proportions, and adding up to `seconds`."""
-    sites = list(sites)
-    factor = seconds / total(sites) if total(sites) else 0.0
+    sites = [site for site in sites if site.wall_s]
+    factor = seconds / total(sites) if sites else 0.0
     return [
         replace(site, cpu_s=site.cpu_s * factor, blocked_s=site.blocked_s * factor, queued_s=site.queued_s * factor)
         for site in sites
@@ -47,7 +47,7 @@ def behind(waits: list[Site], profile: Profile, seconds: float, starting: bool =
     waits = scaled(waits, seconds)
     in_workers = [site for site in profile.sites if site.in_worker and (site.stage == "start") == starting]
     waited_s = total(site for site in waits if site.stage == "workers")
-    if not in_workers:
+    if not total(in_workers):
         return waits
     return [site for site in waits if site.stage != "workers"] + scaled(in_workers, waited_s if waits else seconds)
 

@@ -1,5 +1,6 @@
 """Timing the loaders of a script that has no Trainer. Their classes are patched, so its objects stay as they are."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -41,6 +42,10 @@ class PlainLoops:
         own_process = self._pid == self._told.pid
         if self._run is not None or (status == "interrupted" and own_process and "torch" in sys.modules):
             self._ours("conclude", status)  # Ctrl-C in a long start-up still says what that was doing.
+            if status == "interrupted":
+                # Any `exec`, as in importing a data class, makes Python forget that it must exit by SIGINT.
+                with contextlib.suppress(KeyboardInterrupt):
+                    exec("raise KeyboardInterrupt")
         elif status == "finished" and own_process and not process.has_trainer:
             say("this process has no report of its own: it made no Trainer, and its main thread used no DataLoader.")
 

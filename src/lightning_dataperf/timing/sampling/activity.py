@@ -232,6 +232,8 @@ def _stage_of(frame: Frame) -> str | None:
     if module.startswith(_OURS):
         module = module.removeprefix(_OURS)
         return _OUR_MODULES.get(module) or _OUR_FUNCTIONS.get((module, function))
+    if module == "lightning_dataperf.timing.probe":
+        return "other"
     if (module, function) == ("multiprocessing.queues", "_feed"):
         return "transport"
     return lightning.LOADING_STAGES.get(function) if frame.package in lightning.PACKAGES else None

@@ -39,7 +39,8 @@ def _phase(stack: list[Frame]) -> tuple[str, int]:
                 phase, inside = "trainer", number + 1
         if frame.module == _PLAIN_LOOPS and phase == "script":
             phase, inside = "first_batch", number + 1
-    if phase != "script" and any(map(_loads, stack[inside:])):
+    waits_for_ranks = any(frame.function == "barrier" for frame in stack[inside:])
+    if phase != "script" and not waits_for_ranks and any(map(_loads, stack[inside:])):
         return "worker_start" if activity.loading(stack[inside:]).stage == "start" else "first_batch", inside
     return phase, inside
 

@@ -1,0 +1,140 @@
+"""`dataperf run` on scripts that know nothing of us."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_dataperf.cli.main import main
+from lightning_dataperf.core import report_reader
+from tests import support
+
+DATAPERF = str(Path(sys.executable).with_name("dataperf"))
+SCRIPT = support.script_command("unedited.py")[1]
+
+
+def run(*words, **options):
+    environment = {**support.script_environment(), **options.pop("env", {})}
+    return subprocess.run([DATAPERF, "run", *words], env=environment, capture_output=True, text=True, **options)
+
+
+def saved(version=0):
+    return report_reader.load(f"lightning_logs/version_{version}/dataperf.json")
+
+
+def named(report):
+    return {finding.code: finding.where and finding.where.split()[1] for finding in report.findings}
+
+
+def test_the_script_keeps_its_arguments_output_and_exit_code_and_is_diagnosed():
+    done = run(SCRIPT, "scan", "--tune", "--", "a b", "-m")
+    assert (done.returncode, done.stdout) == (7, "['scan', '--tune', '--', 'a b', '-m'] ['DataTimeMonitor']\n")
+    report = saved()
+    assert named(report) == {"slow_startup": "scan", "io_bound": "read"}
+    assert report.findings[0].evidence["phase"] == "dataset" and report.findings[0].message in done.stderr
+    assert list(report.startup.phases)[:2] == ["imports", "dataset"]
+    assert {site.call for site in report.startup.details["imports"].sites} >= {"import torch"}
+
+
+def test_tune_adds_the_tuner_to_a_module():
+    done = run("--tune", "--dirpath", "out", "-m", "tests.scripts.unedited", "fit")
+    assert done.stdout == "['fit'] ['DataTimeMonitor', 'WorkerTuner', 'AutoPinMemory']\n"
+    assert report_reader.load("out/dataperf.json").decisions[-1].workers > 0
+
+
+def test_being_installed_changes_no_run():
+    code = "import sys, lightning; lightning.Trainer(); print([name for name in sys.modules if 'dataperf.t' in name])"
+    assert support.run([sys.executable, "-c", code]).stdout == "[]\n"
+    assert not [each for each in support.trainer().callbacks if "dataperf" in type(each).__module__]
+
+
+def test_the_scripts_own_monitor_is_not_doubled():
+    assert run(SCRIPT, "own").stdout.endswith("['DataTimeMonitor']\n")
+    assert [str(path) for path in Path().rglob("*.json")] == ["mine/dataperf.json"]
+
+
+def test_under_ddp_the_slow_rank_is_named_and_equal_ranks_are_not():
+    assert run(SCRIPT, "ddp").returncode == 0
+    by_data, by_step, neither = (saved(version).findings[0] for version in range(3))
+    assert (by_data.code, by_data.evidence["rank"], by_data.evidence["cause"]) == ("slow_rank", 1, "io_bound")
+    assert (by_step.code, by_step.evidence["rank"], by_step.evidence["cause"]) == ("slow_rank", 0, "step")
+    assert (by_data.where.split()[1], by_step.where.split()[1], neither.code) == ("read", "log_images", "io_bound")
+    assert [rank.rank for rank in saved().ranks] == [0, 1]
+
+
+def test_spawned_ranks_report_the_launchers_start_up_too():
+    done = run(SCRIPT, "spawn")
+    assert done.returncode == 0 and "Warning: lightning-dataperf" not in done.stderr
+    assert named(saved())["slow_rank"] == "read"
+    assert saved().startup.details["dataset"].sites[0].where.endswith(" scan")
+
+
+def test_a_script_with_no_trainer_gets_start_up_data_time_and_cause():
+    done = run("--tune", SCRIPT, "plain")
+    assert (done.returncode, done.stdout) == (0, "validated 160 True\n")
+    report = report_reader.load("dataperf.json")
+    assert named(report).items() >= {"slow_startup": "scan", "io_bound": "read"}.items()
+    assert {name: loop.samples for name, loop in report.loops.items()} == {"train": 160, "val": 160}
+    assert "TunedLoader(loader)" in done.stderr
+
+
+def test_plain_ranks_under_torchrun():
+    done = run(
+        "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", SCRIPT, "plain-ranks"
+    )
+    assert done.returncode == 0, done.stderr
+    first = report_reader.load("dataperf.json").findings[0]
+    assert (first.code, first.evidence["rank"]) == ("slow_rank", 1)
+    assert sorted(path.name for path in Path().glob("*.json")) == ["dataperf.json", "dataperf.rank1.json"]
+
+
+def test_python_looks_as_it_does_without_us(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import builtins; builtins.theirs = 'ran'")
+    Path("show.py").write_text(
+        "import sys\nprint(theirs, __name__, sys.argv, sys.path, 'torch' in sys.modules, input())\nraise KeyError(1)"
+    )
+    options = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "input": "typed"}
+    ours = run("show.py", "x", **options)
+    options["env"] = {**os.environ, **options["env"]}
+    plain = subprocess.run([sys.executable, "show.py", "x"], capture_output=True, text=True, **options)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (1, plain.stdout, plain.stderr)
+    assert plain.stdout.startswith("ran __main__")
+
+
+def test_ctrl_c_in_a_long_start_up_says_where_it_was():
+    Path("stuck.py").write_text(
+        "import time, torch\ndef scan():\n    time.sleep(2)\n    print(flush=True)\n    time.sleep(200)\nscan()"
+    )
+    with subprocess.Popen([DATAPERF, "run", "stuck.py"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGINT)
+        assert b"stuck.py:3 scan" in job.communicate()[1]
+    assert job.returncode == -signal.SIGINT
+    assert json.loads(Path("dataperf.json").read_text())["status"] == "interrupted"
+
+
+def test_a_script_that_loads_nothing_is_told_so():
+    Path("idle.py").write_text("print('hello')")
+    done = run("idle.py")
+    assert done.stdout == "hello\n" and "used no DataLoader" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "needs a script"),
+        (["-m"], "needs a script"),
+        (["trian.py"], "trian.py does not exist"),
+        (["python", "train.py"], "leave out `python`"),
+        (["sh", "train.sh"], "is not a Python script"),
+        (["--dirpath", SCRIPT, SCRIPT], "--dirpath must be a folder"),
+    ],
+)
+def test_a_wrong_command_is_refused(capsys, words, message):
+    assert main(["run", *words]) == 2
+    assert message in capsys.readouterr().err
