@@ -1,45 +1,25 @@
 """Runs every benchmark and prints the tables in docs/performance.md. Exits with 1 if a target is missed."""
 
 import argparse
-import contextlib
-import io
 import itertools
-import logging
-import multiprocessing
 import os
 import platform
 import statistics
 import sys
 import tempfile
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import diagnosis
 import lightning
 import monitor
 import torch
 import workloads
-
-from lightning_dataperf.core.log import FallbackWarning
+from harness import apart, mark, print_table
 
 STOCK = [(0, False)] + [(workers, persistent) for workers in (1, 2, 4, 8, 16) for persistent in (False, True)]
 STEADY_TARGETS = {"large": 3.0, "jpeg": 1.5}
 STEADY_TARGET, WHOLE_TARGET, COST_TARGET_S = 0.95, 0.85, 50e-6
 FINALISTS = 2
-
-
-def quietly(function, *args, **kwargs):
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("always", FallbackWarning)
-    logging.disable(logging.INFO)
-    with contextlib.redirect_stdout(io.StringIO()):
-        return function(*args, **kwargs)
-
-
-def apart(function, *args, **kwargs):
-    """In a process of its own, so that no run inherits another's heap or workers."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(quietly, function, *args, **kwargs).result()
 
 
 def timed(name, folder, seconds, workers, persistent=False, tuned=False):
@@ -76,7 +56,7 @@ def loading_row(name, runs):
             ratios = sorted(run[figure] / peer for run in ours)
             ratio = median(ours, figure) / peer
             met &= ratio >= target
-            cells.append(f"{ratio:.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}){'' if ratio >= target else ' MISS'}")
+            cells.append(f"{ratio:.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}){mark(ratio >= target)}")
     cells.append(" / ".join(f"{median(runs[start, False, True], 'workers'):g}" for start in (0, 16)))
     return cells, met
 
@@ -86,25 +66,16 @@ def monitor_rows(folder):
         seen = apart(monitor.accuracy, folder, delay_s, loader)
         error_s = seen["reported_s"] - seen["injected_s"]
         met = abs(error_s) <= max(0.03 * seen["injected_s"], 0.0005)
-        result = f"{seen['reported_s'] * 1e3:.2f} ms ({error_s * 1e3:+.2f} ms){'' if met else ' MISS'}"
+        result = f"{seen['reported_s'] * 1e3:.2f} ms ({error_s * 1e3:+.2f} ms){mark(met)}"
         yield [f"{seen['injected_s'] * 1e3:.2f} ms injected into {loader}", result, "within 3% or 0.5 ms"], met
     seen = apart(monitor.cost, folder)
     met = seen["cost_s"] <= COST_TARGET_S
     result = f"{seen['cost_s'] * 1e6:.0f} µs, on an empty step of {seen['empty_step_s'] * 1e6:.0f} µs"
-    yield ["Cost a step", result + ("" if met else " MISS"), "50 µs or less"], met
-
-
-def print_table(header, rows):
-    met = True
-    print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
-    for cells, row_met in rows:
-        print(f"| {' | '.join(cells)} |", flush=True)
-        met &= row_met
-    return met
+    yield ["Cost a step", result + mark(met), "50 µs or less"], met
 
 
 def main():
-    everything = [*workloads.WORKLOADS, "monitor"]
+    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -120,13 +91,19 @@ def main():
     met = True
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        apart(workloads.write_images, folder)
         if names := [name for name in workloads.WORKLOADS if name in options.only]:
-            apart(workloads.write_images, folder)
             header = ["Workload", "Best stock workers", "Its steps/s", "Steady, from 0", "Steady, from 16"]
             header += ["Whole run, from 0", "Whole run, from 16", "Workers chosen"]
             met &= print_table(header, (loading_row(name, compare(name, folder, options)) for name in names))
         if "monitor" in options.only:
             met &= print_table(["Monitor", "Result", "Target"], monitor_rows(folder))
+        if "diagnosis" in options.only:
+            met &= print_table(["Loading", "Cost to a 60 s run"], diagnosis.cost_rows(folder, options.repeats))
+        if "peers" in options.only:
+            met &= print_table(["Tool", "Cost a step"], diagnosis.step_cost_rows(folder, options.repeats))
+            header = ["Planted", "Our first finding", "SimpleProfiler's longest action", "TraceML's verdict"]
+            met &= print_table(header, diagnosis.verdict_rows(folder))
     return 0 if met else 1
 
 

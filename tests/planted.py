@@ -169,9 +169,12 @@ class Model(pl.LightningModule):
         super().__init__()
         self.weight, self.step_s = torch.nn.Parameter(torch.zeros(1)), step_s
 
-    def training_step(self, batch, batch_index):
+    def forward(self, batch):
         time.sleep(self.step_s)
         return self.weight.sum()
+
+    def training_step(self, batch, batch_index):
+        return self(batch)
 
     def validation_step(self, batch, batch_index):
         time.sleep(self.step_s)

@@ -40,6 +40,11 @@ def test_a_report_reads_the_same_after_windows_has_saved_it(encoding):
     assert report_reader.load("run.JSON") == report_reader.load(str(STORED[-1]))
 
 
+def test_sorted_keys_leave_the_phases_in_their_order():
+    Path("run.json").write_text(json.dumps(json.loads(LATEST), sort_keys=True))
+    assert list(report_reader.load("run.json").startup.phases) == list(json.loads(LATEST)["startup"]["phases"])
+
+
 def test_a_folder_stands_for_its_latest_report(capsys):
     for version in (9, 10):
         os.utime(reports.saved(f"logs/version_{version}/dataperf.json", steps=version), (0, 0))

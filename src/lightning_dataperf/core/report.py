@@ -7,6 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FORMAT = 1
+LOOPS = ("train", "val", "test", "predict")
+PHASES = (
+    *("imports", "dataset", "script", "prepare_data", "setup"),
+    *("trainer", "sanity_check", "worker_start", "first_batch"),
+)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from lightning_dataperf.core import report_file, schema
 from lightning_dataperf.core.log import BadInput, describe
-from lightning_dataperf.core.report import FORMAT, Report
+from lightning_dataperf.core.report import FORMAT, LOOPS, PHASES, Report
 
+_T = TypeVar("_T")
 MAX_BYTES = 64 << 20
 MAX_FOLDER_DEPTH = 4
 _NAME = re.compile(r"dataperf(-\d+)?\.json", re.IGNORECASE)
@@ -48,7 +51,10 @@ def load(path: str) -> Report:
         _check(report)
     except schema.Mismatch as error:
         raise BadInput(f"{path} is damaged: {error}. {_AGAIN}") from error
-    return report
+    # A tool such as `jq -S` sorts the keys.
+    startup = replace(report.startup, phases=_in_order(report.startup.phases, PHASES))
+    loops, profiles = _in_order(report.loops, LOOPS), _in_order(report.profiles, LOOPS)
+    return replace(report, loops=loops, profiles=profiles, startup=startup)
 
 
 def exists(path: str) -> bool:
@@ -58,6 +64,10 @@ def exists(path: str) -> bool:
         filesystem, inner_path = fsspec.core.url_to_fs(path)
         return bool(filesystem.exists(inner_path))
     return os.path.isfile(path)
+
+
+def _in_order(entries: dict[str, _T], order: tuple[str, ...]) -> dict[str, _T]:
+    return {name: entries[name] for name in order if name in entries} | entries
 
 
 def _check(report: Report) -> None:

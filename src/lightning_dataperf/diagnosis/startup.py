@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from lightning_dataperf.core.log import duration, size
-from lightning_dataperf.core.report import Finding, Phase, Profile, Report, Site, Startup
+from lightning_dataperf.core.report import PHASES, Finding, Phase, Profile, Report, Site, Startup
 from lightning_dataperf.diagnosis import blame, wording
 from lightning_dataperf.diagnosis.advice import HEALTHY_FRACTION
-from lightning_dataperf.timing.sampling.startup import ORDER
 
 PHASE_NAMES = {
     "imports": "imports",
@@ -47,7 +46,7 @@ def with_workers(startup: Startup, profile: Profile) -> Startup:
             kept = sorted((site for site in kept if site.wall_s), key=lambda site: -site.wall_s)
             in_workers_s = sum(site.cpu_s for site in kept if site.in_worker)
             details[name] = replace(details[name], cpu_s=details[name].cpu_s + in_workers_s, sites=kept)
-    names = [name for name in ORDER if name in phases]
+    names = [name for name in PHASES if name in phases]
     return Startup(startup.total_s, {name: phases[name] for name in names}, {name: details[name] for name in names})
 
 

@@ -11,17 +11,13 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from lightning_dataperf.core.report import Phase, Startup
+from lightning_dataperf.core.report import PHASES, Phase, Startup
 from lightning_dataperf.timing.sampling import phases
 from lightning_dataperf.timing.sampling.activity import Helpers, Known, stack_of
 from lightning_dataperf.timing.sampling.meter import Meter
 from lightning_dataperf.timing.sampling.sampler import Sampler
 from lightning_dataperf.timing.sampling.tally import Costs
 
-ORDER = (
-    *("imports", "dataset", "script", "prepare_data", "setup"),
-    *("trainer", "sanity_check", "worker_start", "first_batch"),
-)
 _SITES_A_PHASE = 8
 _SHORTEST_S, _LONGEST_S, _GROWTH = 0.004, 0.05, 0.005
 
@@ -90,7 +86,7 @@ class StartupWatch:
     def result(self) -> Startup:
         """As of now."""
         accounts = self._settled()
-        names = [name for name in ORDER if name in accounts]
+        names = [name for name in PHASES if name in accounts]
         seconds = {name: accounts[name].used.wall_s for name in names}
         details = {name: Phase(*accounts[name].used[1:], accounts[name].costs.sites(_SITES_A_PHASE)) for name in names}
         return Startup(sum(seconds.values()), seconds, details)
