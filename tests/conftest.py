@@ -18,12 +18,21 @@ def isolated(tmp_path, monkeypatch):
     """Each test runs in an empty folder, with no seed left over, and must leave no process behind."""
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / "home")
+    os.environ.pop("LIGHTNING_DATAPERF_CACHE_DIR", None)
     yield
     os.environ.clear()
     os.environ.update(before)
     if support.children():
         gc.collect()
         assert not support.children()
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fallback(caplog):
+    """A fallback hides a fault from every other assertion. As an error, its warning is logged and not raised."""
+    yield
+    assert not [record.message for record in caplog.get_records("call") if "lightning-dataperf: " in record.message]
 
 
 @pytest.fixture

@@ -258,7 +258,7 @@ CAUSES = {
     ),
     "JPEG decoding in our workers": Case(
         lambda folder: Job(loader(Pictures(240, folder / "photo.jpg")), callbacks=(WorkerTuner(FEW, FEW),)),
-        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "Decode once"),
+        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "CachedDataset"),
     ),
     "a Python transform in stock workers": Case(
         lambda folder: Job(loader(Samples(320, augment), FEW)), "cpu_bound", "busy", "transform"

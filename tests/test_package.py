@@ -5,7 +5,7 @@ import pytest
 
 from tests import support
 
-LAYERS = ["cli", "callbacks", "render", "loading", "diagnosis", "timing", "core"]
+LAYERS = ["cli", "callbacks", "render", "loading", "cache", "diagnosis", "timing", "core"]
 
 
 def test_names_load_on_first_use_and_no_extra_loads():

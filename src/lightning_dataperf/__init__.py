@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_dataperf.cache.dataset import CachedDataset
     from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
     from lightning_dataperf.loading.loader import TunedLoader
 
-__all__ = ["AutoPinMemory", "DataTimeMonitor", "TunedLoader", "WorkerTuner"]
+__all__ = ["AutoPinMemory", "CachedDataset", "DataTimeMonitor", "TunedLoader", "WorkerTuner"]
 
 _MODULES = {
     "AutoPinMemory": "callbacks.auto_pin_memory",
+    "CachedDataset": "cache.dataset",
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "TunedLoader": "loading.loader",
     "WorkerTuner": "callbacks.worker_tuner",

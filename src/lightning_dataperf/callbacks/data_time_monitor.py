@@ -130,6 +130,10 @@ class DataTimeMonitor(RunCallback):
         self._run = _Run(self, trainer, self._record, self._topic)
         for name, loop in lightning.loops(trainer).items():
             StepHooks(name, trainer, self._run.loops[name].clock, self._fail).attach(patches, loop)
+        lightning.wrap_loaders(patches, trainer, self._note_loader, outermost=False)
+
+    def _note_loader(self, loop: str, index: int, loader: Any) -> None:
+        self._record.evidence.of(loop).note_loader(index, loader)
 
     def _detach(self, trainer: Any, status: str) -> None:
         run, self._run = self._run, None

@@ -60,6 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--fail-on-regression", action="store_true", help="exit with 1 if a later run is slower")
     about = "the least change to mark, in percent of a step (default: 10)"
     compare.add_argument("--tolerance", type=_positive, default=10.0, metavar="PERCENT", help=about)
+
+    cache = command("cache", _cache, "List or delete the caches of CachedDataset.")
+    cache.add_argument("action", choices=("list", "clear"))
+    cache.add_argument("names", nargs="*", metavar="NAME", help="the caches to clear (default: all)")
+    cache.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
     return parser
 
 
@@ -90,6 +95,14 @@ def _compare(options: argparse.Namespace) -> int:
     from lightning_dataperf.cli.saved import compare
 
     return compare(options.runs, options.fail_on_regression, options.tolerance / 100)
+
+
+def _cache(options: argparse.Namespace) -> int:
+    from lightning_dataperf.cli import cache
+
+    if options.action == "list" and options.names:
+        raise BadInput("`cache list` takes no names. To look in another folder, pass --cache-dir DIR.")
+    return cache.show(options.cache_dir) if options.action == "list" else cache.clear(options.cache_dir, options.names)
 
 
 class _Version(argparse.Action):

@@ -2,6 +2,9 @@
 
 import numbers
 import os
+import pkgutil
+from collections.abc import Callable
+from typing import Any
 
 
 def whole_number(name: str, value: object, minimum: int = 0) -> int:
@@ -14,6 +17,19 @@ def whole_number(name: str, value: object, minimum: int = 0) -> int:
 
 def optional_whole_number(name: str, value: object, minimum: int = 0) -> int | None:
     return None if value is None else whole_number(name, value, minimum)
+
+
+def function(name: str, value: object) -> Callable[..., Any]:
+    """A callable, or its dotted path, as a YAML file would give it."""
+    found = value
+    if isinstance(value, str):
+        try:
+            found = pkgutil.resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"`{name}`: cannot import {value!r} ({error}). Write `package.module.name`.") from error
+    if not callable(found):
+        raise TypeError(f"`{name}` must be a function, or the dotted path of one; got {value!r:.100}.")
+    return found
 
 
 def worker_range(min_workers: object, max_workers: object) -> tuple[int, int | None]:

@@ -35,7 +35,7 @@ def _length(batch: Any, depth: int) -> int:
     elif isinstance(batch, _LEAVES):
         return 0
     else:
-        children = batch.values() if isinstance(batch, Mapping) else _attributes(batch).values()
+        children = batch.values() if isinstance(batch, Mapping) else attributes(batch).values()
     for child in children:
         if size := _length(child, depth + 1):
             return size
@@ -65,7 +65,7 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
                 return clone
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         keyed = isinstance(value, MutableMapping)
-        fields = value if keyed else _attributes(value)
+        fields = value if keyed else attributes(value)
         changed = {key: new for key, old in fields.items() if (new := visit(old, depth)) is not old}
         if not changed:
             return value
@@ -91,7 +91,7 @@ def slot_names(kind: type) -> list[str]:
     ]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, types.FunctionType):
         return {}
     slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}

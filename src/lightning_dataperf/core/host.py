@@ -25,6 +25,11 @@ def rank_and_world_size() -> tuple[int, int]:
     return 0, 1
 
 
+def local_rank() -> int:
+    names = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    return next((_leading_number(name) for name in names if name in os.environ), rank_and_world_size()[0])
+
+
 def local_rank_count() -> int:
     """How many ranks share this node, by the launcher's word. With no word, all of them."""
     world_size = rank_and_world_size()[1]

@@ -109,6 +109,9 @@ class Profile:
     slow_samples: list[SlowSample] = field(default_factory=list)
     iterable: bool = False
     workers: Workers = field(default_factory=Workers)
+    cached: bool = False
+    length: int = 0
+    decoded_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lightning_dataperf.core.log import count
+from lightning_dataperf.core.log import count, size
 from lightning_dataperf.core.report import LoopReport, Profile, Report, Site
 from lightning_dataperf.diagnosis import blame, wording
 
@@ -50,6 +50,12 @@ class Case:
         return min(math.ceil(self.load_s / max(self.compute_s, 1e-4)), _MOST_WORKERS)
 
     @property
+    def workers_for_computing(self) -> int:
+        """0 unless more would help."""
+        wanted = max(min(self.workers_needed, math.floor(self.report.cores)), 1)
+        return wanted if wanted > self.workers and not self.report.tuned else 0
+
+    @property
     def late_fraction(self) -> float:
         """Over the last quarter of the steps."""
         timeline = self.loop.timeline
@@ -77,6 +83,8 @@ def for_any_cause(case: Case, site: Site) -> str | None:
 def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
     if advice := for_any_cause(case, site):
         return advice, lost_s
+    if site.stage == "decode" and not case.profile.iterable:
+        return _for_decoding(case), lost_s
     if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
         return (
             "A batch loads too quickly for workers to help, and the step is quicker still. Use larger batches.",
@@ -84,8 +92,7 @@ def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
         )
     if site.stage == "collate" and not site.where and not case.report.tuned:
         return "Add `WorkerTuner`, which stacks batches straight into reused memory.", lost_s
-    wanted = max(min(case.workers_needed, math.floor(case.report.cores)), 1)
-    if wanted > case.workers and not case.report.tuned:
+    if wanted := case.workers_for_computing:
         fastest_s = case.loop.steps * max(case.compute_s, case.load_s / wanted)
         advice = f"{case.more_workers(wanted)}. Faster storage and `pin_memory` will not help."
         return advice, min(lost_s, max(case.loop.wall_s - fastest_s, 0.0))
@@ -100,6 +107,31 @@ def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
     if case.workers < case.report.cores:
         return f"{step}. Faster storage and `pin_memory` will not help.", lost_s
     return f"{step}. With {full}, more workers will not help, nor will faster storage or `pin_memory`.", lost_s
+
+
+def _for_decoding(case: Case) -> str:
+    profile, loop = case.profile, case.loop
+    if profile.cached:
+        return (
+            "It is inside a `CachedDataset`, so later epochs skip it for the samples that fit. "
+            "If the wait lasts, the cache is full: raise `max_bytes`, or resize before caching."
+        )
+    if profile.decoded_bytes and profile.length:
+        disk = f"about {size(profile.decoded_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
+    else:
+        disk = "as much disk as the decoded samples take"
+    sites = [site for site in blame.loading_sites(profile) if site.stage not in ("read", "decode")]
+    left_s = sum(site.cpu_s + site.blocked_s for site in sites) / loop.steps
+    step_s = max(case.compute_s, left_s / case.workers) if case.workers else case.compute_s + left_s
+    speed_up = max(loop.wall_s / loop.steps / max(step_s, 1e-4), 1.0)
+    step = (
+        f"Decode once: wrap the dataset in `CachedDataset(dataset, transform=..., files=...)`, with the random part as "
+        f"`transform`. It needs {disk}, and should make later epochs about {speed_up:.1f}x faster. "
+    )
+    if wanted := case.workers_for_computing:
+        return f"{step}{case.more_workers(wanted)}. Faster storage and `pin_memory` will not help."
+    more = "More workers, faster" if case.workers >= case.report.cores else "Faster"
+    return f"{step}{more} storage and `pin_memory` will not help."
 
 
 def for_blocking(case: Case, site: Site) -> str:

@@ -101,7 +101,5 @@ def _advice(phase: str, site: Site, asleep: bool) -> str:
     if asleep:
         return f"Save what {function} reads or lists in one local file, and load that on later starts."
     if site.stage == "decode":
-        return (
-            "Faster storage will not help. Decode each sample when it is first used, or once into a file of raw arrays."
-        )
+        return "Faster storage will not help. Decode in `__getitem__`, under a `CachedDataset`, which starts at once."
     return f"Faster storage will not help. Save the result of {function} to a file once, and load that on later starts."

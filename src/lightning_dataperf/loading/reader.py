@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_dataperf.core import generators
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.safety.rounding import LongSums
 from lightning_dataperf.loading.safety.survey import survey
@@ -42,10 +43,10 @@ class Reader:
         seeding.seed_all(key, self.survey.generators, self._opencv)
         if not inspect:
             return self._read(indices, allocate)
-        seeded = seeding.save_all(self.survey.generators)
+        seeded = generators.save_all(self.survey.generators)
         with LongSums() as sums:
             loaded = self._read(indices, allocate)
-        return loaded._replace(long_sum=sums.found, drew=seeding.drew_since(seeded))
+        return loaded._replace(long_sum=sums.found, drew=bool(generators.moved_since(seeded)))
 
     def load_here(
         self, indices: Any, key: Callable[[], bytes], allocate: Allocate, inspect: bool, one_thread: bool
@@ -53,14 +54,14 @@ class Reader:
         """Load in the main process, and leave its random state as a worker would have: untouched."""
         if not (self.survey.may_draw or inspect or one_thread):  # Seeding would cost as much as a small batch does.
             return self._read(indices, allocate)
-        saved = seeding.save_all(self.survey.generators)
+        saved = generators.save_all(self.survey.generators)
         threads = torch.get_num_threads()
         try:
             if one_thread:
                 torch.set_num_threads(1)
             return self.load(indices, key(), allocate, inspect)
         finally:
-            seeding.restore_all(saved)
+            generators.restore_all(saved)
             if one_thread:
                 torch.set_num_threads(threads)
 

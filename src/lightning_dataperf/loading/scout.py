@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from lightning_dataperf.core import child
 from lightning_dataperf.loading.transport import channel
 from lightning_dataperf.loading.transport.packing import pack, unpack
-from lightning_dataperf.loading.workers import setup
 
 
 class Scout:
@@ -32,10 +32,10 @@ class Scout:
             self._pid = os.fork()
         if self._pid == 0:
             try:
-                setup.keep_sharing_pages()
-                setup.leave_signals_to_parent()
-                setup.die_with_parent(self._parent, from_main_thread)
-                setup.stop_sharing_descriptors(keep=theirs.fileno())
+                child.keep_sharing_pages()
+                child.leave_signals_to_parent()
+                child.die_with_parent(self._parent, from_main_thread)
+                child.stop_sharing_descriptors(keep=theirs.fileno())
                 torch.set_num_threads(1)
                 random.setstate(state)  # Python reseeds it in a child.
                 for indices in iterator:

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+from lightning_dataperf.core import generators
 
 # torch's serialised generator: 24 bytes of header, then the Mersenne Twister's 624 words, eight bytes apart.
 _TORCH_STATE_BYTES, _TORCH_WORDS = 5056, 624
-_GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
 
 
 def batch_key(*place: object) -> bytes:
@@ -24,52 +22,12 @@ def integer_seed(key: bytes) -> int:
     return int.from_bytes(key[:8], "little") >> 1
 
 
-def is_global(generator: object) -> bool:
-    return any(generator is known for known in _GLOBAL_GENERATORS)
-
-
 def seed_all(key: bytes, own: Sequence[Any], opencv: bool = False) -> None:
     """Seed Python, NumPy, torch and the generators that the dataset holds, each with a stream of its own."""
-    for number, generator in enumerate((*_GLOBAL_GENERATORS, *own)):
+    for number, generator in enumerate((*generators.GLOBAL, *own)):
         _seed(generator, hashlib.shake_128(key + number.to_bytes(4, "little")))
     if opencv and "cv2" in sys.modules:
         sys.modules["cv2"].setRNGSeed(int.from_bytes(key[:4], "little") >> 1)
-
-
-def save_all(own: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return [(generator, _state(generator)) for generator in (*_GLOBAL_GENERATORS, *own)]
-
-
-def restore_all(saved: list[tuple[Any, Any]]) -> None:
-    for generator, state in saved:
-        if isinstance(generator, random.Random):
-            generator.setstate(state)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
-        else:
-            generator.set_state(state)
-
-
-def drew_since(saved: list[tuple[Any, Any]]) -> bool:
-    """Whether any generator has moved on from its saved state."""
-    for generator, state in saved:
-        now = _state(generator)
-        if not (torch.equal(now, state) if isinstance(now, torch.Tensor) else repr(now) == repr(state)):
-            return True
-    return False
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        state: Any = generator.get_state(legacy=False)
-        if state["bit_generator"] == "MT19937":
-            state["state"]["key"] = state["state"]["key"].tolist()  # Restores ten times faster than an array.
-        return state
-    return generator.get_state()
 
 
 def _seed(generator: Any, stream: Any) -> None:

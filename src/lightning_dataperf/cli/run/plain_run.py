@@ -48,6 +48,7 @@ class PlainRun:
             stats = self._record.stats[self._name] = LoopStats()
             self._clocks[self._name] = StepClock(partial(_add, stats), self._cuda)
             self._watched[self._name] = Watched(self._clocks[self._name], stats.wait_matters)
+        self._record.evidence.of(self._name).note_loader(0, loader)
         if type(loader).__name__ == "TunedLoader" and self._name == "train":
             self._tuned = [loader]
         self._clocks[self._name].begin_wait()

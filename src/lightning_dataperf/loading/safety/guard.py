@@ -5,9 +5,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.core import lightning
+from lightning_dataperf.core.inspection.watch import Change
 from lightning_dataperf.loading.reader import Reader
 from lightning_dataperf.loading.safety.eligibility import dataset_obstacle
-from lightning_dataperf.loading.safety.watch import Change
 
 _MAX_QUIET_NEEDED = 1024
 _CHANGES_BEFORE_TELLING = 3

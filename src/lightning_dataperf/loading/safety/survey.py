@@ -21,17 +21,15 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lightning_dataperf.core import lightning
+from lightning_dataperf.core import generators, lightning
 from lightning_dataperf.core.batch import slot_names
-from lightning_dataperf.loading import seeding
-from lightning_dataperf.loading.safety import bytecode, kinds
-from lightning_dataperf.loading.safety.watch import MISSING, SCALARS, Cell, Contents, Items, Records, Watch
+from lightning_dataperf.core.inspection import bytecode, kinds
+from lightning_dataperf.core.inspection.watch import MISSING, SCALARS, Cell, Contents, Items, Records, Watch
 
 MAX_OBJECTS = 20_000
 MAX_CONTENT_BYTES = 32 << 20  # Past this, starting workers afresh is quicker than proving that we need not.
 _SAMPLED_MEMBERS = 16
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-_FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas"})
 _NOT_LOADING = frozenset({"__init__", "__post_init__", "__new__", "__repr__", "__del__", "__annotate_func__"})
 
 
@@ -68,9 +66,9 @@ class _Walk:
         self._hub_types = lightning.hub_types()
         self._hubs: list[tuple[Any, set[str]]] = []
         self._files: list[tuple[Any, str]] = []
-        self._own_packages: set[str] = set()
+        self._own = kinds.OwnCode()
         self._content_bytes = 0
-        self._adopt_package(type(dataset))
+        self._own.adopt(type(dataset))
 
     def run(self, roots: list[tuple[object, str]]) -> Survey:
         for root, label in roots:
@@ -111,13 +109,13 @@ class _Walk:
 
     def _visit(self, value: Any, label: str, own: bool) -> None:
         self._note_origin(value)
-        if isinstance(value, seeding.GENERATOR_TYPES):
-            if not seeding.is_global(value) and not isinstance(value, random.SystemRandom):
+        if isinstance(value, generators.TYPES):
+            if not generators.is_global(value) and not isinstance(value, random.SystemRandom):
                 self._found.generators.append(value)
         elif what := kinds.unshareable(value):
             self._found.unshareable = self._found.unshareable or f"`{label}` is {what}"
         elif isinstance(value, types.ModuleType):
-            if self._is_own(value.__name__):
+            if self._own.has(value.__name__):
                 self._hubs.append((value, set()))
         elif kinds.is_settled(value):
             if self._watch_shared and isinstance(value, multiprocessing.sharedctypes.Synchronized):
@@ -138,7 +136,7 @@ class _Walk:
     def _note_origin(self, value: Any) -> None:
         if not self._found.may_draw:
             module, name = kinds.origin(value)
-            self._found.may_draw = not self._is_own(module) and kinds.library_may_draw(module, name)
+            self._found.may_draw = not self._own.has(module) and kinds.library_may_draw(module, name)
 
     def _tensor(self, tensor: torch.Tensor, label: str, own: bool) -> None:
         if tensor.device.type != "cpu":
@@ -194,9 +192,9 @@ class _Walk:
         return True
 
     def _function(self, function: types.FunctionType) -> None:
-        own = self._is_own(function.__globals__.get("__name__"))
+        own = self._own.has(function.__globals__.get("__name__"))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._variable(name, own, functools.partial(_cell_contents, cell))
+            self._variable(name, own, functools.partial(kinds.cell_contents, cell))
         if not own:
             return
         self._push(function.__defaults__, f"a default of {function.__name__}", True)
@@ -236,7 +234,7 @@ class _Walk:
             return
         for base in kind.__mro__:
             self._note_origin(base)
-            if self._is_own(base.__module__):
+            if self._own.has(base.__module__):
                 for name, member in list(vars(base).items()):
                     special = name.startswith(("__", "_abc_")) and not isinstance(member, types.FunctionType)
                     if not special and name not in _NOT_LOADING:
@@ -261,7 +259,7 @@ class _Walk:
     def _object(self, value: Any, label: str, own: bool) -> None:
         kind: Any = type(value)
         if isinstance(value, Dataset):
-            self._adopt_package(kind)
+            self._own.adopt(kind)
         if own and isinstance(value, Iterator) and kinds.hides_state(kind):
             self._found.iterator = self._found.iterator or label
         if isinstance(value, _CONTAINERS):
@@ -269,7 +267,7 @@ class _Walk:
             if kind in _CONTAINERS:
                 return
         else:
-            own = isinstance(value, (Dataset, types.SimpleNamespace)) or self._is_own(kind.__module__)
+            own = isinstance(value, (Dataset, types.SimpleNamespace)) or self._own.has(kind.__module__)
             if kinds.hides_state(kind) and kind is not types.SimpleNamespace:
                 self._found.complete = False
                 for referent in gc.get_referents(value)[:MAX_OBJECTS]:
@@ -313,20 +311,6 @@ class _Walk:
         expected = (len(self._seen) - objects) * len(members) // len(sample)
         self._found.members += expected
         return len(self._seen) + expected <= MAX_OBJECTS or len(self._found.generators) > generators
-
-    def _adopt_package(self, kind: type) -> None:
-        """An installed package that defines a dataset is as much the user's code as a script is."""
-        if (package := kind.__module__.partition(".")[0]) not in _FRAMEWORKS and issubclass(kind, Dataset):
-            self._own_packages.add(package)
-
-    def _is_own(self, module_name: str | None) -> bool:
-        return (module_name or "").partition(".")[0] in self._own_packages or not kinds.is_library(module_name)
-
-
-def _cell_contents(cell: types.CellType) -> Any:
-    with contextlib.suppress(ValueError):
-        return cell.cell_contents
-    return MISSING
 
 
 def _position(file: Any) -> Any:

@@ -17,12 +17,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_dataperf.core import child
 from lightning_dataperf.core.log import describe
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.reader import Reader
 from lightning_dataperf.loading.transport import channel
 from lightning_dataperf.loading.transport.arena import Arena
-from lightning_dataperf.loading.workers import setup, worker
+from lightning_dataperf.loading.workers import worker
 
 _START_FACTOR = 2.5  # The fork itself, then the child's set-up and the pages that both sides copy.
 _GRACE_S = 3.0  # To finish the sample in hand: a kill could leave the user's file half written or their lock held.
@@ -126,7 +127,7 @@ class Crew:
 
     def _inherit(self, brief: worker.Brief) -> worker.Brief:
         if self._blas_libraries[0] != len(sys.modules):
-            self._blas_libraries = (len(sys.modules), setup.thread_pool_libraries())
+            self._blas_libraries = (len(sys.modules), child.thread_pool_libraries())
         return dataclasses.replace(brief, mapping=self._arena.mapping, blas_libraries=self._blas_libraries[1])
 
     def _parcel(self, brief: worker.Brief) -> "_Parcel":

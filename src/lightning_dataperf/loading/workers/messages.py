@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_dataperf.loading.safety.watch import Change
+from lightning_dataperf.core.inspection.watch import Change
 from lightning_dataperf.loading.transport.arena import Slot
 from lightning_dataperf.loading.transport.packing import Packed
 from lightning_dataperf.loading.workers.failure import Failure

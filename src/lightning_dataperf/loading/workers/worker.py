@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from lightning_dataperf.core import lightning
+from lightning_dataperf.core import child, lightning
 from lightning_dataperf.core.log import describe
 from lightning_dataperf.loading import seeding
 from lightning_dataperf.loading.reader import Reader
@@ -17,7 +17,6 @@ from lightning_dataperf.loading.transport.arena import Mapping, SlotWriter
 from lightning_dataperf.loading.transport.channel import Channel
 from lightning_dataperf.loading.transport.packing import pack, unpack
 from lightning_dataperf.loading.tuning.model import QUICK_LOAD_S
-from lightning_dataperf.loading.workers import setup
 from lightning_dataperf.loading.workers.failure import Failure
 from lightning_dataperf.loading.workers.messages import Cancel, Order, Ready, Reply, Unfit
 from lightning_dataperf.timing.probe import Probe
@@ -43,8 +42,8 @@ class Brief:
 
 
 def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread: bool) -> None:
-    setup.leave_signals_to_parent()
-    setup.die_with_parent(parent_pid, from_main_thread)
+    child.leave_signals_to_parent()
+    child.die_with_parent(parent_pid, from_main_thread)
     try:
         brief = _adopt(brief) if brief else _receive(channel)
     except Exception as error:
@@ -58,8 +57,8 @@ def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread
 
 
 def _adopt(brief: Brief) -> Brief:
-    setup.keep_sharing_pages()
-    setup.stop_sharing_descriptors()
+    child.keep_sharing_pages()
+    child.stop_sharing_descriptors()
     brief.reader.survey.watch.spare_shared_pages()
     return brief
 
@@ -77,10 +76,10 @@ def _receive(channel: Channel) -> Brief:
 
 
 def _initialise(brief: Brief) -> Failure | None:
-    setup.keep_large_allocations()
-    setup.yield_to_parent()
-    setup.use_one_thread()
-    setup.limit_blas(setup.thread_pool_libraries() if brief.blas_libraries is None else brief.blas_libraries)
+    child.keep_large_allocations()
+    child.yield_to_parent()
+    child.use_one_thread()
+    child.limit_blas(child.thread_pool_libraries() if brief.blas_libraries is None else brief.blas_libraries)
     seeding.seed_all(brief.key, ())
     _set_worker_info(brief, brief.key)
     if brief.worker_init_fn is not None and not lightning.seeds_only(brief.worker_init_fn):

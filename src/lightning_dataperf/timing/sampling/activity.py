@@ -9,14 +9,14 @@ from types import FrameType
 from typing import Generic, NamedTuple, TypeVar
 
 from lightning_dataperf.core import lightning
-from lightning_dataperf.timing.sampling import source
+from lightning_dataperf.timing.sampling import footprint, source
 from lightning_dataperf.timing.sampling.meter import is_running
 from lightning_dataperf.timing.sampling.sampler import THREAD_NAME
 from lightning_dataperf.timing.sampling.source import Frame, Place
 
 _T = TypeVar("_T")
 _MAX_KNOWN = 4096
-_OURS = "lightning_dataperf.loading."
+_OURS, _CACHE = "lightning_dataperf.loading.", "lightning_dataperf.cache.cache"
 
 # The innermost of these in a stack says which stage it is in. "dataset" and "receive" are refined further down.
 _TORCH = {
@@ -169,9 +169,11 @@ class Sample(NamedTuple):
     key: int | str | None
     batch_size: int
     iterable: bool
+    cached: bool = False
+    decoded_bytes: int = 0
 
 
-def sample_in(frame: FrameType | None) -> Sample | None:
+def sample_in(frame: FrameType | None, weigh: bool) -> Sample | None:
     """Which sample a stack is loading, from the variables of the loader's own frames."""
     inner: list[FrameType] = []
     while frame is not None and not _fetches(frame):
@@ -186,7 +188,9 @@ def sample_in(frame: FrameType | None) -> Sample | None:
     batched = getattr(names.get("self"), "auto_collation", getattr(names.get("self"), "_batched", False))
     if batched:
         index = _index_within([frame, *inner[::-1]])
-    return Sample(_plain(index), len(indices) if batched and isinstance(indices, (list, tuple)) else 1, False)
+    cached = any(other.f_globals.get("__name__") == _CACHE for other in inner)
+    size = len(indices) if batched and isinstance(indices, (list, tuple)) else 1
+    return Sample(_plain(index), size, False, cached, footprint.decoded_bytes(inner) if weigh else 0)
 
 
 def _fetches(frame: FrameType) -> bool:

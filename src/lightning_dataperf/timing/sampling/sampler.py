@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from lightning_dataperf.timing.sampling.meter import Meter
 
-DENSE_S, SPARSE_S = 0.002, 0.025
+DENSE_S, SPARSE_S = 0.002, 0.04
 _TICKS_A_STEP = 100
 _GOLDEN = 0.6180339887
 _SHARP_SWITCH_S = 0.0001

@@ -14,6 +14,7 @@ from lightning_dataperf.timing.sampling.source import Place
 DATASET_STAGES = ("read", "decode", "transform")
 MAX_SLOW_SAMPLES = 50
 MAX_SITES = 40
+_MAX_SIZES = 400
 _SLOW_FACTOR, _SLOW_FLOOR_S = 5, 0.02
 _BUCKETS_PER_DOUBLING = 4
 _TICKS_TO_BE_SURE, _LATE_S = 3, 0.05
@@ -62,6 +63,10 @@ class Tally:
     """Seconds spent in samples, by how long each took."""
     batch_size: int = 1
     iterable: bool = False
+    cached: bool = False
+    """Whether decoding was seen inside a `CachedDataset`."""
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    """Bytes in hand at some of the looks, by stage."""
 
     def merge(self, other: "Tally") -> None:
         self.stacks += other.stacks
@@ -71,7 +76,14 @@ class Tally:
             self.by_length[bucket] += seconds
         for sample in other.longest.copy().values():
             self.keep(sample)
+        for stage, sizes in other.sizes.copy().items():
+            self.weigh(stage, sizes)
+        self.cached |= other.cached
         self.batch_size, self.iterable = max(self.batch_size, other.batch_size), self.iterable or other.iterable
+
+    def weigh(self, stage: str, sizes: list[int]) -> None:
+        known = self.sizes.setdefault(stage, [])
+        known += sizes[: _MAX_SIZES - len(known)]
 
     def keep(self, sample: SlowSample) -> None:
         known = self.longest.get(sample.index)
@@ -80,7 +92,7 @@ class Tally:
         if len(self.longest) > 2 * MAX_SLOW_SAMPLES:
             self.longest = {sample.index: sample for sample in self._slowest()}
 
-    def profile(self, steps: int, workers: Workers) -> Profile:
+    def profile(self, steps: int, workers: Workers, length: int) -> Profile:
         in_dataset_s = sum(
             cost.cpu_s + cost.blocked_s for key, cost in self.costs.items() if key.stage in DATASET_STAGES
         )
@@ -89,7 +101,10 @@ class Tally:
         slow = [sample for sample in self._slowest() if _bucket(sample.load_s) >= least]
         slow_s = min(sum(seconds for bucket, seconds in self.by_length.items() if bucket >= least), in_dataset_s)
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0
-        return Profile(self.stacks, self.costs.sites(), sample_s, slow_s, slow, self.iterable, workers)
+        # A decoder in C shows nothing until it has returned. The upper quartile counts both pictures of a pair.
+        sizes = sorted(self.sizes.get("decode") or self.sizes.get("transform") or [0])
+        sites, size = self.costs.sites(), sizes[len(sizes) * 3 // 4]
+        return Profile(self.stacks, sites, sample_s, slow_s, slow, self.iterable, workers, self.cached, length, size)
 
     def _slowest(self) -> list[SlowSample]:
         return heapq.nlargest(MAX_SLOW_SAMPLES, self.longest.values(), key=lambda sample: sample.load_s)

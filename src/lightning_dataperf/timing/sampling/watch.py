@@ -1,10 +1,11 @@
 """Sampling a run from its main process: the waits that happen here, and what the workers send."""
 
+import contextlib
 import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lightning_dataperf.core import lightning
 from lightning_dataperf.core.report import Profile
@@ -39,6 +40,15 @@ class LoopEvidence:
     tally: Tally = field(default_factory=Tally)
     roll: Roll = field(default_factory=Roll)
     close_looks: int = 0
+    lengths: dict[int, int] = field(default_factory=dict)
+    """Of each loader's dataset."""
+
+    def note_loader(self, number: int, loader: Any) -> None:
+        with contextlib.suppress(Exception):  # It need not have a dataset, nor that a length.
+            self.lengths[number] = len(loader.dataset)
+
+    def profile(self, steps: int) -> Profile:
+        return self.tally.profile(steps, self.roll.workers(), sum(self.lengths.values()))
 
 
 @dataclass
@@ -83,8 +93,7 @@ class Watch:
     def profiles(self, steps: dict[str, int]) -> dict[str, Profile]:
         with self._lock:
             self._read_letters()
-            loops = {name: self._evidence.of(name) for name in steps}
-            return {name: loop.tally.profile(steps[name], loop.roll.workers()) for name, loop in loops.items()}
+            return {name: self._evidence.of(name).profile(count) for name, count in steps.items()}
 
     def stop(self) -> None:
         self._sampler.stop()

@@ -1,6 +1,7 @@
 """What sort of thing an object in a dataset is."""
 
 import concurrent.futures
+import contextlib
 import datetime
 import decimal
 import enum
@@ -26,9 +27,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from lightning_dataperf.core.batch import slot_names
-from lightning_dataperf.loading.safety.watch import SCALARS
+from lightning_dataperf.core.inspection.watch import MISSING, SCALARS
 
 _SETTLED = (
     *(np.generic, np.dtype, np.ufunc, torch.dtype, torch.device, torch.Size, torch.memory_format, range, slice),
@@ -36,7 +38,10 @@ _SETTLED = (
     *(logging.Logger, type(threading.Lock()), type(threading.RLock()), types.CodeType, weakref.ReferenceType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
 )
+_FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas", "lightning_dataperf"})
+_OUR_CACHE = "lightning_dataperf.cache."
 _SHARED_MODULES = (
+    _OUR_CACHE + "cache",
     *("multiprocessing.", "pyarrow.lib", "loguru.", "lightning_dataperf.loading", "lightning_dataperf.callbacks"),
     "urllib3.",  # Under requests and boto3. A worker drops the connections that it inherits, and the pool opens others.
 )
@@ -155,4 +160,36 @@ def is_library(module_name: str | None) -> bool:
     path = found.get("__file__") or next(iter(found.get("__path__", ())), None)
     if path is None:
         return package in sys.stdlib_module_names
-    return bool(path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path)
+    return is_library_file(path)
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path
+
+
+class OwnCode:
+    """Tells the user's modules from libraries."""
+
+    def __init__(self) -> None:
+        self._packages: set[str] = set()
+
+    def adopt(self, kind: type) -> None:
+        """An installed package that defines a dataset is as much the user's code as a script is."""
+        if (package := kind.__module__.partition(".")[0]) not in _FRAMEWORKS and issubclass(kind, Dataset):
+            self._packages.add(package)
+
+    def has(self, module_name: str | None) -> bool:
+        if (module_name or "").startswith(_OUR_CACHE):
+            return False
+        return (module_name or "").partition(".")[0] in self._packages or not is_library(module_name)
+
+
+def full_name(thing: Any) -> str:
+    """Of a class or function. A spawned process knows the script by another name."""
+    return f"{'__main__' if thing.__module__ == '__mp_main__' else thing.__module__}:{thing.__qualname__}"
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return MISSING

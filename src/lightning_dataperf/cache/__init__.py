@@ -1,0 +1,1 @@
+"""CachedDataset: one decoded copy of each sample for a whole node."""

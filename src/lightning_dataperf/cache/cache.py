@@ -1,0 +1,201 @@
+"""Reading one sample through the cache: from the store if it is fresh there, and else from the dataset."""
+
+import contextlib
+import enum
+import hashlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_dataperf.cache import opening, sources
+from lightning_dataperf.cache.counters import Counters
+from lightning_dataperf.cache.entry import Draft
+from lightning_dataperf.cache.repeatable import Repeatable
+from lightning_dataperf.cache.samples import Samples, UnknownClass
+from lightning_dataperf.cache.settings import Settings
+from lightning_dataperf.cache.sources import Sources
+from lightning_dataperf.cache.store import Store
+from lightning_dataperf.core import generators
+from lightning_dataperf.core.log import say, size, warn_fallback
+
+_PATIENCE_S = 5.0
+_REST_AFTER_FAULT_S = 30.0
+_ABSENT = object()
+
+
+class Filled(enum.Enum):
+    DONE = enum.auto()
+    BUSY = enum.auto()
+    FULL = enum.auto()
+
+
+class Cache:
+    _store: Store | None
+    _settings: Settings | None
+
+    def __init__(self, dataset: Any, files: Sources | None, key: str | None, root: Path, max_bytes: int | None) -> None:
+        self.dataset, self.name, self.counters = dataset, type(dataset).__name__, Counters()
+        self._files, self._max_bytes = files, max_bytes
+        self._place: tuple[Path, int, dict[bytes, bytes]] | None = None
+        self._start()
+        with self._guard(f"{self.name} cannot be cached in {root}, and loads as before; pass another `cache_dir`"):
+            self._settings = Settings(dataset)
+            self._store = opening.open_store(root, dataset, self._settings.found, files, key)
+            if self._store.refusal is not None:
+                raise self._store.refusal
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: vars(self)[name] for name in ("dataset", "name", "counters", "_files", "_max_bytes", "_place")}
+        if self._store is not None and self._settings is not None:
+            state["_place"] = (self._store.folder, self._store.length, self._settings.aliases())
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The store opens at the first read: a dataset that refers back to us may not be whole yet."""
+        vars(self).update(state)
+        self._start()
+
+    @property
+    def unshareable(self) -> bool:
+        return self._settings is not None and self._settings.found.unshareable
+
+    @property
+    def usable(self) -> bool:
+        return self._open() is not None
+
+    def stored_bytes(self) -> int:
+        with self._guard():
+            return store.ledger().bytes if (store := self._open()) else 0
+        return 0
+
+    def read(self, index: int) -> Any:
+        stamp = self._stamp(index)
+        sample = self._get(index, stamp)
+        if sample is _ABSENT:
+            with self._claim(index, stamp, _PATIENCE_S):
+                if (sample := self._get(index, stamp)) is _ABSENT:
+                    self.counters.count(hit=False)
+                    sample, stored = self._load(index, stamp)
+                    # The stored copy, so that the first read is like all the others, in-place edits included.
+                    copy = self._get(index, stamp) if stored else _ABSENT
+                    return sample if copy is _ABSENT else copy
+        self.counters.count(hit=True)
+        return sample
+
+    def holds(self, index: int) -> bool:
+        return self._has(index, self._stamp(index))
+
+    def fill(self, index: int, wait: bool) -> Filled:
+        if (stamp := self._stamp(index)) is not None and not self._has(index, stamp):
+            with self._claim(index, stamp, _PATIENCE_S * wait) as claimed:
+                if not (claimed or wait):
+                    return Filled.BUSY
+                if not self._has(index, stamp) and not self._load(index, stamp)[1] and self._full:
+                    return Filled.FULL
+        return Filled.DONE
+
+    def _start(self) -> None:
+        self._store = self._settings = None
+        self._samples, self._repeatable = Samples(), Repeatable(self.name, self.counters)
+        self._full, self._resting_until = False, 0.0
+
+    def _open(self) -> Store | None:
+        if self._store is None and self._place is not None:
+            with self._guard():
+                (folder, length, aliases), self._place = self._place, None
+                self._settings = Settings(self.dataset, aliases)
+                self._store = Store(folder, length, create=False)
+        return self._store
+
+    def _stamp(self, index: int) -> bytes | None:
+        """What an entry must have been made from. `None` if this sample cannot be cached."""
+        if (store := self._open()) is None or self._settings is None or index >= store.length:
+            return None
+        state = () if self._files is None else self._files.state(self.dataset, index)
+        if self._files is not None and not sources.any_exists(state):
+            self._tell("missing", f"`files` names no existing file for sample {index}. Such samples are not cached.")
+            return None
+        with self._guard():
+            if changed := self._settings.refresh():
+                self._tell("changed", f"`{changed}` has changed, so {self.name}'s samples are cached afresh.")
+            return hashlib.blake2b(ascii((index, state)).encode(), digest_size=16, key=self._settings.digest).digest()
+        self._store = None  # We can no longer tell what is fresh.
+        return None
+
+    def _has(self, index: int, stamp: bytes | None) -> bool:
+        with self._guard():
+            return bool(stamp and self._store and self._store.get(index, stamp) is not None)
+        return False
+
+    def _get(self, index: int, stamp: bytes | None) -> Any:
+        if stamp is None or self._store is None:
+            return _ABSENT
+        try:
+            found = self._store.get(index, stamp)
+            return _ABSENT if found is None else self._samples.rebuild(*found)
+        except UnknownClass:
+            return _ABSENT
+        except Exception as error:
+            self._fault(error)
+            return _ABSENT
+
+    def _claim(self, index: int, stamp: bytes | None, patience_s: float) -> contextlib.AbstractContextManager[bool]:
+        if stamp is None or self._store is None or self._full:  # Then there would be nothing to wait for.
+            return contextlib.nullcontext(True)
+        return self._store.claim(index, patience_s)
+
+    def _load(self, index: int, stamp: bytes | None) -> tuple[Any, bool]:
+        """The sample, and whether it is now stored."""
+        if stamp is None or self._store is None or self._settings is None:
+            return self.dataset[index], False
+        settings = self._settings
+        saved = generators.save_all(settings.found.generators)
+
+        def load() -> tuple[Any, Draft]:
+            with settings.loading():
+                sample = self.dataset[index]
+                return sample, Draft(stamp, *self._samples.flatten(sample, f"{self.name}[{index}]"))
+
+        sample, draft = load()
+        if self._repeatable.check(saved, settings.found, index, lambda: draft.digest() != load()[1].digest()):
+            say(
+                f"{self.name} draws from a generator of its own, though sample {index} came out the same each time. "
+                "If that is a rare augmentation, the cache freezes it: move it to `transform`.",
+                level=logging.WARNING,
+            )
+        # A file that was replaced during the load may have given either version.
+        return sample, self._stamp(index) == stamp and self._put(index, draft)
+
+    def _put(self, index: int, draft: Draft) -> bool:
+        if self._store is None or time.monotonic() < self._resting_until:
+            return False
+        with self._guard():
+            self._full = not self._store.put(index, draft, self._max_bytes)
+            if self._full:
+                ledger = self._store.ledger()
+                limit = "the free space, which it leaves half of" if self._max_bytes is None else "`max_bytes`"
+                self._tell(
+                    "full",
+                    f"{self.name}'s cache is full at {ledger.entries} of {self._store.length} samples "
+                    f"({size(ledger.bytes)}), by {limit}. The others load as before.",
+                )
+            return not self._full
+        self._full, self._resting_until = True, time.monotonic() + _REST_AFTER_FAULT_S
+        return False
+
+    @contextlib.contextmanager
+    def _guard(self, consequence: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fault(error, consequence)
+
+    def _fault(self, error: Exception, consequence: str | None = None) -> None:
+        if self.counters.first_time("fault"):
+            warn_fallback(consequence or f"{self.name}'s cache failed, so what it lacks loads as before", error)
+
+    def _tell(self, topic: str, message: str) -> None:
+        if self.counters.first_time(topic):
+            say(message, level=logging.WARNING)

@@ -1,0 +1,80 @@
+"""The caches in a folder: what each one is, and deleting it. `docs/cache.md` describes the layout."""
+
+import contextlib
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from lightning_dataperf.core import schema
+
+FORMAT = 1
+MANIFEST, INDEX, PACK = "dataperf-cache.json", "dataperf-index", "dataperf-pack"
+_MAX_MANIFEST_BYTES = 1 << 20
+_FOLDER = re.compile(r"(samples|job-[0-9a-f]{12})-[0-9a-f]{20}")
+_SHELF, _ENTRY = re.compile(r"\d+k"), re.compile(r"\d+\.(sample|draft)")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """For people, and for `dataperf cache list`. Nothing that a read relies on is in here."""
+
+    format: int = FORMAT
+    dataset: str = "?"
+    length: int = 0
+    checks_files: bool = False
+    key: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+def folder_for(root: Path, digest: bytes, job: str | None) -> Path:
+    return root / f"{job or 'samples'}-{digest.hex()[:20]}"
+
+
+def entry_path(folder: str, index: int, suffix: str = "sample") -> str:
+    return f"{folder}/{index // 1000}k/{index}.{suffix}"
+
+
+def folders(root: Path) -> list[Path]:
+    found = (path for path in _children(root, _FOLDER) if path.is_dir() and not path.is_symlink())
+    return sorted(path for path in found if any(os.path.exists(path / name) for name in (MANIFEST, INDEX)))
+
+
+def describe(folder: Path) -> Manifest:
+    try:
+        with open(folder / MANIFEST, "rb") as file:
+            return schema.build(Manifest, json.loads(file.read(_MAX_MANIFEST_BYTES)))
+    except (OSError, ValueError, RecursionError):
+        return Manifest()
+
+
+def label(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n", encoding="utf-8")
+
+
+def delete_entries(folder: Path) -> None:
+    """Files are unlinked and never cut short, so a job that has them mapped goes on safely."""
+    for shelf in _children(folder, _SHELF):
+        if not shelf.is_symlink():
+            for path in _children(shelf, _ENTRY):
+                path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                shelf.rmdir()
+
+
+def delete(folder: Path) -> None:
+    """Anything that we did not write stays, and so do the folders that hold it."""
+    (folder / INDEX).unlink(missing_ok=True)  # First, which tells running jobs to stop writing.
+    delete_entries(folder)
+    for name in (PACK, MANIFEST):
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _children(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    try:
+        return [folder / name for name in os.listdir(folder) if pattern.fullmatch(name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

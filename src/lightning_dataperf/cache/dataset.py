@@ -1,0 +1,102 @@
+"""CachedDataset."""
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+from lightning_dataperf.cache.cache import Cache
+from lightning_dataperf.cache.sources import Sources
+from lightning_dataperf.core import arguments, folders
+
+
+@dataclass(frozen=True)
+class Stats:
+    hits: int
+    misses: int
+    bytes: int
+
+
+class CachedDataset(Dataset[Any]):
+    """Loads each sample once for a whole node, and then serves it from a memory-mapped file.
+
+    Example::
+
+        photos = Photos(paths)  # Reads and decodes, and draws no random numbers.
+        loader = DataLoader(CachedDataset(photos, transform=random_crop, files=paths), shuffle=True)
+
+    Args:
+        dataset: A map-style dataset that does the costly, repeatable part.
+        transform: The random part. It gets the whole sample at every access, and may edit it in place.
+        files: The path or paths that each sample comes from: a sequence, a function of the index, or the name of the
+            dataset's attribute. With it, the cache outlives the run and checks itself.
+        key: Any text that versions the data. With `key` alone, the cache outlives the run and freshness is your word.
+            With neither, it lasts for this job.
+        cache_dir: A folder on a local disk. By default `~/.cache/lightning-dataperf`.
+        max_bytes: Samples past this size load as before. By default the cache leaves as much space free as it takes.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        transform: Callable[[Any], Any] | str | None = None,
+        files: Sequence[Any] | Callable[[int], Any] | str | os.PathLike[str] | None = None,
+        key: str | int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        max_bytes: int | float | None = None,
+    ) -> None:
+        if isinstance(dataset, (IterableDataset, str)) or not all(
+            hasattr(dataset, name) for name in ("__getitem__", "__len__")
+        ):
+            raise TypeError(
+                f"`dataset` must be map-style, with `__getitem__` and `__len__`; got a {type(dataset).__name__}."
+            )
+        if key is not None and (type(key) not in (str, int) or key == ""):
+            raise TypeError(f"`key` must be a text, such as 'v1', or a whole number; got {key!r}.")
+        if isinstance(max_bytes, float) and max_bytes >= 1 and max_bytes < float("inf"):  # As in `50e9`.
+            max_bytes = int(max_bytes)
+        limit, root = arguments.optional_whole_number("max_bytes", max_bytes), folders.cache_root(cache_dir)
+        self.transform = None if transform is None else arguments.function("transform", transform)
+        self._dataset = dataset
+        sources = None if files is None else Sources(files, dataset)
+        self._cache = Cache(dataset, sources, None if key is None else str(key), root, limit)
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            place, length = operator.index(index), len(self._dataset)
+        except TypeError:
+            if hasattr(index, "__index__"):
+                raise
+            raise TypeError(f"CachedDataset takes one whole number as an index; got {index!r:.80}.") from None
+        if not -length <= place < length:
+            raise IndexError(f"index {place} is out of range for a dataset of {length} samples")
+        sample = self._cache.read(place % length)
+        return sample if self.transform is None else self.transform(sample)
+
+    def warm(self, workers: int | None = None, progress: bool = True) -> "CachedDataset":
+        """Fill the cache now. The ranks of a node that call this share the work, and each returns when it is done.
+
+        Args:
+            workers: Processes to load with, or 0 for this one. By default this rank's share of the cores.
+            progress: Whether a node's first rank shows a progress bar.
+        """
+        from lightning_dataperf.cache.warm import warm
+
+        workers = arguments.optional_whole_number("workers", workers)
+        if self._cache.usable:
+            warm(self._cache, workers, progress)
+        return self
+
+    def stats(self) -> Stats:
+        """Reads through this object and its workers that were `hits` and `misses`, and the whole cache's `bytes`."""
+        return Stats(*self._cache.counters.totals(), self._cache.stored_bytes())

@@ -1,0 +1,64 @@
+"""Finding a dataset's cache, or starting one."""
+
+import hashlib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning_dataperf.cache import catalogue, job
+from lightning_dataperf.cache.catalogue import Manifest
+from lightning_dataperf.cache.fingerprint import Fingerprint
+from lightning_dataperf.cache.sources import Sources
+from lightning_dataperf.cache.store import Store
+from lightning_dataperf.core import folders, host
+from lightning_dataperf.core.inspection import kinds
+from lightning_dataperf.core.log import say
+
+_MOST_NAMED = 3
+
+
+def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | None, key: str | None) -> Store:
+    if sys.platform == "win32":
+        raise OSError("the cache does not work on Windows")
+    folders.create(root)
+    if kind := folders.network_file_system(root):
+        message = (
+            f"the cache folder {root} is on a network file system ({kind}), which is slow to map and may be shared"
+        )
+        say(f"{message} among nodes. Pass `cache_dir`, or set {folders.VARIABLE}, to a local disk.", 0, logging.WARNING)
+    job.sweep(root)
+    owner = job.name() if files is None and key is None else None
+    if owner is not None:
+        job.join(root, owner)
+    # The first sample's paths keep two lists of files apart, where the datasets themselves look alike.
+    identity = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
+    folder = catalogue.folder_for(root, hashlib.sha256(ascii(identity).encode()).digest(), owner)
+    new = not os.path.exists(folder / catalogue.INDEX)
+    store = Store(folder, len(dataset), create=True)
+    manifest = Manifest(catalogue.FORMAT, kinds.full_name(type(dataset)), len(dataset), bool(files), key, found.parts)
+    if new and owner is None:
+        _announce(folder, manifest, found)
+    if store.refusal is None and catalogue.describe(folder) != manifest:
+        catalogue.label(folder, manifest)
+    if store.refusal is None:
+        os.utime(folder / catalogue.INDEX)
+    return store
+
+
+def _announce(folder: Path, manifest: Manifest, found: Fingerprint) -> None:
+    """Someone who expected an earlier cache wants to know why it does not serve."""
+    message = f"{manifest.dataset.rpartition(':')[2]} starts a new cache in {folder}."
+    others = [catalogue.describe(other) for other in catalogue.folders(folder.parent) if other != folder]
+    differences = [_differences(manifest, other) for other in others if other.dataset == manifest.dataset]
+    if nearest := min(filter(None, differences), key=len, default=None):
+        message += f" An earlier one differs in {', '.join(nearest[:_MOST_NAMED])}; see `dataperf cache list`."
+    if found.opaque:
+        message += f" It cannot see the settings inside `{found.opaque[0]}`: change `key` when they change."
+    say(message, host.local_rank())
+
+
+def _differences(ours: Manifest, theirs: Manifest) -> list[str]:
+    names = [name for name in ours.settings | theirs.settings if ours.settings.get(name) != theirs.settings.get(name)]
+    return names + ["`key`"] * (ours.key != theirs.key)

@@ -1,0 +1,189 @@
+"""A sample as an outline in JSON plus raw bytes, and back. Reading one imports nothing and calls no user's code."""
+
+import collections
+import dataclasses
+import math
+import pathlib
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_dataperf.cache import pictures
+from lightning_dataperf.cache.entry import Body
+from lightning_dataperf.core.batch import attributes
+from lightning_dataperf.core.inspection import kinds
+
+MAX_DEPTH = 64
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": collections.OrderedDict}
+_BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
+_PATHS: dict[str, Any] = {"path": pathlib.PosixPath, "purepath": pathlib.PurePosixPath}
+_TAGS = {kind: tag for table in (_SEQUENCES, _MAPPINGS, _BYTES, _PATHS) for tag, kind in table.items()}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+class Unsupported(Exception):
+    def __init__(self, what: str) -> None:
+        self.what, self.steps = what, list[str]()
+
+
+class UnknownClass(Exception):
+    """The sample has a class that this process has not met. Loading one such sample introduces it."""
+
+
+class Samples:
+    def __init__(self) -> None:
+        self._classes: dict[str, Any] = {}
+
+    def flatten(self, sample: Any, name: str) -> tuple[Any, Body]:
+        """`name` is how an error refers to the sample."""
+        body = Body()
+        try:
+            return self._outline(sample, body, 0), body
+        except Unsupported as error:
+            raise TypeError(
+                f"CachedDataset cannot store `{name}{''.join(error.steps[::-1][:8])}`, which is {error.what}. "
+                "It stores dense CPU tensors, NumPy arrays, PIL images, numbers, strings, bytes, paths and None, "
+                "in tuples, named tuples, lists, dicts and data classes. "
+                "Return those from the dataset, and make the rest in `transform`."
+            ) from None
+
+    def rebuild(self, outline: Any, body: np.ndarray) -> Any:
+        if type(outline) is not list:
+            return outline
+        tag, *parts = outline
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag]([self.rebuild(part, body) for part in parts])
+        if tag == "tensor":
+            return _tensor(body, *parts)
+        if tag in ("array", "scalar"):
+            array = _array(body, np.lib.format.descr_to_dtype(self.rebuild(parts[0], body)), *parts[1:])
+            return array if tag == "array" else array.copy()[()]
+        if tag in _MAPPINGS:
+            values = [self.rebuild(part, body) for part in parts]
+            return _MAPPINGS[tag](zip(values[::2], values[1::2], strict=True))
+        if tag == "picture":
+            return pictures.rebuild(body, *parts[0], *self.rebuild(parts[1], body))
+        if tag in _BYTES:
+            return _BYTES[tag](body[parts[0] : parts[0] + parts[1]].data)
+        if tag in _PATHS:
+            return _PATHS[tag](parts[0])
+        if tag in ("complex", "rational"):
+            return complex(*parts) if tag == "complex" else pictures.rational(*parts)
+        return self._record(tag, parts[0], parts[1], self.rebuild(parts[2], body))
+
+    def _outline(self, value: Any, body: Body, depth: int) -> Any:
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if depth > MAX_DEPTH:
+            raise Unsupported(f"nested more than {MAX_DEPTH} deep, or inside itself")
+        tag = _TAGS.get(kind)
+        if tag in _SEQUENCES:
+            return [tag, *(self._part(part, body, depth, number) for number, part in enumerate(value))]
+        if tag in _MAPPINGS:
+            return [tag, *(self._part(part, body, depth, pair[0]) for pair in value.items() for part in pair)]
+        if kind is torch.Tensor:
+            return ["tensor", *_flatten_tensor(value, body)]
+        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            if value.dtype.hasobject:
+                raise Unsupported("a NumPy array of Python objects")
+            dtype = self._outline(np.lib.format.dtype_to_descr(np.asarray(value).dtype), body, depth + 1)
+            return ["scalar" if isinstance(value, np.generic) else "array", dtype, *_flatten_array(value, body)]
+        if tag in _BYTES:
+            return [tag, body.add_bytes(np.frombuffer(bytes(value), np.uint8)), len(value)]
+        if tag in _PATHS:
+            return [tag, str(value)]
+        if kind is complex:
+            return ["complex", value.real, value.imag]
+        if pictures.is_picture(value):
+            return ["picture", pictures.flatten(value, body), self._outline(pictures.extras(value), body, depth + 1)]
+        if pictures.is_rational(value):
+            return ["rational", value.numerator, value.denominator]
+        if (fields := _fields(kind)) is None:
+            raise Unsupported(f"a {kinds.full_name(kind)}")
+        self._classes[kinds.full_name(kind)] = kind
+        named = dict(zip(fields, value, strict=True)) if isinstance(value, tuple) else attributes(value)
+        return ["record", kinds.full_name(kind), fields, self._outline(named, body, depth)]
+
+    def _part(self, value: Any, body: Body, depth: int, key: object) -> Any:
+        try:
+            return self._outline(value, body, depth + 1)
+        except Unsupported as error:
+            error.steps.append(f"[{key!r}]")
+            raise
+
+    def _record(self, tag: str, name: str, fields: list[str], values: dict[str, Any]) -> Any:
+        kind = self._classes.get(name) or _loaded_class(name)
+        if tag != "record" or not isinstance(kind, type) or _fields(kind) != fields:
+            raise UnknownClass(name)
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, values.values())
+        record: Any = object.__new__(kind)  # `__post_init__` has had its turn, and its results are among the values.
+        for field, value in values.items():
+            object.__setattr__(record, field, value)
+        return record
+
+
+def _fields(kind: Any) -> list[str] | None:
+    """Of a named tuple or a data class."""
+    if issubclass(kind, tuple):
+        return list(kind._fields) if hasattr(kind, "_fields") else None
+    if dataclasses.is_dataclass(kind) and not kinds.hides_state(kind):  # type: ignore[arg-type]
+        return [field.name for field in dataclasses.fields(kind)]
+    return None
+
+
+def _loaded_class(name: str) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for step in path.split("."):
+        found = getattr(found, "__dict__", {}).get(step)
+    return found
+
+
+def _memory_order(strides: tuple[int, ...]) -> list[int]:
+    """Axes are stored as they lie in memory, so a transposed image needs no copy and comes back with its strides."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _flatten_array(value: Any, body: Body) -> list[Any]:
+    array = np.asarray(value)
+    order = list(range(array.ndim)) if array.flags.c_contiguous else _memory_order(array.strides)
+    stored = np.asarray(array.transpose(order), order="C")
+    data = stored.reshape(-1).view(np.uint8) if stored.nbytes else np.empty(0, np.uint8)
+    return [body.add_bytes(data), list(stored.shape), _inverse(order)]
+
+
+def _array(body: np.ndarray, dtype: np.dtype[Any], offset: int, shape: list[int], axes: list[int]) -> np.ndarray:
+    if dtype.hasobject:
+        raise ValueError("an entry holds Python objects")
+    return np.ndarray(shape, dtype, body, offset).transpose(axes)
+
+
+def _flatten_tensor(tensor: torch.Tensor, body: Body) -> list[Any]:
+    if not tensor.is_cpu:
+        raise Unsupported(f"a tensor on {tensor.device}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unsupported("a sparse, nested or quantised tensor")
+    if tensor.requires_grad:
+        raise Unsupported("a tensor that requires gradients")
+    order = list(range(tensor.ndim)) if tensor.is_contiguous() else _memory_order(tensor.stride())
+    stored = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
+    flat = stored.as_strided((stored.numel(),), (1,))
+    data = np.from_dlpack(flat.view(torch.uint8)) if stored.numel() else np.empty(0, np.uint8)
+    return [str(tensor.dtype), body.add_bytes(data), list(stored.shape), _inverse(order)]
+
+
+def _tensor(body: np.ndarray, name: str, offset: int, shape: list[int], axes: list[int]) -> torch.Tensor:
+    dtype, count = _DTYPES[name], math.prod(shape)
+    if not count:
+        return torch.empty(shape, dtype=dtype, device="cpu").permute(axes)
+    return torch.frombuffer(body, dtype=dtype, count=count, offset=offset).view(shape).permute(axes)

@@ -1,0 +1,94 @@
+"""Filling a cache ahead of training."""
+
+import math
+import multiprocessing
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from typing import NamedTuple
+
+from tqdm.auto import tqdm
+
+from lightning_dataperf.cache.cache import Cache, Filled
+from lightning_dataperf.core import child, host
+from lightning_dataperf.core.log import say
+
+_MOST_A_TASK, _TASKS_A_WORKER = 256, 64
+_in_worker: list[Cache] = []
+
+
+class _Done(NamedTuple):
+    filled: int
+    busy: list[int]
+    full: bool
+
+
+def warm(cache: Cache, workers: int | None, progress: bool) -> None:
+    """Each rank starts at its own share, and then helps with whatever is left. So no rank waits on a collective."""
+    length, rank = len(cache.dataset), host.local_rank()
+    ranks = host.local_rank_count()
+    start = length * (rank % ranks) // ranks
+    order = range(start, start + length)
+    with tqdm(total=length, desc="Caching", unit="sample", disable=not progress or rank > 0) as bar:
+        stored = next((count for count, place in enumerate(order) if not cache.holds(place % length)), length)
+        bar.update(stored)
+        order, busy = order[stored:], []
+        workers = min(math.ceil(host.Host().cores()) if workers is None else workers, len(order))
+        size = min(max(len(order) // (max(workers, 1) * _TASKS_A_WORKER), 1), _MOST_A_TASK)
+        tasks = (order[first : first + size] for first in range(0, len(order), size))
+        if workers and (cache.unshareable or multiprocessing.current_process().daemon):
+            say(f"{cache.name} is cached in this process alone, since it cannot be shared with others.", rank)
+            workers = 0
+        results = _in_pool(cache, tasks, workers) if workers else (_fill(task, cache) for task in tasks)
+        for done in results:
+            bar.update(done.filled)
+            busy += done.busy
+            if done.full:
+                return
+        for index in busy:
+            if cache.fill(index, wait=True) is Filled.FULL:
+                return
+            bar.update()
+
+
+def _in_pool(cache: Cache, tasks: Iterator[range], workers: int) -> Iterator[_Done]:
+    arguments = (cache, os.getpid(), threading.current_thread() is threading.main_thread())
+    pool = ProcessPoolExecutor(workers, initializer=_start, initargs=arguments)
+    running: set[Future[_Done]] = set()
+    try:
+        for task in tasks:
+            running.add(pool.submit(_fill, task))
+            if len(running) >= 2 * workers:
+                finished, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in finished)
+        yield from (future.result() for future in running)
+    except BaseException:
+        for process in list(pool._processes.values()):  # Ctrl-C must not wait for a stuck read.
+            process.kill()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(cache: Cache, parent_pid: int, from_main_thread: bool) -> None:
+    child.leave_signals_to_parent()
+    child.die_with_parent(parent_pid, from_main_thread)
+    child.keep_sharing_pages()
+    child.stop_sharing_descriptors()
+    child.keep_large_allocations()
+    child.use_one_thread()
+    child.limit_blas(child.thread_pool_libraries())
+    _in_worker.append(cache)
+
+
+def _fill(places: range, cache: Cache | None = None) -> _Done:
+    cache = cache or _in_worker[0]
+    length, busy = len(cache.dataset), list[int]()
+    for count, place in enumerate(places):
+        outcome = cache.fill(place % length, wait=False)
+        if outcome is Filled.FULL:
+            return _Done(count - len(busy), busy, True)
+        if outcome is Filled.BUSY:
+            busy.append(place % length)
+    return _Done(len(places) - len(busy), busy, False)

@@ -1,0 +1,55 @@
+"""Where caches and indexes live."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+VARIABLE = "LIGHTNING_DATAPERF_CACHE_DIR"
+_NETWORK = re.compile(
+    r"nfs\d?|cifs|smb\w*|afp?fs|afs|lustre|gpfs|beegfs|ceph|glusterfs|panfs|wekafs|9p|(web)?davfs?"
+    r"|fuse\.(sshfs|s3fs|gcsfuse|rclone|juicefs|glusterfs|ceph\S*|blobfuse\d?|mountpoint-s3|goofys)"
+)
+
+
+def cache_root(cache_dir: object = None) -> Path:
+    """`cache_dir` as an absolute path. Nothing is created."""
+    if cache_dir is None:
+        cache_dir = os.environ.get(VARIABLE) or _default()
+    if not isinstance(cache_dir, (str, os.PathLike)) or not os.fspath(cache_dir):
+        raise TypeError(f"`cache_dir` must be the path of a folder; got {cache_dir!r}.")
+    if "://" in os.fspath(cache_dir):
+        raise ValueError(f"`cache_dir` must be a folder on this machine; got {cache_dir!r}.")
+    root = Path(os.path.abspath(os.path.expanduser(cache_dir)))
+    if os.path.isfile(root):
+        raise ValueError(f"`cache_dir` must be a folder, and {root} is a file.")
+    return root
+
+
+def create(root: Path) -> None:
+    """A folder that we make is private. The default one is also kept so, since others could plant samples in it."""
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    if root == _default():
+        found = root.stat()
+        if found.st_uid != os.geteuid():
+            raise PermissionError(f"{root} belongs to another user")
+        if found.st_mode & 0o077:
+            root.chmod(0o700)
+
+
+def network_file_system(folder: Path) -> str | None:
+    """Its type, if `folder` is on one."""
+    with contextlib.suppress(OSError, psutil.Error, ValueError):
+        real = folder.resolve()
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+        kind = max(mounts[::-1], key=lambda mount: len(mount.mountpoint)).fstype
+        return kind if _NETWORK.fullmatch(kind) else None
+    return None
+
+
+def _default() -> Path:
+    return Path(
+        os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), "lightning-dataperf"
+    )

@@ -1,0 +1,57 @@
+"""The states of random generators: saving them, and seeing whether anything has drawn."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+GLOBAL = (random._inst, np.random.mtrand._rand, torch.default_generator)
+
+Saved = list[tuple[Any, Any]]
+
+
+def is_global(generator: object) -> bool:
+    return any(generator is known for known in GLOBAL)
+
+
+def save_all(own: Sequence[Any]) -> Saved:
+    return [(generator, _state(generator)) for generator in (*GLOBAL, *own)]
+
+
+def restore_all(saved: Saved) -> None:
+    for generator, state in saved:
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            generator.set_state(state)
+
+
+def moved_since(saved: Saved) -> list[Any]:
+    """The generators that are no longer in their saved state."""
+    return [generator for generator, state in saved if not _same(_state(generator), state)]
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        state: Any = generator.get_state(legacy=False)
+        if state["bit_generator"] == "MT19937":
+            state["state"]["key"] = state["state"]["key"].tolist()  # Restores ten times faster than an array.
+        return state
+    return generator.get_state()
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_same(value, other.get(key)) for key, value in one.items())
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other)
+    return np.array_equal(one, other) if isinstance(one, np.ndarray) else bool(one == other)

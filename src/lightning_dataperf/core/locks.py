@@ -1,0 +1,42 @@
+"""Numbered locks among the threads and processes of a machine. The kernel frees those of a process that dies."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator
+
+_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.00005, 0.005
+_held: dict[tuple[int, int, int], object] = {}
+
+
+@contextlib.contextmanager
+def lock(descriptor: int, number: int, patience_s: float) -> Iterator[bool]:
+    """Yields whether we have it. The wait is bounded, since its holder may be a job that is suspended."""
+    import fcntl
+
+    # The kernel's locks belong to a process, so its threads settle among themselves first.
+    key, token = (os.getpid(), descriptor, number), object()
+    deadline, nap_s, locked = time.monotonic() + patience_s, _SHORTEST_NAP_S, False
+    try:
+        while not (locked := _held.setdefault(key, token) is token and _take(descriptor, number)):
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(nap_s)
+            nap_s = min(2 * nap_s, _LONGEST_NAP_S)
+        yield locked
+    finally:
+        if _held.get(key) is token:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, number)
+            del _held[key]
+
+
+def _take(descriptor: int, number: int) -> bool:
+    import fcntl
+
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+    except OSError as error:  # On a file system with no locks, waiting would bring none.
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True
