@@ -300,7 +300,11 @@ CAUSES = {
         lambda folder: Job(loader(Samples(280, stall_rarely), 2)), "slow_samples", "stall", "read"
     ),
     "reads that get ever slower": Case(
-        lambda folder: Job(loader(Samples(120, read_ever_more_slowly))), "slowing_down", "growing", "read"
+        lambda folder: Job(loader(Samples(120, read_ever_more_slowly))),
+        "slowing_down",
+        "growing",
+        "read",
+        advice="throttles",
     ),
     "decoding everything in setup": Case(
         lambda folder: Job(Preloading(folder / "photo.jpg")),

@@ -79,14 +79,24 @@ def test_a_script_with_no_trainer_gets_start_up_data_time_and_cause():
     report = report_reader.load("dataperf.json")
     assert named(report).items() >= {"slow_startup": "scan", "io_bound": "read"}.items()
     assert {name: loop.samples for name, loop in report.loops.items()} == {"train": 160, "val": 160}
-    assert "TunedLoader(loader)" in done.stderr
+    assert "TunedLoader(loader)" in done.stderr and "WorkerTuner" not in done.stderr
+
+
+def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_exit_code_is_a_failure():
+    assert run(SCRIPT, "untidy").returncode == 3
+    report = report_reader.load("dataperf.json")
+    assert named(report) == {"slow_startup": "read", "compute_bound": None}
+    assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 39, 39 * 8)
+
+
+def test_a_new_iterator_in_each_step_is_named():
+    assert run(SCRIPT, "restarting").returncode == 0
+    assert "`iter(loader)` once" in report_reader.load("dataperf.json").findings[0].advice
 
 
 def test_plain_ranks_under_torchrun():
-    done = run(
-        "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", SCRIPT, "plain-ranks"
-    )
-    assert done.returncode == 0, done.stderr
+    done = run("torchrun", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", SCRIPT, "plain-ranks")
+    assert done.returncode == 0 and "no report" not in done.stderr, done.stderr
     first = report_reader.load("dataperf.json").findings[0]
     assert (first.code, first.evidence["rank"]) == ("slow_rank", 1)
     assert sorted(path.name for path in Path().glob("*.json")) == ["dataperf.json", "dataperf.rank1.json"]

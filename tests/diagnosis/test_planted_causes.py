@@ -1,6 +1,7 @@
 """Each planted cause through a real Trainer, with real sampling. The first finding must be the right one."""
 
 import contextlib
+import functools
 import random
 import sys
 import threading
@@ -84,6 +85,19 @@ def test_two_causes_come_largest_first():
     assert sum(finding.lost_s for finding in report.findings) <= report.data_s
 
 
+def test_samples_that_are_slow_only_when_first_read_are_not_special():
+    job = planted.Job(planted.loader(planted.Samples(48, functools.cache(lambda index: time.sleep(0.03)))), epochs=8)
+    job.model.step_s = 0.015
+    first = diagnose(job).findings[0]
+    assert first.code == "io_bound" and "Only the first epoch waits" in first.advice
+
+
+def test_a_heavier_second_part_is_told_from_something_that_grows():
+    data = planted.Samples(120, planted.read_quickly) + planted.Samples(120, planted.read_slowly)
+    first = diagnose(planted.Job(planted.loader(data))).findings[0]
+    assert first.code == "slowing_down" and "The rise is sudden" in first.advice
+
+
 class Records(planted.Samples):
     def __init__(self):
         super().__init__(160)
@@ -132,10 +146,12 @@ def test_an_error_in_a_sampled_worker_reaches_the_user_as_it_was():
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    "broken", [(activity, "sample_in"), (phases, "describe"), (recording, "findings"), (watch, "Post")], ids=str
+    "broken",
+    [(activity, "sample_in"), (phases, "describe"), (recording, "findings"), (watch, "Post")],
+    ids=lambda pair: pair[1],
 )
 def test_a_fault_in_diagnosis_costs_one_warning_and_no_timing(monkeypatch, broken, workers):
-    monkeypatch.setattr(*broken, lambda *args: 1 / 0)
+    monkeypatch.setattr(*broken, lambda *args, **kwargs: 1 / 0)
     job = planted.Job(planted.loader(planted.Samples(24, planted.read_slowly), workers))
     with pytest.warns(FallbackWarning, match="ZeroDivisionError") as warned:
         report = diagnose(job)

@@ -51,6 +51,27 @@ def plain(mode):
         torch.distributed.destroy_process_group()
 
 
+def untidy():
+    for _ in DataLoader(Files(), 4, shuffle=True):
+        pass
+    layer = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    for one, other in zip(DataLoader(Files(0), 4, shuffle=True), DataLoader(Files(0), 4, shuffle=True), strict=False):
+        layer(one + other).sum().backward()
+        optimizer.step()
+        log_images()
+    sys.exit(3)
+
+
+def restarting():
+    loader = DataLoader(Files(), 4, num_workers=2)
+    for _ in range(10):
+        next(iter(loader))
+    sys.exit()
+
+
+if sys.argv[1] in ("untidy", "restarting"):
+    globals()[sys.argv[1]]()
 if sys.argv[1].startswith("plain"):
     plain(sys.argv[1])
     sys.exit()

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import uuid
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.core import arguments, device, lightning
 from lightning_dataperf.core.patches import Patches
 from lightning_dataperf.core.report import Report
-from lightning_dataperf.diagnosis.recording import SAVE_EVERY_S, Record, Recording
+from lightning_dataperf.diagnosis.recording import Record, Recording
 from lightning_dataperf.render import text
 from lightning_dataperf.timing.sampling.startup import StartupWatch, Usage, process
 from lightning_dataperf.timing.sampling.watch import Watched
@@ -151,7 +150,6 @@ class _Run:
     def __init__(self, monitor: DataTimeMonitor, trainer: Any, record: Record, topic: str) -> None:
         self._trainer, self._record, self._aside = trainer, record, monitor._prints_to_stderr
         cuda = device.cuda(trainer.strategy.root_device)
-        self._save_due = time.monotonic() + SAVE_EVERY_S
         every = Cadence(monitor.log_every_n_steps or trainer.log_every_n_steps, monitor.print_every_n_steps or 0)
         self.loops = {
             name: LoopLog(name, trainer, record.stats.setdefault(name, LoopStats()), every, cuda, self._tick)
@@ -182,8 +180,7 @@ class _Run:
             print(text.summary(report, path, recent), file=sys.stderr if self._aside else sys.stdout, flush=True)
 
     def _tick(self) -> None:
-        if (now := time.monotonic()) >= self._save_due:  # So that a run that is killed outright leaves its figures.
-            self._save_due = now + SAVE_EVERY_S
+        if self._recording.save_is_due():
             self._record.save(self._recording.among_ranks(self.report("running")))
 
 

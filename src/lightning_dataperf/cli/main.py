@@ -113,7 +113,7 @@ class _Version(argparse.Action):
 
 def _positive(text: str) -> float:
     try:
-        number = float(text)
+        number = float(text.removesuffix("%"))
     except ValueError:
         number = math.nan
     if not 0 < number < math.inf:

@@ -173,6 +173,7 @@ class Report:
     profiles: dict[str, Profile] = field(default_factory=dict)
     ranks: list[Rank] = field(default_factory=list)
     tuned: bool = False
+    plain_loop: bool = False
     first_step: int = 0
     cores: float = 0.0
     machine_cores: int = 0

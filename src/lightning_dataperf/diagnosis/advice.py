@@ -62,19 +62,33 @@ class Case:
         late = -max(len(timeline.step_s) // 4, 1)
         return sum(timeline.data_s[late:]) / (sum(timeline.step_s[late:]) or 1.0)
 
+    @property
+    def waits_in_first_epoch_alone(self) -> bool:
+        loop, timeline = self.loop, self.loop.timeline
+        later = math.ceil(loop.steps / max(loop.epochs, 1) / timeline.steps_per_bin)
+        return sum(timeline.data_s[later:]) < HEALTHY_FRACTION * sum(timeline.step_s[later:])
+
+    @property
+    def tuner(self) -> str:
+        return "`TunedLoader`" if self.report.plain_loop else "`WorkerTuner`"
+
     def more_workers(self, wanted: int) -> str:
         if self.profile.iterable and not self.workers:
             return f"Split the dataset among workers with `get_worker_info()`, then set `num_workers={wanted}`"
-        automatic = "" if self.report.tuned or self.profile.iterable else ", or let `WorkerTuner` find the number"
+        automatic = "" if self.report.tuned or self.profile.iterable else f", or let {self.tuner} find the number"
         return f"Raise `num_workers` from {self.workers} to {wanted}{automatic}"
 
 
 def for_any_cause(case: Case, site: Site) -> str | None:
+    if case.waits_in_first_epoch_alone and case.profile.cached:
+        return "Nothing: only the first epoch waits, as the cache fills. With `files` or `key`, later runs will not."
     if case.tuned_to and case.late_fraction < HEALTHY_FRACTION:
         return (
             f"The tuner has since cut the wait to {case.late_fraction:.0%}. "
             f"Start with `num_workers={case.tuned_to}` to skip its search."
         )
+    if case.waits_in_first_epoch_alone:
+        return "Only the first epoch waits. `CachedDataset` with `files` keeps what it loads for later runs."
     if site.stage == "sampler":
         return "The sampler runs in the main process, so workers cannot help: work its indices out once, in `__init__`."
     return None
@@ -90,19 +104,20 @@ def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
             "A batch loads too quickly for workers to help, and the step is quicker still. Use larger batches.",
             lost_s,
         )
+    if (site.where or "").startswith("datasets/formatting/"):
+        return 'Call `with_format("torch")` on the dataset, so that it builds no Python objects.', lost_s
     if site.stage == "collate" and not site.where and not case.report.tuned:
-        return "Add `WorkerTuner`, which stacks batches straight into reused memory.", lost_s
+        return f"Add {case.tuner}, which stacks batches straight into reused memory.", lost_s
     if wanted := case.workers_for_computing:
         fastest_s = case.loop.steps * max(case.compute_s, case.load_s / wanted)
         advice = f"{case.more_workers(wanted)}. Faster storage and `pin_memory` will not help."
         return advice, min(lost_s, max(case.loop.wall_s - fastest_s, 0.0))
+    hook = "" if case.report.plain_loop else ", in `on_after_batch_transfer`"
     step = {
         "decode": "Decode once: store the samples at the size that you train on, or as raw arrays",
         "collate": f"Make {wording.name(site)} work on whole tensors, with no loop over samples",
         "read": "Read fewer, larger files",
-    }.get(
-        site.stage, f"Move {wording.name(site)} to the device, in `on_after_batch_transfer`, or precompute its result"
-    )
+    }.get(site.stage, f"Precompute the result of {wording.name(site)}, or do that work on the device{hook}")
     full = f"{count(case.workers, 'worker')} on {wording.cores(case.report.cores)}"
     if case.workers < case.report.cores:
         return f"{step}. Faster storage and `pin_memory` will not help.", lost_s
@@ -152,7 +167,7 @@ def for_transfer(case: Case, site: Site) -> str:
     if site.stage == "transport":
         if case.report.tuned or case.profile.iterable:
             return "Send less: keep samples as `uint8` arrays rather than floats or Python objects until the device."
-        return "Add `WorkerTuner`, which carries batches in reused shared memory. More stock workers will not help."
+        return f"Add {case.tuner}, which carries batches in reused shared memory. More stock workers will not help."
     if site.where:
         return (
             f"{wording.name(site)} runs in the main process, with nothing to overlap it. "

@@ -52,9 +52,11 @@ def behind(waits: list[Site], profile: Profile, seconds: float, starting: bool =
     return [site for site in waits if site.stage != "workers"] + scaled(in_workers, waited_s if waits else seconds)
 
 
-def steady(profile: Profile, seconds: float) -> list[Site]:
+def steady(profile: Profile, seconds: float, workers_busy: bool) -> list[Site]:
     """The wait outside the first step of each epoch. With too few stacks of that, those of first steps stand in."""
     main = [site for site in profile.sites if not site.in_worker]
+    if workers_busy:  # Then a quicker hand-over would only mean a longer wait for the next batch.
+        main = [replace(site, stage="workers") if site.stage == "transport" else site for site in main]
     later = [site for site in main if not site.starts_epoch]
     if total(later) < seconds / 4:
         later += [site for site in main if site.starts_epoch and site.stage not in ("start", "sampler")]
@@ -76,11 +78,8 @@ def culprit(sites: list[Site], weight: Callable[[Site], float] = lambda site: si
     return Culprit(max(line, key=weight), sum(map(weight, heaviest)))
 
 
-def by_stage(sites: Iterable[Site]) -> dict[str, float]:
-    stages: dict[str, float] = defaultdict(float)
-    for site in sites:
-        stages[site.stage] += site.wall_s
-    return dict(sorted(stages.items(), key=lambda item: -item[1]))
+def same_function(one: Site, other: Site) -> bool:
+    return _function(one.where or "") == _function(other.where or "")
 
 
 def _function(where: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Why one loop waited. Each cause takes its part of the wait, and the next one explains what is left."""
 
+import itertools
 import statistics
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,8 @@ _TRANSFER_STAGES = ("transfer", "transport")
 _SLOW_SHARE = 0.4
 _LISTED_SAMPLES = 10
 _SLOWING_FACTOR, _SLOWING_STEPS = 1.75, 16
-_QUEUED_SHARE = 0.2
+_JUMP_SHARE = 0.9
+_QUEUED_SHARE, _RUNNER_UP_SHARE, _BUSY_SHARE = 0.2, 0.25, 0.8
 
 
 def recurring_wait_s(case: Case) -> float:
@@ -32,7 +34,9 @@ def causes(case: Case) -> list[Finding]:
     if stall := _epoch_start(case, left_s):
         found.append(stall)
         left_s = max(left_s - stall.lost_s, 0.0)
-    sites = blame.steady(case.profile, left_s) if case.profile.stacks >= blame.MIN_STACKS else []
+    sites = (
+        blame.steady(case.profile, left_s, _workers_are_busy(case)) if case.profile.stacks >= blame.MIN_STACKS else []
+    )
     if pattern := _slow_samples(case, sites) or _slowing_down(case, sites, left_s):
         found.append(pattern)
         left_s = max(left_s - pattern.lost_s, 0.0)
@@ -47,6 +51,11 @@ def causes(case: Case) -> list[Finding]:
     return found
 
 
+def _workers_are_busy(case: Case) -> bool:
+    working_s = blame.total(site for site in case.profile.sites if site.in_worker and site.stage != "transport")
+    return working_s > _BUSY_SHARE * case.workers * case.loop.wall_s > 0
+
+
 def _finding(
     case: Case, code: str, message: str, step: str, lost_s: float, site: Site | None = None, **more: Any
 ) -> Finding:
@@ -59,6 +68,7 @@ def _load_evidence(case: Case) -> dict[str, Any]:
     return {
         "cpu_s_a_batch": sum(site.cpu_s for site in sites) / steps,
         "blocked_s_a_batch": sum(site.blocked_s for site in sites) / steps,
+        "queued_s_a_batch": sum(site.queued_s for site in sites) / steps,
         "workers": case.workers,
         "cores": case.report.cores,
         "stacks": case.profile.stacks,
@@ -66,16 +76,21 @@ def _load_evidence(case: Case) -> dict[str, Any]:
 
 
 def _batch_costs(evidence: dict[str, Any]) -> str:
+    queued_s, competing = evidence["queued_s_a_batch"], ""
+    if queued_s > evidence["cpu_s_a_batch"] / 2 > evidence["blocked_s_a_batch"] / 2:
+        competing = f" It also queues {duration(queued_s)} for a core, behind other workers, the step or other jobs."
     return (
         f"A batch takes {duration(evidence['cpu_s_a_batch'])} of CPU and {duration(evidence['blocked_s_a_batch'])} "
-        f"asleep, with {count(evidence['workers'], 'worker')} on {wording.cores(evidence['cores'])}."
+        f"asleep, with {count(evidence['workers'], 'worker')} on {wording.cores(evidence['cores'])}.{competing}"
     )
 
 
 def _epoch_start(case: Case, wait_s: float) -> Finding | None:
     loop, profile = case.loop, case.profile
-    if loop.epochs < 2 or loop.steps == loop.epochs:
+    if loop.epochs < 2:
         return None
+    if loop.steps == loop.epochs:
+        return _start_in_each_step(case, wait_s)
     usual_s = (loop.data_s - loop.epoch_start_s) / (loop.steps - loop.epochs)
     each_s = (loop.epoch_start_s - loop.first_batch_s) / (loop.epochs - 1)
     # W busy workers deliver their first W batches together, so that wait would have come anyway.
@@ -102,6 +117,18 @@ def _epoch_start(case: Case, wait_s: float) -> Finding | None:
     return _finding(case, "epoch_start", message, step, min(lost_s, wait_s), site, share=share, evidence=evidence)
 
 
+def _start_in_each_step(case: Case, wait_s: float) -> Finding | None:
+    workers, steps = case.profile.workers, case.loop.steps
+    if not _starts_each_epoch(case):
+        return None
+    message = (
+        f"Each {case.name} step starts a new pass over the loader, and new workers: {workers.started} for "
+        f"{count(steps, 'step')}. What they load ahead is thrown away."
+    )
+    step = "Call `iter(loader)` once, outside the loop. If an epoch has one batch, pass `persistent_workers=True`."
+    return _finding(case, "epoch_start", message, step, wait_s, evidence={"workers": workers.started, "epochs": steps})
+
+
 def _starts_each_epoch(case: Case) -> bool:
     return case.profile.workers.started > case.profile.workers.count
 
@@ -111,6 +138,8 @@ def _slow_samples(case: Case, sites: list[Site]) -> Finding | None:
     load_s = case.load_s * case.loop.steps
     if not profile.slow_samples or profile.slow_s < _SLOW_SHARE * load_s:
         return None
+    if case.waits_in_first_epoch_alone or profile.cached or len(profile.slow_samples) > profile.length / 4 > 0:
+        return None  # These are first reads, or so many that they are nothing special.
     share = min(profile.slow_s / load_s, 1.0)
     in_dataset = [site for site in sites if site.stage in DATASET_STAGES]
     top = blame.culprit([sample.site for sample in profile.slow_samples])
@@ -154,7 +183,15 @@ def _slowing_down(case: Case, sites: list[Site], wait_s: float) -> Finding | Non
     site, share = (top.site, top.seconds / blame.total(sites)) if top and top.seconds else (None, None)
     if site:
         message += f" {share:.0%} of it is {wording.doing(site)}{wording.at(site)}."
-    if site and site.blocked_s > site.cpu_s:
+    rises = [after - before for before, after in itertools.pairwise(quarters)]
+    if max(sum(rises[:2]), sum(rises[1:])) > _JUMP_SHARE * sum(rises) and min(rises) < (1 - _JUMP_SHARE) * max(rises):
+        half_s = (quarters[0] + quarters[3]) / 2
+        jump = (1 + sum(wait < half_s for wait in waits)) * timeline.steps_per_bin
+        step = (
+            f"The rise is sudden, near step {jump}. Look at what the loader reaches there, such as a heavier part of "
+            "an unshuffled dataset, and at what else began on the machine."
+        )
+    elif site and site.blocked_s > site.cpu_s:
         step = (
             "Check whether the storage throttles or the data has outgrown the page cache; a local copy rules out both."
         )
@@ -202,12 +239,19 @@ def _computing(case: Case, sites: list[Site], whole_s: float) -> list[Finding]:
     evidence = _load_evidence(case)
     message = (
         f"The {case.name} loader is short of CPU: {share:.0%} of the wait is {wording.doing(site)}{wording.at(site)}. "
-        f"{_batch_costs(evidence)}"
+        f"{_runner_up(sites, site, whole_s)}{_batch_costs(evidence)}"
     )
     step, gain_s = advice.for_computing(case, site, all_s)
     lost_s = all_s - sum(finding.lost_s for finding in confined + crowded)
     more = {"share": share, "max_gain_s": gain_s, "evidence": evidence}
     return [*confined, _finding(case, "cpu_bound", message, step, lost_s, site, **more), *crowded]
+
+
+def _runner_up(sites: list[Site], first: Site, whole_s: float) -> str:
+    second = blame.culprit([site for site in sites if site.where and not blame.same_function(site, first)])
+    if second is None or second.seconds < _RUNNER_UP_SHARE * whole_s:
+        return ""
+    return f"Another {second.seconds / whole_s:.0%} is {wording.doing(second.site)}{wording.at(second.site)}. "
 
 
 def _one_core(case: Case, site: Site, computing_s: float) -> list[Finding]:

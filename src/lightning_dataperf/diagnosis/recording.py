@@ -15,7 +15,7 @@ from lightning_dataperf.diagnosis.findings import findings
 from lightning_dataperf.timing.sampling.watch import Evidence, Watch, Watched
 from lightning_dataperf.timing.stats import LoopStats
 
-SAVE_EVERY_S = 60.0
+_FIRST_SAVE_S, _SAVE_EVERY_S = 5.0, 60.0
 _PATIENCE_S, _POLL_S = 3.0, 0.01
 
 
@@ -75,6 +75,7 @@ class Recording:
         self._record = record
         self._blank = replace(blank, cores=host.Host(local_ranks).cores(), machine_cores=host.machine_cores())
         self._watch: Watch | None = None
+        self._gap_s, self._save_due = _FIRST_SAVE_S, time.monotonic() + _FIRST_SAVE_S
         self.board: Noticeboard | None = None
         try:
             among_ranks = blank.world_size > 1
@@ -85,6 +86,14 @@ class Recording:
                 self.board = Noticeboard(topic)
         except Exception as error:
             record.diagnosis_failed(error)
+
+    def save_is_due(self) -> bool:
+        """So that a run that is killed outright leaves its figures."""
+        if (now := time.monotonic()) < self._save_due:
+            return False
+        self._gap_s = min(2 * self._gap_s, _SAVE_EVERY_S)
+        self._save_due = now + self._gap_s
+        return True
 
     def stop(self) -> None:
         if self._watch is not None:

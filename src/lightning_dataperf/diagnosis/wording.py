@@ -10,7 +10,7 @@ DOING = {
     "sampler": "drawing indices",
     "transport": "carrying batches out of the workers",
     "transfer": "moving batches to the device",
-    "start": "starting the loader",
+    "start": "starting or stopping the loader",
     "workers": "waiting for workers",
     "import": "importing",
     "other": "the loader's own bookkeeping",
@@ -28,7 +28,11 @@ def at(site: Site) -> str:
 
 
 def name(site: Site) -> str:
-    return f"`{site.where.rpartition(' ')[2]}`" if site.where else "this"
+    """The function, or the call in it where the function's name says nothing."""
+    function = site.where.rpartition(" ")[2] if site.where else None
+    if function in ("__getitem__", "__call__", "<lambda>") and site.call:
+        function = site.call
+    return f"`{function}`" if function else "this"
 
 
 def cores(number: float) -> str:

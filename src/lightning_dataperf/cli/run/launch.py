@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,7 +20,9 @@ def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
     """`words` are what would follow `python`."""
     if words in ([], ["-m"]):
         raise BadInput("run needs a script, as in `dataperf run train.py ARGS`, or a module, as in `-m package.train`.")
-    if words[0] != "-m":
+    if words[0] == "torchrun" and not os.path.exists("torchrun"):
+        words = ["-m", "torch.distributed.run", *words[1:]]
+    elif words[0] != "-m":
         words = [_script(words[0]), *words[1:]]
     if dirpath is not None and not report_file.is_url(dirpath):
         dirpath = os.path.abspath(os.path.expanduser(dirpath))
@@ -35,14 +38,14 @@ def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
 
 
 def _script(name: str) -> str:
-    """A path, or a Python program on PATH such as `torchrun`."""
+    """A path, or a Python program that is installed."""
     if os.path.exists(name):
         return name
     if os.path.basename(name).rstrip("0123456789.") == "python":
         raise BadInput(f"leave out `{name}`: write `dataperf run train.py ARGS`.")
-    if found := shutil.which(name):
+    if found := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):  # PATH may have a shim.
         with open(found, "rb") as file:
             if (start := file.read(512)).startswith(b"#!") and b"python" in start:
                 return found
-        raise BadInput(f"{found} is not a Python script. Put it first: `{name} ... dataperf run train.py ARGS`.")
+        raise BadInput(f"{found} is not a Python script. Name its module with `-m`, or have it start `dataperf run`.")
     raise BadInput(f"{name} does not exist. Name a Python script, or a module with `-m`.")

@@ -16,6 +16,8 @@ from lightning_dataperf.timing.sampling.startup import process
 if TYPE_CHECKING:
     from lightning_dataperf.cli.run.plain_run import PlainRun
 
+_LAUNCHER = "torch.distributed.launcher.api"
+
 
 class PlainLoops:
     def __init__(self, told: Settings) -> None:
@@ -46,7 +48,7 @@ class PlainLoops:
                 # Any `exec`, as in importing a data class, makes Python forget that it must exit by SIGINT.
                 with contextlib.suppress(KeyboardInterrupt):
                     exec("raise KeyboardInterrupt")
-        elif status == "finished" and own_process and not process.has_trainer:
+        elif status == "finished" and own_process and not (process.has_trainer or _LAUNCHER in sys.modules):
             say("this process has no report of its own: it made no Trainer, and its main thread used no DataLoader.")
 
     def _give_way(self) -> None:

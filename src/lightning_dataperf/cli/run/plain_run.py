@@ -1,26 +1,30 @@
-"""The recording of a script's plain loops. A step lasts from one request for a batch to the next, from any loader."""
+"""The recording of a script's plain loops. A step lasts from one request for a batch to the next."""
 
 import sys
-import time
 import weakref
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
 from lightning_dataperf.cli.run.settings import Settings
 from lightning_dataperf.core import device, host, lightning
 from lightning_dataperf.core.batch import batch_size
 from lightning_dataperf.core.log import say
-from lightning_dataperf.core.report import Report
-from lightning_dataperf.diagnosis.recording import SAVE_EVERY_S, Record, Recording
+from lightning_dataperf.core.report import Report, Startup
+from lightning_dataperf.diagnosis.recording import Record, Recording
 from lightning_dataperf.render import text
 from lightning_dataperf.timing.clock import StepClock
 from lightning_dataperf.timing.sampling.startup import process
+from lightning_dataperf.timing.sampling.tally import Tally
 from lightning_dataperf.timing.sampling.watch import Watched
 from lightning_dataperf.timing.stats import LoopStats
+
+_A_LOOK = 2
+"""So few batches are someone looking at the data."""
 
 
 class PlainRun:
@@ -34,9 +38,13 @@ class PlainRun:
         self._tuned: list[Any] = []
         self._name, self._starts_epoch = "train", True
         self._open_step: tuple[int, bool] | None = None
-        self._under_way, self._save_due = False, time.monotonic() + SAVE_EVERY_S
+        self._in_step: set[int] = set()
+        self._under_way, self._has_trained, self._exit_code = False, False, None
+        self._passes_begun, self._latest_startup = 0, Startup()
+        self._hook = register_optimizer_step_post_hook(self._note_training)
+        self._watch_exits()
         self._rank, world_size = host.rank_and_world_size()
-        blank = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size)
+        blank = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         self._recording = Recording(self._record, self._watched, lambda: self._name, blank, "plain")
         if self._recording.board is not None and not self._rank:
             self._recording.board.post("path", self._path() or "")
@@ -45,9 +53,8 @@ class PlainRun:
         self._end_step()
         self._name = self._name_of(loader)
         if self._name not in self._clocks:
-            stats = self._record.stats[self._name] = LoopStats()
-            self._clocks[self._name] = StepClock(partial(_add, stats), self._cuda)
-            self._watched[self._name] = Watched(self._clocks[self._name], stats.wait_matters)
+            self._begin_loop(self._name)
+        self._passes_begun += self._name == "train"
         self._record.evidence.of(self._name).note_loader(0, loader)
         if type(loader).__name__ == "TunedLoader" and self._name == "train":
             self._tuned = [loader]
@@ -61,35 +68,43 @@ class PlainRun:
     def begin_fetch(self, batches: Any) -> bool:
         if (known := self._passes.get(batches)) is None:
             return False
-        self._end_step()
+        self._exit_code = None
+        if known[0] != self._name or id(batches) in self._in_step:  # Else another loader's part of it, as with `zip`.
+            self._end_step()
+        self._in_step.add(id(batches))
         self._name, self._starts_epoch = known
         if self._starts_epoch:
             self._passes[batches] = (self._name, False)
-        if (now := time.monotonic()) >= self._save_due:
-            self._save_due = now + SAVE_EVERY_S
+        if self._open_step is None and self._recording.save_is_due():
             self._save("running")
         self._clocks[self._name].begin_fetch()
         return True
 
     def fetched(self, batch: Any) -> None:
         self._clocks[self._name].end_wait()
-        self._open_step = (batch_size(batch), self._starts_epoch)
-        if not self._under_way:
-            self._end_startup()
+        samples, starts_epoch = self._open_step or (0, False)
+        self._open_step = (samples + batch_size(batch), starts_epoch or self._starts_epoch)
+        if self._starts_epoch and not self._has_trained:
+            self._note_startup()
 
     def give_up(self) -> None:
         """The pass is over, or the user's code has raised."""
         self._clocks[self._name].end_wait()
         self._clocks[self._name].abandon_step()
+        self._open_step = None
+        self._in_step.clear()
 
     def discard(self) -> None:
+        self._hook.remove()
         self._recording.stop()
 
     def conclude(self, status: str) -> None:
         """A step that is still open has no known end, and is left out."""
         self._recording.stop()
         if not self._under_way:
-            self._end_startup()
+            self._note_startup()
+        if status == "finished" and self._exit_code:
+            status = "failed"
         if status == "finished":
             for clock in self._clocks.values():
                 clock.flush()
@@ -106,20 +121,49 @@ class PlainRun:
         key = id(getattr(loader, "dataset", loader))
         if not torch.is_grad_enabled():
             return "val"
-        return self._names.setdefault(key, "val" if in_order and "train" in self._clocks else "train")
+        trains = self._has_trained or ("train" in self._clocks and self._record.stats["train"].steps > _A_LOOK)
+        return self._names.setdefault(key, "val" if in_order and trains else "train")
+
+    def _begin_loop(self, name: str) -> None:
+        stats = self._record.stats[name] = LoopStats()
+        self._clocks[name] = StepClock(partial(_add, stats), self._cuda)
+        self._watched[name] = Watched(self._clocks[name], stats.wait_matters)
+
+    def _note_training(self, *arguments: Any) -> None:
+        """Passes that were over before an optimiser first stepped, as for a mean and deviation, were start-up."""
+        if self._has_trained or torch.compiler.is_compiling():
+            return
+        self._has_trained = True
+        if self._name == "train" and self._open_step and self._passes_begun > len(self._in_step):
+            self._begin_loop("train")
+            self._record.evidence.of("train").tally = Tally()
+            self._record.startup, self._open_step = self._latest_startup, None
+        if process.watch is not None and not lightning.hub_types():  # No Trainer, whose start-up this would be.
+            process.watch.stop()
+            process.watch = None
+
+    def _watch_exits(self) -> None:
+        """Python tells nobody the exit code."""
+        inner = sys.exit
+
+        @wraps(inner)
+        def exit_(code: Any = None, /) -> Any:
+            self._exit_code = code
+            inner(code)
+
+        sys.exit = exit_
 
     def _end_step(self) -> None:
+        self._in_step.clear()
         if self._open_step is not None:
             note, self._open_step = self._open_step, None
             self._clocks[self._name].end_step(note)
 
-    def _end_startup(self) -> None:
-        self._under_way = True
+    def _note_startup(self) -> None:
         if (watch := process.watch) is not None:
-            self._record.startup, watch.loading_is_script = watch.result(), True
-            if not lightning.hub_types():  # No Trainer is in sight, whose start-up this would be.
-                watch.stop()
-                process.watch = None
+            self._latest_startup, watch.loading_is_script = watch.result(), True
+        if not self._under_way:
+            self._under_way, self._record.startup = True, self._latest_startup
 
     def _path(self) -> str | None:
         if self._record.path is None:

@@ -142,8 +142,9 @@ def _library_call(below: list[Frame]) -> str | None:
         if frame.module.startswith(("importlib._", "_frozen_importlib")):
             imported = next((inner.module for inner in below if inner.function == "<module>"), None)
             return f"import {imported}" if imported else "import"
-        if not (_is_expression(frame) or _is_wrapper(frame.function)):
-            return f"{frame.module}.{getattr(frame.code, 'co_qualname', frame.function)}"
+        name = getattr(frame.code, "co_qualname", frame.function)
+        if not (_is_expression(frame) or _is_wrapper(frame.function) or "<locals>" in name):
+            return f"{frame.module}.{name}"
     return None
 
 
