@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import cache
 import diagnosis
 import lightning
 import monitor
@@ -75,7 +76,7 @@ def monitor_rows(folder):
 
 
 def main():
-    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers"]
+    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -104,6 +105,9 @@ def main():
             met &= print_table(["Tool", "Cost a step"], diagnosis.step_cost_rows(folder, options.repeats))
             header = ["Planted", "Our first finding", "SimpleProfiler's longest action", "TraceML's verdict"]
             met &= print_table(header, diagnosis.verdict_rows(folder))
+        if "cache" in options.only:
+            header = ["Pictures", "Figure", "Ours", "Peer", "Result", "Target"]
+            met &= print_table(header, cache.rows(folder, options.repeats))
     return 0 if met else 1
 
 

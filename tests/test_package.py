@@ -34,4 +34,6 @@ def test_a_package_imports_only_from_those_below_it(layer):
 
 @pytest.mark.parametrize("example", sorted((support.ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_examples_run_and_get_tuned(example):
-    assert "num_workers=" in support.run([sys.executable, str(example)]).stderr
+    done = support.run([sys.executable, str(example)])
+    assert "num_workers=" in done.stderr and "FallbackWarning" not in done.stderr
+    assert not example.name.startswith("cached") or re.search(r"hits=[1-9]", done.stdout)

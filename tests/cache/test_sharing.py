@@ -18,7 +18,18 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf import CachedDataset, DataTimeMonitor, WorkerTuner
 from tests import planted, support
-from tests.cache.support import LARGE, SMALL, Arrays, Made, all_right, cached, loads, stored_files, write_arrays
+from tests.cache.support import (
+    LARGE,
+    SMALL,
+    Arrays,
+    Made,
+    all_right,
+    cached,
+    loads,
+    note_load,
+    stored_files,
+    write_arrays,
+)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -52,6 +63,24 @@ def test_jobs_that_read_the_same_samples_at_once_load_each_once(side):
         for each in jobs:
             getattr(each, action)()
     assert [each.exitcode for each in jobs] == [0] * 4 and loads() == list(range(20))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_huge_samples_are_whole_however_they_are_held_and_edited_while_they_are_written(workers):
+    def spoil(sample):
+        first = sample[0, 0]
+        sample[1:] = 99
+        return first, sample[0], sample[-1, -1]
+
+    def make(index):
+        note_load(index)
+        return np.full((3000 + index, 3000), index, np.uint8)
+
+    source = Made(make, 12)
+    held = list(DataLoader(CachedDataset(source, spoil, key="v1"), None, num_workers=workers))
+    assert [(first, int(row.max()), last) for first, row, last in held] == [(index, index, 99) for index in range(12)]
+    assert [(each.min(), each.max()) for each in CachedDataset(source, key="v1")] == [(n, n) for n in range(12)]
+    assert loads() == list(range(12))
 
 
 def test_warming_uses_every_core_shows_progress_and_draws_nothing(capsys):

@@ -10,11 +10,12 @@ from lightning_dataperf.cli.main import main
 from tests import support
 
 
-def test_the_demo_compares_two_runs_on_real_photographs():
+def test_the_demo_compares_three_runs_on_real_photographs():
     done = support.run([str(Path(sys.executable).with_name("dataperf")), "demo", "--seconds", "4"])
     assert "Speed-up: " in done.stdout and "data time a step" in done.stdout
     assert "same samples in the same order, and ended with the same weights" in done.stdout
     assert re.search(r"Culprit: \S+photographs.py:\d+ decode, in PIL\.\S+ \(cpu_bound", done.stdout)
+    assert "x cached" in done.stdout and not list(Path("home").rglob("*.sample"))
     assert "0 -> " in done.stderr
 
 

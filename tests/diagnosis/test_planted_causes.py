@@ -136,7 +136,7 @@ def test_nothing_of_the_sampler_outlives_the_run(ending):
     with pytest.raises(KeyError, match="mine") if ending else contextlib.nullcontext():
         support.trainer(DataTimeMonitor()).fit(model, DataLoader(support.Numbers(10, 0.01)))
     assert (BaseProcess.start, sys.getswitchinterval()) == (before[0], pytest.approx(before[1]))
-    assert not [thread for thread in threading.enumerate() if "dataperf" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "sampler" in thread.name]
 
 
 def test_an_error_in_a_sampled_worker_reaches_the_user_as_it_was():

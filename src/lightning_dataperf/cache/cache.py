@@ -6,12 +6,15 @@ import hashlib
 import logging
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_dataperf.cache import opening, sources
+from lightning_dataperf.cache.background import writer
 from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.entry import Draft
+from lightning_dataperf.cache.heap import Heap
 from lightning_dataperf.cache.repeatable import Repeatable
 from lightning_dataperf.cache.samples import Samples, UnknownClass
 from lightning_dataperf.cache.settings import Settings
@@ -22,6 +25,7 @@ from lightning_dataperf.core.log import say, size, warn_fallback
 
 _PATIENCE_S = 5.0
 _REST_AFTER_FAULT_S = 30.0
+HUGE_BYTES = 8 << 20
 _ABSENT = object()
 
 
@@ -66,6 +70,7 @@ class Cache:
         return self._open() is not None
 
     def stored_bytes(self) -> int:
+        writer.drain()
         with self._guard():
             return store.ledger().bytes if (store := self._open()) else 0
         return 0
@@ -74,14 +79,13 @@ class Cache:
         stamp = self._stamp(index)
         sample = self._get(index, stamp)
         if sample is _ABSENT:
-            with self._claim(index, stamp, _PATIENCE_S):
+            with contextlib.ExitStack() as claim:
+                claim.enter_context(self._claim(index, stamp, _PATIENCE_S))
                 if (sample := self._get(index, stamp)) is _ABSENT:
                     self.counters.count(hit=False)
-                    sample, stored = self._load(index, stamp)
-                    # The stored copy, so that the first read is like all the others, in-place edits included.
-                    copy = self._get(index, stamp) if stored else _ABSENT
-                    return sample if copy is _ABSENT else copy
+                    return self._miss(index, stamp, claim)
         self.counters.count(hit=True)
+        self._heap.note_hit()
         return sample
 
     def holds(self, index: int) -> bool:
@@ -92,14 +96,15 @@ class Cache:
             with self._claim(index, stamp, _PATIENCE_S * wait) as claimed:
                 if not (claimed or wait):
                     return Filled.BUSY
-                if not self._has(index, stamp) and not self._load(index, stamp)[1] and self._full:
+                draft = None if self._has(index, stamp) else self._load(index, stamp)[1]
+                if draft is not None and not self._put(index, draft):
                     return Filled.FULL
         return Filled.DONE
 
     def _start(self) -> None:
         self._store = self._settings = None
         self._samples, self._repeatable = Samples(), Repeatable(self.name, self.counters)
-        self._full, self._resting_until = False, 0.0
+        self._full, self._resting_until, self._heap = False, 0.0, Heap()
 
     def _open(self) -> Store | None:
         if self._store is None and self._place is not None:
@@ -117,12 +122,14 @@ class Cache:
         if self._files is not None and not sources.any_exists(state):
             self._tell("missing", f"`files` names no existing file for sample {index}. Such samples are not cached.")
             return None
-        with self._guard():
+        try:
             if changed := self._settings.refresh():
                 self._tell("changed", f"`{changed}` has changed, so {self.name}'s samples are cached afresh.")
-            return hashlib.blake2b(ascii((index, state)).encode(), digest_size=16, key=self._settings.digest).digest()
-        self._store = None  # We can no longer tell what is fresh.
-        return None
+        except Exception as error:
+            self._fault(error)
+            self._store = None  # We can no longer tell what is fresh.
+            return None
+        return hashlib.blake2b(ascii((index, state)).encode(), digest_size=16, key=self._settings.digest).digest()
 
     def _has(self, index: int, stamp: bytes | None) -> bool:
         with self._guard():
@@ -146,10 +153,29 @@ class Cache:
             return contextlib.nullcontext(True)
         return self._store.claim(index, patience_s)
 
-    def _load(self, index: int, stamp: bytes | None) -> tuple[Any, bool]:
-        """The sample, and whether it is now stored."""
+    def _miss(self, index: int, stamp: bytes | None, claim: contextlib.ExitStack) -> Any:
+        """Returns the stored copy if it can, so that the first read is like the others, in-place edits included."""
+        sample, draft = self._load(index, stamp)
+        if draft is None:
+            return sample
+        if draft.size >= HUGE_BYTES and not self._full:
+            self._heap.note_huge_miss()
+            claim.push(held := claim.pop_all())
+            with self._guard():
+                if found := writer.write(draft, partial(self._put_and_release, index, held)):
+                    claim.pop_all()  # It is the writer's to release now.
+                    return self._samples.rebuild(*found)
+        copy = self._get(index, stamp) if self._put(index, draft) else _ABSENT
+        return sample if copy is _ABSENT else copy
+
+    def _put_and_release(self, index: int, claim: contextlib.ExitStack, draft: Draft) -> None:
+        with claim:
+            self._put(index, draft)
+
+    def _load(self, index: int, stamp: bytes | None) -> tuple[Any, Draft | None]:
+        """The sample, and its entry if it may be stored."""
         if stamp is None or self._store is None or self._settings is None:
-            return self.dataset[index], False
+            return self.dataset[index], None
         settings = self._settings
         saved = generators.save_all(settings.found.generators)
 
@@ -166,7 +192,7 @@ class Cache:
                 level=logging.WARNING,
             )
         # A file that was replaced during the load may have given either version.
-        return sample, self._stamp(index) == stamp and self._put(index, draft)
+        return sample, draft if self._stamp(index) == stamp else None
 
     def _put(self, index: int, draft: Draft) -> bool:
         if self._store is None or time.monotonic() < self._resting_until:

@@ -1,5 +1,6 @@
 """One stored sample as bytes: a header, its outline in JSON, its arrays, and a checksum."""
 
+import copy
 import hashlib
 import json
 import os
@@ -16,8 +17,8 @@ _MAGIC = b"dperf-s1"
 _HEADER = struct.Struct("<8s16sQQ")  # Magic, stamp, the whole entry's size, the outline's size.
 _CHECKSUM = struct.Struct("<Q")
 _ALIGNMENT = 64
-CHUNK_BYTES = 1 << 19
-"""Small enough to be still in the processor's cache when it is summed."""
+CHUNK_BYTES = 4 << 20
+"""Large writes give large pages, which map faster. This much is still in the processor's cache for its sum."""
 
 Chunks = Callable[[], Iterable[np.ndarray]]
 """Gives a block's bytes in pieces, each valid until the next. All but the last are a multiple of 8 long."""
@@ -63,6 +64,15 @@ class Draft:
         yield np.frombuffer(self._head, np.uint8)
         yield from self._body.chunks()
 
+    def copied_to(self, room: np.ndarray) -> "Draft":
+        """The same entry, from a copy of its bytes in `room`."""
+        end, clone = 0, copy.copy(self)
+        for chunk in self.chunks():
+            room[end : (end := end + len(chunk))] = chunk
+        clone._head, clone._body = b"", Body()
+        clone._body.add_bytes(room[:end])
+        return clone
+
     def digest(self) -> bytes:
         digest = hashlib.sha256()
         for chunk in self.chunks():
@@ -94,14 +104,14 @@ def unpack(data: np.ndarray, stamp: bytes) -> Entry | None:
     if size is None or size > len(data):
         return None
     end = size - _CHECKSUM.size
-    return _entry(data) if _CHECKSUM.unpack_from(data.data, end)[0] == zlib.crc32(data[:end].data) else None
+    return parse(data) if _CHECKSUM.unpack_from(data.data, end)[0] == zlib.crc32(data[:end].data) else None
 
 
 def open_mapped(descriptor: int, size: int, stamp: bytes, verify: bool) -> Entry | None:
     if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size or (verify and not _is_whole(descriptor, size)):
         return None
     data = mapping.private_view(descriptor, size)
-    return _entry(data) if len(data) == size else None
+    return parse(data) if len(data) == size else None
 
 
 def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> int:
@@ -119,7 +129,7 @@ def _size(header: bytes | memoryview, stamp: bytes) -> int | None:
     return size if magic == _MAGIC and stamped == stamp and size > _HEADER.size and size % 8 == 0 else None
 
 
-def _entry(data: np.ndarray) -> Entry:
+def parse(data: np.ndarray) -> Entry:
     end = _HEADER.size + _HEADER.unpack_from(data.data)[3]
     return Entry(json.loads(data[_HEADER.size : end].tobytes()), data[_padded(end) :])
 

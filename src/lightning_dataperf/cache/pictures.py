@@ -68,7 +68,7 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
         image = rebuild(body, offset, "L", width, height, None, {}, None).convert("1", dither=Image.Dither.NONE)
     elif width and height:
         room = body[offset : offset + size_in_memory(mode, width, height)]
-        image = Image.new(mode, (0, 0))._new(_core_on(room, mode, width, height))
+        image = Image.Image()._new(_core_on(room, mode, width, height))
     else:
         image = Image.new(mode, (width, height))
     if palette is not None:
@@ -80,7 +80,5 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
 
 def _core_on(room: np.ndarray, mode: str, width: int, height: int) -> Any:
     """What `Image.frombuffer` does, which itself copies for RGB and most other modes."""
-    from PIL import Image
-
-    core = vars(Image)["core"]
+    core = sys.modules["PIL.Image"].core
     return core.map_buffer(room, (width, height), "raw", 0, (mode, size_in_memory(mode, width, 1), 1))

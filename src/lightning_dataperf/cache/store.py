@@ -104,7 +104,9 @@ class Store:
             draft.write(descriptor)
             os.replace(path, catalogue.entry_path(self._path, index))
             self._mark_verified(index, _seal(os.fstat(descriptor)))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, FileNotFoundError) and os.fstat(self._index).st_nlink:
+                return True  # We were suspended for so long that another writer has taken over.
             with contextlib.suppress(OSError):
                 self._reserve(index, 0, None)
             raise

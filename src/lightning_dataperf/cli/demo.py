@@ -1,4 +1,4 @@
-"""`dataperf demo`: the same training run, stock and then tuned."""
+"""`dataperf demo`: the same training run, stock, then tuned, then cached."""
 
 import datetime
 import hashlib
@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_dataperf.cache.dataset import CachedDataset
 from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
 from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
@@ -28,21 +29,32 @@ _SAMPLES = 200_000
 _REPORTS = "lightning_logs/demo"
 
 
-class Patches(Dataset[tuple[torch.Tensor, int]]):
-    """A patch of a picture, and which picture it came from. The index fixes the patch, so two runs can be compared."""
-
+class Pictures(Dataset[Any]):
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        return decode(self.paths[index])
+
+
+class Patches(Dataset[tuple[torch.Tensor, int]]):
+    """A patch of a picture, and which picture it came from. The index fixes the patch, so runs can be compared."""
+
+    def __init__(self, pictures: Pictures | CachedDataset) -> None:
+        self.pictures = pictures
 
     def __len__(self) -> int:
         return _SAMPLES
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        image, place = decode(self.paths[index % len(self.paths)]), random.Random(index)
+        image, place = self.pictures[index % len(self.pictures)], random.Random(index)
         side = max(min(image.size) // 3, 1)
         left, top = place.randint(0, image.width - side), place.randint(0, image.height - side)
         image = image.resize((_SIDE, _SIDE), box=(left, top, left + side, top + side), reducing_gap=2.0)
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, index % len(self.paths) % _CLASSES
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, index % len(self.pictures) % _CLASSES
 
 
 class Classifier(pl.LightningModule):
@@ -82,24 +94,31 @@ def run(paths: list[Path], seconds: float) -> int:
     warnings.filterwarnings("ignore", module=r"lightning\.")
     print(f"Training a small network to tell {count(len(paths), 'picture')} apart from {_SIDE}-pixel patches.")
     print(f"\n1. Stock: a DataLoader with its default settings, for {seconds:g} s", flush=True)
-    stock = _train(paths, [], max_time=datetime.timedelta(seconds=seconds))
+    stock = _train(Pictures(paths), [], max_time=datetime.timedelta(seconds=seconds))
     print(f"\n2. Tuned: the same {count(stock.loop.steps, 'step')}, with WorkerTuner() and AutoPinMemory()", flush=True)
-    tuned = _train(paths, [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
-    rows = [("", "stock", "tuned"), *zip(*(_LABELS, _column(stock), _column(tuned)), strict=True)]
+    tuned = _train(Pictures(paths), [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
+    print("\n3. Cached: the same again, with the pictures in a CachedDataset that starts empty", flush=True)
+    cached = _train(CachedDataset(Pictures(paths)), [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
+    rows = [("", "stock", "tuned", "cached"), *zip(_LABELS, *map(_column, (stock, tuned, cached)), strict=True)]
     print("", *table(rows), "", sep="\n")
     if (cause := stock.cause) is not None:
         call = f", in {cause.call}" if cause.call else ""
         print(f"Culprit: {cause.where}{call} ({cause.code}; {cause.share or 0:.0%} of the stock run's wait).")
-    print(f"Speed-up: {stock.total_s / tuned.total_s:.1f}x, tuning included.")
-    if stock.samples != tuned.samples:
-        print("The two runs saw DIFFERENT samples. Unless the pictures changed meanwhile, that is a bug.")
+    print(
+        f"Speed-up: {stock.total_s / tuned.total_s:.1f}x tuned and {stock.total_s / cached.total_s:.1f}x cached, with "
+        f"tuning and filling included. Each picture was read {stock.loop.samples / len(paths):.3g} times."
+    )
+    if not stock.samples == tuned.samples == cached.samples:
+        print("The runs saw DIFFERENT samples. Unless the pictures changed meanwhile, that is a bug.")
         return 1
-    ending = ", and ended with the same weights, bit for bit" if stock.weights == tuned.weights else ""
+    ending = (
+        ", and ended with the same weights, bit for bit" if stock.weights == tuned.weights == cached.weights else ""
+    )
     print(f"The model saw the same samples in the same order{ending}.")
     return 0
 
 
-def _train(paths: list[Path], callbacks: list[pl.Callback], **limit: Any) -> _Result:
+def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **limit: Any) -> _Result:
     torch.manual_seed(0)
     model = Classifier()
     monitor = DataTimeMonitor(_REPORTS)
@@ -114,7 +133,7 @@ def _train(paths: list[Path], callbacks: list[pl.Callback], **limit: Any) -> _Re
         **limit,
     )
     began = time.perf_counter()
-    trainer.fit(model, DataLoader(Patches(paths), batch_size=_BATCH_SIZE, shuffle=True))
+    trainer.fit(model, DataLoader(Patches(pictures), batch_size=_BATCH_SIZE, shuffle=True))
     total_s = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
     report = monitor.report()

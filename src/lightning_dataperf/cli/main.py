@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         inner.set_defaults(command=action)
         return inner
 
-    demo = command("demo", _demo, "Train a small model on photographs, stock and then tuned, and compare the runs.")
+    demo = command("demo", _demo, "Train a small model on photographs, stock, tuned and cached, and compare the runs.")
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 

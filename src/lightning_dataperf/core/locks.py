@@ -16,7 +16,7 @@ def lock(descriptor: int, number: int, patience_s: float) -> Iterator[bool]:
     import fcntl
 
     # The kernel's locks belong to a process, so its threads settle among themselves first.
-    key, token = (os.getpid(), descriptor, number), object()
+    key, token = (os.getpid(), os.fstat(descriptor).st_ino, number), object()
     deadline, nap_s, locked = time.monotonic() + patience_s, _SHORTEST_NAP_S, False
     try:
         while not (locked := _held.setdefault(key, token) is token and _take(descriptor, number)):

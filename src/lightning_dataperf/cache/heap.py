@@ -1,0 +1,33 @@
+"""Keeping glibc from handing memory back after each sample, and faulting it in again for the next."""
+
+import contextlib
+import ctypes
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from lightning_dataperf.core import child
+
+_HITS_TO_SETTLE = 16
+_LARGEST_THRESHOLD_BYTES = 31 << 20
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._keeping, self._hits = False, 0
+
+    def note_huge_miss(self) -> None:
+        """In a worker, this pays for the write. The main process's heap is not ours to tune."""
+        if not self._keeping and get_worker_info() is not None:
+            child.keep_large_allocations()
+            self._keeping = True
+        self._hits = 0
+
+    def note_hit(self) -> None:
+        self._hits += 1
+        if self._hits == 1:
+            # glibc keeps blocks up to the largest size that it has seen freed. A decode would have shown it one.
+            np.empty(_LARGEST_THRESHOLD_BYTES, np.uint8)
+        elif self._hits == _HITS_TO_SETTLE and self._keeping:
+            with contextlib.suppress(AttributeError):
+                ctypes.CDLL(None).malloc_trim(0)
