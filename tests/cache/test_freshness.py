@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import re
+import sqlite3
 import sys
 import threading
 import types
@@ -227,6 +228,38 @@ def test_locks_loggers_generators_and_unread_parts_of_a_datamodule_are_no_settin
         return fingerprint(holding((module.load, extras))).digest
 
     assert digest(1, 1) == digest(1, 2) != digest(2, 1)
+
+
+class Counting(Made):
+    def __init__(self):
+        super().__init__(None, 8)
+        self.size, self.calls, self.each = multiprocessing.Value("i", 1), multiprocessing.Value("i"), np.zeros(8)
+
+    def __getitem__(self, index):
+        with self.calls.get_lock():
+            self.calls.value += 1
+        self.each[index] += 1
+        return self.size.value
+
+    def total(self):
+        return self.calls.value + self.each.sum()
+
+
+def test_a_shared_value_is_a_setting_unless_it_counts_the_loads():
+    source = Counting()
+    loader = DataLoader(CachedDataset(source), None, num_workers=2, persistent_workers=True)
+    assert list(loader) == list(loader) == list(CachedDataset(source)) == [1] * 8 and source.calls.value == 8
+    source.size.value = 2
+    assert list(loader) == [2] * 8
+
+
+def test_datasets_that_differ_only_where_we_cannot_see_do_not_share_a_jobs_cache():
+    def reading(number):
+        connection = sqlite3.connect(":memory:")
+        connection.execute(f"create table numbers as select {number}")
+        return CachedDataset(Made(lambda index: connection.execute("select * from numbers").fetchone()))
+
+    assert [reading(number)[0] for number in (1, 2)] == [(1,), (2,)]
 
 
 def test_what_loading_itself_changes_is_no_setting():

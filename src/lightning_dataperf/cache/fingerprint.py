@@ -17,6 +17,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,9 @@ class Fingerprint:
     generators: list[Any] = field(default_factory=list)
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
+    counted: set[str] = field(default_factory=set)
+    counters: set[str] = field(default_factory=set)
+    """What `__getitem__` itself counts up."""
     called_bare: set[str] = field(default_factory=set)
     opaque: list[str] = field(default_factory=list)
     """Objects whose settings cannot be seen."""
@@ -64,18 +68,18 @@ def fingerprint(dataset: object) -> Fingerprint:
 
 class _Walk:
     def __init__(self, dataset: object, before: Fingerprint) -> None:
-        self.found = Fingerprint(read=set(before.read), written=set(before.written))
-        self._followed, self._ignored = sorted(before.read), _never_read(before)
+        self.found = Fingerprint(read=set(before.read), written=set(before.written), counters=set(before.counters))
+        self._followed, self._ignored = sorted(before.read), _without_bearing(before)
         self._known: dict[Any, tuple[bytes, Any]] = {}
         self._hub_types, self._met_hub = lightning.hub_types(), False
         self._met: set[str] = set()
         self._own = kinds.OwnCode()
         self._watched_bytes, self._sets, self._watching = 0, 0, True
-        self._dataset = dataset
+        self._dataset, self._before = dataset, before
         self.found.digest = self._digest(dataset, type(dataset).__name__)
 
     def depends_on_names(self) -> bool:
-        return self._met_hub or bool((_never_read(self.found) ^ self._ignored) & self._met)
+        return self._met_hub or bool((_without_bearing(self.found) ^ self._ignored) & self._met)
 
     def _digest(self, value: Any, label: str) -> bytes:
         if type(value) in SCALARS:
@@ -112,9 +116,18 @@ class _Walk:
         if pictures.is_picture(value):  # One that was only opened must not be decoded here.
             return [value.mode, value.size, getattr(value, "filename", None) or value.tobytes()]
         self.found.unshareable |= kinds.unshareable(value) is not None
+        if isinstance(value, Synchronized):  # Users put a setting in one so that it reaches persistent workers.
+            self._met_hub = True
+            if "value" not in self._followed or label.rpartition(".")[2] in self._before.counted:
+                return []
+            return [self._member("", f"{label}.value", _reader(value.get_obj(), "value"))]
         if kind.__module__.startswith(_NOT_SETTINGS) and not hasattr(kind, "__getitem__"):
             return [kind.__name__]
-        return [self._class(kind, constructed=False), *self._object(value, label)]
+        unseen = len(self.found.opaque)
+        parts = [self._class(kind, constructed=False), *self._object(value, label)]
+        if len(self.found.opaque) > unseen and not self._own.has(kind.__module__):
+            parts += _names_of(value)  # As for an HDF5 dataset, which is a handle inside.
+        return parts
 
     def _each(self, values: Iterable[Any], label: str) -> list[bytes]:
         return [self._digest(value, label) for value in values]
@@ -193,8 +206,7 @@ class _Walk:
                 self._watch(lambda: Items(f"{label}[…]", True, value))
             return self._each([*recipe[1:3], *(list(rest or ()) for rest in recipe[3:5])], label)
         except Exception:
-            names = [getattr(value, name, None) for name in ("name", "filename", "__name__")]
-            names = [name for name in names if isinstance(name, str)]
+            names = _names_of(value)
             if not (names or isinstance(value, (io.IOBase, weakref.ReferenceType))):
                 self.found.opaque.append(label)
             return names
@@ -205,7 +217,7 @@ class _Walk:
             return b""
         value = read()
         self.found.unseeded |= value is None and "seed" in str(name).lower()
-        if not isinstance(value, (type, types.ModuleType, types.FunctionType)) or "." in label:
+        if "." in label or not (value is MISSING or isinstance(value, (type, types.ModuleType, types.FunctionType))):
             self._watch(lambda: Cell(label, True, read))
         return _hash(name, self._digest(value, label))
 
@@ -240,7 +252,10 @@ class _Walk:
         used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)
         self.found.read |= used.read
         self.found.written |= used.written
+        self.found.counted |= used.counted
         self.found.called_bare |= used.called_bare
+        if code.co_name == "__getitem__":
+            self.found.counters |= used.counted - {"value"}
         parts += [self._member(name, name, functools.partial(scope.get, name, MISSING)) for name in global_names]
         parts += self._each([function.__defaults__, function.__kwdefaults__], function.__name__)
         return [self._code(code), *parts, *(_source_of(name, scope.get("__package__")) for name in imports)]
@@ -293,9 +308,17 @@ class _Quick(pickle.Pickler):
         return (str, (str(value),)) if isinstance(value, pathlib.PurePath) else (bytes, (self.other(value),))
 
 
-def _never_read(found: Fingerprint) -> set[str]:
+def _without_bearing(found: Fingerprint) -> set[str]:
     """Counters, logs and the like."""
-    return set() if found.read & _COMPUTES_NAMES else found.written - found.read
+    return found.counters | (set() if found.read & _COMPUTES_NAMES else found.written - found.read)
+
+
+def _names_of(value: Any) -> list[str]:
+    names = []
+    for attribute in ("name", "filename", "__name__"):
+        with contextlib.suppress(Exception):
+            names.append(getattr(value, attribute))
+    return [name for name in names if isinstance(name, str)]
 
 
 def _hash(*parts: Any) -> bytes:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import sys
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,11 @@ def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | No
     if owner is not None:
         job.join(root, owner)
     # The first sample's paths keep two lists of files apart, where the datasets themselves look alike.
-    identity = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
+    identity: tuple[object, ...] = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
+    if owner is not None and found.opaque:
+        identity += (uuid.uuid4(),)  # Nothing else would tell it from another dataset that differs only in there.
+        message = f"CachedDataset cannot see inside `{found.opaque[0]}`, so each rank has its own cache"
+        say(f"{message}. Pass `files` or `key` to share one.", host.local_rank())
     folder = catalogue.folder_for(root, hashlib.sha256(ascii(identity).encode()).digest(), owner)
     new = not os.path.exists(folder / catalogue.INDEX)
     store = Store(folder, len(dataset), create=True)

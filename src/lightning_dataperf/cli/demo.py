@@ -13,7 +13,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 from lightning_dataperf.cache.dataset import CachedDataset
 from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
@@ -25,7 +25,7 @@ from lightning_dataperf.core.report import Finding, LoopReport
 from lightning_dataperf.render.text import table
 
 _CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
-_SAMPLES = 200_000
+_SAMPLES = 50_000
 _REPORTS = "lightning_logs/demo"
 
 
@@ -41,20 +41,21 @@ class Pictures(Dataset[Any]):
 
 
 class Patches(Dataset[tuple[torch.Tensor, int]]):
-    """A patch of a picture, and which picture it came from. The index fixes the patch, so runs can be compared."""
+    """A patch of a picture, and which picture it came from. The key names both, so runs can be compared."""
 
     def __init__(self, pictures: Pictures | CachedDataset) -> None:
         self.pictures = pictures
 
     def __len__(self) -> int:
-        return _SAMPLES
+        return len(self.pictures)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        image, place = self.pictures[index % len(self.pictures)], random.Random(index)
+    def __getitem__(self, key: tuple[int, int]) -> tuple[torch.Tensor, int]:
+        index, patch = key
+        image, place = self.pictures[index], random.Random(patch)
         side = max(min(image.size) // 3, 1)
         left, top = place.randint(0, image.width - side), place.randint(0, image.height - side)
         image = image.resize((_SIDE, _SIDE), box=(left, top, left + side, top + side), reducing_gap=2.0)
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, index % len(self.pictures) % _CLASSES
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, index % _CLASSES
 
 
 class Classifier(pl.LightningModule):
@@ -132,8 +133,9 @@ def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **l
         enable_progress_bar=False,
         **limit,
     )
+    keys: list[Any] = [(patch % len(pictures), patch) for patch in range(_SAMPLES)]
     began = time.perf_counter()
-    trainer.fit(model, DataLoader(Patches(pictures), batch_size=_BATCH_SIZE, shuffle=True))
+    trainer.fit(model, DataLoader(Patches(pictures), batch_size=_BATCH_SIZE, sampler=SubsetRandomSampler(keys)))
     total_s = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
     report = monitor.report()

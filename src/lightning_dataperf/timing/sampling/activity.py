@@ -236,6 +236,8 @@ def _stage_of(frame: Frame) -> str | None:
     if module.startswith(_OURS):
         module = module.removeprefix(_OURS)
         return _OUR_MODULES.get(module) or _OUR_FUNCTIONS.get((module, function))
+    if module == "lightning_dataperf.core.locks":  # Another process is loading this sample, and is sampled there.
+        return "idle"
     if module == "lightning_dataperf.timing.probe":
         return "other"
     if (module, function) == ("multiprocessing.queues", "_feed"):
