@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import albumentations
+import cv2
 import datasets
 import lightning.pytorch as pl
 import numpy as np
@@ -114,6 +115,27 @@ def test_a_setting_that_changes_between_epochs_takes_effect(workers):
     assert len(loads()) == 12
 
 
+def test_a_default_that_loading_fills_in_can_still_be_set():
+    settings = argparse.Namespace(size=None)
+
+    def make(index):
+        settings.size = settings.size or 8
+        return settings.size
+
+    dataset = CachedDataset(Made(make, 3))
+    assert list(dataset) == [8] * 3
+    settings.size = 12
+    assert list(dataset) == [12] * 3
+
+
+def test_a_hugging_face_transform_that_is_set_later_takes_effect():
+    source = datasets.Dataset.from_dict({"x": [1]})
+    dataset = CachedDataset(source, key="v1")
+    assert dataset[0] == {"x": 1}
+    source.set_transform(lambda rows: {"x": [2]})
+    assert dataset[0] == {"x": 2}
+
+
 def test_a_label_that_is_edited_in_place_takes_effect():
     labels = [1, 2]
     dataset = CachedDataset(Made(lambda index: labels[index]))
@@ -167,7 +189,8 @@ import helpers
 SIZE, CALLS = 4, []
 class Crop:
     def __init__(self): self.margin = 1
-def resize(value): return value * SIZE + Crop().margin
+def resize(value): return value * SIZE + Crop().margin + resize.scale
+resize.scale = 1
 class Photos:
     side, reads = 2, 0
     def __init__(self): self.calls, self.seen = 0, {0: 0}
@@ -188,6 +211,7 @@ class Photos:
         ("margin = 1", "margin = 2", True),
         ("SHIFT = 1", "SHIFT = 2", True),
         ("LATE = 1", "LATE = 22", True),
+        ("scale = 1", "scale = 2", True),
         ("UNUSED = 1", "UNUSED = 2", False),
         ("class Photos", "# A comment.\nclass Photos", False),
         ("= 4, []", "= 4, [1]", False),
@@ -209,6 +233,17 @@ def test_the_fingerprint_follows_the_code_and_not_its_counters(monkeypatch, tmp_
 
     monkeypatch.syspath_prepend(tmp_path)
     assert (digest(str) != digest(lambda text: text.replace(old, new))) == matters
+
+
+@pytest.mark.parametrize("lookup", ["getattr(ops, name)", "globals()[name]"])
+def test_code_that_is_looked_up_by_name_counts(lookup):
+    def digest(size):
+        ops = types.ModuleType("ops")
+        scope = {"__name__": "data", "ops": ops}
+        exec(f"def small(): return {size}", vars(ops) if "ops" in lookup else scope)
+        return fingerprint(Made(eval(f"lambda name: {lookup}()", scope))).digest
+
+    assert digest(1) == digest(1) != digest(2)
 
 
 def test_locks_loggers_generators_and_unread_parts_of_a_datamodule_are_no_settings():
@@ -272,6 +307,8 @@ def test_what_loading_itself_changes_is_no_setting():
     assert all_right(dataset) and all_right(dataset) and len(loads()) == 6
 
 
+RESIZE = albumentations.Compose([albumentations.Resize(4, 4)])
+RARE = albumentations.Compose([albumentations.VerticalFlip(p=0.001)])
 FLIP = albumentations.HorizontalFlip(p=0.5)
 DRAWS = {
     "random": lambda index: random.random() < 0.001,
@@ -280,6 +317,12 @@ DRAWS = {
     "a later sample": lambda index: index == 3 and random.random() < 0.001,
     "a generator of its own": lambda index, own=np.random.default_rng(0): own.random() < 0.5,  # noqa: B008
     "a new generator": lambda index: np.random.default_rng().random(),
+    "a later sample's new generator": lambda index: index == 3 and np.random.default_rng().random(),
+    "Python's new generator": lambda index: random.Random().random(),
+    "OpenCV": lambda index: cv2.randn(np.zeros(4), 0, 1),
+    "albumentations, built in place": lambda index: albumentations.RandomCrop(2, 2)(image=expected(index))["image"],
+    "albumentations, for a later sample": lambda index: (FLIP if index == 3 else RESIZE)(image=expected(0))["image"],
+    "albumentations, rarely": lambda index: RARE(image=expected(index))["image"],
     "albumentations": lambda index: FLIP(image=expected(index))["image"],
 }
 
@@ -300,9 +343,6 @@ def test_the_refusal_comes_from_workers_too_and_nothing_is_stored(how):
     assert dataset.stats().bytes == 0
 
 
-RESIZE = albumentations.Compose([albumentations.Resize(4, 4)])
-
-
 @pytest.mark.parametrize(
     "make",
     [
@@ -312,9 +352,16 @@ RESIZE = albumentations.Compose([albumentations.Resize(4, 4)])
     ],
     ids=["a generator from the index", "seeded by the index", "albumentations"],
 )
-def test_draws_that_always_give_the_same_are_allowed(make):
+def test_draws_that_always_give_the_same_are_allowed(make, said):
     dataset = CachedDataset(Made(make, 4))
     assert list(dataset) == list(dataset) == list(map(make, range(4))) and dataset.stats().hits == 4
+    assert not said("freezes")
+
+
+def test_a_rare_draw_from_a_held_generator_gets_one_warning(said):
+    own = np.random.default_rng(0)
+    assert list(CachedDataset(Made(lambda index: own.random() < 1e-9, 4))) == [False] * 4
+    assert len(said("freezes")) == 1
 
 
 def test_the_models_draws_are_not_blamed_on_a_loading_thread():
@@ -350,6 +397,7 @@ def test_the_transform_draws_at_every_access_exactly_as_with_no_cache():
         ({"files": range(6)}, "for sample 0 it gives 0"),
         ({"files": ["other.npy"] * 6}, "other.npy for sample 0, which is not a file"),
         ({"files": ["."] * 6}, "Give the files in it"),
+        ({"files": "."}, "gives the folder"),
         ({"key": ["v1"]}, "`key` must be"),
         ({"max_bytes": "10GB"}, "`max_bytes` must be a whole number"),
         ({"max_bytes": 0.5}, "`max_bytes` must be a whole number"),

@@ -20,7 +20,6 @@ from lightning_dataperf.cache.samples import Samples, UnknownClass
 from lightning_dataperf.cache.settings import Settings
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import Store
-from lightning_dataperf.core import generators
 from lightning_dataperf.core.log import say, size, warn_fallback
 
 _PATIENCE_S = 5.0
@@ -177,7 +176,7 @@ class Cache:
         if stamp is None or self._store is None or self._settings is None:
             return self.dataset[index], None
         settings = self._settings
-        saved = generators.save_all(settings.found.generators)
+        before = self._repeatable.before_load(settings.found)
 
         def load() -> tuple[Any, Draft]:
             with settings.loading():
@@ -185,12 +184,7 @@ class Cache:
                 return sample, Draft(stamp, *self._samples.flatten(sample, f"{self.name}[{index}]"))
 
         sample, draft = load()
-        if self._repeatable.check(saved, settings.found, index, lambda: draft.digest() != load()[1].digest()):
-            say(
-                f"{self.name} draws from a generator of its own, though sample {index} came out the same each time. "
-                "If that is a rare augmentation, the cache freezes it: move it to `transform`.",
-                level=logging.WARNING,
-            )
+        self._repeatable.check(before, settings.found, index, lambda: draft.digest() != load()[1].digest())
         # A file that was replaced during the load may have given either version.
         return sample, draft if self._stamp(index) == stamp else None
 

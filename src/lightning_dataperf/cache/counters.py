@@ -7,8 +7,9 @@ import weakref
 from typing import Any
 
 _ROWS = 4096
-_TOPICS = ("full", "fault", "missing", "changed", "compared")
-_BYTES = 8 * (2 * _ROWS + len(_TOPICS))
+_TOPICS = ("full", "fault", "missing", "changed")
+_NUMBERED_TOPICS = 1021
+_BYTES = 8 * (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS)
 
 
 class Counters:
@@ -37,14 +38,18 @@ class Counters:
     def totals(self) -> tuple[int, int]:
         return sum(self._cells[:_ROWS]), sum(self._cells[_ROWS : 2 * _ROWS])
 
-    def first_time(self, topic: str) -> bool:
+    def first_time(self, topic: str | int) -> bool:
         """So that a warning comes once, and not from each worker in each epoch."""
         seen = self.has_seen(topic)
-        self._cells[2 * _ROWS + _TOPICS.index(topic)] = 1
+        self._cells[_cell(topic)] = 1
         return not seen
 
-    def has_seen(self, topic: str) -> bool:
-        return bool(self._cells[2 * _ROWS + _TOPICS.index(topic)])
+    def has_seen(self, topic: str | int) -> bool:
+        return bool(self._cells[_cell(topic)])
+
+
+def _cell(topic: str | int) -> int:
+    return 2 * _ROWS + (_TOPICS.index(topic) if isinstance(topic, str) else len(_TOPICS) + topic % _NUMBERED_TOPICS)
 
 
 def _reopen(path: str, device: int, inode: int) -> int | None:

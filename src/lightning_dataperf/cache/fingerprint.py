@@ -30,6 +30,7 @@ from lightning_dataperf.core.inspection import bytecode, kinds
 from lightning_dataperf.core.inspection.watch import MISSING, SCALARS, Cell, Contents, Items
 
 _LONG = 64
+_CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_CELLS, _MAX_WATCHED_BYTES = 2000, 32 << 20
 _NOT_SETTINGS = ("logging", "loguru", "tqdm", "threading", "_thread", "multiprocessing", "lightning_dataperf.cache")
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
@@ -53,7 +54,8 @@ class Fingerprint:
     opaque: list[str] = field(default_factory=list)
     """Objects whose settings cannot be seen."""
     unshareable: bool = False
-    unseeded: bool = False
+    chances: list[tuple[Any, float]] = field(default_factory=list)
+    """Generators that sit beside a probability `p`, with that."""
 
 
 def fingerprint(dataset: object) -> Fingerprint:
@@ -178,7 +180,9 @@ class _Walk:
     def _object(self, value: Any, label: str) -> list[Any]:
         kind: Any = type(value)
         if kind.__module__.startswith("datasets.") and isinstance(getattr(value, "_fingerprint", None), str):
-            return [value._fingerprint, self._digest(value.format, label)]  # Hugging Face has done this work.
+            # Hugging Face has done most of this work.
+            names = [name for name in sorted(vars(value)) if name.startswith(("_fingerprint", "_format", "_output"))]
+            return [self._member("", f"{label}.{name}", _reader(value, name)) for name in names]
         if (pandas := sys.modules.get("pandas")) and isinstance(value, (pandas.DataFrame, pandas.Series, pandas.Index)):
             if isinstance(value, pandas.DataFrame):
                 return self._each([value.columns, *(column for _, column in value.items())], label)
@@ -187,11 +191,14 @@ class _Walk:
             return self._reduced(value, label)
         names = [*getattr(value, "__dict__", ()), *slot_names(kind)]
         if hasattr(value, "__dict__"):
+            if type(chance := vars(value).get("p")) in (int, float):
+                held = [member for member in vars(value).values() if isinstance(member, generators.TYPES)]
+                self.found.chances += [(generator, chance) for generator in held]
             self._watch(lambda: Cell(f"{label}'s attributes", True, value.__dict__.__len__))
         parts = {name: self._member(name, f"{label}.{name}", _reader(value, name)) for name in sorted(names, key=str)}
         parts = {name: digest for name, digest in parts.items() if digest}
         if value is self._dataset:
-            self.found.parts = {"its code": self._class(kind, False).hex()[:12]}
+            self.found.parts["its code or globals"] = self._class(kind, False).hex()[:12]
             self.found.parts |= {f"`{name}`": digest.hex()[:12] for name, digest in parts.items()}
         return list(parts.values())
 
@@ -216,8 +223,7 @@ class _Walk:
         if name in self._ignored:
             return b""
         value = read()
-        self.found.unseeded |= value is None and "seed" in str(name).lower()
-        if "." in label or not (value is MISSING or isinstance(value, (type, types.ModuleType, types.FunctionType))):
+        if "." in label or not (value is MISSING or isinstance(value, _CODE)):
             self._watch(lambda: Cell(label, True, read))
         return _hash(name, self._digest(value, label))
 
@@ -256,7 +262,13 @@ class _Walk:
         self.found.called_bare |= used.called_bare
         if code.co_name == "__getitem__":
             self.found.counters |= used.counted - {"value"}
-        parts += [self._member(name, name, functools.partial(scope.get, name, MISSING)) for name in global_names]
+        for name in (*global_names, *(_code_and_constants(scope) if "globals" in global_names else ())):
+            parts.append(self._member(name, name, functools.partial(scope.get, name, MISSING)))
+            if not isinstance(scope.get(name, type), _CODE) and parts[-1]:
+                self.found.parts[f"the global `{name}`"] = parts[-1].hex()[:12]
+        parts += [self._member(name, f"{code.co_name}.{name}", _reader(function, name)) for name in vars(function)]
+        if "import_module" in used.read:
+            imports += tuple(name for name in code.co_consts if isinstance(name, str))
         parts += self._each([function.__defaults__, function.__kwdefaults__], function.__name__)
         return [self._code(code), *parts, *(_source_of(name, scope.get("__package__")) for name in imports)]
 
@@ -273,7 +285,8 @@ class _Walk:
         if isinstance(hub, types.ModuleType) and not self._own.has(name):
             return [name]
         self._met_hub, parts = True, []
-        for attribute in self._followed:
+        by_name = _code_and_constants(vars(hub)) if isinstance(hub, types.ModuleType) else []
+        for attribute in sorted({*self._followed, *by_name * ("getattr" in self._followed)}):
             defined = inspect.getattr_static(hub, attribute, MISSING)
             if attribute in (*lightning.PROGRESS_PROPERTIES, "hparams") and hasattr(hub, attribute):
                 parts.append(self._member(attribute, f"{name}.{attribute}", functools.partial(getattr, hub, attribute)))
@@ -311,6 +324,12 @@ class _Quick(pickle.Pickler):
 def _without_bearing(found: Fingerprint) -> set[str]:
     """Counters, logs and the like."""
     return found.counters | (set() if found.read & _COMPUTES_NAMES else found.written - found.read)
+
+
+def _code_and_constants(scope: dict[str, Any]) -> list[str]:
+    """What code may reach in a module when it computes the name."""
+    found = [name for name, value in scope.items() if isinstance(value, _CODE) or type(value) in SCALARS]
+    return sorted(name for name in found if not name.startswith("__"))
 
 
 def _names_of(value: Any) -> list[str]:

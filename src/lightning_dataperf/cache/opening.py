@@ -35,16 +35,18 @@ def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | No
         job.join(root, owner)
     # The first sample's paths keep two lists of files apart, where the datasets themselves look alike.
     identity: tuple[object, ...] = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
-    if owner is not None and found.opaque:
-        identity += (uuid.uuid4(),)  # Nothing else would tell it from another dataset that differs only in there.
-        message = f"CachedDataset cannot see inside `{found.opaque[0]}`, so each rank has its own cache"
-        say(f"{message}. Pass `files` or `key` to share one.", host.local_rank())
+    if found.opaque and key is None:
+        remedy = "Pass a `key` that follows them"
+        if owner is not None:
+            identity += (uuid.uuid4(),)  # Nothing else would tell it from another dataset that differs only in there.
+            remedy += ". Until then each rank has a cache of its own"
+        say(f"CachedDataset cannot see the settings inside `{found.opaque[0]}`. {remedy}.", host.local_rank())
     folder = catalogue.folder_for(root, hashlib.sha256(ascii(identity).encode()).digest(), owner)
     new = not os.path.exists(folder / catalogue.INDEX)
     store = Store(folder, len(dataset), create=True)
     manifest = Manifest(catalogue.FORMAT, kinds.full_name(type(dataset)), len(dataset), bool(files), key, found.parts)
     if new and owner is None:
-        _announce(folder, manifest, found)
+        _announce(folder, manifest)
     if store.refusal is None and catalogue.describe(folder) != manifest:
         catalogue.label(folder, manifest)
     if store.refusal is None:
@@ -52,15 +54,13 @@ def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | No
     return store
 
 
-def _announce(folder: Path, manifest: Manifest, found: Fingerprint) -> None:
+def _announce(folder: Path, manifest: Manifest) -> None:
     """Someone who expected an earlier cache wants to know why it does not serve."""
     message = f"{manifest.dataset.rpartition(':')[2]} starts a new cache in {folder}."
     others = [catalogue.describe(other) for other in catalogue.folders(folder.parent) if other != folder]
     differences = [_differences(manifest, other) for other in others if other.dataset == manifest.dataset]
     if nearest := min(filter(None, differences), key=len, default=None):
         message += f" An earlier one differs in {', '.join(nearest[:_MOST_NAMED])}; see `dataperf cache list`."
-    if found.opaque:
-        message += f" It cannot see the settings inside `{found.opaque[0]}`: change `key` when they change."
     say(message, host.local_rank())
 
 

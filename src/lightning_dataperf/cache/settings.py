@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ class Settings:
     def __init__(self, dataset: Any, aliases: dict[bytes, bytes] | None = None) -> None:
         """`aliases` come from the original, if this dataset is a copy."""
         self._dataset, self._pid = dataset, os.getpid()
-        self._scratch: set[str] = set()
+        self._changed_by_loads: Counter[str] = Counter()
         self._loading: list[None] = []
         self._loads = 0
         self._take(fingerprint(dataset))
@@ -24,7 +25,7 @@ class Settings:
     def aliases(self) -> dict[bytes, bytes]:
         """A copy inherits what loading has changed. This tells it that the settings are the same all the same."""
         self.refresh(thorough=True)
-        return {fingerprint(self._dataset).digest if self._scratch else self.found.digest: self.digest}
+        return {fingerprint(self._dataset).digest if self._changed_by_loads else self.found.digest: self.digest}
 
     def refresh(self, thorough: bool = False) -> str | None:
         """The name of a setting that the user has changed since the last call, if any."""
@@ -32,7 +33,8 @@ class Settings:
             return None
         new_process, self._pid = self._pid != os.getpid(), os.getpid()
         changes = self._watch.changes(libraries=True, thorough=thorough or new_process)
-        changed = next((change.label for change in changes if change.label not in self._scratch), None)
+        # What loading changed just once, such as a default that it filled in, is still the user's to set.
+        changed = next((change.label for change in changes if self._changed_by_loads[change.label] < 2), None)
         if changed is None:
             return None
         before = self.found.digest
@@ -51,7 +53,7 @@ class Settings:
         finally:
             self._loads += 1
             changes = self._watch.changes(libraries=True, thorough=self._loads <= _THOROUGH_LOADS)
-            self._scratch.update(change.label for change in changes)
+            self._changed_by_loads.update({change.label for change in changes})
             self._loading.pop()
 
     def _take(self, found: Fingerprint) -> None:

@@ -23,7 +23,7 @@ class Sources:
         self._attribute: str | None = None
         if isinstance(files, str) and _has(dataset, files):
             self._attribute, files = files, operator.attrgetter(files)(dataset)
-        elif isinstance(files, str) and not os.path.isfile(files):
+        elif isinstance(files, str) and not os.path.exists(files):
             files = _imported(files, dataset)
         self._files = files if self._attribute is None else None
         if not (callable(files) or isinstance(files, _PATHS)):
