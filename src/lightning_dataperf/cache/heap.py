@@ -17,9 +17,9 @@ class Heap:
         self._keeping, self._hits = False, 0
 
     def note_huge_miss(self) -> None:
-        """In a worker, this pays for the write. The main process's heap is not ours to tune."""
-        if not self._keeping and get_worker_info() is not None:
-            child.keep_large_allocations()
+        """This pays for the write."""
+        if not self._keeping:
+            (child.keep_some_allocations if get_worker_info() is None else child.keep_large_allocations)()
             self._keeping = True
         self._hits = 0
 
