@@ -24,7 +24,7 @@ from lightning_dataperf.core.log import say, size, warn_fallback
 
 _PATIENCE_S = 5.0
 _REST_AFTER_FAULT_S = 30.0
-HUGE_BYTES = 8 << 20
+_HUGE_BYTES = 8 << 20
 _ABSENT = object()
 
 
@@ -157,7 +157,7 @@ class Cache:
         sample, draft = self._load(index, stamp)
         if draft is None:
             return sample
-        if draft.size >= HUGE_BYTES and not self._full:
+        if draft.size >= _HUGE_BYTES and not self._full:
             self._heap.note_huge_miss()
             claim.push(held := claim.pop_all())
             with self._guard():

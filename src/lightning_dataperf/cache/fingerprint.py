@@ -25,7 +25,7 @@ import torch
 
 from lightning_dataperf.cache import pictures
 from lightning_dataperf.core import generators, lightning
-from lightning_dataperf.core.batch import slot_names
+from lightning_dataperf.core.batch import bytes_of, slot_names
 from lightning_dataperf.core.inspection import bytecode, kinds
 from lightning_dataperf.core.inspection.watch import MISSING, SCALARS, Cell, Contents, Items
 
@@ -73,7 +73,7 @@ class _Walk:
         self.found = Fingerprint(read=set(before.read), written=set(before.written), counters=set(before.counters))
         self._followed, self._ignored = sorted(before.read), _without_bearing(before)
         self._known: dict[Any, tuple[bytes, Any]] = {}
-        self._hub_types, self._met_hub = lightning.hub_types(), False
+        self._hub_types, self._follows_names = lightning.hub_types(), False
         self._met: set[str] = set()
         self._own = kinds.OwnCode()
         self._watched_bytes, self._sets, self._watching = 0, 0, True
@@ -81,7 +81,7 @@ class _Walk:
         self.found.digest = self._digest(dataset, type(dataset).__name__)
 
     def depends_on_names(self) -> bool:
-        return self._met_hub or bool((_without_bearing(self.found) ^ self._ignored) & self._met)
+        return self._follows_names or bool((_without_bearing(self.found) ^ self._ignored) & self._met)
 
     def _digest(self, value: Any, label: str) -> bytes:
         if type(value) in SCALARS:
@@ -119,7 +119,7 @@ class _Walk:
             return [value.mode, value.size, getattr(value, "filename", None) or value.tobytes()]
         self.found.unshareable |= kinds.unshareable(value) is not None
         if isinstance(value, Synchronized):  # Users put a setting in one so that it reaches persistent workers.
-            self._met_hub = True
+            self._follows_names = True
             if "value" not in self._followed or label.rpartition(".")[2] in self._before.counted:
                 return []
             return [self._member("", f"{label}.value", _reader(value.get_obj(), "value"))]
@@ -162,16 +162,12 @@ class _Walk:
             if array.layout != torch.strided or array.is_nested or array.is_quantized or array.is_meta:
                 return None
             self.found.unshareable |= not array.is_cpu
-            dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            flat = dense.as_strided((dense.numel(),), (1,))
-            data = np.from_dlpack(flat.view(torch.uint8)) if dense.numel() else np.empty(0, np.uint8)
         elif array.dtype.hasobject:
             return [*about, self._digest(array.tolist(), label)]
         elif isinstance(array, np.memmap) and array.filename and array._mmap is not None:  # type: ignore[attr-defined]
             start = array.ctypes.data - np.frombuffer(array._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
             return [*about, str(array.filename), array.offset, start, array.strides]  # Its file is for `files`.
-        else:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+        data = bytes_of(array)
         if 0 < len(data) <= _MAX_WATCHED_BYTES - self._watched_bytes and getattr(array, "is_cpu", True):
             self._watched_bytes += len(data)
             self._watch(lambda: Contents(label, True, array))
@@ -252,7 +248,7 @@ class _Walk:
         code, scope = function.__code__, function.__globals__
         closure = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         closure.pop("__class__", None)
-        parts: list[Any] = [self._member(name, name, _cell_reader(cell)) for name, cell in closure.items()]
+        parts: list[Any] = [self._member(name, name, functools.partial(kinds.cell_contents, cell)) for name, cell in closure.items()]
         if not self._own.has(scope.get("__name__")):
             return [kinds.full_name(function), *parts]
         used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)
@@ -284,7 +280,7 @@ class _Walk:
         name = hub.__name__ if isinstance(hub, types.ModuleType) else type(hub).__name__
         if isinstance(hub, types.ModuleType) and not self._own.has(name):
             return [name]
-        self._met_hub, parts = True, []
+        self._follows_names, parts = True, []
         by_name = _code_and_constants(vars(hub)) if isinstance(hub, types.ModuleType) else []
         for attribute in sorted({*self._followed, *by_name * ("getattr" in self._followed)}):
             defined = inspect.getattr_static(hub, attribute, MISSING)
@@ -354,10 +350,6 @@ def _reader(owner: Any, name: str) -> Callable[[], Any]:
     if name in getattr(owner, "__dict__", ()):
         return functools.partial(vars(owner).get, name, MISSING)
     return functools.partial(getattr, owner, name, MISSING)
-
-
-def _cell_reader(cell: types.CellType) -> Callable[[], Any]:
-    return functools.partial(kinds.cell_contents, cell)
 
 
 def _source_of(name: str, package: str | None) -> bytes:

@@ -27,7 +27,7 @@ def rational(numerator: int, denominator: int) -> Any:
     return IFDRational(numerator, denominator)
 
 
-def size_in_memory(mode: str, width: int, height: int) -> int:
+def _size_in_memory(mode: str, width: int, height: int) -> int:
     """Three channels take four bytes."""
     return _NARROW.get(mode, 4) * width * height
 
@@ -37,7 +37,7 @@ def flatten(image: Any, body: Body) -> list[Any]:
     if image.mode == "1":  # Pillow maps no such image, though it holds one as it does a grey one.
         return [flatten(image.convert("L"), body)[0], "1", *image.size]
     mode, (width, height) = image.mode, image.size
-    row_bytes = size_in_memory(mode, width, 1)
+    row_bytes = _size_in_memory(mode, width, 1)
 
     def strips() -> Iterator[np.ndarray]:
         rows = max(CHUNK_BYTES // row_bytes // 8, 1) * 8
@@ -67,7 +67,7 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
     if mode == "1":
         image = rebuild(body, offset, "L", width, height, None, {}, None).convert("1", dither=Image.Dither.NONE)
     elif width and height:
-        room = body[offset : offset + size_in_memory(mode, width, height)]
+        room = body[offset : offset + _size_in_memory(mode, width, height)]
         image = Image.Image()._new(_core_on(room, mode, width, height))
     else:
         image = Image.new(mode, (width, height))
@@ -81,4 +81,4 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
 def _core_on(room: np.ndarray, mode: str, width: int, height: int) -> Any:
     """What `Image.frombuffer` does, which itself copies for RGB and most other modes."""
     core = sys.modules["PIL.Image"].core
-    return core.map_buffer(room, (width, height), "raw", 0, (mode, size_in_memory(mode, width, 1), 1))
+    return core.map_buffer(room, (width, height), "raw", 0, (mode, _size_in_memory(mode, width, 1), 1))

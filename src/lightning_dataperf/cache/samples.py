@@ -12,7 +12,7 @@ import torch
 
 from lightning_dataperf.cache import pictures
 from lightning_dataperf.cache.entry import Body
-from lightning_dataperf.core.batch import attributes
+from lightning_dataperf.core.batch import attributes, bytes_of
 from lightning_dataperf.core.inspection import kinds
 
 MAX_DEPTH = 64
@@ -157,9 +157,8 @@ def _inverse(order: list[int]) -> list[int]:
 def _flatten_array(value: Any, body: Body) -> list[Any]:
     array = np.asarray(value)
     order = list(range(array.ndim)) if array.flags.c_contiguous else _memory_order(array.strides)
-    stored = np.asarray(array.transpose(order), order="C")
-    data = stored.reshape(-1).view(np.uint8) if stored.nbytes else np.empty(0, np.uint8)
-    return [body.add_bytes(data), list(stored.shape), _inverse(order)]
+    stored = array.transpose(order)
+    return [body.add_bytes(bytes_of(stored)), list(stored.shape), _inverse(order)]
 
 
 def _array(body: np.ndarray, dtype: np.dtype[Any], offset: int, shape: list[int], axes: list[int]) -> np.ndarray:
@@ -176,10 +175,8 @@ def _flatten_tensor(tensor: torch.Tensor, body: Body) -> list[Any]:
     if tensor.requires_grad:
         raise Unsupported("a tensor that requires gradients")
     order = list(range(tensor.ndim)) if tensor.is_contiguous() else _memory_order(tensor.stride())
-    stored = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
-    flat = stored.as_strided((stored.numel(),), (1,))
-    data = np.from_dlpack(flat.view(torch.uint8)) if stored.numel() else np.empty(0, np.uint8)
-    return [str(tensor.dtype), body.add_bytes(data), list(stored.shape), _inverse(order)]
+    stored = tensor.permute(order)
+    return [str(tensor.dtype), body.add_bytes(bytes_of(stored)), list(stored.shape), _inverse(order)]
 
 
 def _tensor(body: np.ndarray, name: str, offset: int, shape: list[int], axes: list[int]) -> torch.Tensor:

@@ -80,6 +80,17 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
     return visit(batch, 0)
 
 
+def bytes_of(array: np.ndarray | torch.Tensor) -> np.ndarray:
+    """In C order, and with no copy if it is contiguous."""
+    if not array.nbytes:
+        return np.empty(0, np.uint8)
+    if isinstance(array, np.ndarray):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # `numpy()` would forbid the tensor's storage to be resized ever after.
+    return np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+
+
 def slot_names(kind: type) -> list[str]:
     """The attributes that instances keep in `__slots__` rather than in a `__dict__`."""
     return [

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_dataperf.core.batch import bytes_of
+
 MISSING = object()
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -118,10 +120,8 @@ class Contents(Cell):
         return None if before == self._digest else Change(self.label, False, self.own)
 
     def read(self) -> None:
-        array = self._array
-        if isinstance(array, torch.Tensor):  # Viewed anew each time: its storage can move. `numpy()` would pin it down.
-            array = np.from_dlpack(array.detach().resolve_conj().contiguous().view(-1).view(torch.uint8))
-        self._digest = zlib.crc32(np.ascontiguousarray(array.ravel(order="K")).view(np.uint8).data)
+        array = self._array  # Viewed anew each time: a tensor's storage can move.
+        self._digest = zlib.crc32(bytes_of(array if isinstance(array, torch.Tensor) else array.ravel(order="K")).data)
 
     def forget(self) -> None:
         self._digest = None
