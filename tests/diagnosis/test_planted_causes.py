@@ -101,10 +101,10 @@ def test_a_heavier_second_part_is_told_from_something_that_grows():
 class Records(planted.Samples):
     def __init__(self):
         super().__init__(160)
-        self.rows = [{"path": f"{number}.jpg" + " " * 600} for number in range(400_000)]
+        self.rows = [{"path": f"{number}.jpg" + " " * 400} for number in range(480_000)]
 
     def __getitem__(self, index):
-        return sum(len(row["path"]) for row in self.rows[index * 2500 : (index + 1) * 2500])
+        return sum(len(row["path"]) for row in self.rows[index * 3000 : (index + 1) * 3000])
 
 
 def test_a_list_that_workers_copy_is_told_from_one_that_grows():

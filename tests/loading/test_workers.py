@@ -1,6 +1,5 @@
 """Workers that die, hang, raise, or start in other ways; and what they do to themselves."""
 
-import ctypes
 import multiprocessing
 import os
 import platform
@@ -292,15 +291,8 @@ def test_workers_use_one_thread_in_every_pool():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="mallopt is glibc's")
 def test_workers_keep_large_allocations_between_samples():
-    class Faults(Numbers):
-        def sample(self, index):
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            ctypes.create_string_buffer(b"x" * (64 << 20))
-            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    stock = DataLoader(Faults(6), num_workers=1)
-    with TunedLoader(stock, 1, 1) as loader:
-        assert 10 * min(column(loader)) < min(column(stock))
+    ours, stock = map(int, support.run(support.script_command("page_faults.py")).stdout.split())
+    assert 10 * ours < stock
 
 
 def test_few_descriptors_mean_fewer_workers():

@@ -248,7 +248,9 @@ class _Walk:
         code, scope = function.__code__, function.__globals__
         closure = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         closure.pop("__class__", None)
-        parts: list[Any] = [self._member(name, name, functools.partial(kinds.cell_contents, cell)) for name, cell in closure.items()]
+        parts: list[Any] = [
+            self._member(name, name, functools.partial(kinds.cell_contents, cell)) for name, cell in closure.items()
+        ]
         if not self._own.has(scope.get("__name__")):
             return [kinds.full_name(function), *parts]
         used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)

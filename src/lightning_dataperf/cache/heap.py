@@ -10,6 +10,7 @@ from lightning_dataperf.core import child
 
 _HITS_TO_SETTLE = 16
 _LARGEST_THRESHOLD_BYTES = 31 << 20
+_KEPT_WHILE_FILLING_BYTES, _KEPT_BY_GLIBC_BYTES = 256 << 20, 64 << 20
 
 
 class Heap:
@@ -19,9 +20,11 @@ class Heap:
     def note_huge_miss(self) -> None:
         """This pays for the write."""
         if not self._keeping:
-            (child.keep_some_allocations if get_worker_info() is None else child.keep_large_allocations)()
-            self._keeping = True
-        self._hits = 0
+            if get_worker_info() is None:
+                child.keep_some_allocations(_KEPT_WHILE_FILLING_BYTES)
+            else:
+                child.keep_large_allocations()
+        self._keeping, self._hits = True, 0
 
     def note_hit(self) -> None:
         self._hits += 1
@@ -29,5 +32,8 @@ class Heap:
             # glibc keeps blocks up to the largest size that it has seen freed. A decode would have shown it one.
             np.empty(_LARGEST_THRESHOLD_BYTES, np.uint8)
         elif self._hits == _HITS_TO_SETTLE and self._keeping:
+            self._keeping = False
+            if get_worker_info() is None:
+                child.keep_some_allocations(_KEPT_BY_GLIBC_BYTES)
             with contextlib.suppress(AttributeError):
                 ctypes.CDLL(None).malloc_trim(0)

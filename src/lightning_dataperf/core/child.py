@@ -61,12 +61,12 @@ def keep_large_allocations() -> None:
         mallopt(_M_TRIM_THRESHOLD, _KEEP_BYTES)
 
 
-def keep_some_allocations() -> None:
-    """Mild enough for the training process: blocks over 32 MB go back at once, as before, and so does past 256 MB."""
+def keep_some_allocations(most_bytes: int) -> None:
+    """Mild enough for the training process: blocks over 32 MB go back at once, as they always do."""
     with contextlib.suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_TRIM_THRESHOLD, most_bytes)
 
 
 def keep_sharing_pages() -> None:
