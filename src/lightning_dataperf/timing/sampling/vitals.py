@@ -16,7 +16,7 @@ MIN_GROWTH_BYTES = 100 << 20
 _BUSY_SHARE = 0.15
 _FAULTS_WORTH_A_READING = 2048
 _FIRST_READING_S, _SPACING = 0.1, 1.4
-_MIN_RISES = 3
+_MIN_RISES, _EARLY_THRIFT = 3, 10
 
 
 class Vitals(NamedTuple):
@@ -63,6 +63,8 @@ class Checkup:
         if faults - self._faults >= _FAULTS_WORTH_A_READING and (memory := _memory()):
             self._faults = faults
             self._readings.append(memory)
+        if len(self._readings) <= _MIN_RISES + 1:  # A large process is slow to read, and would never get a verdict.
+            thrift = min(thrift, _EARLY_THRIFT)
         self._due = now + max((now - self._began) * (_SPACING - 1), thrift * (time.thread_time() - began))
 
     def vitals(self, count_threads: bool) -> Vitals:
