@@ -47,9 +47,9 @@ def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | No
     manifest = Manifest(catalogue.FORMAT, kinds.full_name(type(dataset)), len(dataset), bool(files), key, found.parts)
     if new and owner is None:
         _announce(folder, manifest)
-    if store.refusal is None and catalogue.describe(folder) != manifest:
-        catalogue.label(folder, manifest)
     if store.refusal is None:
+        if catalogue.describe(folder) != manifest:
+            catalogue.label(folder, manifest)
         os.utime(folder / catalogue.INDEX)
     return store
 

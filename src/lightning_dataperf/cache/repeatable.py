@@ -19,7 +19,6 @@ _GLOBAL_NAMES = ("Python's `random`", "`numpy.random`", "torch")
 # These draw in C, where we have no state to compare.
 _UNSEEDED_CALLS = frozenset({"Random", "seed"})
 _NEVER_SEEDED = frozenset({"urandom", "uuid4", "imgaug"})
-_OPENCV_DRAWS = frozenset({"randu", "randn", "randShuffle"})
 
 
 class _Entropy(threading.local):
@@ -112,7 +111,7 @@ def _global(moved: set[int]) -> list[int]:
 
 
 def _draws_in_c(found: Fingerprint) -> bool:
-    opencv = "cv2" in found.read and found.read & _OPENCV_DRAWS
+    opencv = "cv2" in found.read and found.read & generators.OPENCV_DRAWS
     return bool(opencv or found.called_bare & _UNSEEDED_CALLS or found.read & _NEVER_SEEDED)
 
 

@@ -9,6 +9,7 @@ import torch
 
 TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 GLOBAL = (random._inst, np.random.mtrand._rand, torch.default_generator)
+OPENCV_DRAWS = frozenset({"randu", "randn", "randShuffle"})
 
 Saved = list[tuple[Any, Any]]
 

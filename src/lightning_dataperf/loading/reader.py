@@ -12,8 +12,6 @@ from lightning_dataperf.loading.safety.survey import survey
 from lightning_dataperf.loading.transport.collate import Allocate, CollatingInto
 from lightning_dataperf.timing.probe import BRIEF_S, LoadCost, Probe
 
-_OPENCV_DRAWS = frozenset({"randu", "randn", "randShuffle"})
-
 
 class Loaded(NamedTuple):
     batch: Any
@@ -37,7 +35,7 @@ class Reader:
 
     def resurvey(self) -> None:
         self.survey = survey(self.dataset, self.collate_fn, watch_shared=not self._had_workers)
-        self._opencv = "cv2" in self.survey.names and not _OPENCV_DRAWS.isdisjoint(self.survey.names)
+        self._opencv = "cv2" in self.survey.names and not generators.OPENCV_DRAWS.isdisjoint(self.survey.names)
 
     def load(self, indices: Any, key: bytes, allocate: Allocate, inspect: bool = False) -> Loaded:
         seeding.seed_all(key, self.survey.generators, self._opencv)
