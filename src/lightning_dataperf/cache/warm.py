@@ -1,17 +1,14 @@
 """Filling a cache ahead of training."""
 
+import functools
 import math
 import multiprocessing
-import os
-import threading
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
 from lightning_dataperf.cache.cache import Cache, Filled
-from lightning_dataperf.core import child, host
+from lightning_dataperf.core import child, host, pool
 from lightning_dataperf.core.log import say
 
 _MOST_A_TASK, _TASKS_A_WORKER = 256, 64
@@ -40,7 +37,11 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
         if workers and (cache.unshareable or multiprocessing.current_process().daemon):
             say(f"{cache.name} is cached in this process alone, since it cannot be shared with others.", rank)
             workers = 0
-        results = _in_pool(cache, tasks, workers) if workers else (_fill(task, cache) for task in tasks)
+        results = (
+            pool.results(_fill, tasks, workers, prepare=functools.partial(_start, cache))
+            if workers
+            else (_fill(task, cache) for task in tasks)
+        )
         for done in results:
             bar.update(done.filled)
             busy += done.busy
@@ -52,29 +53,7 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
             bar.update()
 
 
-def _in_pool(cache: Cache, tasks: Iterator[range], workers: int) -> Iterator[_Done]:
-    arguments = (cache, os.getpid(), threading.current_thread() is threading.main_thread())
-    pool = ProcessPoolExecutor(workers, initializer=_start, initargs=arguments)
-    running: set[Future[_Done]] = set()
-    try:
-        for task in tasks:
-            running.add(pool.submit(_fill, task))
-            if len(running) >= 2 * workers:
-                finished, running = wait(running, return_when=FIRST_COMPLETED)
-                yield from (future.result() for future in finished)
-        yield from (future.result() for future in running)
-    except BaseException:
-        for process in list(pool._processes.values()):  # Ctrl-C must not wait for a stuck read.
-            process.kill()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start(cache: Cache, parent_pid: int, from_main_thread: bool) -> None:
-    child.leave_signals_to_parent()
-    child.die_with_parent(parent_pid, from_main_thread)
-    child.keep_sharing_pages()
+def _start(cache: Cache) -> None:
     child.stop_sharing_descriptors()
     child.keep_large_allocations()
     child.use_one_thread()

@@ -9,7 +9,7 @@ from lightning_dataperf.core.device import Cuda
 from lightning_dataperf.core.log import duration, say
 from lightning_dataperf.core.patches import Patches
 from lightning_dataperf.loading.loader import ManagedLoader, stage
-from lightning_dataperf.loading.staging import Mode, StagedLoader, Stager, StatefulStagedLoader
+from lightning_dataperf.loading.staging import Mode, StagedLoader, Stager
 from lightning_dataperf.loading.tuning.pin_trial import PinTrial, Verdict
 from lightning_dataperf.timing.clock import StepClock
 
@@ -62,15 +62,14 @@ class AutoPinMemory(RunCallback):
         if managed:
             chooser.adopt(loader)
             return loader
-        stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        return (StatefulStagedLoader if stateful else StagedLoader)(loader, chooser.stager)
+        return StagedLoader(loader, chooser.stager)
 
     def _detach(self, trainer: Any, status: str) -> None:
         choosers, self._choosers = self._choosers or {}, None
         for chooser in choosers.values():
             chooser.close()
         if choosers:
-            lightning.restore_loaders(trainer, StagedLoader, StatefulStagedLoader)
+            lightning.restore_loaders(trainer, StagedLoader)
 
     def _results(self) -> dict[str, Any]:
         return {"_said_idle": self._said_idle}

@@ -13,7 +13,7 @@ from lightning_dataperf.core.patches import Patches
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    Callback = type("Callback", lightning.callback_bases(), {"__module__": __name__})
+    Callback = type("Callback", lightning.bases("Callback"), {"__module__": __name__})
 
 _T = TypeVar("_T")
 _originals: "weakref.WeakValueDictionary[str, RunCallback]" = weakref.WeakValueDictionary()

@@ -1,10 +1,11 @@
 """Checks for the arguments of public classes."""
 
+import math
 import numbers
 import os
 import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 
 def whole_number(name: str, value: object, minimum: int = 0) -> int:
@@ -19,17 +20,35 @@ def optional_whole_number(name: str, value: object, minimum: int = 0) -> int | N
     return None if value is None else whole_number(name, value, minimum)
 
 
+def number(name: str, value: object, above_zero: bool = False) -> float:
+    """Finite, and not negative."""
+    wanted = f"`{name}` must be a number{' above 0' if above_zero else ', 0 or more'}; got {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(wanted)
+    if not 0 <= float(value) < math.inf or (above_zero and value == 0):
+        raise ValueError(wanted)
+    return float(value)
+
+
+def choice(name: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be {' or '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
 def function(name: str, value: object) -> Callable[..., Any]:
     """A callable, or its dotted path, as a YAML file would give it."""
-    found = value
-    if isinstance(value, str):
-        try:
-            found = pkgutil.resolve_name(value)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(f"`{name}`: cannot import {value!r} ({error}). Write `package.module.name`.") from error
+    found: Any = imported(name, value) if isinstance(value, str) else value
     if not callable(found):
         raise TypeError(f"`{name}` must be a function, or the dotted path of one; got {value!r:.100}.")
-    return found
+    return cast("Callable[..., Any]", found)
+
+
+def imported(name: str, path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"`{name}`: cannot import {path!r} ({error}). Write `package.module.name`.") from error
 
 
 def worker_range(min_workers: object, max_workers: object) -> tuple[int, int | None]:

@@ -49,17 +49,23 @@ PROGRESS_PROPERTIES = ("current_epoch", "global_step", "training", "validating",
 """What a dataset or `collate_fn` may read from a trainer or module, and which changes as the run goes on."""
 
 
-def callback_bases() -> tuple[type, ...]:
-    """Each namespace checks callbacks against its own base class, so ours derive from both."""
+def bases(name: str) -> tuple[type, ...]:
+    """Each namespace checks callbacks and datamodules against its own base class, so ours derive from both."""
     # The namespace that is imported last takes over the logger that both use. That must stay the user's choice.
     shared: Any = importlib.import_module("lightning_utilities.core.rank_zero")
     users_logger = shared.log if any(name in sys.modules for name in _NAMESPACES) else None
-    bases = []
+    found = []
     with contextlib.suppress(ImportError):
-        bases.append(importlib.import_module(_NAMESPACES[1]).Callback)
-    bases.insert(0, importlib.import_module(_NAMESPACES[0]).Callback)
+        found.append(getattr(importlib.import_module(_NAMESPACES[1]), name))
+    found.insert(0, getattr(importlib.import_module(_NAMESPACES[0]), name))
     shared.log = users_logger or shared.log
-    return tuple(dict.fromkeys(bases))
+    return tuple(dict.fromkeys(found))
+
+
+def datamodule_base(trainer: Any) -> Any:
+    """Of the trainer's own namespace."""
+    old = sys.modules.get(_NAMESPACES[1])
+    return (old if old and isinstance(trainer, old.Trainer) else sys.modules[_NAMESPACES[0]]).LightningDataModule
 
 
 def hub_types() -> tuple[type, ...]:
@@ -83,6 +89,42 @@ def loops(trainer: Any) -> dict[str, Any]:
     if function == "fit":
         return {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
     return {"val" if function == "validate" else function: getattr(trainer, f"{function}_loop")}
+
+
+def is_running(trainer: Any) -> bool:
+    return bool(trainer.state.status == "running")
+
+
+def is_fitting(trainer: Any) -> bool:
+    return is_running(trainer) and trainer.state.fn == "fit"
+
+
+def is_evaluating(trainer: Any) -> bool:
+    return is_running(trainer) and trainer.state.fn != "fit"
+
+
+def data_ranks(trainer: Any) -> tuple[int, int]:
+    """The ranks that get different data. Under tensor parallelism there are fewer of them than processes."""
+    sharding = getattr(trainer, "distributed_sampler_kwargs", None) or {}
+    return sharding.get("rank", trainer.global_rank), sharding.get("num_replicas", trainer.world_size)
+
+
+def step_is_unfinished(trainer: Any) -> bool:
+    """Whether a checkpoint that is saved now would take the latest training step again."""
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(counts.ready > counts.processed)
+
+
+def wrap_step_logging(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
+    """The end of each training step, for a datamodule, which has no hook there."""
+    patches.wrap(trainer._logger_connector, "update_train_step_metrics", wrapper)
+
+
+def logs_this_step(trainer: Any) -> bool:
+    loop = trainer.fit_loop.epoch_loop
+    return bool(
+        loop._is_training_done or (trainer._logger_connector.should_update_logs and not loop._should_accumulate())
+    )
 
 
 def current_loop(trainer: Any) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from lightning_dataperf.core import lightning
+from lightning_dataperf.loading.planned import PlannedSampler
 from lightning_dataperf.loading.scout import Scout
 
 UNKNOWN = object()
@@ -34,6 +35,8 @@ def can_ask_early(sampler: Any) -> bool:
         return can_ask_early(sampler.sampler)
     if type(sampler) is data.RandomSampler:
         return sampler.generator is None  # It goes on drawing from one that it is given.
+    if isinstance(sampler, PlannedSampler):
+        return True
     return type(sampler) in _FIXED_AFTER_FIRST or (
         isinstance(sampler, data.DistributedSampler) and lightning.defines(type(sampler))
     )

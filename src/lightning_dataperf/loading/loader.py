@@ -14,6 +14,7 @@ from lightning_dataperf.core import arguments, device, host, lightning
 from lightning_dataperf.core.report import Decision, Report
 from lightning_dataperf.loading.engine import Stream
 from lightning_dataperf.loading.feed import Feed
+from lightning_dataperf.loading.planned import PlannedLoader
 from lightning_dataperf.loading.proxy import LoaderProxy
 from lightning_dataperf.loading.safety import eligibility
 from lightning_dataperf.loading.session import Session, manage
@@ -30,6 +31,7 @@ class ManagedLoader(LoaderProxy):
     def __init__(self, loader: Any, session: Session | None, place: Callable[[Feed], Stream]) -> None:
         self.loader, self._session, self._place = loader, session, place
         self._stager: Stager | None = None
+        self._expose_state()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(()) if lightning.trainer_probing(sys._getframe(1)) else self._batches()
@@ -45,6 +47,11 @@ class ManagedLoader(LoaderProxy):
         self.close()
 
     def _batches(self) -> Iterator[Any]:
+        if self._session is not None and isinstance(self.loader, PlannedLoader):
+            return self.loader.delivering(self._loaded)
+        return self._loaded()
+
+    def _loaded(self) -> Iterator[Any]:
         if self._session is None:
             batches = iter(self.loader)
         else:

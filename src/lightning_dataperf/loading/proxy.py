@@ -6,6 +6,12 @@ from lightning_dataperf.core.lightning import TornDownLikeADataLoader
 
 
 class LoaderProxy(TornDownLikeADataLoader):
+    def _expose_state(self) -> None:
+        """Lightning decides which loaders go into a checkpoint without asking `__getattr__`, from Python 3.12 on."""
+        for name in ("state_dict", "load_state_dict"):
+            if hasattr(self.loader, name):
+                vars(self)[name] = getattr(self.loader, name)
+
     def __len__(self) -> int:
         return len(self.loader)
 

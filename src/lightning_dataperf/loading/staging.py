@@ -135,22 +135,13 @@ class StagedLoader(LoaderProxy):
 
     def __init__(self, loader: Any, stager: Stager) -> None:
         self.loader, self._stager = loader, stager
+        self._expose_state()
 
     def __iter__(self) -> Iterator[Any]:
         if lightning.trainer_probing(sys._getframe(1)):
             return iter(())
         batches = iter(self.loader)
         return self._stager.over(_Lookahead(batches) if _can_take_early(self.loader) else batches)
-
-
-class StatefulStagedLoader(StagedLoader):
-    """Lightning looks for these two on the class, when it decides which loaders go into a checkpoint."""
-
-    def state_dict(self) -> Any:
-        return self.loader.state_dict()
-
-    def load_state_dict(self, state_dict: Any) -> None:
-        self.loader.load_state_dict(state_dict)
 
 
 def _can_take_early(loader: Any) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from lightning_dataperf.core import lightning
+from lightning_dataperf.loading.planned import PlannedLoader
 from lightning_dataperf.loading.safety.survey import Survey
 
 _LOADING_METHODS = ("__iter__", "__len__", "_get_iterator", "_index_sampler", "_auto_collation")
@@ -30,10 +31,11 @@ def loader_obstacle(loader: object) -> str | None:
             f"{type(loader.dataset).__name__} is an IterableDataset or a data pipe, whose samples depend on the worker "
             "count. If it waits for data, split it among workers with `get_worker_info()`, then raise `num_workers`"
         )
-    if hasattr(loader, "state_dict"):
+    known = PlannedLoader if isinstance(loader, PlannedLoader) else DataLoader
+    if hasattr(loader, "state_dict") and known is DataLoader:
         return f"{name} saves its own state, which holds for one worker count"
     for method in _LOADING_METHODS:
-        if getattr(type(loader), method) is not getattr(DataLoader, method):
+        if getattr(type(loader), method) is not getattr(known, method):
             return f"{name} has its own `{method}`"
     if sys.platform == "win32":
         return "our workers do not run on Windows"

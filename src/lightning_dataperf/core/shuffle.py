@@ -1,0 +1,51 @@
+"""Shuffles that are computed, not stored. They depend on no library's generator, so a checkpoint's place holds."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_ROUNDS = 8
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def key_for(*place: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest(), "little")
+
+
+def mix(key: ArrayLike, values: ArrayLike) -> np.ndarray:
+    """64 random bits for each value (SplitMix64's finaliser)."""
+    bits: np.ndarray = (np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * _ODD + np.asarray(key, np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def uniform(key: ArrayLike, values: ArrayLike) -> np.ndarray:
+    """A number in [0, 1) for each value."""
+    fractions: np.ndarray = (mix(key, values) >> np.uint64(11)) * 2.0**-53
+    return fractions
+
+
+def permute(key: ArrayLike, places: ArrayLike, sizes: ArrayLike) -> np.ndarray:
+    """What stands at each place of a shuffled `range(size)`. Each place may have a key and a size of its own."""
+    given = np.broadcast_arrays(np.asarray(key, np.uint64), np.atleast_1d(places), sizes)
+    keys, found, size = (array.astype(np.uint64) for array in given)
+    side = np.ceil(np.sqrt(size)).astype(np.uint64)
+    outside = np.arange(len(found))
+    while len(outside):  # The square is a little larger than the range, so those that land outside go again.
+        found[outside] = _feistel(keys[outside], found[outside], side[outside])
+        outside = outside[found[outside] >= size[outside]]
+    return found.astype(np.int64)
+
+
+def _feistel(keys: np.ndarray, values: np.ndarray, side: np.ndarray) -> np.ndarray:
+    left, right = np.divmod(values, side)
+    half = np.uint64(32)
+    for number in range(_ROUNDS):
+        total = left + ((mix(keys, right + np.uint64(number << 40)) >> half) * side >> half)
+        left, right = right, np.minimum(total, total - side)  # Unsigned, so this is `total % side`.
+    square: np.ndarray = left * side + right
+    return square
