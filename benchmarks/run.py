@@ -13,6 +13,7 @@ import cache
 import diagnosis
 import lightning
 import monitor
+import speech
 import torch
 import workloads
 from harness import apart, mark, print_table
@@ -76,7 +77,7 @@ def monitor_rows(folder):
 
 
 def main():
-    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache"]
+    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -108,6 +109,9 @@ def main():
         if "cache" in options.only:
             header = ["Pictures", "Figure", "Ours", "Peer", "Result", "Target"]
             met &= print_table(header, cache.rows(folder, options.repeats))
+        if "speech" in options.only:
+            header = ["Cuts", "Figure", "Ours", "The recipe", "Result", "Target"]
+            met &= print_table(header, speech.rows(folder, options.repeats))
     return 0 if met else 1
 
 

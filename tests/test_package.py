@@ -5,7 +5,8 @@ import pytest
 
 from tests import support
 
-LAYERS = ["cli", "callbacks", "render", "loading", "cache", "diagnosis", "timing", "core"]
+LAYERS = ["cli", "callbacks", "speech", "render", "loading", "cache", "diagnosis", "timing", "core"]
+LEARNERS = ["language_id.py"]
 
 
 def test_names_load_on_first_use_and_no_extra_loads():
@@ -33,7 +34,11 @@ def test_a_package_imports_only_from_those_below_it(layer):
 
 
 @pytest.mark.parametrize("example", sorted((support.ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_examples_run_and_get_tuned(example):
+def test_examples_run_and_learn_or_get_tuned(example):
     done = support.run([sys.executable, str(example)])
-    assert "num_workers=" in done.stderr and "FallbackWarning" not in done.stderr
+    assert "FallbackWarning" not in done.stderr
+    if example.name in LEARNERS:
+        assert float(re.search(r"accuracy: ([\d.]+)", done.stdout)[1]) > 0.8
+    else:
+        assert "num_workers=" in done.stderr
     assert not example.name.startswith("cached") or re.search(r"hits=[1-9]", done.stdout)

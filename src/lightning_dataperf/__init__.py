@@ -9,15 +9,27 @@ if TYPE_CHECKING:
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
     from lightning_dataperf.loading.loader import TunedLoader
+    from lightning_dataperf.speech.datamodule import WeightedLangDataModule
+    from lightning_dataperf.speech.mux import safe_mux
 
-__all__ = ["AutoPinMemory", "CachedDataset", "DataTimeMonitor", "TunedLoader", "WorkerTuner"]
+__all__ = [
+    "AutoPinMemory",
+    "CachedDataset",
+    "DataTimeMonitor",
+    "TunedLoader",
+    "WeightedLangDataModule",
+    "WorkerTuner",
+    "safe_mux",
+]
 
 _MODULES = {
     "AutoPinMemory": "callbacks.auto_pin_memory",
     "CachedDataset": "cache.dataset",
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "TunedLoader": "loading.loader",
+    "WeightedLangDataModule": "speech.datamodule",
     "WorkerTuner": "callbacks.worker_tuner",
+    "safe_mux": "speech.mux",
 }
 
 

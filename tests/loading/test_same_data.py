@@ -193,7 +193,7 @@ def test_a_generator_made_on_first_use_repeats_nothing():
             return torch.tensor([self.generator.random()], dtype=torch.float64)
 
     for workers in (0, 2):
-        flat = sum(draws(Lazy(), workers=workers, min_workers=2), [])  # noqa: RUF017
+        flat = sum(draws(Lazy(), workers=workers, min_workers=2), [])
         assert len(set(flat)) == len(flat)
 
 

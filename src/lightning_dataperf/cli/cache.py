@@ -3,28 +3,42 @@
 import datetime
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_dataperf.cache import catalogue, job, store
-from lightning_dataperf.core import folders
+from lightning_dataperf.core import folders, indexes
 from lightning_dataperf.core.log import BadInput, count, describe, printable, size
 from lightning_dataperf.render.text import table
+
+_INDEXES = {indexes.SPEECH: "WeightedLangDataModule", indexes.VIDEO: "DALIVideoDataModule"}
+
+
+class _Usage(NamedTuple):
+    bytes: int = 0
+    entries: int = 0
+    used: float | None = None
 
 
 def show(cache_dir: str | None) -> int:
     root, found = _find(cache_dir)
-    rows, total = [["name", "dataset", "samples", "size", "kept fresh by", "last used"]], 0
-    for folder in found:
-        manifest, (ledger, used) = catalogue.describe(folder), _usage(folder)
-        checks = ["files"] * manifest.checks_files + [f"key {manifest.key!r}"] * (manifest.key is not None)
-        if manifest.format != catalogue.FORMAT:
-            checks = [f"another release (format {manifest.format})"]
-        held = f"{ledger.entries} of {manifest.length}"
-        freshness = " and ".join(checks) or ("ending with its job" if folder.name.startswith("job") else "?")
-        rows.append([folder.name, manifest.dataset.rpartition(":")[2], held, size(ledger.bytes), freshness, used])
-        total += ledger.bytes
+    usages = list(map(_usage, found))
+    rows = [["name", "dataset", "samples", "size", "kept fresh by", "last used"], *map(_row, found, usages)]
     print(*table(rows, left=(0, 1, 4, 5)) * bool(found), sep="\n", end="\n" * bool(found))
-    print(printable(f"{count(len(found), 'cache')} in {root}, {size(total)} in all."))
+    print(printable(f"{count(len(found), 'cache')} in {root}, {size(sum(each.bytes for each in usages))} in all."))
     return 0
+
+
+def _row(folder: Path, usage: _Usage) -> list[str]:
+    used = "?" if usage.used is None else f"{datetime.datetime.fromtimestamp(usage.used):%Y-%m-%d %H:%M}"
+    if folder.name in _INDEXES:
+        return [folder.name, _INDEXES[folder.name], "", size(usage.bytes), "files", used]
+    manifest = catalogue.describe(folder)
+    checks = ["files"] * manifest.checks_files + [f"key {manifest.key!r}"] * (manifest.key is not None)
+    if manifest.format != catalogue.FORMAT:
+        checks = [f"another release (format {manifest.format})"]
+    held = f"{usage.entries} of {manifest.length}"
+    freshness = " and ".join(checks) or ("ending with its job" if folder.name.startswith("job") else "?")
+    return [folder.name, manifest.dataset.rpartition(":")[2], held, size(usage.bytes), freshness, used]
 
 
 def clear(cache_dir: str | None, names: list[str]) -> int:
@@ -32,10 +46,10 @@ def clear(cache_dir: str | None, names: list[str]) -> int:
     if unknown := [name for name in names if root / name not in found]:
         raise BadInput(f"there is no cache named {unknown[0]} in {root}. `dataperf cache list` shows the names.")
     chosen = [folder for folder in found if not names or folder in [root / name for name in names]]
-    freed = sum(_usage(folder)[0].bytes for folder in chosen)
+    freed = sum(_usage(folder).bytes for folder in chosen)
     for folder in chosen:
         try:
-            catalogue.delete(folder)
+            (indexes.delete if folder.name in _INDEXES else catalogue.delete)(folder)
         except OSError as error:
             raise BadInput(f"cannot delete {folder} ({describe(error)}).") from error
         if folder.exists():
@@ -51,15 +65,19 @@ def _find(cache_dir: str | None) -> tuple[Path, list[Path]]:
         root = folders.cache_root(cache_dir)
         if cache_dir is not None and not root.exists():
             raise ValueError(f"{root} does not exist. Name the folder that was passed as `cache_dir`.")
-        return root, catalogue.folders(root)
+        return root, catalogue.folders(root) + [root / name for name in _INDEXES if indexes.files(root / name)]
     except (TypeError, ValueError, OSError) as error:
         raise BadInput(f"--cache-dir: {error}") from error
 
 
-def _usage(folder: Path) -> tuple[store.Ledger, str]:
+def _usage(folder: Path) -> _Usage:
     try:
+        if folder.name in _INDEXES:
+            found = [path.stat() for path in indexes.files(folder)]
+            used = max((max(each.st_atime, each.st_mtime) for each in found), default=None)
+            return _Usage(sum(each.st_size for each in found), used=used)
         with open(folder / catalogue.INDEX, "rb") as file:
-            used = datetime.datetime.fromtimestamp(os.fstat(file.fileno()).st_mtime)
-            return store.read_ledger(file.fileno()) or store.Ledger(), f"{used:%Y-%m-%d %H:%M}"
+            ledger = store.read_ledger(file.fileno()) or store.Ledger()
+            return _Usage(ledger.bytes, ledger.entries, os.fstat(file.fileno()).st_mtime)
     except OSError:
-        return store.Ledger(), "?"
+        return _Usage()

@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "the least change to mark, in percent of a step (default: 10)"
     compare.add_argument("--tolerance", type=_positive, default=10.0, metavar="PERCENT", help=about)
 
-    cache = command("cache", _cache, "List or delete the caches of CachedDataset.")
+    cache = command("cache", _cache, "List or delete the caches of CachedDataset, and the speech and video indexes.")
     cache.add_argument("action", choices=("list", "clear"))
     cache.add_argument("names", nargs="*", metavar="NAME", help="the caches to clear (default: all)")
     cache.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")

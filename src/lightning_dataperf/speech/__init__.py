@@ -1,0 +1,1 @@
+"""WeightedLangDataModule and safe_mux. lhotse is imported only once one of them is called."""

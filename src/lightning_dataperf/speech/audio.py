@@ -1,0 +1,61 @@
+"""A batch's samples, one channel for each cut."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_EXACT_SEEKS = (".wav", ".flac")
+
+
+class _Stretch(NamedTuple):
+    path: str
+    rate: int
+    first: int
+    length: int
+
+
+def load_padded(cuts: Sequence[Any]) -> tuple[np.ndarray, list[int]]:
+    """lhotse takes longer to choose a decoder than to read a short file, so plain ones go straight into the batch."""
+    parts = [_stretch(cut) or _through_lhotse(cut) for cut in cuts]
+    lengths = [part.length if isinstance(part, _Stretch) else len(part) for part in parts]
+    padded = np.zeros((len(cuts), max(lengths)), np.float32)
+    for cut, part, row, length in zip(cuts, parts, padded, lengths, strict=True):
+        if not isinstance(part, _Stretch):
+            row[:length] = part
+        elif not _read_into(row[:length], part):
+            row[:length] = _through_lhotse(cut)
+    return padded, lengths
+
+
+def _through_lhotse(cut: Any) -> np.ndarray:
+    channels = cut.load_audio()
+    signal: np.ndarray = channels[0] if len(channels) == 1 else channels.mean(axis=0)
+    return signal
+
+
+def _stretch(cut: Any) -> _Stretch | None:
+    from lhotse import MonoCut
+    from lhotse.audio.backend import CompositeAudioBackend, get_current_audio_backend
+    from lhotse.utils import compute_num_samples
+
+    recording = cut.recording if type(cut) is MonoCut else None
+    if recording is None or recording.transforms or len(recording.sources) != 1:
+        return None
+    source, rate = recording.sources[0], recording.sampling_rate
+    plain = source.type == "file" and source.channels == [cut.channel] and str(source.source).endswith(_EXACT_SEEKS)
+    if not plain or type(get_current_audio_backend()) is not CompositeAudioBackend:
+        return None
+    return _Stretch(source.source, rate, compute_num_samples(cut.start, rate), compute_num_samples(cut.duration, rate))
+
+
+def _read_into(row: np.ndarray, stretch: _Stretch) -> bool:
+    """False if the file is not quite what its manifest says. lhotse then mends that, or says what is wrong."""
+    import soundfile
+
+    with contextlib.suppress(OSError, RuntimeError), soundfile.SoundFile(stretch.path) as file:
+        if file.channels == 1 and file.samplerate == stretch.rate and 0 <= stretch.first <= file.frames - len(row):
+            file.seek(stretch.first)
+            return len(file.read(out=row)) == len(row)
+    return False

@@ -1,0 +1,176 @@
+"""WeightedLangDataModule."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lightning_dataperf.core import arguments, extras, host, lightning
+from lightning_dataperf.core.datamodule import ResumableDataModule
+from lightning_dataperf.loading.planned import PlannedLoader, PlannedSampler
+from lightning_dataperf.speech import checks, groups, options, overview, sources
+from lightning_dataperf.speech.corpus import Corpus
+from lightning_dataperf.speech.dataset import JobDataset
+from lightning_dataperf.speech.evaluation import Evaluation
+from lightning_dataperf.speech.mix import Mix
+from lightning_dataperf.speech.plan import IndexPlan
+from lightning_dataperf.speech.samplers import OnceSampler, Plan, TrainingLoader, TrainingSampler
+from lightning_dataperf.speech.stream_plan import StreamPlan
+from lightning_dataperf.speech.tally import Tally
+
+_MOST_DEFAULT_WORKERS = 8
+
+
+class WeightedLangDataModule(ResumableDataModule):
+    """Batches of lhotse cuts, with each language sampled by weight.
+
+    Example::
+
+        data = WeightedLangDataModule("train.jsonl.gz", "dev.jsonl.gz", alpha=0.3, max_duration=200)
+        Trainer().fit(model, datamodule=data)
+
+    Args:
+        train_cuts: A CutSet, the path of a manifest or a Shar folder, a list of these, or `{group: any of these}`.
+        val_cuts: The same. Each cut is scored once, and needs no language.
+        test_cuts: As `val_cuts`.
+        predict_cuts: As `val_cuts`.
+        group_by: "language", "speaker", a custom field, a function of a cut, or `None` for one group.
+        alpha: A group's share goes by `size ** alpha`: 1 is the natural mix, and 0 gives equal shares.
+        weights: A weight for every group, in place of `alpha`. 0 leaves a group out.
+        weight_by: Whether sizes and shares count "cuts" or "duration".
+        max_duration: The most seconds in a batch, padding included.
+        min_cut_duration: Leave shorter cuts out of training.
+        max_cut_duration: Leave longer cuts out of training.
+        sampling_rate: Resample to this, in Hz.
+        batches_per_epoch: For each rank. By default about one pass over the data.
+        dataset: Any lhotse-style dataset: `dataset[CutSet]` gives a batch. By default a batch is a dict of `audio`,
+            `audio_lens`, `text`, `language` and `cut_ids`.
+        on_error: For unreadable audio: "raise", or "skip", which reports each cut.
+        num_workers: By default this rank's share of the cores, up to 8.
+        seed: By default the seed of `seed_everything`, else 0.
+        cache_dir: Where the manifests' indexes go. By default `~/.cache/lightning-dataperf`.
+    """
+
+    def __init__(
+        self,
+        train_cuts: Any,
+        val_cuts: Any = None,
+        test_cuts: Any = None,
+        predict_cuts: Any = None,
+        group_by: str | Callable[[Any], Any] | None = "language",
+        alpha: float = 0.3,
+        weights: Mapping[Any, float] | None = None,
+        weight_by: str = "cuts",
+        max_duration: float = 200.0,
+        min_cut_duration: float | None = None,
+        max_cut_duration: float | None = None,
+        sampling_rate: int | None = None,
+        batches_per_epoch: int | None = None,
+        dataset: Any = None,
+        on_error: str = "raise",
+        num_workers: int | None = None,
+        seed: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        extras.require("WeightedLangDataModule", "lhotse", "speech")
+        given = {"train": train_cuts, "val": val_cuts, "test": test_cuts, "predict": predict_cuts}
+        super().__init__("cuts", given, on_error, seed, cache_dir)
+        self._options = options.Options(
+            options.group_by(group_by),
+            arguments.number("alpha", alpha),
+            options.weights(weights),
+            arguments.choice("weight_by", weight_by, ("cuts", "duration")) == "duration",
+            arguments.number("max_duration", max_duration, above_zero=True),
+            *options.duration_range(min_cut_duration, max_cut_duration),
+            sampling_rate=arguments.optional_whole_number("sampling_rate", sampling_rate, 1),
+            needs_audio=dataset is None and not self._skips,
+        )
+        self._batches_per_epoch = arguments.optional_whole_number("batches_per_epoch", batches_per_epoch, 1)
+        self._dataset = options.dataset(dataset)
+        self._num_workers = arguments.optional_whole_number("num_workers", num_workers)
+        self._checker = checks.Checker(self._options)
+        self._tally = Tally(self._skipped, self._skips)
+
+    def teardown(self, stage: str) -> None:
+        self._tally.detach()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._tally.detach()
+
+    def _open(self, split: str, given: Any) -> Plan | Evaluation:
+        found = sources.resolve(f"{split}_cuts", given)
+        if split != "train":
+            evaluation = Evaluation(split, found, self._checker, self._cache_root)
+            self._warn(*evaluation.doubts)
+            return evaluation
+        plan = self._plan(found)
+        self._show(overview.lines(plan, self._steps(plan), self._ranks()[1]))
+        self._warn(*checks.doubts(found, plan.names))
+        if isinstance(plan, IndexPlan):
+            self._warn(*overview.shortfalls(plan, self._options))
+        return plan
+
+    def _plan(self, found: list[sources.Source]) -> Plan:
+        if stream := next((source for source in found if source.stream), None):
+            if self._batches_per_epoch is None:
+                raise ValueError(
+                    f"{stream.title} is a stream, whose size is not known ahead. Pass `batches_per_epoch`, and for "
+                    "several groups `weights`, as in {'en': 2, 'de': 1}."
+                )
+            return StreamPlan(Mix(found, self._checker, self._cache_root), self._options, self._position.seed)
+        corpus = Corpus(found, self._options.group_by, self._cache_root)
+        return IndexPlan(corpus, groups.gather(corpus, self._checker), self._options, self._position.seed)
+
+    def _steps(self, plan: Plan) -> int:
+        if self._batches_per_epoch is not None:
+            return self._batches_per_epoch
+        assert isinstance(plan, IndexPlan)
+        return math.ceil(plan.epoch_batches / self._ranks()[1])
+
+    def _begin_fit(self, trainer: Any) -> None:
+        super()._begin_fit(trainer)
+        self._tally.attach(trainer, self._opened["train"].names, self._opened["train"].shares)
+
+    def _loader(self, split: str, opened: Plan | Evaluation) -> PlannedLoader:
+        ranks = rank, world_size = self._ranks()
+        self._tally.rank = rank
+        stores = None if isinstance(opened, StreamPlan) or opened.corpus is None else opened.corpus.stores
+        names = opened.names if isinstance(self._given[split], Mapping) else None
+        dataset = JobDataset(stores, names, self._dataset, self._options.sampling_rate, self._skips)
+        if isinstance(opened, Evaluation):
+            sampler = OnceSampler(functools.partial(opened.jobs, *ranks), opened.length(*ranks), self._tally, ranks)
+            return PlannedLoader(dataset, **self._settings(sampler))
+        steps = self._steps(opened)
+        if getattr(self.trainer, "overfit_batches", 0):
+            first = functools.partial(map, opened.job, range(rank, steps * world_size, world_size))
+            return PlannedLoader(dataset, **self._settings(OnceSampler(first, steps, self._tally, ranks)))
+        training = TrainingSampler(opened, dataset, self._position, self._tally, steps, ranks)
+        loader = TrainingLoader(dataset, **self._settings(training))
+        loader.owner = self
+        return loader
+
+    def _settings(self, sampler: PlannedSampler) -> dict[str, Any]:
+        workers = self._num_workers
+        if workers is None:
+            cores = host.Host(lightning.local_ranks(self.trainer) if self.trainer else None).cores()
+            workers = min(math.ceil(cores), _MOST_DEFAULT_WORKERS)
+        # With a generator of its own, the loader takes nothing from the model's random state.
+        return {"batch_size": None, "sampler": sampler, "num_workers": workers, "generator": torch.Generator()}
+
+    def _terms(self) -> dict[str, str]:
+        return dict(self._opened["train"].terms())
+
+    def _landmarks(self, place: int) -> dict[str, Any]:
+        return dict(self._seeded_plan().landmarks(place))
+
+    def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
+        return self._seeded_plan().seek(state, changed)
+
+    def _seeded_plan(self) -> Plan:
+        plan: Plan = self._opened["train"]
+        if plan.seed != self._position.seed:
+            plan.reseed(self._position.seed)
+        return plan

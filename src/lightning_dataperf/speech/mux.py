@@ -1,0 +1,53 @@
+"""safe_mux."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_dataperf.core import arguments, extras, folders
+from lightning_dataperf.core.log import printable
+from lightning_dataperf.speech import checks, ids, options, sources
+from lightning_dataperf.speech.mix import Mix
+
+
+def safe_mux(
+    cuts: Any,
+    group_by: str | Callable[[Any], Any] | None = "language",
+    alpha: float = 0.3,
+    weights: Mapping[str, float] | None = None,
+    seed: int | None = None,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Any:
+    """A lazy, endless CutSet that mixes groups by weight, for a sampler of your own.
+
+    Example::
+
+        sampler = DynamicBucketingSampler(safe_mux("cuts.jsonl.gz"), max_duration=200)
+
+    Each group cycles through all of its cuts, in a new order each pass. Every cut and supervision gets an ID that never
+    comes again: `ID_repeatN`. The arguments are those of `WeightedLangDataModule`.
+    """
+    extras.require("safe_mux", "lhotse", "speech")
+    from lhotse import CutSet
+
+    asked = options.Options(options.group_by(group_by), arguments.number("alpha", alpha), options.weights(weights))
+    seed = arguments.resolve_seed(arguments.optional_whole_number("seed", seed))
+    found = sources.resolve("cuts", cuts)
+    mix = Mix(found, checks.Checker(asked), folders.cache_root(cache_dir))
+    for doubt in checks.doubts(found, mix.names):
+        warnings.warn(printable(f"safe_mux: {doubt}"), stacklevel=2)
+    return CutSet(_Renamed(mix, seed))
+
+
+@dataclass
+class _Renamed:
+    mix: Mix
+    seed: int
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, draw in enumerate(self.mix.draws(self.seed)):
+            rename = f"{{}}_repeat{number}".format
+            yield ids.renamed(ids.made_distinct([draw.cut])[0], rename, rename)

@@ -1,0 +1,83 @@
+"""What we keep of each cut."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from lightning_dataperf.speech.options import GroupBy
+
+ROW = np.dtype(
+    [
+        ("offset", "<u8"),  # Of its text in the manifest, or of the cut in a list.
+        ("duration", "<f8"),
+        ("key", "<u8"),  # A hash of its ID.
+        ("length", "<u4"),
+        ("line", "<u4"),
+        ("rate", "<u4"),  # 0 with no recording.
+        ("label", "<u4"),
+    ]
+)
+NO_LABEL = ""
+
+
+class Facts(NamedTuple):
+    id: str
+    duration: float
+    rate: int
+    label: str
+
+
+class Labels(dict[str, int]):
+    """Numbers each label as it is first seen."""
+
+    def __missing__(self, label: str) -> int:
+        self[label] = len(self)
+        return len(self) - 1
+
+
+def key_of(cut_id: str) -> int:
+    return xxh3_64_intdigest(cut_id.encode(errors="surrogatepass"))
+
+
+def as_label(value: object) -> str:
+    return NO_LABEL if value is None or not str(value).strip() else str(value)
+
+
+def label_of(cut: Any, group_by: GroupBy) -> str:
+    """From the first supervision that has the field, else from the cut."""
+    if not isinstance(group_by, str):
+        return NO_LABEL if group_by is None else as_label(group_by(cut))
+    labels = (as_label(getattr(holder, group_by, None)) for holder in (*cut.supervisions, cut))
+    return next(filter(None, labels), NO_LABEL)
+
+
+def rate_of(cut: Any) -> int:
+    return int(cut.sampling_rate) if cut.has_recording else 0
+
+
+def facts_of(cut: Any, group_by: GroupBy) -> Facts:
+    duration = cut.duration
+    if not isinstance(duration, (int, float, np.number)) or not 0 <= duration < math.inf:
+        duration = math.nan  # Refused once we know where it stands.
+    return Facts(str(cut.id), float(duration), rate_of(cut), label_of(cut, group_by))
+
+
+def tabulate(
+    ids: Sequence[str], durations: Iterable[float], rates: Iterable[int], names: Iterable[str], labels: Labels
+) -> np.ndarray:
+    rows = np.zeros(len(ids), ROW)
+    try:
+        keys = list(map(xxh3_64_intdigest, map(str.encode, ids)))
+    except UnicodeEncodeError:
+        keys = list(map(key_of, ids))
+    for name, values in (
+        ("key", keys),
+        ("duration", durations),
+        ("rate", rates),
+        ("label", map(labels.__getitem__, names)),
+    ):
+        rows[name] = np.fromiter(values, ROW[name], len(rows))
+    return rows

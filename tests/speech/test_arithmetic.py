@@ -1,0 +1,52 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_dataperf.core import shuffle
+from lightning_dataperf.speech import packing, shares
+
+keys = st.integers(0, 2**64 - 1)
+
+
+@given(keys, st.integers(1, 3000))
+def test_a_computed_shuffle_is_a_permutation(key, size):
+    assert sorted(shuffle.permute(key, np.arange(size), size)) == list(range(size))
+
+
+def test_a_computed_shuffle_puts_everything_everywhere_equally_often():
+    for size in (2, 3, 5, 10, 37):
+        found = shuffle.permute(shuffle.mix(0, np.arange(20_000)), 0, size)
+        assert np.abs(np.bincount(found) / 20_000 - 1 / size).max() < 0.012
+    order = shuffle.permute(1, np.arange(10**4), 10**12)
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.04 and order.max() > 0.99e12
+
+
+@given(st.lists(st.floats(1e-6, 1), min_size=1, max_size=30), st.integers(0, 10**9), st.integers(0, 500), keys)
+def test_counts_are_within_two_cuts_of_the_share_and_never_fall(weights, total, more, key):
+    wanted, phases = shares.normalised(np.array(weights)), shuffle.uniform(key, np.arange(len(weights)))
+    before, after = (shares.counts(wanted, phases, each) for each in (total, total + more))
+    assert before.sum() == total and (after >= before).all()
+    assert (np.abs(before - total * wanted) < 1 + len(weights) * wanted).all()
+
+
+cuts = st.tuples(st.integers(0, 3), st.integers(0, 5), st.floats(0.01, 10), st.integers(0, 40))
+
+
+@given(st.lists(cuts, min_size=1, max_size=200), st.floats(10, 100), keys, st.integers(0, 250))
+def test_packing_keeps_every_cut_the_cap_the_twins_and_the_order_of_passes(found, cap, key, least):
+    groups, passes, durations, twins = map(np.array, zip(*sorted(found), strict=True))
+    packed = packing.pack(durations, cap, key, packing.spans(groups, passes, durations.sum() / cap), twins)
+    batches = [batch.members for batch in packing.split(packed, durations, least, packing.PADDING_LIMIT)]
+    assert sorted(sum(batches, [])) == list(range(len(found))) and len(batches) >= min(least, len(found))
+    for members in batches:
+        assert len(members) * durations[members].max() <= cap and len(set(twins[members])) == len(members)
+    for group in set(groups):
+        met = [{passes[member] for member in members if groups[member] == group} for members in batches]
+        assert all(len(each) <= 1 for each in met)
+        order = [min(each) for each in met if each]
+        assert order == sorted(order)
+
+
+def test_the_cap_holds_where_floats_round_against_it():
+    batches = packing.pack(np.full(30, 0.1), 0.3, 0, None, None)
+    assert {len(batch.members) for batch in batches} == {2}

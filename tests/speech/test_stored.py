@@ -1,0 +1,30 @@
+"""What release 0.3.0 stored must open in every later one."""
+
+import json
+
+from lightning_dataperf.speech import index, parsing
+from tests import support
+from tests.speech.support import cut, ids, module
+
+STORED = support.ROOT / "tests/stored"
+
+
+def cuts():
+    sizes = {"en": 700, "de": 90, "cy": 12}
+    return [cut(f"{name}-{k}", 1 + k * 37 % 64 / 8, name) for name, size in sizes.items() for k in range(size)]
+
+
+def test_a_checkpoint_goes_on_with_the_same_batches(recwarn):
+    stored = json.loads((STORED / "speech-state-0.3.0.json").read_text())
+    data = module(cuts(), batches_per_epoch=len(stored["next"]))
+    data.load_state_dict(stored["state"])
+    assert ids(data.train_dataloader()) == stored["next"] and not recwarn
+
+
+def test_an_index():
+    path = STORED / "speech-0.3.0.index"
+    found = index._read(path, "cuts.jsonl.gz", [1, 2, 3])
+    texts = [path.read_bytes()[row["offset"] :][: row["length"]] for row in found.rows]
+    assert [parsing.cut_from(text).id for text in texts] == ["a", "b"]
+    assert [found.labels[label] for label in found.rows["label"]] == ["en", "de"]
+    assert found.rows[["duration", "line", "rate"]].tolist() == [(1.5, 1, 1000), (2.0, 2, 1000)]
