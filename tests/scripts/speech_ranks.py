@@ -20,6 +20,7 @@ class Data(WeightedLangDataModule):
 
 class Reporting(Listener):
     def on_train_end(self):
+        assert self.trainer.callback_metrics["score"] == 1  # Of 21 cuts, which two ranks cannot halve.
         Path(f"rank{self.global_rank}.json").write_text(json.dumps({"seen": self.seen, "evaluated": self.evaluated}))
 
 

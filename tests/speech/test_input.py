@@ -15,6 +15,7 @@ from lhotse import CutSet, Fbank, MultiCut, Recording, RecordingSet
 from lhotse.dataset import K2SpeechRecognitionDataset, OnTheFlyFeatures
 
 from lightning_dataperf import WeightedLangDataModule
+from lightning_dataperf.core import host
 from lightning_dataperf.speech import audio, scan
 from tests import support
 from tests.speech.support import RATE, batches, corpus, cut, ids, module, recording, saved, shares
@@ -268,6 +269,16 @@ def test_or_is_skipped_and_counted_and_training_keeps_its_steps(workers, said):
     assert len(trained) == len(data.train_dataloader()) and all(trained)
     assert sorted(sum(scored, [])) == sorted(set(sum(trained, []))) == sorted(f"good{k}" for k in range(40))
     assert len(data.skipped) == len(said("skipped")) == 3
+
+
+def test_a_corrupt_file_says_why_and_a_rank_left_with_nothing_does_not_hang_the_others(monkeypatch):
+    cuts = [cut(name, audio=recording("corrupt.wav")) for name in "ab"]
+    Path("corrupt.wav").write_bytes(b"RIFF")
+    monkeypatch.setattr(host, "rank_and_world_size", lambda: (0, 2))
+    data = module(None, cuts, dataset=None, on_error="skip")
+    with pytest.raises(RuntimeError, match="nothing readable to evaluate"):
+        ids(data.val_dataloader())
+    assert "Format not recognised" in str(data.skipped)
 
 
 def test_skipping_gives_up_when_nothing_is_readable():

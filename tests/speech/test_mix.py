@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from lhotse import CutSet
-from lhotse.dataset import DynamicBucketingSampler
+from lhotse.dataset import AudioSamples, CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, PerturbSpeed
 
 from lightning_dataperf import safe_mux
 from tests.speech.support import (
@@ -129,6 +129,16 @@ def test_augmentation_follows_the_seed_alone_and_leaves_the_model_its_random_sta
     assert state == (random.getstate(), torch.get_rng_state().tolist())
 
 
+def test_so_does_that_of_lhotses_transforms_which_make_their_generators_late():
+    def lengths(workers):
+        transforms = [PerturbSpeed([0.9, 1.1], 0.5), CutMix(corpus({"noise": 5}))]
+        dataset = K2SpeechRecognitionDataset(cut_transforms=transforms, input_strategy=AudioSamples())
+        loader = module(corpus({"en": 60}), dataset=dataset, num_workers=workers).train_dataloader()
+        return [batch["inputs"].sum(1).tolist() for batch in loader]
+
+    assert lengths(0) == lengths(2)
+
+
 def test_one_id_in_two_languages_keeps_its_name_and_never_meets_itself():
     cuts = [cut(f"utt{k}", 1.0, name) for name in ("en", "de") for k in range(15)]
     data = module(cuts, cuts, max_duration=10)
@@ -196,6 +206,8 @@ def test_safe_mux_is_lazy_endless_weighted_and_never_repeats_an_id():
 
 def test_safe_mux_takes_one_source_and_refuses_what_the_datamodule_does():
     assert next(iter(safe_mux(CutSet([cut("only", language=None)])))).id == "only_repeat0"
+    with pytest.warns(UserWarning, match="`mux` of yours"):
+        assert ids(module(safe_mux([cut("a")])).train_dataloader()) == [["a"]]
     with pytest.raises(ValueError, match=r"weights\['de'\]"):
         safe_mux(corpus({"en": 3, "de": 3}), weights={"en": 1, "de": -1})
     with pytest.raises(ValueError, match=r"cuts\['de'\] is empty"):

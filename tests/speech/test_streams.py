@@ -79,6 +79,10 @@ def test_a_shar_folder_is_scored_once_with_its_own_audio():
     assert np.allclose(batch["audio"][0, : len(expected)], expected, atol=1e-4)
 
 
+def test_one_language_needs_no_weights():
+    assert len(batches(module(shar(corpus({"en": 9})), batches_per_epoch=5))) == 5
+
+
 def test_more_shards_than_descriptors(monkeypatch):
     monkeypatch.setattr(streams, "MAX_OPEN", 4)
     monkeypatch.setattr(streams, "_CUTS_AT_ONCE", 2)

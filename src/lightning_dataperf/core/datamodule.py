@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.core import arguments, folders, host, lightning
 from lightning_dataperf.core.log import logger, printable
+from lightning_dataperf.core.patches import Patches
 from lightning_dataperf.core.position import Position
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class ResumableDataModule(LightningDataModule):
         self._skipped: dict[str, str] = {}
         self._loaded: dict[str, Any] | None = None
         self._unapplied = False
+        self._patches = Patches()
         self._trainer_token: str | None = None
         for split, value in given.items():
             method = f"{split}_dataloader"
@@ -70,13 +72,18 @@ class ResumableDataModule(LightningDataModule):
         for split in self._given if stage is None else _SPLITS[stage]:
             if self._given[split] is not None:
                 self._split(split)
-        if (
-            stage == "fit"
-            and "train" in self._opened
-            and self.trainer is not None
-            and lightning.is_fitting(self.trainer)
-        ):
-            self._begin_fit(self.trainer)
+        if self.trainer is not None and lightning.is_running(self.trainer):
+            self._patches.remove()
+            if self.trainer.world_size > 1:
+                lightning.keep_uneven_means_exact(self._patches, self.trainer)
+            if "train" in self._opened and lightning.is_fitting(self.trainer) and stage in ("fit", None):
+                self._begin_fit(self.trainer)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self._end_run()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._end_run()
 
     def train_dataloader(self) -> Any:
         return self._loader("train", self._split("train"))
@@ -115,6 +122,9 @@ class ResumableDataModule(LightningDataModule):
         if self.trainer is None or not lightning.is_running(self.trainer):
             self._trainer_token = None  # By hand, so it is meant for the next trainer.
 
+    def _end_run(self) -> None:
+        self._patches.remove()
+
     def _open(self, split: str, given: Any) -> Any:
         raise NotImplementedError
 
@@ -148,6 +158,9 @@ class ResumableDataModule(LightningDataModule):
         if self.trainer is None:
             return host.rank_and_world_size()
         return lightning.data_ranks(self.trainer)
+
+    def _cores(self) -> float:
+        return host.Host(lightning.local_ranks(self.trainer) if self.trainer else None).cores()
 
     def _begin_fit(self, trainer: Any) -> None:
         """A new trainer starts the stream afresh, or where a loaded state says, whatever has been drawn from it."""
@@ -203,3 +216,12 @@ class _Absent:
 
     def __call__(self) -> Any:
         return self._module._split(self._split)
+
+
+def check_not_idle(batches: int, world_size: int) -> None:
+    """At the end of a rank's pass over an evaluation set."""
+    if not batches and world_size > 1:
+        raise RuntimeError(
+            "This rank has nothing readable to evaluate, and the others would wait for its metrics for ever. "
+            "Mend the data, add more, or use fewer devices."
+        )

@@ -120,6 +120,18 @@ def wrap_step_logging(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     patches.wrap(trainer._logger_connector, "update_train_step_metrics", wrapper)
 
 
+def keep_uneven_means_exact(patches: Patches, trainer: Any) -> None:
+    """`self.log(sync_dist=True)` averages the ranks' sample counts as integers, and so turns 31 samples into 30."""
+
+    def on_batch_end(inner: Callable[[], None]) -> None:
+        for metric in (trainer._results or {}).values():
+            if (count := getattr(metric, "cumulated_batch_size", None)) is not None and not count.is_floating_point():
+                metric.cumulated_batch_size = count.float()
+        inner()
+
+    patches.wrap(trainer._logger_connector, "on_batch_end", on_batch_end)
+
+
 def logs_this_step(trainer: Any) -> bool:
     loop = trainer.fit_loop.epoch_loop
     return bool(

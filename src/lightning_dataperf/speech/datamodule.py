@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_dataperf.core import arguments, extras, host, lightning
+from lightning_dataperf.core import arguments, extras
 from lightning_dataperf.core.datamodule import ResumableDataModule
 from lightning_dataperf.loading.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.speech import checks, groups, options, overview, sources
@@ -56,7 +56,7 @@ class WeightedLangDataModule(ResumableDataModule):
 
     def __init__(
         self,
-        train_cuts: Any,
+        train_cuts: Any = None,
         val_cuts: Any = None,
         test_cuts: Any = None,
         predict_cuts: Any = None,
@@ -94,10 +94,8 @@ class WeightedLangDataModule(ResumableDataModule):
         self._checker = checks.Checker(self._options)
         self._tally = Tally(self._skipped, self._skips)
 
-    def teardown(self, stage: str) -> None:
-        self._tally.detach()
-
-    def on_exception(self, exception: BaseException) -> None:
+    def _end_run(self) -> None:
+        super()._end_run()
         self._tally.detach()
 
     def _open(self, split: str, given: Any) -> Plan | Evaluation:
@@ -155,8 +153,7 @@ class WeightedLangDataModule(ResumableDataModule):
     def _settings(self, sampler: PlannedSampler) -> dict[str, Any]:
         workers = self._num_workers
         if workers is None:
-            cores = host.Host(lightning.local_ranks(self.trainer) if self.trainer else None).cores()
-            workers = min(math.ceil(cores), _MOST_DEFAULT_WORKERS)
+            workers = min(math.ceil(self._cores()), _MOST_DEFAULT_WORKERS)
         # With a generator of its own, the loader takes nothing from the model's random state.
         return {"batch_size": None, "sampler": sampler, "num_workers": workers, "generator": torch.Generator()}
 

@@ -1,5 +1,6 @@
 """From a planned batch to a loaded one, in a worker."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lightning_dataperf.core import generators
 from lightning_dataperf.core.log import describe
 from lightning_dataperf.loading import seeding
-from lightning_dataperf.loading.safety.survey import survey
 from lightning_dataperf.speech import audio, ids
+from lightning_dataperf.speech.draws import Draws
 from lightning_dataperf.speech.rows import label_of, rate_of
 from lightning_dataperf.speech.stores import Stores
 
@@ -41,6 +41,7 @@ class JobDataset(Dataset[Parcel]):
         """`names` are the groups' names, if they may stand in for a missing language."""
         self.dataset, self._stores, self._names = dataset, stores, names
         self._sampling_rate, self._skips = sampling_rate, skips
+        self._draws = Draws()
 
     def __getitem__(self, job: Job) -> Parcel:
         cuts = job.cuts
@@ -64,18 +65,10 @@ class JobDataset(Dataset[Parcel]):
         return Parcel(job.place, self._load(job, cuts, rest) if rest else None, skipped, empty=not rest)
 
     def _load(self, job: Job, cuts: list[Any], chosen: Sequence[int]) -> Any:
-        from lhotse import CutSet
-
         cuts = [cuts[number] for number in chosen]
         if self.dataset is None:
             return _default_batch(cuts, [self._names and self._names[job.groups[number]] for number in chosen])
-        own = survey(self.dataset, None).generators
-        saved = generators.save_all(own)
-        try:  # Augmentation then depends on the batch's place alone, not on the worker that loads it.
-            seeding.seed_all(seeding.batch_key(*job.seed, job.place), own)
-            return self.dataset[CutSet(cuts)]
-        finally:
-            generators.restore_all(saved)
+        return self._draws.load(self.dataset, cuts, seeding.batch_key(*job.seed, job.place))
 
     def _resampled(self, cut: Any) -> Any:
         return (
@@ -91,8 +84,13 @@ class JobDataset(Dataset[Parcel]):
             cut.load_audio()
         except Exception as error:
             sources = getattr(getattr(cut, "recording", None), "sources", ())
-            files = "".join(f"{source.source}: " for source in sources if source.type == "file")
-            return files + describe(error).splitlines()[0][:300]
+            files = [str(source.source) for source in sources if source.type == "file"]
+            if absent := [file for file in files if not os.path.exists(file)]:
+                return f"{absent[0]} does not exist"
+            # lhotse tries each of its decoders, and lists their errors after a line of its own.
+            lines = describe(error).splitlines()
+            detail = next((line for line in lines if line.startswith("Exception #")), lines[0])
+            return ": ".join([*files, detail.rpartition(">): ")[2][:300]])
         return None
 
     def _name(self, job: Job, number: int, cut: Any) -> str:

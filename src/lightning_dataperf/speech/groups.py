@@ -70,7 +70,7 @@ def gather(corpus: Corpus, checker: checks.Checker, whole: bool = True) -> Group
         what = f"The group {names[sizes.argmin()]!r}" if len(sizes) else "The training set"
         raise ValueError(
             f"{what} is empty once `min_cut_duration` and `max_cut_duration` are applied. "
-            "Widen them, or give the group a weight of 0."
+            "Widen them, or take that group's cuts out of the manifest."
         )
     seconds = np.bincount(group, durations, len(order))
     members = _in_order(group, durations, corpus.rows["key"][numbers])

@@ -29,7 +29,7 @@ class Mix:
     def __init__(self, found: Sequence[Source], checker: checks.Checker, cache_root: Path) -> None:
         asked, self._checker = checker.options, checker
         seekable, streams = ([source for source in found if source.stream == stream] for stream in (False, True))
-        self._weights = _weights_for_streams(found, asked) if streams else {}
+        self._weights = _weights_for_streams(found, asked, cache_root) if streams else {}
         self._corpus = Corpus(seekable, asked.group_by, cache_root) if seekable else None
         self._members: dict[str, np.ndarray] = {}
         self.digests: list[object] = []
@@ -131,7 +131,7 @@ def _shuffled(cuts: Iterable[Any], held: int, order: random.Random) -> Iterator[
     yield from buffer
 
 
-def _weights_for_streams(found: Sequence[Source], asked: Options) -> dict[str, float]:
+def _weights_for_streams(found: Sequence[Source], asked: Options, cache_root: Path) -> dict[str, float]:
     named = sorted({source.group for source in found if source.group is not None})
     title = next(source.title for source in found if source.stream)
     if asked.by_duration:
@@ -142,7 +142,11 @@ def _weights_for_streams(found: Sequence[Source], asked: Options) -> dict[str, f
         return dict(asked.weights)
     if len(named) == 1 or (not named and asked.group_by is None):
         return {named[0] if named else groups.ONE_GROUP: 1.0}
+    if not named and asked.group_by == "language" and all(source.manifest for source in found):
+        labels = Corpus(found, asked.group_by, cache_root).labels
+        if len(labels) == 1:
+            return {labels[0] or groups.ONE_GROUP: 1.0}
     raise ValueError(
         f"{title} is a stream, whose size is not known ahead. Pass `weights`, as in {{'en': 2, 'de': 1}}, or "
-        "`group_by=None` for one group. WeightedLangDataModule also needs `batches_per_epoch`."
+        "`group_by=None` for one group."
     )

@@ -39,11 +39,11 @@ def safe_mux(
     mix = Mix(found, checks.Checker(asked), folders.cache_root(cache_dir))
     for doubt in checks.doubts(found, mix.names):
         warnings.warn(printable(f"safe_mux: {doubt}"), stacklevel=2)
-    return CutSet(_Renamed(mix, seed))
+    return CutSet(_Renamed(found, mix, seed))
 
 
 @dataclass
-class _Renamed:
+class _Renamed(sources.Mixed):
     mix: Mix
     seed: int
 

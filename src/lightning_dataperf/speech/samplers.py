@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from lightning_dataperf.core.datamodule import check_not_idle
 from lightning_dataperf.core.position import Position
 from lightning_dataperf.loading.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.speech.dataset import Job, JobDataset, Parcel
@@ -84,10 +85,13 @@ class OnceSampler(PlannedSampler):
         return iter(self._jobs())
 
     def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
+        delivered = 0
         for parcel in loaded:
             self._tally.note_skipped(parcel.skipped)
             if not parcel.empty:
+                delivered += 1
                 yield parcel.batch
+        check_not_idle(delivered, self.num_replicas)
 
 
 class TrainingLoader(PlannedLoader):

@@ -28,6 +28,13 @@ class Source:
     """Whether it was inside a `repeat` or `mux` of the user's, which we have taken off."""
 
 
+@dataclass
+class Mixed:
+    """What `safe_mux` made, which we can take apart again."""
+
+    sources: list[Source]
+
+
 def resolve(argument: str, given: object) -> list[Source]:
     named = given.items() if isinstance(given, Mapping) else [(None, given)]
     found = []
@@ -103,6 +110,8 @@ def _from_lhotse(title: str, node: Any, depth: int) -> list[Source]:
         return inside(node.data)
     if isinstance(node, (list, tuple, dict)):
         return [Source(title, cuts=list(node.values()) if isinstance(node, dict) else node)]
+    if isinstance(node, Mixed):
+        return [replace(source, flattened=True) for source in node.sources]
     if isinstance(node, lazy.LazyManifestIterator):
         return _from_path(title, os.fspath(node.path))
     if isinstance(node, lazy.LazyIteratorChain):

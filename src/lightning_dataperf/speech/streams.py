@@ -13,6 +13,7 @@ from lightning_dataperf.speech.sources import Source
 MAX_OPEN = 64
 MAX_MISSES = 200_000
 _CUTS_AT_ONCE = 32
+_ADVICE = "Copy the files with its number again, the .tar ones above all."
 
 
 class Reader:
@@ -62,7 +63,9 @@ class Reader:
             except Exception as error:
                 if source.manifest is None:  # It may be the user's own code.
                     raise
-                raise ValueError(f"The Shar shard {source.title} cannot be read ({error}). Copy it again.") from error
+                raise ValueError(
+                    f"A file of the Shar shard {source.title} cannot be read ({error}). {_ADVICE}"
+                ) from error
             done += len(chunk)
             if len(chunk) == _CUTS_AT_ONCE:
                 self._open[token] = cuts
@@ -71,7 +74,7 @@ class Reader:
             del cuts
             # lhotse stops without a word at the end of a shard's shortest file.
             if len(chunk) < _CUTS_AT_ONCE and source.manifest is not None and done < _lines(source.manifest):
-                raise ValueError(f"The Shar shard {source.title} has data for only {done} cuts. Copy it again.")
+                raise ValueError(f"The Shar shard {source.title} has data for only {done} cuts. {_ADVICE}")
             if chunk:
                 yield chunk
             if len(chunk) < _CUTS_AT_ONCE:

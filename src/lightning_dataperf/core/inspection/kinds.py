@@ -42,7 +42,7 @@ _FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "nump
 _OUR_CACHE = "lightning_dataperf.cache."
 _SHARED_MODULES = (
     _OUR_CACHE + "cache",
-    "lightning_dataperf.speech.stores",
+    *("lightning_dataperf.speech.stores", "lightning_dataperf.speech.draws"),
     *("multiprocessing.", "pyarrow.lib", "loguru.", "lightning_dataperf.loading", "lightning_dataperf.callbacks"),
     "urllib3.",  # Under requests and boto3. A worker drops the connections that it inherits, and the pool opens others.
 )
