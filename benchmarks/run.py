@@ -15,6 +15,7 @@ import lightning
 import monitor
 import speech
 import torch
+import video
 import workloads
 from harness import apart, mark, print_table
 
@@ -77,7 +78,7 @@ def monitor_rows(folder):
 
 
 def main():
-    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech"]
+    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech", "video"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -112,6 +113,9 @@ def main():
         if "speech" in options.only:
             header = ["Cuts", "Figure", "Ours", "The recipe", "Result", "Target"]
             met &= print_table(header, speech.rows(folder, options.repeats))
+        if "video" in options.only:
+            header = ["Videos", "Figure", "Ours", "DALI's reader", "Result", "Target"]
+            met &= print_table(header, video.rows(folder, options.repeats))
     return 0 if met else 1
 
 

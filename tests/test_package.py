@@ -5,7 +5,7 @@ import pytest
 
 from tests import support
 
-LAYERS = ["cli", "callbacks", "speech", "render", "loading", "cache", "diagnosis", "timing", "core"]
+LAYERS = ["cli", "callbacks", "speech", "video", "render", "loading", "cache", "diagnosis", "timing", "core"]
 LEARNERS = ["language_id.py"]
 
 

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from lightning_dataperf.loading.loader import TunedLoader
     from lightning_dataperf.speech.datamodule import WeightedLangDataModule
     from lightning_dataperf.speech.mux import safe_mux
+    from lightning_dataperf.video.datamodule import DALIVideoDataModule
 
 __all__ = [
     "AutoPinMemory",
     "CachedDataset",
+    "DALIVideoDataModule",
     "DataTimeMonitor",
     "TunedLoader",
     "WeightedLangDataModule",
@@ -25,6 +27,7 @@ __all__ = [
 _MODULES = {
     "AutoPinMemory": "callbacks.auto_pin_memory",
     "CachedDataset": "cache.dataset",
+    "DALIVideoDataModule": "video.datamodule",
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "TunedLoader": "loading.loader",
     "WeightedLangDataModule": "speech.datamodule",

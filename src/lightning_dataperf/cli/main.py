@@ -65,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_argument("action", choices=("list", "clear"))
     cache.add_argument("names", nargs="*", metavar="NAME", help="the caches to clear (default: all)")
     cache.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
+
+    index = command("index", _index, "Index videos ahead, so that DALIVideoDataModule starts at once.")
+    index.add_argument("sources", nargs="+", metavar="SOURCE", help="a file list, or a folder of videos")
+    index.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
     return parser
 
 
@@ -103,6 +107,12 @@ def _cache(options: argparse.Namespace) -> int:
     if options.action == "list" and options.names:
         raise BadInput("`cache list` takes no names. To look in another folder, pass --cache-dir DIR.")
     return cache.show(options.cache_dir) if options.action == "list" else cache.clear(options.cache_dir, options.names)
+
+
+def _index(options: argparse.Namespace) -> int:
+    from lightning_dataperf.cli.index import build
+
+    return build(options.sources, options.cache_dir)
 
 
 class _Version(argparse.Action):

@@ -1,0 +1,33 @@
+"""`dataperf index`."""
+
+import sys
+import time
+
+from lightning_dataperf.core import extras, folders, indexes
+from lightning_dataperf.core.log import BadInput, count, duration, printable
+
+
+def build(sources: list[str], cache_dir: str | None) -> int:
+    """Exits with 1 if any row is bad. The others are indexed all the same."""
+    from lightning_dataperf.video import catalogue, listing
+
+    code = 0
+    try:
+        extras.require("`dataperf index`", "av", "video")
+        root = folders.cache_root(cache_dir)
+        listings = [listing.read("SOURCE", source) for source in sources]
+    except (ModuleNotFoundError, OSError, TypeError, ValueError) as error:
+        raise BadInput(str(error)) from error
+    for source, rows in zip(sources, listings, strict=True):
+        if not rows.files and not rows.faults:
+            raise BadInput(f"{source} names no video. Give a file list, or a folder of videos.")
+        began = time.perf_counter()
+        found = catalogue.build(rows, None, root, progress=True)
+        videos = [video for video in found.videos if video.fault is None]
+        held = f"{count(len(videos), 'video')} with {sum(video.frames for video in videos):,} frames"
+        work = f"{found.probed:,} probed in {duration(time.perf_counter() - began)}"
+        print(printable(f"{source}: {held}; {work}. The index is in {root / indexes.VIDEO}."), *rows.notes, flush=True)
+        if found.faults:
+            print(f"{count(len(found.faults), 'bad row')}:", *found.fault_lines(), sep="\n  ", file=sys.stderr)
+            code = 1
+    return code

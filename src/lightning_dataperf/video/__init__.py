@@ -1,0 +1,1 @@
+"""DALIVideoDataModule. PyAV and DALI are imported only once it is used."""

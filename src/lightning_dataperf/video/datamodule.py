@@ -1,0 +1,243 @@
+"""DALIVideoDataModule."""
+
+import functools
+import logging
+import math
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_dataperf.core import arguments, device, extras, host, lightning, shuffle
+from lightning_dataperf.core.datamodule import ResumableDataModule
+from lightning_dataperf.core.log import count, say
+from lightning_dataperf.video import catalogue, clips, listing
+from lightning_dataperf.video.batches import Batches, Loaded, Order, Settings
+from lightning_dataperf.video.catalogue import Catalogue
+from lightning_dataperf.video.clips import Clips, Rules
+from lightning_dataperf.video.graphs import Size
+from lightning_dataperf.video.loaders import EvaluationLoader, Supply, TrainingLoader
+from lightning_dataperf.video.memory import GpuMemory, HostMemory
+
+_MOST_THREADS, _MOST_THREADS_ON_GPU = 32, 8
+
+
+class _Split(NamedTuple):
+    catalogue: Catalogue
+    clips: Clips
+    shape: Size | None
+
+
+class DALIVideoDataModule(ResumableDataModule):
+    """Batches of video clips through DALI, from an index that makes every start after the first one quick.
+
+    Example::
+
+        data = DALIVideoDataModule("train.txt", "val.txt", sequence_length=16, batch_size=8, size=(224, 224))
+        Trainer().fit(model, datamodule=data)
+
+    A batch is a dict of `frames` (batch, time, height, width, channel; uint8), `label`, `frame_num` and `path`.
+
+    Args:
+        train_files: A DALI `file_list`, a folder of class folders, or a list of paths.
+        val_files: The same. Each clip is scored once.
+        test_files: As `val_files`.
+        predict_files: As `val_files`.
+        sequence_length: Frames in a clip.
+        step: Frames from the start of one clip to the next. By default `sequence_length * stride`.
+        stride: Frames from one frame of a clip to the next.
+        batch_size: Clips in a batch, for each rank.
+        size: Resize to `(height, width)`.
+        transform: A function that applies DALI operators: frames in, frames out.
+        clips_per_video: So many random clips from each row in an epoch; in evaluation, evenly spaced ones.
+        pad_mode: "none" drops a clip that runs past its row. "constant", "edge", "reflect" or "symmetric" fills it.
+        random_shuffle: Whether training shuffles all the clips anew in each epoch.
+        file_list_frame_num: Whether a row's start and end are frames, not seconds.
+        file_list_include_preceding_frame: Whether seconds round outwards, not inwards.
+        on_error: For a bad file or row: "raise", or "skip", which reports each.
+        device: Where to decode: "cpu", "gpu", or "auto" for where the Trainer runs.
+        seed: By default the seed of `seed_everything`, else 0.
+        cache_dir: Where the index goes. By default `~/.cache/lightning-dataperf`.
+        num_threads: How many clips are decoded at once. By default this rank's share of the cores.
+    """
+
+    def __init__(
+        self,
+        train_files: Any = None,
+        val_files: Any = None,
+        test_files: Any = None,
+        predict_files: Any = None,
+        sequence_length: int = 16,
+        step: int | None = None,
+        stride: int = 1,
+        batch_size: int = 8,
+        size: Sequence[int] | None = None,
+        transform: str | Callable[[Any], Any] | None = None,
+        clips_per_video: int | None = None,
+        pad_mode: str = "none",
+        random_shuffle: bool = True,
+        file_list_frame_num: bool = False,
+        file_list_include_preceding_frame: bool = False,
+        on_error: str = "raise",
+        device: str = "auto",
+        seed: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        num_threads: int | None = None,
+    ) -> None:
+        extras.require("DALIVideoDataModule", "av", "video")
+        extras.require("DALIVideoDataModule", "nvidia.dali", "video-cuda12", "video-cuda13")
+        given = {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files}
+        super().__init__("files", given, on_error, seed, cache_dir)
+        length = arguments.whole_number("sequence_length", sequence_length, 1)
+        stride = arguments.whole_number("stride", stride, 1)
+        rules = Rules(
+            length,
+            length * stride if step in (None, -1) else arguments.whole_number("step", step, 1),
+            stride,
+            arguments.choice("pad_mode", pad_mode, list(clips.PAD_MODES)),
+            arguments.optional_whole_number("clips_per_video", clips_per_video, 1),
+            arguments.flag("file_list_frame_num", file_list_frame_num),
+            arguments.flag("file_list_include_preceding_frame", file_list_include_preceding_frame),
+        )
+        self._settings = Settings(
+            rules,
+            arguments.whole_number("batch_size", batch_size, 1),
+            _size(size),
+            None if transform is None else arguments.function("transform", transform),
+            self._skips,
+        )
+        self._shuffled = arguments.flag("random_shuffle", random_shuffle)
+        self._device = arguments.choice("device", "gpu" if device == "cuda" else device, ("auto", "cpu", "gpu"))
+        self._threads = arguments.optional_whole_number("num_threads", num_threads, 1)
+        self._passes: weakref.WeakSet[Generator[Loaded, None, None]] = weakref.WeakSet()
+
+    def reader_meta(self, split: str = "train") -> dict[str, int]:
+        """What DALI's `Pipeline.reader_meta` gives for a reader of these clips on this rank."""
+        total = self._split(arguments.choice("split", split, list(self._given))).clips.total
+        rank, world_size = self._ranks()
+        sizes = {"epoch_size": total, "epoch_size_padded": total}
+        return sizes | {"number_of_shards": world_size, "shard_id": rank, "pad_last_batch": 0, "stick_to_shard": 0}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passes": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _passes=weakref.WeakSet())
+
+    def _end_run(self) -> None:
+        super()._end_run()
+        for batches in list(self._passes):
+            batches.close()
+
+    def _open(self, split: str, given: Any) -> _Split:
+        argument, (rank, world_size), rules = f"{split}_files", self._ranks(), self._settings.rules
+        rows = listing.read(argument, given, listing.classes_in(self._given["train"]))
+        found = catalogue.build(rows, rules, self._cache_root, progress=host.local_rank() == 0)
+        if found.faults and not self._skips:
+            heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Mend them, or pass `on_error="skip"`:'
+            raise ValueError("\n  ".join([heading, *found.fault_lines()]))
+        self._skipped |= found.faults
+        for line in found.fault_lines() if rank == 0 else ():
+            say(f"skipped: {line}", level=logging.WARNING)
+        opened = _Split(found, Clips(found.starts, found.ends, rules, split == "train"), self._shape(found))
+        self._check_clips(argument, opened, world_size)
+        summary = f"{count(opened.clips.total, 'clip')} from {count(len(found.files), 'row')}"
+        self._show([f"{split}: {summary}; {count(found.probed, 'video')} probed here.", *rows.notes])
+        if split == "train" and (
+            left := clips.training_steps(opened.clips.total, self._settings.batch_size, world_size)[1]
+        ):
+            self._warn(f"Each epoch leaves out its last {count(left, 'clip')}, so that all ranks take equal steps.")
+        return opened
+
+    def _shape(self, found: Catalogue) -> Size | None:
+        if self._settings.size is not None or not len(found.files):
+            return self._settings.size
+        rows = np.unique(found.files, return_index=True)[1][::-1]
+        sizes = {
+            found.videos[file].upright_size: row for file, row in zip(found.files[rows].tolist(), rows, strict=True)
+        }
+        if len(sizes) > 1 and self._settings.transform is None:
+            each = [f"{found.name(row)} is {size[0]}×{size[1]}" for size, row in list(sizes.items())[:2]]
+            raise ValueError(f"The videos differ in size: {', and '.join(each)}. Pass `size=(height, width)`.")
+        return next(iter(sizes)) if len(sizes) == 1 else None
+
+    def _check_clips(self, argument: str, opened: _Split, world_size: int) -> None:
+        found, short, span = opened.catalogue, opened.clips.empty_rows, self._settings.rules.span
+        advice = "Lower `sequence_length` or `stride`, or set `pad_mode`."
+        if not opened.clips.total:
+            why = f"no row has the {span} frames that one spans. {advice}" if len(short) else "it names no sound video."
+            raise ValueError(f"`{argument}` gives no clips: {why}")
+        if opened.clips.total < world_size:
+            raise ValueError(
+                f"`{argument}` has {count(opened.clips.total, 'clip')} for {world_size} ranks, and a rank with none "
+                "would hang the others. Add videos, or use fewer devices."
+            )
+        if len(short):
+            names = "; ".join(found.name(row) for row in short[:3])
+            self._warn(
+                f"`{argument}` has {count(len(short), 'row')} too short for a clip of {span} frames, "
+                f"as in {names}. {advice}"
+            )
+
+    def _loader(self, split: str, opened: _Split) -> TrainingLoader | EvaluationLoader:
+        load = functools.partial(self._load, opened, self._cuda())
+        supply = Supply(opened.clips, self._settings.batch_size, *self._ranks(), load, self._note_skipped)
+        if split != "train" or getattr(self.trainer, "overfit_batches", False):
+            return EvaluationLoader(supply, shuffle.key_for(self._position.seed, split))
+        return TrainingLoader(supply, self._position, self._shuffled, self)
+
+    def _cuda(self) -> device.Cuda | None:
+        root = self.trainer.strategy.root_device if self.trainer is not None else None
+        if self._device == "cpu" or (self._device == "auto" and root is not None and root.type != "cuda"):
+            return None
+        cuda = device.cuda(root if root is not None and root.type == "cuda" else None)
+        if cuda is None and self._device == "gpu":
+            raise ValueError('`device` is "gpu", but torch finds no CUDA device. Pass `device="cpu"` or "auto".')
+        return cuda
+
+    def _load(
+        self, opened: _Split, cuda: device.Cuda | None, orders: Iterator[Order], key: int
+    ) -> Generator[Loaded, None, None]:
+        memory = HostMemory() if cuda is None else GpuMemory(cuda)
+        threads = self._threads or min(
+            math.ceil(self._cores()), _MOST_THREADS if cuda is None else _MOST_THREADS_ON_GPU
+        )
+        batches = Batches(opened.catalogue, self._settings, opened.shape, memory, threads, key).load(orders)
+        self._passes.add(batches)
+        return batches
+
+    def _note_skipped(self, faults: dict[str, str]) -> None:
+        for name, fault in faults.items():
+            if name not in self._skipped:
+                self._skipped[name] = fault
+                say(f"skipped: {name} {fault}.", self._ranks()[0], logging.WARNING)
+
+    def _is_mid_epoch(self) -> bool:
+        """With no trainer to ask, a restored place is always gone on from."""
+        return (
+            self.trainer is None
+            or not lightning.is_fitting(self.trainer)
+            or lightning.batches_into_epoch(self.trainer) > 0
+        )
+
+    def _terms(self) -> dict[str, str]:
+        rules = self._settings.rules
+        cut = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, self._shuffled)
+        return {"the training data": self._opened["train"].catalogue.digest(), "the clip settings": repr(cut)}
+
+    def _landmarks(self, place: int) -> dict[str, Any]:
+        return {"epoch": place // (self._opened["train"].clips.total + 1)}
+
+    def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
+        following = arguments.whole_number("the saved epoch", state.get("epoch", 0)) + 1
+        return int(following * (self._opened["train"].clips.total + 1) if changed else state["place"])
+
+
+def _size(size: Sequence[int] | None) -> Size | None:
+    if size is None:
+        return None
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise TypeError(f"`size` must be `(height, width)`; got {size!r}.")
+    return arguments.whole_number("size", size[0], 1), arguments.whole_number("size", size[1], 1)

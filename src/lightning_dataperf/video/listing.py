@@ -1,0 +1,170 @@
+"""A file list, a folder of classes or a list of paths, as rows. No video is touched here."""
+
+import codecs
+import contextlib
+import math
+import os
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_dataperf.core.log import count, listing
+
+EXTENSIONS = tuple(
+    f".{name}"
+    for name in "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts flv wmv 3gp ogv mxf gif mjpeg y4m".split()  # noqa: SIM905
+)
+_HEADER = re.compile(r"(?i)\W*(path|file|filename|video)\w*\W+(label|class)\w*(\W+start\w*(\W+end\w*)?)?\W*")
+_FORM = "Write `path label [start [end]]`, with a whole number from 0 as the label"
+
+
+@dataclass
+class Listing:
+    title: str
+    base: str
+    """The folder that relative paths are tried in first."""
+    numbered: str | None = None
+    """The word for a row's number, if rows have one."""
+    names: dict[str, int] = field(default_factory=dict)
+    """Each file as it was written, and its number."""
+    files: "array[int]" = field(default_factory=lambda: array("q"))
+    labels: "array[int]" = field(default_factory=lambda: array("q"))
+    lines: "array[int]" = field(default_factory=lambda: array("q"))
+    ranges: "array[float]" = field(default_factory=lambda: array("d"))
+    """Start and end, row after row."""
+    faults: list[tuple[int, str, str]] = field(default_factory=list)
+    """Of rows that cannot be read: the line, what it holds, and what is wrong."""
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, line: int, name: str, label: int, start: float = 0, end: float = 0) -> None:
+        self.files.append(self.names.setdefault(name, len(self.names)))
+        self.labels.append(label)
+        self.lines.append(line)
+        self.ranges.extend((start, end))
+
+    def where(self, line: int) -> str:
+        return f"{self.title}, {self.numbered} {line}: " if self.numbered else ""
+
+
+def read(argument: str, given: Any, classes: Sequence[str] | None = None) -> Listing:
+    """`classes` are the training folder's, so that a folder which lacks one keeps the others' labels."""
+    if not isinstance(given, (str, os.PathLike)):
+        if not isinstance(given, Sequence) or isinstance(given, bytes):
+            raise TypeError(
+                f"`{argument}` must be a file list, a folder of class folders or a list of paths; got {given!r:.100}."
+            )
+        return _from_items(argument, given)
+    path = os.path.abspath(os.path.expanduser(given))
+    if os.path.isdir(path):
+        return _from_folder(path, classes)
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"`{argument}`: there is no file or folder {path}.")
+    return _from_items(argument, [path]) if path.lower().endswith(EXTENSIONS) else _from_file(argument, path)
+
+
+def classes_in(given: Any) -> list[str] | None:
+    if isinstance(given, (str, os.PathLike)) and os.path.isdir(folder := os.path.expanduser(given)):
+        with os.scandir(folder) as entries:
+            return sorted(each.name for each in entries if each.is_dir() and not each.name.startswith((".", "__")))
+    return None
+
+
+def _from_items(argument: str, items: Sequence[Any]) -> Listing:
+    found = Listing(f"`{argument}`", os.getcwd(), "item")
+    for number, item in enumerate(items):
+        name, *fields = item if isinstance(item, (tuple, list)) and item else (item, number)
+        if isinstance(name, (str, os.PathLike)) and (row := _numbers(fields)):
+            found.add(number, os.fspath(name), *row)
+        else:
+            found.faults.append((number, f"{item!r:.200}", "is not a path or `(path, label[, start[, end]])`"))
+    return found
+
+
+def _from_folder(folder: str, known: Sequence[str] | None) -> Listing:
+    found, own, others = Listing(folder, folder), classes_in(folder) or [], 0
+    labels = {name: number for number, name in enumerate(known or own)}
+    if unknown := [name for name in own if name not in labels]:
+        raise ValueError(
+            f"{folder} has classes that the training folder lacks: {listing(unknown)}. Rename or add them."
+        )
+    for top, name in _walk(folder):
+        if not name.lower().endswith(EXTENSIONS):
+            others += 1
+        elif top or not own:
+            found.add(0, name, labels.get(top, 0))
+        else:
+            found.faults.append((0, os.path.join(folder, name), "is outside the class folders"))
+    if others:
+        found.notes.append(f"Left out {count(others, 'file')} not named like a video.")
+    return found
+
+
+def _walk(folder: str) -> Iterator[tuple[str, str]]:
+    """Each file's class folder, and its path from `folder`."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, inner, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = os.path.realpath(parent) + os.sep
+        circular = [name for name in inner if real.startswith(os.path.realpath(os.path.join(parent, name)) + os.sep)]
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__")) and name not in circular)
+        prefix = os.path.join(parent, "")[len(os.path.join(folder, "")) :]
+        top = prefix.partition(os.sep)[0]
+        yield from ((top, prefix + name) for name in sorted(names) if not name.startswith("."))
+
+
+def _from_file(argument: str, path: str) -> Listing:
+    found = Listing(path, os.path.dirname(path), "line")
+    with open(path, "rb") as raw:
+        head = raw.read(4096)
+    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if b"\0" in head and not wide:
+        raise ValueError(f"`{argument}`: {path} is not a text file. For one video, pass it in a list.")
+    with open(
+        path, encoding="utf-16" if wide else "utf-8-sig", errors="replace" if wide else "surrogateescape"
+    ) as file:
+        for line, text in enumerate(map(str.strip, file), 1):
+            if not text or text.startswith("# "):
+                continue
+            if row := parse_row(text):
+                found.add(line, *row)
+            elif not (text.startswith("#") or not text.strip(",;") or (not found.files and _HEADER.fullmatch(text))):
+                found.faults.append((line, f"{text!r:.200}", f"is not a row. {_FORM}"))
+    return found
+
+
+def parse_row(text: str) -> tuple[str, int, float, float] | None:
+    """The numbers are taken from the right, so a path may hold spaces. One line has one separator."""
+    for separator in (";", ",", None):
+        parts = text.rstrip(separator).rsplit(separator, 3)
+        for fields in range(len(parts) - 1, 0, -1):
+            if row := _numbers(parts[-fields:]):
+                name = parts[0] if fields == len(parts) - 1 else text.rstrip(separator).rsplit(separator, fields)[0]
+                return _unquoted(name.strip()), *row
+            if _are_numbers(parts[-fields:]):
+                return None
+    return None
+
+
+def _are_numbers(fields: Sequence[str]) -> bool:
+    try:
+        for each in fields:
+            float(each.strip('" '))
+    except ValueError:
+        return False
+    return True
+
+
+def _numbers(fields: Sequence[Any]) -> tuple[int, float, float] | None:
+    with contextlib.suppress(ValueError, TypeError):
+        label, start, end = [float(each.strip('" ') if isinstance(each, str) else each) for each in (*fields, 0, 0)[:3]]
+        if 1 <= len(fields) <= 3 and 0 <= label < 2**53 and label.is_integer() and math.isfinite(start + end):
+            return int(label), start, end
+    return None
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "\"'" else name
