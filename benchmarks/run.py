@@ -14,6 +14,7 @@ import diagnosis
 import lightning
 import monitor
 import speech
+import stages
 import torch
 import video
 import workloads
@@ -78,7 +79,7 @@ def monitor_rows(folder):
 
 
 def main():
-    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech", "video"]
+    everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech", "video", "stages"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -116,6 +117,8 @@ def main():
         if "video" in options.only:
             header = ["Videos", "Figure", "Ours", "DALI's reader", "Result", "Target"]
             met &= print_table(header, video.rows(folder, options.repeats))
+        if "stages" in options.only:
+            met &= print_table(["Stages of a ResNet-50", "Result", "Target"], stages.rows(options.repeats))
     return 0 if met else 1
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from tests import support
 
-LAYERS = ["cli", "callbacks", "speech", "video", "render", "loading", "cache", "diagnosis", "timing", "core"]
-LEARNERS = ["language_id.py"]
+LAYERS = ["cli", "callbacks", "speech", "video", "render", "loading", "cache", "stages", "diagnosis", "timing", "core"]
+LEARNERS = ["clip_classifier.py", "language_id.py"]
 
 
 def test_names_load_on_first_use_and_no_extra_loads():
@@ -39,6 +39,8 @@ def test_examples_run_and_learn_or_get_tuned(example):
     assert "FallbackWarning" not in done.stderr
     if example.name in LEARNERS:
         assert float(re.search(r"accuracy: ([\d.]+)", done.stdout)[1]) > 0.8
+    elif example.name == "yolo_stages.py":
+        assert len(re.findall(r"bfloat16 .*× .* 0\.99\d+", done.stdout)) == 9
     else:
         assert "num_workers=" in done.stderr
     assert not example.name.startswith("cached") or re.search(r"hits=[1-9]", done.stdout)

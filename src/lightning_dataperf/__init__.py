@@ -7,10 +7,14 @@ if TYPE_CHECKING:
     from lightning_dataperf.cache.dataset import CachedDataset
     from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
+    from lightning_dataperf.callbacks.stage_profiler import StageProfiler
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
     from lightning_dataperf.loading.loader import TunedLoader
     from lightning_dataperf.speech.datamodule import WeightedLangDataModule
     from lightning_dataperf.speech.mux import safe_mux
+    from lightning_dataperf.stages.comparison import compare_stages
+    from lightning_dataperf.stages.profile import profile_stages
+    from lightning_dataperf.stages.report import StageReport
     from lightning_dataperf.video.datamodule import DALIVideoDataModule
 
 __all__ = [
@@ -18,9 +22,13 @@ __all__ = [
     "CachedDataset",
     "DALIVideoDataModule",
     "DataTimeMonitor",
+    "StageProfiler",
+    "StageReport",
     "TunedLoader",
     "WeightedLangDataModule",
     "WorkerTuner",
+    "compare_stages",
+    "profile_stages",
     "safe_mux",
 ]
 
@@ -29,9 +37,13 @@ _MODULES = {
     "CachedDataset": "cache.dataset",
     "DALIVideoDataModule": "video.datamodule",
     "DataTimeMonitor": "callbacks.data_time_monitor",
+    "StageProfiler": "callbacks.stage_profiler",
+    "StageReport": "stages.report",
     "TunedLoader": "loading.loader",
     "WeightedLangDataModule": "speech.datamodule",
     "WorkerTuner": "callbacks.worker_tuner",
+    "compare_stages": "stages.comparison",
+    "profile_stages": "stages.profile",
     "safe_mux": "speech.mux",
 }
 

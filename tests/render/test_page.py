@@ -12,6 +12,7 @@ from selenium.webdriver.common.by import By
 from lightning_dataperf import DataTimeMonitor, WorkerTuner
 from lightning_dataperf.cli.main import main
 from tests import planted, support
+from tests.stages.support import scripted
 
 STORED = sorted((support.ROOT / "tests/stored").glob("report-*.json"))[-1]
 MARKUP = "</title></svg><script>document.title='ran'</script><img src=x>\"'&amp;\x1b[31m"
@@ -29,8 +30,8 @@ def show():
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
 
-        def show(report, width=1100):
-            assert main(["report", str(report), "--html", "page.html"]) == 0
+        def show(report, width=1100, command=("report",)):
+            assert main([*command, str(report), "--html", "page.html"]) == 0
             browser.set_window_size(width, 800)
             browser.get(Path("page.html").absolute().as_uri())
             assert not browser.get_log("browser")
@@ -71,3 +72,16 @@ def test_the_users_text_stays_text(show, capsys):
     assert MARKUP.partition("\x1b")[0] in page.find_element(By.ID, "verdict").text
     assert main(["report", "odd.json"]) == main(["compare", "odd.json", "odd.json"]) == 0
     assert "\x1b" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [("report",), ("compare", "before")])
+def test_stages_are_drawn_to_scale_and_their_names_stay_text(show, command):
+    scripted({MARKUP: {"conv": 3, MARKUP: 1}, "neck": {"conv": 1}}).save("before")
+    scripted({MARKUP: {"conv": 3, MARKUP: 1}, "neck": {"conv": 8}}, name=MARKUP).save("after")
+    page = show("after", command=command)
+    widths = [bar.rect["width"] for bar in page.find_elements(By.CSS_SELECTOR, "#forward .bar .compute")]
+    expected = [3, 8] if command == ("report",) else [3, 3, 1, 8]
+    assert [8 * width / max(widths) for width in widths[: len(expected)]] == pytest.approx(expected, abs=0.1)
+    assert "neck" in page.find_element(By.TAG_NAME, "h1").text and not page.find_elements(
+        By.CSS_SELECTOR, "script, img"
+    )

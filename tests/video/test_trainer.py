@@ -10,6 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from nvidia.dali import fn
 
 from lightning_dataperf import AutoPinMemory, DALIVideoDataModule, DataTimeMonitor, WorkerTuner
+from lightning_dataperf.core.report import Site
+from lightning_dataperf.diagnosis import advice
 from tests import support
 from tests.video.support import Watcher, clips, file_list, fit, module, videos
 
@@ -118,6 +120,8 @@ def test_our_callbacks_work_on_it(data, cuda):
     monitor = DataTimeMonitor()
     assert fit(data(), monitor, WorkerTuner(), AutoPinMemory(), max_epochs=2).seen == sum(epochs(data, 2), [])
     assert [monitor.report().to_dict()["loops"][name]["steps"] for name in ("train", "val")] == [14, 6]
+    assert [profile.datamodule for profile in monitor.report().profiles.values()] == ["video"] * 2
+    assert "`num_workers` does not apply" in advice.for_blocking(advice.Case("train", monitor.report()), Site("other"))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

@@ -45,11 +45,7 @@ class DataTimeMonitor(RunCallback):
         print_every_n_steps: int | None = None,
     ) -> None:
         super().__init__()
-        if dirpath is not None and not isinstance(dirpath, (str, os.PathLike)):
-            raise TypeError(f"`dirpath` must be the path of a folder; got {dirpath!r}.")
-        if dirpath is not None and os.path.isfile(dirpath):
-            raise ValueError(f"`dirpath` must be a folder, and {os.fspath(dirpath)!r} is a file. Pass its folder.")
-        self.dirpath = None if dirpath is None else os.fspath(dirpath)
+        self.dirpath = arguments.optional_folder("dirpath", dirpath)
         self.log_every_n_steps = arguments.optional_whole_number("log_every_n_steps", log_every_n_steps, 1)
         self.print_every_n_steps = arguments.optional_whole_number("print_every_n_steps", print_every_n_steps, 1)
         self._record = Record()

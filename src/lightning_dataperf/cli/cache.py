@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from lightning_dataperf.cache import catalogue, job, store
 from lightning_dataperf.core import folders, indexes
-from lightning_dataperf.core.log import BadInput, count, describe, printable, size
-from lightning_dataperf.render.text import table
+from lightning_dataperf.core.log import BadInput, count, describe, printable, size, table
 
 _INDEXES = {indexes.SPEECH: "WeightedLangDataModule", indexes.VIDEO: "DALIVideoDataModule"}
 

@@ -20,9 +20,8 @@ from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
 from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.cli.photographs import decode
-from lightning_dataperf.core.log import count, duration
+from lightning_dataperf.core.log import count, duration, table
 from lightning_dataperf.core.report import Finding, LoopReport
-from lightning_dataperf.render.text import table
 
 _CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
 _SAMPLES = 50_000

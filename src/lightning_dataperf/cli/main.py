@@ -50,9 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, then its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its arguments")
 
-    saved = "a dataperf.json, or a log folder that holds one"
+    saved = "a dataperf.json, a log folder that holds one, or a folder of saved stages"
     report = command("report", _report, "Show a saved run.")
-    report.add_argument("run", metavar="RUN", help=saved)
+    report.add_argument("run", nargs="?", metavar="RUN", help=saved)
     report.add_argument("--html", nargs="?", const="", metavar="FILE", help="write a page (default: beside the report)")
 
     compare = command("compare", _compare, "Show saved runs side by side, each against the first.")
@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--fail-on-regression", action="store_true", help="exit with 1 if a later run is slower")
     about = "the least change to mark, in percent of a step (default: 10)"
     compare.add_argument("--tolerance", type=_positive, default=10.0, metavar="PERCENT", help=about)
+    about = "for stages: exit with 1 if an output correlates less than this with the first attempt's"
+    compare.add_argument("--min-pcc", type=_correlation, metavar="PCC", help=about)
+    compare.add_argument("--html", metavar="FILE", help="for stages: also write a page")
 
     cache = command("cache", _cache, "List or delete the caches of CachedDataset, and the speech and video indexes.")
     cache.add_argument("action", choices=("list", "clear"))
@@ -90,15 +93,28 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.saved import report
+    from lightning_dataperf.cli import saved, stages
 
-    return report(options.run, options.html)
+    if options.run is None and not options.html:
+        raise BadInput("report needs RUN: a dataperf.json, its log folder, or a folder of saved stages.")
+    run, html = (options.html, "") if options.run is None else (options.run, options.html)  # `--html RUN`.
+    return stages.report(attempt, html) if (attempt := stages.find(run)) else saved.report(run, html)
 
 
 def _compare(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.saved import compare
+    from lightning_dataperf.cli import saved, stages
 
-    return compare(options.runs, options.fail_on_regression, options.tolerance / 100)
+    if len(options.runs) < 2:
+        raise BadInput("compare needs two runs or more: the baseline first, then the runs to hold against it.")
+    found, gate, tolerance = list(map(stages.find, options.runs)), options.fail_on_regression, options.tolerance / 100
+    if all(found):
+        return stages.compare(list(filter(None, found)), gate, tolerance, options.min_pcc, options.html)
+    if any(found) or options.min_pcc is not None or options.html is not None:
+        why = "as the others do" if any(found) else "which --min-pcc and --html are for"
+        raise BadInput(
+            f"{options.runs[found.index(None)]} holds no saved stages, {why}. Name a folder with a stages.json."
+        )
+    return saved.compare(options.runs, gate, tolerance)
 
 
 def _cache(options: argparse.Namespace) -> int:
@@ -119,6 +135,12 @@ class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
         print(lightning_dataperf.__version__)
         parser.exit()
+
+
+def _correlation(text: str) -> float:
+    if _positive(text) > 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or less, as 0.99 is; got {text!r}")
+    return _positive(text)
 
 
 def _positive(text: str) -> float:

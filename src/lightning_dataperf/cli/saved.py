@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_dataperf.cli import pages
 from lightning_dataperf.core import report_file, report_reader
-from lightning_dataperf.core.log import BadInput, count, describe, printable
+from lightning_dataperf.core.log import BadInput, count, printable
 from lightning_dataperf.core.report import Report
 from lightning_dataperf.diagnosis import comparison, ranks
 from lightning_dataperf.render import page, text
@@ -24,23 +25,12 @@ def report(run: str, html: str | None) -> int:
     if html is None:
         print(text.whole(saved.report, [f"Report: {saved.path}", *saved.notes]))
         return 0
-    target = Path(html).expanduser() if html else _page_beside(saved.path)
-    if target.is_dir() or target.suffix.lower() == ".json":
-        raise BadInput(
-            f"--html: {target} is {'a folder' if target.is_dir() else 'no page'}. Name a file, such as run.html."
-        )
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(page.page(saved.report, saved.path, saved.notes), encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"--html: cannot write {target} ({describe(error)}). Name another file.") from error
+    target = pages.write(page.page(saved.report, saved.path, saved.notes), html or _page_beside(saved.path))
     print(text.summary(saved.report, saved.path, {}), *map(printable, [*saved.notes, f"Page: {target}"]), sep="\n  ")
     return 0
 
 
 def compare(runs: list[str], fail_on_regression: bool, tolerance: float) -> int:
-    if len(runs) < 2:
-        raise BadInput("compare needs two runs or more: the baseline first, then the runs to hold against it.")
     saved = list(map(_open, runs))
     names = [f"run {number}" for number in range(1, len(saved) + 1)]
     notes = []

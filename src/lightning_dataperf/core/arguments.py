@@ -42,6 +42,16 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
     return value
 
 
+def optional_folder(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"`{name}` must be the path of a folder; got {value!r}.")
+    if os.path.isfile(value):
+        raise ValueError(f"`{name}` must be a folder, and {os.fspath(value)!r} is a file. Pass its folder.")
+    return str(os.fspath(value))
+
+
 def function(name: str, value: object) -> Callable[..., Any]:
     """A callable, or its dotted path, as a YAML file would give it."""
     found: Any = imported(name, value) if isinstance(value, str) else value

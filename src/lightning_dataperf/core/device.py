@@ -1,5 +1,6 @@
 """The seam for CUDA: every call that needs a device is in this file, so the logic above it runs on a CPU in tests."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -55,6 +56,10 @@ class Cuda:
 
         map_tensors(batch, keep)
 
+    def generator(self) -> torch.Generator:
+        torch.cuda.init()
+        return torch.cuda.default_generators[self.device.index]
+
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
 
@@ -64,3 +69,10 @@ def cuda(device: torch.device | None = None) -> Cuda | None:
     if device is None:
         return Cuda(torch.device("cuda")) if torch.cuda.is_available() else None
     return Cuda(device) if device.type == "cuda" else None
+
+
+def settled_time(cuda: Cuda | None) -> float:
+    """The clock, once the device has done all that was queued."""
+    if cuda is not None:
+        cuda.mark().synchronize()
+    return time.perf_counter()

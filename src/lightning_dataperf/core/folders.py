@@ -1,9 +1,12 @@
-"""Where caches and indexes live."""
+"""Where caches and indexes live, and writing a file there whole."""
 
 import contextlib
 import os
 import re
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -37,6 +40,18 @@ def create(root: Path) -> None:
             raise PermissionError(f"{root} belongs to another user")
         if found.st_mode & 0o077:
             root.chmod(0o700)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Readers see the old file, or the whole of the new one."""
+    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+    try:
+        with open(draft, "w+b") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def network_file_system(folder: Path) -> str | None:

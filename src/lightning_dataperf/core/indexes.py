@@ -3,10 +3,8 @@
 import contextlib
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from lightning_dataperf.core import folders
 
@@ -29,18 +27,6 @@ def lock_file(folder: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the old file, or the whole of the new one."""
-    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
-    try:
-        with open(draft, "w+b") as file:
-            yield file
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def files(folder: Path) -> list[Path]:

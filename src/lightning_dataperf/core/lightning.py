@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from lightning_dataperf.core.handover import Handover
 from lightning_dataperf.core.patches import Patches, Wrapper
 
 _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
@@ -192,10 +193,17 @@ def batch_limit(name: str, loop: Any, index: int) -> float:
     return float(loop.max_batches[index]) if loop._combined_loader._mode == "sequential" else math.inf
 
 
+def step_name(loop: str) -> str:
+    return {"train": "training_step", "val": "validation_step"}.get(loop, f"{loop}_step")
+
+
+def uses_torch_profiler(trainer: Any) -> bool:
+    return any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__)
+
+
 def step_fetches_for_itself(trainer: Any, name: str) -> bool:
     """Whether the step takes `dataloader_iter`. Then Lightning moves no batch to the device."""
-    step = {"train": "training_step", "val": "validation_step"}.get(name, f"{name}_step")
-    return "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, step)).parameters
+    return "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, step_name(name))).parameters
 
 
 def last_fetched(trainer: Any, name: str) -> Any:
@@ -326,7 +334,9 @@ def send_to_launcher(trainer: Any, key: str, make_parcel: Callable[[], Any]) -> 
     launcher = trainer.strategy.launcher
     if hasattr(launcher, "get_extra_results"):
         # Never removed: the launcher asks after teardown, and then this process ends.
-        Patches().wrap(launcher, "get_extra_results", lambda inner, *args: {**inner(*args), key: make_parcel()})
+        Patches().wrap(
+            launcher, "get_extra_results", lambda inner, *args: {**inner(*args), key: Handover(make_parcel())}
+        )
 
 
 def unwrap_fabric(loader: Any) -> tuple[Any, Any] | None:

@@ -3,14 +3,14 @@
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
 class FallbackWarning(RuntimeWarning):
     """Something of ours failed, and the run carries on without it."""
 
 
-class BadInput(Exception):
+class BadInput(ValueError):
     """Its message is all that the user of the command needs to see."""
 
 
@@ -78,3 +78,12 @@ def count(number: int, noun: str) -> str:
 def listing(names: Sequence[str], most: int = 8) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
+
+
+def table(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
+    """Columns that are not in `left` go to the right."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust if number in left else str.rjust for number in range(len(widths))]
+    padded = ([pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows)
+    return ["  ".join(row).rstrip() for row in padded]

@@ -112,6 +112,7 @@ class Profile:
     cached: bool = False
     length: int = 0
     decoded_bytes: int = 0
+    datamodule: str = ""
 
 
 @dataclass(frozen=True)

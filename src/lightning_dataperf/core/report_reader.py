@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -35,22 +36,27 @@ def find(run: str) -> list[str]:
     )
 
 
-def load(path: str) -> Report:
+def load_as(kind: type[_T], path: str, newest: int, key: str, check: Callable[[_T], None]) -> _T:
+    """Any JSON file of ours. `key` tells it from others, and `check` may raise `schema.Mismatch`."""
     stored = _parse(path, _read(path))
-    if not isinstance(stored, dict) or type(stored.get("format")) is not int or "loops" not in stored:
-        raise BadInput(f"{path} is not a dataperf report: it needs `format`, a whole number, and `loops`.")
-    if stored["format"] > FORMAT:
+    if not isinstance(stored, dict) or type(stored.get("format")) is not int or key not in stored:
+        raise BadInput(f"{path} is not a dataperf report: it needs `format`, a whole number, and `{key}`.")
+    if stored["format"] > newest:
         raise BadInput(
-            f"{path} has the newer format {stored['format']}, and this release reads format {FORMAT}. "
+            f"{path} has the newer format {stored['format']}, and this release reads format {newest}. "
             "Upgrade lightning-dataperf."
         )
     try:
         if stored["format"] < 1:
             raise schema.Mismatch("`format` must be 1 or more")
-        report = schema.build(Report, stored)
-        _check(report)
+        check(built := schema.build(kind, stored))
     except schema.Mismatch as error:
         raise BadInput(f"{path} is damaged: {error}. {_AGAIN}") from error
+    return built
+
+
+def load(path: str) -> Report:
+    report = load_as(Report, path, FORMAT, "loops", _check)
     # A tool such as `jq -S` sorts the keys.
     startup = replace(report.startup, phases=_in_order(report.startup.phases, PHASES))
     loops, profiles = _in_order(report.loops, LOOPS), _in_order(report.profiles, LOOPS)

@@ -80,6 +80,11 @@ class Case:
 
 
 def for_any_cause(case: Case, site: Site) -> str | None:
+    if case.profile.datamodule == "video":
+        return (
+            "Its threads decode each clip from the keyframe before it, and `num_workers` does not apply. Store the "
+            "videos at the size that you train on, with more keyframes, on a local disk; or decode on a GPU."
+        )
     if case.waits_in_first_epoch_alone and case.profile.cached:
         return "Nothing: only the first epoch waits, as the cache fills. With `files` or `key`, later runs will not."
     if case.tuned_to and case.late_fraction < HEALTHY_FRACTION:
@@ -87,7 +92,7 @@ def for_any_cause(case: Case, site: Site) -> str | None:
             f"The tuner has since cut the wait to {case.late_fraction:.0%}. "
             f"Start with `num_workers={case.tuned_to}` to skip its search."
         )
-    if case.waits_in_first_epoch_alone:
+    if case.waits_in_first_epoch_alone and not case.profile.datamodule:
         return "Only the first epoch waits. `CachedDataset` with `files` keeps what it loads for later runs."
     if site.stage == "sampler":
         return "The sampler runs in the main process, so workers cannot help: work its indices out once, in `__init__`."
@@ -97,7 +102,9 @@ def for_any_cause(case: Case, site: Site) -> str | None:
 def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
     if advice := for_any_cause(case, site):
         return advice, lost_s
-    if site.stage == "decode" and not case.profile.iterable:
+    if case.profile.datamodule == "speech" and not case.workers_for_computing:
+        return "Store the audio as WAV at the rate that you train on, or precompute features with lhotse.", lost_s
+    if site.stage == "decode" and not case.profile.datamodule and not case.profile.iterable:
         return _for_decoding(case), lost_s
     if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
         return (
@@ -179,6 +186,9 @@ def for_transfer(case: Case, site: Site) -> str:
 
 
 def for_epoch_start(case: Case, site: Site | None) -> str:
+    if case.profile.datamodule:
+        longer = "clips_per_video" if case.profile.datamodule == "video" else "batches_per_epoch"
+        return f"Make epochs longer, by `{longer}`, so that the loader starts less often."
     if site is not None and site.stage == "sampler":
         return f"Take the slow work out of the sampler's {wording.name(site)}: do it once, in `__init__`."
     if site is not None and site.where and site.where.endswith("_dataloader"):

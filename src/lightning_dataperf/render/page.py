@@ -1,15 +1,12 @@
-"""A report as one HTML page that needs no other file, no network and no script."""
+"""A run's report as a page."""
 
-import re
 from collections.abc import Sequence
-from importlib import resources
 
 from lightning_dataperf.core.report import Finding, Profile, Report
-from lightning_dataperf.render import charts, tables
+from lightning_dataperf.render import charts, layout, tables
 from lightning_dataperf.render.charts import text
 from lightning_dataperf.render.tables import Section
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _TITLES = {
     "compute_bound": "Data is not the bottleneck",
     "cpu_bound": "The loader is short of CPU",
@@ -27,18 +24,10 @@ _TITLES = {
 
 
 def page(report: Report, source: str, notes: Sequence[str] = ()) -> str:
-    style = resources.files("lightning_dataperf.render").joinpath("page.css").read_text(encoding="utf-8")
     parts = [_verdict(report, source, notes), _timelines(report), _startup(report), _ranks(report)]
     parts += [_loader(name, profile) for name, profile in report.profiles.items()]
-    parts.append(_section("decisions", tables.decisions(report)))
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
-        f"<title>dataperf: {text(source)}</title>\n<style>\n{style}</style></head>\n<body>\n"
-        + "\n".join(filter(None, parts))
-        + "\n</body></html>\n"
-    )
+    parts.append(layout.section("decisions", tables.decisions(report)))
+    return layout.document(source, parts)
 
 
 def _verdict(report: Report, source: str, notes: Sequence[str]) -> str:
@@ -47,18 +36,18 @@ def _verdict(report: Report, source: str, notes: Sequence[str]) -> str:
     return (
         f'<section id="verdict"><h1>{text(title)}</h1><p>{text(headline[0].upper() + headline[1:])}</p>'
         + "".join(_finding(report, finding) for finding in report.findings)
-        + "".join(f'<p class="faint">{_prose(note)}</p>' for note in (f"Report: {source}", *notes))
+        + "".join(f'<p class="faint">{layout.prose(note)}</p>' for note in (f"Report: {source}", *notes))
         + "</section>"
     )
 
 
 def _finding(report: Report, finding: Finding) -> str:
     if finding.code == "compute_bound":
-        return f'<div class="finding fine"><p>{_prose(finding.message)} {_prose(finding.advice)}</p></div>'
+        return f'<div class="finding fine"><p>{layout.prose(finding.message)} {layout.prose(finding.advice)}</p></div>'
     return (
         f'<div class="finding"><h3>{text(" · ".join(filter(None, (finding.code, finding.where))))}</h3>'
-        f"<p>{_prose(finding.message)}</p>"
-        f"<p><b>Next:</b> {_prose(finding.advice)} {text(tables.gain(report, finding))}</p></div>"
+        f"<p>{layout.prose(finding.message)}</p>"
+        f"<p><b>Next:</b> {layout.prose(finding.advice)} {text(tables.gain(report, finding))}</p></div>"
     )
 
 
@@ -75,7 +64,7 @@ def _timelines(report: Report) -> str:
             keys += [("decision", "the tuner sets this many workers")] * bool(marked)
             chart = charts.timeline(name, loop, marked, report.first_step if name == "train" else 0)
             parts.append(f'<h2>Each {text(name)} step</h2>{charts.legend(*keys)}<div class="wide">{chart}</div>')
-    return f'<section id="timeline">{"".join(parts)}{_table(Section("", tables.loops(report)))}</section>'
+    return f'<section id="timeline">{"".join(parts)}{layout.table(Section("", tables.loops(report)))}</section>'
 
 
 def _startup(report: Report) -> str:
@@ -85,8 +74,10 @@ def _startup(report: Report) -> str:
         cpu_s = min(startup.details[name].cpu_s, seconds) if name in startup.details else 0.0
         bars.append(charts.bar(("compute", cpu_s / longest_s), ("wait", (seconds - cpu_s) / longest_s)))
     hint = tables.unwatched_startup(report)
-    above = charts.legend(("compute", "on the CPU"), ("wait", "waiting")) + (f"<p>{_prose(hint)}</p>" if hint else "")
-    return _section("startup", tables.startup(report), above, bars)
+    above = charts.legend(("compute", "on the CPU"), ("wait", "waiting")) + (
+        f"<p>{layout.prose(hint)}</p>" if hint else ""
+    )
+    return layout.section("startup", tables.startup(report), above, bars)
 
 
 def _ranks(report: Report) -> str:
@@ -97,7 +88,7 @@ def _ranks(report: Report) -> str:
         for rank in shown
     ]
     keys = charts.legend(("wait", "waiting for data"), ("compute", "compute, and waiting for other ranks"))
-    return _section("ranks", tables.ranks(report), keys, bars)
+    return layout.section("ranks", tables.ranks(report), keys, bars)
 
 
 def _loader(name: str, profile: Profile) -> str:
@@ -114,31 +105,5 @@ def _loader(name: str, profile: Profile) -> str:
     keys = charts.legend(
         ("compute", "on the CPU"), ("wait", "asleep on storage or a lock"), ("queued", "queued for a core")
     )
-    slow = _section(f"slow-{name}", tables.slow_samples(name, profile))
-    return _section(f"loader-{name}", tables.loader(name, profile), keys, bars) + slow
-
-
-def _section(key: str, section: Section, above: str = "", bars: Sequence[str] = ()) -> str:
-    if len(section.rows) < 2:
-        return ""
-    return f'<section id="{text(key)}"><h2>{text(section.title)}</h2>{above}{_table(section, bars)}</section>'
-
-
-def _table(section: Section, bars: Sequence[str] = ()) -> str:
-    """`bars` go in the second column, one to a row."""
-    lines, last = [], len(section.rows[0]) - 1
-    for number, row in enumerate(section.rows):
-        tag = "td" if number else "th"
-        kinds = [
-            ("words last" if column == last else "words") if column in section.left else ""
-            for column in range(len(row))
-        ]
-        cells = [f'<{tag} class="{kind}">{text(cell)}</{tag}>' for kind, cell in zip(kinds, row, strict=True)]
-        if bars:
-            cells.insert(1, f"<{tag}>{bars[number - 1] if number else ''}</{tag}>")
-        lines.append(f"<tr>{''.join(cells)}</tr>")
-    return f'<div class="wide"><table>{"".join(lines)}</table></div>'
-
-
-def _prose(words: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", text(words))
+    slow = layout.section(f"slow-{name}", tables.slow_samples(name, profile))
+    return layout.section(f"loader-{name}", tables.loader(name, profile), keys, bars) + slow

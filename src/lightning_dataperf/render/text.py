@@ -1,22 +1,13 @@
 """A report, and a run in progress, as lines for a terminal."""
 
 import datetime
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
-from lightning_dataperf.core.log import duration, printable
+from lightning_dataperf.core.log import duration, printable, table
 from lightning_dataperf.core.report import Report
 from lightning_dataperf.diagnosis.comparison import Cell, Row
 from lightning_dataperf.diagnosis.findings import main_loop
 from lightning_dataperf.render import tables
-
-
-def table(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
-    """Columns that are not in `left` go to the right."""
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.ljust if number in left else str.rjust for number in range(len(widths))]
-    padded = ([pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows)
-    return ["  ".join(row).rstrip() for row in padded]
 
 
 def summary(report: Report, path: str | None, recent_fraction: dict[str, float]) -> str:

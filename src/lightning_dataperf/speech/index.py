@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from lightning_dataperf.core import indexes, locks
+from lightning_dataperf.core import folders, indexes, locks
 from lightning_dataperf.speech.rows import ROW
 from lightning_dataperf.speech.scan import scan
 
@@ -50,7 +50,7 @@ def _turn(descriptor: int, path: Path) -> contextlib.AbstractContextManager[obje
 
 
 def _write(path: Path, manifest: str, field: str | None, stamp: list[int]) -> Index:
-    with indexes.replacing(path) as file:
+    with folders.replacing(path) as file:
         rows, labels, copied = scan(manifest, field, file)
         about = {"format": FORMAT, "manifest": manifest, "field": field, "stamp": stamp, "text_bytes": file.tell()}
         footer = json.dumps(about | {"copied": copied, "cuts": len(rows), "labels": labels}).encode()

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lightning_dataperf.core.log import count
-from lightning_dataperf.render.text import table
+from lightning_dataperf.core.log import count, table
 from lightning_dataperf.speech import packing, shares
 from lightning_dataperf.speech.groups import ONE_GROUP
 from lightning_dataperf.speech.options import Options

@@ -1,6 +1,5 @@
 """A file list, a folder of classes or a list of paths, as rows. No video is touched here."""
 
-import codecs
 import contextlib
 import math
 import os
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_dataperf.core import text_files
 from lightning_dataperf.core.log import count, listing
 
 EXTENSIONS = tuple(
@@ -17,6 +17,7 @@ EXTENSIONS = tuple(
     for name in "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts flv wmv 3gp ogv mxf gif mjpeg y4m".split()  # noqa: SIM905
 )
 _HEADER = re.compile(r"(?i)\W*(path|file|filename|video)\w*\W+(label|class)\w*(\W+start\w*(\W+end\w*)?)?\W*")
+_PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
 _FORM = "Write `path label [start [end]]`, with a whole number from 0 as the label"
 
 
@@ -118,14 +119,7 @@ def _walk(folder: str) -> Iterator[tuple[str, str]]:
 
 def _from_file(argument: str, path: str) -> Listing:
     found = Listing(path, os.path.dirname(path), "line")
-    with open(path, "rb") as raw:
-        head = raw.read(4096)
-    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if b"\0" in head and not wide:
-        raise ValueError(f"`{argument}`: {path} is not a text file. For one video, pass it in a list.")
-    with open(
-        path, encoding="utf-16" if wide else "utf-8-sig", errors="replace" if wide else "surrogateescape"
-    ) as file:
+    with text_files.opened(path, f"For one video, pass `{argument}` a list.") as file:
         for line, text in enumerate(map(str.strip, file), 1):
             if not text or text.startswith("# "):
                 continue
@@ -138,6 +132,9 @@ def _from_file(argument: str, path: str) -> Listing:
 
 def parse_row(text: str) -> tuple[str, int, float, float] | None:
     """The numbers are taken from the right, so a path may hold spaces. One line has one separator."""
+    if plain := _PLAIN.fullmatch(text):  # Nearly every row, and quick.
+        name, label, start, end = plain.groups("0")
+        return name, int(label), float(start), float(end)
     for separator in (";", ",", None):
         parts = text.rstrip(separator).rsplit(separator, 3)
         for fields in range(len(parts) - 1, 0, -1):

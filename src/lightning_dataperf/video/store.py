@@ -28,11 +28,11 @@ class Store:
     def fresh(self, paths: Sequence[str], stamps: Sequence[list[int]]) -> list[Video | None]:
         found: list[Video | None] = []
         for first in range(0, len(paths), _PATHS_A_QUERY):
-            keys = [os.fsencode(path) for path in paths[first : first + _PATHS_A_QUERY]]
+            keys = os.fsencode("\0".join(paths[first : first + _PATHS_A_QUERY])).split(b"\0")
             query = f"SELECT * FROM {_TABLE} WHERE path IN ({','.join('?' * len(keys))})"
             rows = {row[0]: row for row in self._connection.execute(query, keys)}
             for row, stamp in zip(map(rows.get, keys), stamps[first : first + _PATHS_A_QUERY], strict=True):
-                found.append(Video._make(row[4:]) if row and list(row[1:4]) == stamp else None)
+                found.append(tuple.__new__(Video, row[4:]) if row and [*row[1:4]] == stamp else None)
         return found
 
     def save(self, videos: Iterable[tuple[str, list[int], Video]]) -> None:

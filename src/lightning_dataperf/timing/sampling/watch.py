@@ -1,10 +1,11 @@
 """Sampling a run from its main process: the waits that happen here, and what the workers send."""
 
 import contextlib
+import re
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from lightning_dataperf.core import lightning
@@ -18,6 +19,7 @@ from lightning_dataperf.timing.sampling.tally import Tally
 from lightning_dataperf.timing.sampling.workers import Post, Roll
 
 _RESTING_S = 0.05
+_DATAMODULE = re.compile(r"lightning_dataperf\.(speech|video)\.")
 _SYNCING = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
 
 
@@ -42,13 +44,17 @@ class LoopEvidence:
     close_looks: int = 0
     lengths: dict[int, int] = field(default_factory=dict)
     """Of each loader's dataset."""
+    datamodule: str = ""
 
     def note_loader(self, number: int, loader: Any) -> None:
         with contextlib.suppress(Exception):  # It need not have a dataset, nor that a length.
+            if ours := _DATAMODULE.match(type(getattr(loader, "sampler", loader)).__module__):
+                self.datamodule = ours[1]
             self.lengths[number] = len(loader.dataset)
 
     def profile(self, steps: int) -> Profile:
-        return self.tally.profile(steps, self.roll.workers(), sum(self.lengths.values()))
+        profile = self.tally.profile(steps, self.roll.workers(), sum(self.lengths.values()))
+        return replace(profile, datamodule=self.datamodule)
 
 
 @dataclass

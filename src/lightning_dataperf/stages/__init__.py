@@ -1,0 +1,1 @@
+"""FPS for each stage of a model, and attempts side by side."""

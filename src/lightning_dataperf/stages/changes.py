@@ -1,0 +1,171 @@
+"""One attempt against the first: the arithmetic of speed, noise and correlation."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, Sample, StageRow, total
+
+_LEAST_SHARE_OF_PASS, _LEAST_CHANGE_ON_CPU_S = 0.02, 100e-6
+_MOST_OPS, _LEAST_SHARE_OF_CHANGE = 3, 0.1
+_ROUNDING = 0.01  # What a cast to bfloat16 can change.
+
+
+@dataclass(frozen=True)
+class Change:
+    stage: str
+    attempt: str
+    phase: str
+    speedup: float | None = None
+    """`None` unless the stage ran in both attempts."""
+    noise: float = 0.0
+    """The relative change that chance alone could make."""
+    pcc: float | None = None
+    regressed: bool = False
+    improved: bool = False
+    ops: list[tuple[str, float]] = field(default_factory=list)
+    """Those that account for a change, each with the seconds that it adds to a pass."""
+
+
+class Outcome(NamedTuple):
+    attempt: Attempt
+    name: str
+    changes: list[Change]
+    """With a total for each phase."""
+    mismatches: list[str]
+    """Why its speed is not like for like."""
+    unchecked: list[str]
+    """Why outputs have no PCC."""
+    notes: list[str]
+
+
+def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> Outcome:
+    outcome = Outcome(later, name, [], _mismatches(first, later), [], [])
+    pccs = _pccs(first, later, outcome.unchecked)
+    drift = _drift(first, later)
+    for phase, rows in later.phases().items():
+        if not (base := first.phases().get(phase)):
+            continue
+        before, after = ({row.stage: row for row in (*each, total(each))} for each in (base, rows))
+        least_s = _LEAST_SHARE_OF_PASS * before[TOTAL].time_s * rows[0].batch_size / base[0].batch_size
+        least_s = max(least_s, _LEAST_CHANGE_ON_CPU_S * (later.clock == "cpu"))
+        for stage in stage_order(base, rows):
+            pcc = pccs.get(OUTSIDE if stage == TOTAL else stage) if phase == "forward" else None
+            speed = _speed(before.get(stage), after.get(stage), drift, tolerance, least_s)
+            outcome.changes.append(Change(stage, name, phase, pcc=pcc, **speed._asdict()))
+    if drift > tolerance:
+        outcome.notes.append(f"The machine's own speed differed by up to {drift:.0%}, which counts as noise.")
+    if first.threads != later.threads and first.clock == later.clock == "cpu":
+        outcome.notes.append(f"It ran on {later.threads} threads, and the first on {first.threads}.")
+    if pccs and _shapes(first.weights) == _shapes(later.weights) and not _alike(first.weights, later.weights):
+        outcome.notes.append("Its weights differ from the first's. If they should not, seed or load them.")
+    return outcome
+
+
+def stage_order(*tables: Sequence[StageRow]) -> list[str]:
+    stages = dict.fromkeys(row.stage for rows in tables for row in rows)
+    return [*sorted(stages, key=lambda stage: stage == OUTSIDE), TOTAL]
+
+
+class _Speed(NamedTuple):
+    speedup: float | None
+    noise: float
+    regressed: bool
+    improved: bool
+    ops: list[tuple[str, float]]
+
+
+def _speed(before: StageRow | None, after: StageRow | None, drift: float, tolerance: float, least_s: float) -> _Speed:
+    if before is None or after is None or not (before.time_s or after.time_s):
+        return _Speed(None, 0.0, False, False, [])
+    scale = after.batch_size / before.batch_size
+    then_s, now_s = before.time_s * scale, after.time_s
+    noise = math.hypot(_spread(before.passes_s), _spread(after.passes_s)) + drift
+    real = max(then_s, now_s) > min(then_s, now_s) * (1 + tolerance + noise) and abs(now_s - then_s) > least_s
+    added_s: dict[str, float] = defaultdict(float)
+    for row, factor in ((before, -scale), (after, 1.0)) if real else ():
+        for op in row.ops:
+            added_s[op.op] += factor * op.time_s
+    ops = sorted(added_s.items(), key=lambda each: -each[1] / (now_s - then_s))[:_MOST_OPS]
+    ops = [each for place, each in enumerate(ops) if not place or each[1] / (now_s - then_s) >= _LEAST_SHARE_OF_CHANGE]
+    return _Speed(then_s / now_s if now_s else math.inf, noise, real and now_s > then_s, real and now_s < then_s, ops)
+
+
+def _spread(passes_s: Sequence[float]) -> float:
+    """The interquartile range over the median. Slow spells last for many passes, so more passes do not shrink it."""
+    if len(passes_s) < 2:
+        return 0.0
+    low, middle, high = statistics.quantiles(passes_s, n=4, method="inclusive")
+    return (high - low) / middle if middle else 0.0
+
+
+def _drift(first: Attempt, later: Attempt) -> float:
+    if not (first.yardstick_s and later.yardstick_s) or first.threads != later.threads:
+        return 0.0
+    low, high = sorted(statistics.median(each.yardstick_s) for each in (first, later))
+    return high / low - 1 if low else 0.0
+
+
+def _mismatches(first: Attempt, later: Attempt) -> list[str]:
+    found = []
+    then, now = ([row.stage for row in each.rows if row.stage != OUTSIDE] for each in (first, later))
+    for words, stages, others in (("It lacks", then, set(now)), ("It adds", now, set(then))):
+        if odd := [stage for stage in stages if stage not in others]:
+            found.append(f"Its stages differ. {words} {', '.join(odd)}.")
+    if first.clock != later.clock:
+        found.append(f"Its times are from {later.clock}, and the first's from {first.clock}.")
+    elif _shapes(first.inputs) != _shapes(later.inputs):
+        found.append(f"Its input has the shape {_shapes(later.inputs)}, and the first's {_shapes(first.inputs)}.")
+    if bool(first.backward) != bool(later.backward):
+        found.append("Only one of the two has a backward pass.")
+    return found
+
+
+def _pccs(first: Attempt, later: Attempt, unchecked: list[str]) -> dict[str, float]:
+    if not (any(first.outputs.values()) and any(later.outputs.values())):
+        unchecked.append("Not both have samples of their outputs, so there is no PCC.")
+        return {}
+    if not _alike(first.inputs, later.inputs):
+        unchecked.append("Its input differs from the first's, so there is no PCC. Give both the same one.")
+        return {}
+    found = {}
+    for stage, then in first.outputs.items():
+        if (now := later.outputs.get(stage)) is None or not (then or now):
+            continue
+        if _shapes(then) != _shapes(now):
+            unchecked.append(
+                f"The output of {stage} is {_shapes(now):.200} against {_shapes(then):.200}, so it has no PCC."
+            )
+        else:
+            found[stage] = min(pcc(one.values, other.values) for one, other in zip(then, now, strict=True))
+    return found
+
+
+def pcc(one: np.ndarray, other: np.ndarray) -> float:
+    """Pearson's correlation. Where that is undefined, 1 if the values agree and 0 if not."""
+    finite = np.isfinite(one) & np.isfinite(other) if one.shape == other.shape else None
+    if finite is None or not np.array_equal(one[~finite], other[~finite], equal_nan=True):
+        return 0.0
+    one, other = one[finite].astype(np.float64), other[finite].astype(np.float64)
+    if len(one) < 3 or not (np.ptp(one) and np.ptp(other)) or np.array_equal(one, other):
+        return float(_close(one, other, 5 * _ROUNDING))
+    return float(np.corrcoef(one, other)[0, 1])
+
+
+def _alike(then: Sequence[Sample], now: Sequence[Sample]) -> bool:
+    return _shapes(then) == _shapes(now) and all(
+        _close(one.values, other.values, _ROUNDING) for one, other in zip(then, now, strict=True)
+    )
+
+
+def _close(one: np.ndarray, other: np.ndarray, share: float) -> bool:
+    return one.shape == other.shape and np.allclose(one, other, share, 1e-6, equal_nan=True)
+
+
+def _shapes(samples: Sequence[Sample]) -> str:
+    return ", ".join("×".join(map(str, sample.shape)) or "()" for sample in samples) or "none"

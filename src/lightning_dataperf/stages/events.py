@@ -1,0 +1,81 @@
+"""The seam for `torch.profiler`: our marks go in, and plain events come out."""
+
+import contextlib
+import os
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+
+from lightning_dataperf.stages.attribution import Event
+
+_DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "int": "int32"}
+_CUDA_RUNTIME = re.compile(r"(cu|cuda|hip)[A-Z]")
+_QUIET = "KINETO_LOG_LEVEL"
+_NO_TENSOR = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
+
+
+def mark(name: str) -> contextlib.AbstractContextManager[Any]:
+    quick = getattr(torch._C._profiler, "_RecordFunctionFast", None)  # The public one costs ten times as much.
+    marked: contextlib.AbstractContextManager[Any] = (quick or torch.profiler.record_function)(name)
+    return marked
+
+
+class Session:
+    """Profiles from now until `stop`."""
+
+    def __init__(self, on_cuda: bool) -> None:
+        if torch._C._autograd._profiler_enabled():
+            raise RuntimeError("Another torch profiler is running, and there can be only one. Switch that one off.")
+        activity = torch.profiler.ProfilerActivity
+        self._on_cuda = on_cuda
+        self._profile = torch.profiler.profile(
+            activities=[activity.CPU, activity.CUDA][: 1 + on_cuda], record_shapes=True
+        )
+        ours = _QUIET not in os.environ
+        os.environ.setdefault(_QUIET, "6")  # Else it prints two lines for each pass. It reads this once.
+        try:
+            self._profile.start()
+        finally:
+            if ours:
+                del os.environ[_QUIET]
+        torch.empty(1).view(-1)  # The first event pays for the profiler's buffers.
+
+    def stop(self) -> None:
+        self._profile.stop()
+
+    def events(self) -> list[Event]:
+        """From the raw results: `profile.events()` takes far longer than the pass itself."""
+        assert self._profile.profiler is not None and self._profile.profiler.kineto_results is not None
+        return plain(self._profile.profiler.kineto_results.events(), self._on_cuda)
+
+
+def plain(raw: list[Any], on_cuda: bool) -> list[Event]:
+    kernels_ns: Counter[int] = Counter()
+    on_host = []
+    for event in raw:
+        if event.device_type().name != "CPU":
+            if not event.is_user_annotation():
+                kernels_ns[event.linked_correlation_id()] += event.duration_ns()
+        elif not (event.linked_correlation_id() or event.is_async() or _CUDA_RUNTIME.match(event.name())):
+            on_host.append(event)
+    return [
+        Event(
+            event.name(),
+            event.start_thread_id(),
+            event.start_ns(),
+            event.start_ns() + event.duration_ns(),
+            kernels_ns.pop(event.correlation_id(), 0) if on_cuda else None,
+            (event.fwd_thread_id() or event.start_thread_id(), event.sequence_nr()),
+            *_arguments(event),
+        )
+        for event in on_host
+        if event.start_thread_id() == event.end_thread_id()
+    ]
+
+
+def _arguments(event: Any) -> tuple[str, str]:
+    tensors = [each for each in zip(event.shapes(), event.dtypes(), strict=False) if each[1] not in _NO_TENSOR]
+    dtype = tensors[0][1].removeprefix("c10::").lower() if tensors else ""
+    return " ".join("x".join(map(str, shape)) or "()" for shape, _ in tensors), _DTYPES.get(dtype, dtype)

@@ -1,0 +1,140 @@
+"""An attempt's folder. `docs/stages.md` describes the format. The CSV files are for people, and are never read back."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from lightning_dataperf.core import folders, report_reader, schema
+from lightning_dataperf.core.log import BadInput, describe, printable
+from lightning_dataperf.stages.rows import Attempt, Sample, StageRow, total
+
+FORMAT = 1
+NAME, _SAMPLES, _SUMMARY = "stages.json", "samples.npz", "summary.csv"
+_OP_FILE = re.compile(r"(forward|backward)-\d+-[\w.-]*\.csv")
+_AGAIN = "Copy the whole folder again, or repeat the attempt."
+
+
+@dataclass
+class _Stored:
+    format: int
+    name: str
+    clock: str
+    threads: int
+    unprofiled_s: float
+    yardstick_s: list[float]
+    notes: list[str]
+    rows: list[StageRow]
+    backward: list[StageRow]
+    shapes: dict[str, list[list[int]]]
+    """Of each group of samples: "inputs", "weights", and "outputs/STAGE"."""
+    samples_digest: str
+
+
+def find(path: Path) -> Path | None:
+    """The folder that `path` names, if it holds an attempt."""
+    folder = path.parent if path.name in (NAME, _SUMMARY) else path
+    return folder if (folder / NAME).is_file() else None
+
+
+def save(attempt: Attempt, folder: Path) -> Path:
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"`folder` must be a folder, and {folder} is a file.")
+    if not find(folder) and (taken := [name for name in (_SUMMARY, _SAMPLES) if (folder / name).exists()]):
+        raise ValueError(f"`folder`: {folder / taken[0]} is not ours, and would be lost. Choose a new folder.")
+    groups = {"inputs": attempt.inputs, "weights": attempt.weights}
+    groups |= {f"outputs/{stage}": samples for stage, samples in attempt.outputs.items()}
+    groups = dict(sorted(groups.items()))
+    np.savez(packed := io.BytesIO(), *(sample.values for samples in groups.values() for sample in samples))
+    stored = _Stored(
+        FORMAT,
+        **{name: value for name, value in vars(attempt).items() if name in _Stored.__annotations__},
+        shapes={group: [sample.shape for sample in samples] for group, samples in groups.items()},
+        samples_digest=xxh3_64_hexdigest(packed.getvalue()),
+    )
+    files = {NAME: json.dumps(asdict(stored), indent=1).encode() + b"\n", _SAMPLES: packed.getvalue()}
+    files |= dict(_tables(attempt))
+    (folder / "ops").mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as drafts:  # On a full disk, the earlier report stays whole.
+        for name, content in files.items():
+            draft = drafts.enter_context(folders.replacing(folder / name))
+            draft.write(content)
+            draft.flush()
+    for path in (folder / "ops").iterdir():
+        if _OP_FILE.fullmatch(path.name) and f"ops/{path.name}" not in files:
+            path.unlink()
+    return folder
+
+
+def load(path: Path) -> Attempt:
+    if (folder := find(path)) is None:
+        raise BadInput(f"there is no {NAME} in {path}. Name a folder that `StageReport.save` wrote.")
+    stored = report_reader.load_as(_Stored, str(folder / NAME), FORMAT, "rows", _check)
+    try:
+        groups = _samples(stored, (folder / _SAMPLES).read_bytes())
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise BadInput(f"cannot read {folder / _SAMPLES} ({describe(error)}). {_AGAIN}") from error
+    attempt = Attempt(**{name: value for name, value in vars(stored).items() if name in Attempt.__annotations__})
+    attempt.inputs, attempt.weights = groups.pop("inputs", []), groups.pop("weights", [])
+    attempt.outputs = {group.removeprefix("outputs/"): samples for group, samples in groups.items()}
+    attempt.name = attempt.name or folder.resolve().name
+    return attempt
+
+
+def _check(stored: _Stored) -> None:
+    if not stored.rows or not all(row.batch_size for row in (*stored.rows, *stored.backward)):
+        raise schema.Mismatch("it needs `rows`, each with a `batch_size` above 0")
+
+
+def _samples(stored: _Stored, content: bytes) -> dict[str, list[Sample]]:
+    if xxh3_64_hexdigest(content) != stored.samples_digest:
+        raise schema.Mismatch(f"it is not the file that was saved with {NAME}")
+    numbers = itertools.count()
+    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+        return {
+            group: [Sample(shape, arrays[f"arr_{next(numbers)}"]) for shape in shapes]
+            for group, shapes in sorted(stored.shapes.items())
+        }
+
+
+def _tables(attempt: Attempt) -> Iterator[tuple[str, bytes]]:
+    summary: list[Sequence[object]] = [("stage", "phase", "fps_matmul_conv", "fps_other", "fps_all", "time_ns")]
+    for phase, rows in attempt.phases().items():
+        for row in (*rows, total(rows)):
+            rates = (f"{fps:.9g}" for fps in (row.fps_matmul_conv, row.fps_other, row.fps_all))
+            summary.append((row.stage, phase, *rates, round(row.time_s * 1e9)))
+        for number, row in enumerate(rows, 1):
+            ops = [
+                (
+                    op.op,
+                    ("other", "matmul_conv")[op.matmul_conv],
+                    op.shapes,
+                    op.dtype,
+                    f"{op.calls:g}",
+                    round(op.time_s * 1e9),
+                )
+                for op in row.ops
+            ]
+            title = re.sub(r"[^\w.-]+", "_", row.stage).strip("_.")[:50]
+            yield (
+                f"ops/{phase}-{number:02}-{title}.csv",
+                _csv([("op", "kind", "shapes", "dtype", "calls", "time_ns"), *ops]),
+            )
+    yield _SUMMARY, _csv(summary)
+
+
+def _csv(rows: Iterable[Sequence[object]]) -> bytes:
+    """A spreadsheet would run a cell that begins like a formula."""
+    cells = ([re.sub(r"^(?=\s*[=+@-])", "'", printable(str(cell))) for cell in row] for row in rows)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)
+    return text.getvalue().encode()

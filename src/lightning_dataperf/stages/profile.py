@@ -1,0 +1,124 @@
+"""profile_stages."""
+
+import inspect
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_dataperf.core import arguments, batch, device
+from lightning_dataperf.stages import samples, selection
+from lightning_dataperf.stages.attribution import FORWARD
+from lightning_dataperf.stages.recorder import Recorder
+from lightning_dataperf.stages.report import StageReport
+from lightning_dataperf.stages.rows import OUTSIDE
+from lightning_dataperf.stages.selection import Choice
+from lightning_dataperf.stages.untouched import tensors, untouched
+
+
+def profile_stages(
+    model: nn.Module,
+    example_input: Any,
+    stages: Choice = None,
+    *,
+    name: str = "",
+    batch_size: int | None = None,
+    warmup: int = 3,
+    passes: int = 20,
+) -> StageReport:
+    """FPS for each stage of a model's forward pass, in eval mode. The model is left exactly as it was.
+
+    Example::
+
+        report = profile_stages(model, torch.randn(1, 3, 320, 320))
+        print(report)
+        report.save("attempts/float32")
+
+    Args:
+        model: On a CPU or a CUDA device.
+        example_input: The argument of `forward`. A tuple or dict stands for several, if `forward` takes them.
+        stages: Names or patterns such as "backbone.*", or `{label: names}` for groups. By default the model's children.
+        name: This attempt's title in a comparison.
+        batch_size: The frames in `example_input`. By default the length of its first tensor.
+        warmup: Passes that are not measured.
+        passes: Passes that are.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module; got {model!r:.100}.")
+    selection.check(stages)
+    size = arguments.optional_whole_number("batch_size", batch_size, 1) or batch.batch_size(example_input) or 1
+    warmup, passes = arguments.whole_number("warmup", warmup), arguments.whole_number("passes", passes, 1)
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module  # Its own forward would wait for the other ranks.
+    cuda = _device(model, example_input)
+    compiler = vars(model).get("dynamo_ctx")
+    staged: Any = model._orig_mod if compiler else model
+    args, kwargs = _spread(staged, example_input)
+
+    def fresh() -> Any:
+        return batch.map_tensors((args, kwargs), torch.clone)  # A model may change its input in place.
+
+    def unprofiled_s() -> float:
+        given, named = fresh()
+        began = device.settled_time(cuda)
+        model(*given, **named)
+        return device.settled_time(cuda) - began
+
+    with untouched(model, cuda):
+        recorder = Recorder(staged, stages, cuda is not None, compiler)
+        weights = samples.extend([], [tensor for tensor in model.parameters() if tensor.ndim > 1][:1])
+        recorder.keep_input(example_input)
+        with recorder.sampling(recorder.keep_output):
+            given, named = fresh()
+            recorder.keep_output(OUTSIDE, staged(*given, **named))
+        for _ in range(warmup):
+            unprofiled_s()
+        plain_s = []
+        for _ in range(passes):
+            plain_s.append(unprofiled_s())
+            given, named = fresh()
+            recorder.begin_pass()
+            try:
+                with recorder.phase(FORWARD):
+                    staged(*given, **named)
+                recorder.end_pass(size)
+            finally:
+                recorder.abandon_pass()
+    report = recorder.report()
+    report.name, report.weights, report.unprofiled_s = str(name), weights, statistics.median(plain_s)
+    if compiler:
+        report.notes.append(
+            "Each stage was compiled alone, so that they can be told apart. Nothing is fused across them."
+        )
+    return report
+
+
+def _device(model: nn.Module, example_input: Any) -> device.Cuda | None:
+    held = tensors(model)
+    if any(map(nn.parameter.is_lazy, held)):
+        raise ValueError("`model` has lazy weights, which profiling would set. Run it once first.")
+    batch.map_tensors(example_input, lambda tensor: held.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    places = list(dict.fromkeys(tensor.device for tensor in held if tensor.device.type != "cpu"))
+    if other := [place.type for place in places if place.type != "cuda"]:
+        raise ValueError(
+            f"torch.profiler cannot time ops on {other[0]!r}. Move `model` and `example_input` to a CPU or a CUDA "
+            "device, or give that device's own profile to `StageReport.from_csv`."
+        )
+    return device.cuda(places[0]) if places else None
+
+
+def _spread(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(given, (tuple, list, Mapping)):
+        return (given,), {}
+    spread = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
+    # A list is one argument, as detectors take their images, unless `forward` needs more.
+    choices = [((given,), {}), spread] if isinstance(given, list) else [spread, ((given,), {})]
+    for args, kwargs in choices:
+        try:
+            inspect.signature(model.forward).bind(*args, **kwargs)
+        except (TypeError, ValueError):
+            continue
+        return args, kwargs
+    return choices[0]

@@ -1,0 +1,100 @@
+"""Gathers the passes of one attempt, for `profile_stages` and the callback alike."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_dataperf.core.log import listing
+from lightning_dataperf.stages import attribution, events, rows, samples, selection
+from lightning_dataperf.stages.marks import Call, Marks
+from lightning_dataperf.stages.report import StageReport
+from lightning_dataperf.stages.rows import OUTSIDE, Op, Sample
+from lightning_dataperf.stages.selection import Choice
+
+
+class Recorder:
+    def __init__(
+        self, model: torch.nn.Module, stages: Choice, on_cuda: bool, compiler: Callable[[Call], Call] | None = None
+    ) -> None:
+        self._stages = selection.select(model, stages)
+        self._marks, self._on_cuda = Marks(self._stages, compiler), on_cuda
+        self._session: events.Session | None = None
+        self._passes: list[dict[tuple[str, str], list[Op]]] = []
+        self._sizes: list[int] = []
+        self._yardstick_s: list[float] = []
+        self._inputs: list[Sample] = []
+        self._outputs: dict[str, list[Sample]] = {}
+        self._is_opaque = selection.is_compiled(model)
+
+    @property
+    def passes(self) -> int:
+        return len(self._passes)
+
+    @contextlib.contextmanager
+    def sampling(self, on_output: Callable[[str, Any], None]) -> Iterator[None]:
+        """For a pass of its own, since sampling takes time."""
+        self._marks.on_output = on_output
+        try:
+            with self._marks.installed():
+                yield
+        finally:
+            self._marks.on_output = None
+
+    def keep_input(self, nested: Any) -> None:
+        samples.extend(self._inputs, nested)
+
+    def keep_output(self, stage: str, nested: Any) -> None:
+        samples.extend(self._outputs.setdefault(stage, []), nested)
+
+    def begin_pass(self) -> None:
+        self._session = self._session or events.Session(self._on_cuda)
+
+    @contextlib.contextmanager
+    def phase(self, mark: str) -> Iterator[None]:
+        with self._marks.installed(), events.mark(mark):
+            yield
+
+    def abandon_pass(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.stop()
+
+    def end_pass(self, batch_size: int) -> None:
+        if (session := self._session) is not None:
+            self.abandon_pass()
+            if not self._on_cuda:
+                self._yardstick_s.append(_yardstick_s())
+            self._passes.append(attribution.attribute(session.events()))
+            self._sizes.append(batch_size)
+
+    def report(self) -> StageReport:
+        """Stages come in the order in which they first finish, so that a drift's first stage is its origin."""
+        order = [stage for stage in dict.fromkeys([*self._outputs, *self._stages]) if stage != OUTSIDE] + [OUTSIDE]
+        forward, backward = (
+            [
+                rows.averaged(stage, [ops.get((phase, stage), []) for ops in self._passes], self._sizes)
+                for stage in order
+            ]
+            for phase in ("forward", "backward")
+        )
+        report = StageReport(forward, backward if any(row.ops for row in backward) else [])
+        report.clock, report.threads = "cuda" if self._on_cuda else "cpu", torch.get_num_threads()
+        report.yardstick_s, report.inputs, report.outputs = self._yardstick_s, self._inputs, self._outputs
+        if self._is_opaque:
+            report.notes.append("The model is compiled as a whole. Compile its stages one by one, to see them apart.")
+        if idle := [row.stage for row in forward[:-1] if not row.ops and row.stage not in self._outputs]:
+            report.notes.append(f"Never called, or only from inside compiled code: {listing(idle)}.")
+        return report
+
+
+def _yardstick_s() -> float:
+    """A few milliseconds of arithmetic on torch's threads. Autocast leaves doubles alone."""
+    square, result = (torch.ones(192, 192, dtype=torch.float64, device="cpu") for _ in range(2))
+    torch.mm(square, square, out=result)
+    began = time.perf_counter()
+    for _ in range(10):
+        torch.mm(square, square, out=result)
+    return time.perf_counter() - began

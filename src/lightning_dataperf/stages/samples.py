@@ -1,0 +1,42 @@
+"""Bounded samples of tensors, from the same places whatever their dtype or memory format."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_dataperf.core import shuffle
+from lightning_dataperf.core.batch import map_tensors
+from lightning_dataperf.stages.rows import Sample
+
+MOST_VALUES, MOST_TENSORS = 4096, 32
+
+
+def extend(samples: list[Sample], nested: Any) -> list[Sample]:
+    """Adds each tensor in `nested`. Past the limit, the first and the latest ones stay."""
+
+    def add(tensor: torch.Tensor) -> torch.Tensor:
+        samples.append(_sample(tensor))
+        if len(samples) > MOST_TENSORS:
+            del samples[MOST_TENSORS // 2]
+        return tensor
+
+    map_tensors(nested, add)
+    return samples
+
+
+def _sample(tensor: torch.Tensor) -> Sample:
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):  # Reading another rank's shard would need that rank to join in.
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        tensor = torch.nested.to_padded_tensor(tensor, 0.0)
+    shape = list(tensor.shape)
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense() if tensor.is_mkldnn else tensor.to_sparse_coo().coalesce().values()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+    if len(flat) > MOST_VALUES:
+        flat = flat[torch.from_numpy(shuffle.permute(0, np.arange(MOST_VALUES), len(flat))).to(flat.device)]
+    return Sample(shape, flat.to("cpu", torch.float32, copy=True).numpy())

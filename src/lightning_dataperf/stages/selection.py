@@ -1,0 +1,113 @@
+"""Which modules are the stages."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_dataperf.stages.rows import OUTSIDE, TOTAL
+
+Choice = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
+Stages = dict[str, list[nn.Module]]
+
+
+def check(stages: Any) -> None:
+    groups = list(stages.values()) if isinstance(stages, Mapping) else [stages]
+    labels = list(stages) if isinstance(stages, Mapping) else []
+    sound = all(
+        isinstance(group, Sequence) and group and all(isinstance(name, str) for name in group) for group in groups
+    )
+    if stages is not None and not (groups and sound and all(isinstance(label, str) for label in labels)):
+        raise TypeError(
+            '`stages` must be names or patterns, as in ["backbone.*", "head"], or {"label": names}; '
+            f"got {stages!r:.100}."
+        )
+    if {OUTSIDE, TOTAL} & set(labels):
+        raise ValueError(f"`stages`: {OUTSIDE} and {TOTAL} are rows of our own. Choose another label.")
+
+
+def select(model: nn.Module, stages: Choice) -> Stages:
+    if stages is None:
+        found = [(name, name, module) for name, module in _default(model)]
+    elif isinstance(stages, Mapping):
+        found = [(label, *each) for label, patterns in stages.items() for each in _matches(model, patterns)]
+    else:
+        found = [(name, name, module) for name, module in _matches(model, stages)]
+    selected: Stages = {}
+    labels: dict[nn.Module, str] = {}
+    for label, name, module in found:
+        if module not in labels:
+            labels[module] = label
+            selected.setdefault(label, []).append(module)
+        elif labels[module] != label and isinstance(stages, Mapping):
+            raise ValueError(f"`stages`: {name!r} is in both {labels[module]!r} and {label!r}. Keep it in one.")
+    return selected
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile`, its `compile` method, Lightning or TorchScript. Python sees no call inside it."""
+    signs = ("dynamo_ctx", "_compiled_call_impl", "_compiler_ctx")
+    return isinstance(module, torch.jit.ScriptModule) or any(vars(module).get(sign) is not None for sign in signs)
+
+
+def children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Looking through those that have no `forward`, as a `ModuleList` has none."""
+    for name, child in () if is_compiled(module) else module.named_children():
+        if not is_compiled(child) and getattr(child.forward, "__func__", None) is nn.Module.forward:
+            yield from children(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, child
+
+
+def _default(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
+    """A model that only wraps another, with perhaps a loss and metrics, is a container too."""
+    found = list(children(model, prefix))
+    working = [each for each in found if not _scores(each[1])]
+    if len(working) != 1:
+        return found
+    name, only = working[0]
+    is_layer = type(only).__module__.startswith("torch.nn.") and not isinstance(only, nn.Sequential)
+    inner = [] if is_layer else _default(only, f"{name}.")
+    return inner + [each for each in found if each[1] is not only] if inner else found
+
+
+def _scores(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__name__.endswith(("Loss", "Criterion")) or any(
+        base.__module__.startswith("torchmetrics") for base in kind.__mro__
+    )
+
+
+def _matches(model: nn.Module, patterns: str | Sequence[str]) -> Iterator[tuple[str, nn.Module]]:
+    modules = dict(_visible(model, ""))
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        parts = pattern.split(".")
+        names = [
+            name
+            for name in modules
+            if name.count(".") == len(parts) - 1 and all(map(fnmatch.fnmatchcase, name.split("."), parts))
+        ]
+        if not (names := [pattern] if pattern in modules else names):
+            raise ValueError(f"`stages`: {pattern!r} matches no module. {_hint(pattern, model, modules)}")
+        yield from ((name, modules[name]) for name in names)
+
+
+def _visible(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in () if is_compiled(module) else module._modules.items():
+        if child is not None:
+            yield prefix + name, child
+            yield from _visible(child, f"{prefix}{name}.")
+
+
+def _hint(pattern: str, model: nn.Module, modules: dict[str, nn.Module]) -> str:
+    for name, module in {"": model, **modules}.items():
+        if is_compiled(module) and (not name or pattern.startswith(f"{name}.")):
+            return f"{name or 'The model'} is compiled as a whole. Compile its parts one by one, to see them apart."
+    close = [name for name in modules if name.lower().endswith(f".{pattern.lower()}")]
+    close += difflib.get_close_matches(pattern.lower(), modules)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"The model's children are: {', '.join(name for name in modules if '.' not in name)[:300] or 'none'}."

@@ -1,0 +1,145 @@
+"""Another profiler's op-level CSV files, as rows."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from lightning_dataperf.core import arguments, text_files
+from lightning_dataperf.core.log import count, listing
+from lightning_dataperf.stages import sheet
+from lightning_dataperf.stages.kinds import is_matmul_conv
+from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, merged
+
+_UNITS_S = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0}
+_UNIT_IN_HEADING = re.compile(r"[ _\[(]([nuμm]?s)[\])]?$")
+_UNIT_IN_CELL = re.compile(r"(.*?) ?([nuμm]?s)?")
+_OP_COLUMNS, _TIME_COLUMNS = ("op code", "op"), ("device kernel duration [ns]", "time_ns")
+_DIMENSION = re.compile(r"input_(\d+)_[wzyx](_pad\[logical\])?")
+_HAVE_NO_DEVICE_TIME = ("python_fallback", "tt_dnn_cpu")
+_SUMS = re.compile(r"\W*(grand |sub)?totals?\W*")
+
+
+@dataclass
+class Options:
+    op_column: str | None
+    time_column: str | None
+    time_unit: str | None
+    batch_size: int
+    passes: int
+    decimal: str | None
+
+    def __post_init__(self) -> None:
+        for name in ("op_column", "time_column"):
+            if not isinstance(value := getattr(self, name), (str, type(None))):
+                raise TypeError(f"`{name}` must be a column's heading; got {value!r}.")
+        if self.time_unit is not None:
+            self.time_unit = arguments.choice("time_unit", sheet.plain(str(self.time_unit)), list(_UNITS_S))
+        if self.decimal is not None:
+            arguments.choice("decimal", self.decimal, ".,")
+        self.batch_size = arguments.whole_number("batch_size", self.batch_size, 1)
+        self.passes = arguments.whole_number("passes", self.passes, 1)
+
+
+class _Line(NamedTuple):
+    number: int
+    op: Op
+    device: str
+    time: str
+    unit: str | None
+
+
+def read(paths: Any, options: Options) -> tuple[list[StageRow], list[str]]:
+    """Also notes on all that was not simply added up."""
+    if (
+        not isinstance(paths, Mapping)
+        or not paths
+        or not all(isinstance(each, (str, os.PathLike)) for each in paths.values())
+    ):
+        raise TypeError(f'`paths` must be {{stage: its CSV file}}, as in {{"neck": "neck.csv"}}; got {paths!r:.100}.')
+    if TOTAL in paths:
+        raise ValueError(f"`paths`: {TOTAL} is a row of our own. Choose another name.")
+    rows, notes = [], []
+    for stage, path in paths.items():
+        said: list[str] = []
+        ops = _ops(os.path.expanduser(path), options, said)
+        rows.append(StageRow(str(stage), options.batch_size, merged(ops, 1 / options.passes)))
+        notes += [f"{stage}: {note}" for note in said]
+    return rows, notes
+
+
+def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
+    wanted = [
+        (sheet.plain(given),) if given else known
+        for given, known in ((options.op_column, _OP_COLUMNS), (options.time_column, _TIME_COLUMNS))
+    ]
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"`paths`: there is no file {path}.")
+    with text_files.opened(path, "Save it as CSV.") as file:
+        described = " and ".join(repr(names[0]) for names in wanted)
+        table = sheet.read(file, path, lambda cells: all(set(names) & set(cells) for names in wanted), described)
+        op_column, time_column = (next(name for name in names if name in table.headings) for names in wanted)
+        for column in (op_column, time_column):
+            if table.headings.count(column) > 1:
+                raise ValueError(f"{path} has more than one column {column!r}. Rename the others.")
+        lines = _lines(table, path, op_column, time_column, notes, options.passes)
+    if not lines:
+        raise ValueError(f"{path} has no op with a time. Profile that stage again.")
+    unit = _unit(path, time_column, options.time_unit)
+    times = sheet.numbers([(line.number, line.time) for line in lines], path, table.separator, options.decimal)
+    # Devices run side by side, so the n-th call of an op takes as long as it does on the slowest of them.
+    seen: Counter[tuple[str, str]] = Counter()
+    slowest: dict[tuple[str, int], Op] = {}
+    for line, time in zip(lines, times, strict=True):
+        op = replace(line.op, time_s=time * _UNITS_S[line.unit or unit])
+        seen[line.device, op.op] += 1
+        call = op.op, seen[line.device, op.op]
+        slowest[call] = max(slowest.get(call, op), op, key=lambda each: each.time_s)
+    if (devices := len({line.device for line in lines})) > 1:
+        notes.append(f"{devices} devices run side by side, and each op has the time of its slowest.")
+    return list(slowest.values())
+
+
+def _lines(
+    table: sheet.Sheet, path: str, op_column: str, time_column: str, notes: list[str], passes: int
+) -> list[_Line]:
+    dimensions: dict[str, list[str]] = {}
+    for heading in table.headings:
+        if match := _DIMENSION.fullmatch(heading):
+            dimensions.setdefault(match[1], []).append(heading)
+    lines, signposts, left_out = [], Counter[str](), Counter[str]()
+    for number, cells in table.rows:
+        row = dict(zip(table.headings, cells, strict=True))
+        name, time, kind = row[op_column].strip(), sheet.plain(row[time_column]), sheet.plain(row.get("op type", ""))
+        if kind == "signpost":
+            signposts[name] += 1
+        elif _SUMS.fullmatch(sheet.plain(name or cells[0])) or (kind in _HAVE_NO_DEVICE_TIME and time in ("", "-")):
+            left_out[name or cells[0]] += 1
+        elif not name:
+            raise ValueError(f"{path}, line {number}: the op has no name. Mend or remove that row.")
+        else:
+            inputs = (
+                "x".join(row[each].strip().partition("[")[0] for each in columns) for columns in dimensions.values()
+            )
+            shapes = row.get("shapes") or " ".join(shape for shape in inputs if shape.strip("x"))
+            dtype = sheet.plain(row.get("input_0_datatype") or row.get("dtype", ""))
+            calls = sheet.number(row.get("calls", "").strip(), ".")
+            op = Op(name, is_matmul_conv(name), shapes, dtype, 1.0 if calls is None else calls, 0.0)
+            figure, unit = _UNIT_IN_CELL.fullmatch(time).groups()  # type: ignore[union-attr]
+            lines.append(_Line(number, op, row.get("device id", "").strip(), figure, unit))
+    if left_out:
+        notes.append(
+            f"Left out {count(left_out.total(), 'row')} of sums or of ops on the host: {listing(list(left_out))}."
+        )
+    if passes == 1 and (repeats := min(signposts.values(), default=1)) > 1:
+        notes.append(f"Its signposts come {repeats} times. If those are passes of the model, pass `passes={repeats}`.")
+    return lines
+
+
+def _unit(path: str, heading: str, given: str | None) -> str:
+    named = match[1] if (match := _UNIT_IN_HEADING.search(heading)) else None
+    if named and given and _UNITS_S[named] != _UNITS_S[given]:
+        raise ValueError(f"`time_unit` is {given!r}, but the column of {path} is {heading!r}. Leave `time_unit` out.")
+    return given or named or "ns"
