@@ -84,14 +84,13 @@ class Meter:
         return self.memory("VmHWM") - self.before
 
 
-def batches_a_second(sampler, seconds=3):
-    batches = iter(sampler)
-    next(batches)
-    began = time.perf_counter()
-    for done, _ in enumerate(batches, 1):
-        if (passed := time.perf_counter() - began) > seconds:
-            return done / passed
-    raise AssertionError("The sampler ended.")
+def turn(batches, seconds=0.5):
+    """Batches planned, and the seconds that it took. No `for`: `iter()` would start lhotse's sampler afresh."""
+    began, done = time.perf_counter(), 0
+    while (passed := time.perf_counter() - began) < seconds:
+        next(batches)
+        done += 1
+    return done, passed
 
 
 def recipe(path):
@@ -101,11 +100,13 @@ def recipe(path):
     figures = {"memory": meter.peak_bytes()}
     load_audio(cuts)
     figures["first"] = meter.seconds()
-    figures |= {ranks: batches_a_second(recipe_sampler(mix, ranks)) for ranks in (1, 8)}
     # What lhotse's `load_state_dict` does. The recipe's set-up is not counted again.
     meter = Meter()
     load_audio(next(itertools.islice(recipe_sampler(mix), RESUME_AT, None)))
-    return figures | {"resume": meter.seconds()}
+    figures["resume"] = meter.seconds()
+    for ranks in (1, 8):
+        figures["ours", ranks], figures[ranks] = planning(path, mix, ranks)
+    return figures
 
 
 def module(path, world_size=1, **more):
@@ -139,9 +140,14 @@ def memory(path):
     return max(meter.peak_bytes(), *peaks)
 
 
-def planning(path):
-    samplers = {ranks: module(path, ranks, batches_per_epoch=10**9).train_dataloader().sampler for ranks in (1, 8)}
-    return {ranks: batches_a_second(sampler) for ranks, sampler in samplers.items()}
+def planning(path, mix, ranks):
+    """Ours, then the recipe's. They take turns, since this machine's speed may change from one minute to the next."""
+    mine = module(path, ranks, batches_per_epoch=10**9).train_dataloader().sampler
+    sides = iter(mine), iter(recipe_sampler(mix, ranks))
+    for batches in sides:
+        next(batches)
+    done, seconds = np.sum([list(map(turn, sides)) for _ in range(8)], axis=0).T
+    return done / seconds
 
 
 def saved_state(path):
@@ -164,7 +170,7 @@ def ours(path):
     figures = {"memory": apart(memory, path)}
     shutil.rmtree(path.parent / "index")
     figures |= {"cold": apart(start, path), "warm": apart(start, path)}
-    return figures | apart(planning, path) | {"resume": apart(resume, path, apart(saved_state, path))}
+    return figures | {"resume": apart(resume, path, apart(saved_state, path))}
 
 
 def show(figure, unit):
@@ -178,12 +184,13 @@ def rows(folder, repeats, sizes=(200_000, 2_000_000)):
         mine, peer = (
             {key: statistics.median(run[key] for run in side) for key in side[0]} for side in zip(*runs, strict=True)
         )
+        mine = peer | mine
         for title, key, peers, unit, target in (
             ("First batch, cold index", "cold", "first", "s", 8),
             ("First batch, warm index", "warm", "first", "s", 100),
             ("Peak memory for set-up", "memory", "memory", "MB", 10),
-            ("Batches planned a second, one rank", 1, 1, "", 10),
-            ("The same, for each of eight ranks", 8, 8, "", 50),
+            ("Batches planned a second, one rank", ("ours", 1), 1, "", 10),
+            ("The same, for each of eight ranks", ("ours", 8), 8, "", 50),
             (f"Resume at batch {RESUME_AT:,}", "resume", "resume", "s", 20),
         ):
             ratio = peer[peers] / mine[key] if unit else mine[key] / peer[peers]

@@ -8,32 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import av
 import lightning.pytorch as pl
-import numpy as np
+import made_up_videos
 import torch
 from nvidia.dali import fn, types
 
 from lightning_dataperf import DALIVideoDataModule, DataTimeMonitor
-
-MOVES = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
-
-
-def write_videos(folder, each):
-    draw = np.random.default_rng(each)
-    for name, move in MOVES.items():
-        (folder / name).mkdir(parents=True)
-        for number in range(each):
-            picture = draw.integers(0, 30, (64, 64, 3), np.uint8)
-            picture[:16, :16] = draw.integers(150, 256, 3)
-            start = draw.integers(0, 64, 2)
-            with av.open(str(folder / name / f"{number}.mp4"), "w") as container:
-                stream = container.add_stream("libx264", 25, width=64, height=64)
-                for time in range(24):
-                    moved = np.roll(picture, start + 2 * time * np.array(move), (0, 1))
-                    container.mux(stream.encode(av.VideoFrame.from_ndarray(moved)))
-                container.mux(stream.encode())
-    return folder
 
 
 def normalise(frames):
@@ -42,7 +22,7 @@ def normalise(frames):
 
 
 class Classifier(pl.LightningModule):
-    def __init__(self, classes: int = len(MOVES)):
+    def __init__(self, classes: int):
         super().__init__()
         self.features = torch.nn.Sequential(torch.nn.Conv3d(3, 16, 3), torch.nn.ReLU(), torch.nn.AdaptiveMaxPool3d(1))
         self.head = torch.nn.Linear(16, classes)
@@ -64,7 +44,7 @@ class Classifier(pl.LightningModule):
 if __name__ == "__main__":
     pl.seed_everything(0)
     with tempfile.TemporaryDirectory() as scratch:
-        train, val = sys.argv[1:] or (write_videos(Path(scratch, "train"), 12), write_videos(Path(scratch, "val"), 4))
+        train, val = sys.argv[1:] or made_up_videos.write(Path(scratch))
         data = DALIVideoDataModule(train, val, sequence_length=4, size=(32, 32), transform=normalise, cache_dir=scratch)
         trainer = pl.Trainer(max_epochs=3, log_every_n_steps=10, callbacks=[DataTimeMonitor()])
         trainer.fit(Classifier(sum(path.is_dir() for path in Path(train).iterdir())), datamodule=data)

@@ -2,7 +2,7 @@
 
 import torch
 from torch.utils.data import DataLoader
-from trainer import Classifier, RemoteImages
+from train import Classifier, RemoteImages
 
 from lightning_dataperf import TunedLoader
 

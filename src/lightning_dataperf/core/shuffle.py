@@ -7,6 +7,9 @@ from numpy.typing import ArrayLike
 
 _ROUNDS = 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_STEPS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+_LAST_SHIFT, _HALF = np.uint64(31), np.uint64(32)
+_ROUND_KEYS = ((np.arange(_ROUNDS, dtype=np.uint64) << np.uint64(40)) + np.uint64(1))[:, None] * _ODD
 
 
 def key_for(*place: object) -> int:
@@ -15,11 +18,14 @@ def key_for(*place: object) -> int:
 
 def mix(key: ArrayLike, values: ArrayLike) -> np.ndarray:
     """64 random bits for each value (SplitMix64's finaliser)."""
-    bits: np.ndarray = (np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * _ODD + np.asarray(key, np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
+    return _scrambled((np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * _ODD + np.asarray(key, np.uint64))
+
+
+def _scrambled(bits: np.ndarray) -> np.ndarray:
+    for shift, factor in _STEPS:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> _LAST_SHIFT
     return bits
 
 
@@ -34,7 +40,8 @@ def permute(key: ArrayLike, places: ArrayLike, sizes: ArrayLike) -> np.ndarray:
     given = np.broadcast_arrays(np.asarray(key, np.uint64), np.atleast_1d(places), sizes)
     keys, found, size = (array.astype(np.uint64) for array in given)
     side = np.ceil(np.sqrt(size)).astype(np.uint64)
-    outside = np.arange(len(found))
+    found = _feistel(keys, found, side)
+    outside = np.flatnonzero(found >= size)
     while len(outside):  # The square is a little larger than the range, so those that land outside go again.
         found[outside] = _feistel(keys[outside], found[outside], side[outside])
         outside = outside[found[outside] >= size[outside]]
@@ -43,9 +50,12 @@ def permute(key: ArrayLike, places: ArrayLike, sizes: ArrayLike) -> np.ndarray:
 
 def _feistel(keys: np.ndarray, values: np.ndarray, side: np.ndarray) -> np.ndarray:
     left, right = np.divmod(values, side)
-    half = np.uint64(32)
-    for number in range(_ROUNDS):
-        total = left + ((mix(keys, right + np.uint64(number << 40)) >> half) * side >> half)
+    for round_keys in _ROUND_KEYS + keys:
+        total = _scrambled(right * _ODD + round_keys)
+        total >>= _HALF
+        total *= side
+        total >>= _HALF
+        total += left
         left, right = right, np.minimum(total, total - side)  # Unsigned, so this is `total % side`.
     square: np.ndarray = left * side + right
     return square

@@ -31,12 +31,8 @@ class Spans(NamedTuple):
 class Batch(NamedTuple):
     time: float
     members: list[int]
-    longest_s: float
+    padded_s: float
     audio_s: float
-
-    @property
-    def padding_s(self) -> float:
-        return len(self.members) * self.longest_s - self.audio_s
 
 
 def spans(groups: np.ndarray, passes: np.ndarray, batches: float) -> Spans:
@@ -76,20 +72,23 @@ def pack(durations: np.ndarray, cap: float, key: int, within: Spans | None, twin
     columns = (queued, durations[queued], starts[queued], ends[queued], queued if twins is None else twins[queued])
     queue: list[_Queued] = list(zip(*(column.tolist() for column in (*columns, due[turns])), strict=True))
     free, lengths, free_due = order[~bound].tolist(), durations[order[~bound]], np.append(due[~bound], math.inf)
-    tops, seconds = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), lengths.tolist()
+    tops, free_s = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), np.append(0, np.cumsum(lengths))
 
     batches, time, at, last_few = [], float(noise[0]), 0, False
     while queue or at < len(free):
         time = math.nextafter(min(cut[3] for cut in queue), 0) if last_few else (time + _GOLDEN) % 1
-        top = float(tops[at])
-        members, taken, ran_out = _take(queue, time, float(free_due[at]) + 1, top, cap)
+        top = tops.item(at)
+        members, taken, ran_out = _take(queue, time, free_due.item(at) + 1, top, cap)
+        longest_s, audio_s = max(taken, default=0.0), math.fsum(taken)
         if at < len(free):
-            end = min(at + _fitting(max([top, *taken]), cap) - len(members), len(free))
-            members, taken, at = members + free[at:end], taken + seconds[at:end], end
+            longest_s = max(longest_s, top)
+            end = min(at + _fitting(longest_s, cap) - len(members), len(free))
+            members += free[at:end]
+            audio_s, at = audio_s + (free_s.item(end) - free_s.item(at)), end
         else:
             last_few |= ran_out
         if members:
-            batches.append(Batch(time, members, max(taken), math.fsum(taken)))
+            batches.append(Batch(time, members, len(members) * longest_s, audio_s))
     return batches
 
 
@@ -98,7 +97,8 @@ def _take(
 ) -> tuple[list[int], list[float], bool]:
     """The queued cuts for one batch, their durations, and whether that was all that suit it."""
     members: dict[int, int] = {}
-    taken, passed = list[float](), list[_Queued]()
+    taken: list[float] = []
+    passed: list[_Queued] = []
     while queue and queue[-1][5] <= due_by:
         member, duration, start, end, twin, _ = queue[-1]
         if not start <= time < end or twin in members:
@@ -125,7 +125,7 @@ def _fitting(longest_s: float, cap: float) -> int:
 
 def padding(batches: list[Batch]) -> float:
     """As a fraction of the padded seconds."""
-    return 1 - sum(batch.audio_s for batch in batches) / sum(len(batch.members) * batch.longest_s for batch in batches)
+    return 1 - sum(batch.audio_s for batch in batches) / sum(batch.padded_s for batch in batches)
 
 
 def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padding: float = 1.0) -> list[Batch]:
@@ -133,7 +133,8 @@ def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padd
 
     For padding's sake their number at most triples: past that, small batches waste more than padding does.
     """
-    audio_s, padding_s = sum(batch.audio_s for batch in batches), sum(batch.padding_s for batch in batches)
+    audio_s = sum([batch.audio_s for batch in batches])
+    padding_s = sum([batch.padded_s for batch in batches]) - audio_s
     if len(batches) >= least and padding_s <= most_padding * (audio_s + padding_s):
         return sorted(batches)
     heap = [_by_waste(batch) for batch in batches]
@@ -142,15 +143,15 @@ def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padd
         if len(heap[0][-1].members) == 1:
             break
         worst = heapq.heappop(heap)[-1]
-        padding_s -= worst.padding_s
+        padding_s -= worst.padded_s
         for half in _halves(worst, durations):
             heapq.heappush(heap, _by_waste(half))
-            padding_s += half.padding_s
+            padding_s += half.padded_s
     return sorted(entry[-1] for entry in heap)
 
 
 def _by_waste(batch: Batch) -> tuple[float, int, Batch]:
-    return -int(batch.padding_s * 1e6), -len(batch.members), batch
+    return -int((batch.padded_s - batch.audio_s) * 1e6), -len(batch.members), batch
 
 
 def _halves(batch: Batch, durations: np.ndarray) -> list[Batch]:
@@ -159,7 +160,7 @@ def _halves(batch: Batch, durations: np.ndarray) -> list[Batch]:
     lengths, size = durations[members].tolist(), len(members)
     at = max(range(1, size), key=lambda at: ((size - at) * (lengths[0] - lengths[at]), -abs(2 * at - size)))
     parts = (slice(at), slice(at, None))
-    return [Batch(batch.time, members[part].tolist(), lengths[part][0], math.fsum(lengths[part])) for part in parts]
+    return [Batch(batch.time, members[part].tolist(), len(lengths[part]) * lengths[part][0], math.fsum(lengths[part])) for part in parts]
 
 
 def for_evaluation(durations: np.ndarray, cap: float, twins: np.ndarray | None, world_size: int) -> list[Batch]:

@@ -1,0 +1,9 @@
+"""A plain LightningCLI, for the files in configs/. It needs `pip install 'jsonargparse[signatures]'`.
+
+python examples/cli.py fit --config examples/configs/data_time_monitor.yaml
+"""
+
+from lightning.pytorch.cli import LightningCLI
+
+if __name__ == "__main__":
+    LightningCLI()

@@ -1,0 +1,18 @@
+# python examples/made_up_videos.py
+# python examples/cli.py fit --config examples/configs/video.yaml
+seed_everything: 0
+model:
+  class_path: clip_classifier.Classifier
+  init_args:
+    classes: 4
+data:
+  class_path: lightning_dataperf.DALIVideoDataModule
+  init_args:
+    train_files: made_up/videos/train
+    val_files: made_up/videos/val
+    sequence_length: 4
+    size: [32, 32]
+    transform: clip_classifier.normalise
+trainer:
+  max_epochs: 3
+  log_every_n_steps: 10
