@@ -14,7 +14,7 @@ class TunedTrainLoop(IterBasedTrainLoop):
     """Copy this class, and name it as the `type` of your `train_cfg`."""
 
     def __init__(self, runner, dataloader, **options):
-        loader = runner.build_dataloader(dataloader, seed=runner.seed)
+        loader = runner.build_dataloader({"num_workers": 0, **dataloader}, seed=runner.seed)
         super().__init__(runner, TunedLoader(loader, seed=runner.seed), **options)
 
     def run(self):

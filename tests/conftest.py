@@ -9,6 +9,7 @@ from lightning_dataperf.core import device
 from lightning_dataperf.timing import clock as clock_module
 from tests import support
 
+collect_ignore = [] if support.HAS_VIDEO else ["video"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

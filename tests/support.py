@@ -1,5 +1,6 @@
 """Datasets, models and stand-ins that several test files use."""
 
+import importlib.util
 import itertools
 import os
 import random
@@ -19,6 +20,8 @@ from lightning_dataperf.loading.tuning.model import Setting
 from lightning_dataperf.loading.tuning.policy import within
 
 ROOT = Path(__file__).parent.parent
+HAS_VIDEO = all(map(importlib.util.find_spec, ("av", "nvidia", "nvidia.dali")))
+"""The video extra needs Linux and Python 3.11 or later."""
 
 
 class Numbers(Dataset):
@@ -149,6 +152,22 @@ def children():
         except psutil.NoSuchProcess:
             pass
     return found
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def survivors(processes):
+    """Those that have not ended after a generous wait."""
+    for _ in range(600):
+        if not (processes := list(filter(is_running, processes))):
+            break
+        time.sleep(0.05)
+    return processes
 
 
 def script_command(name, *arguments):

@@ -206,19 +206,8 @@ def test_nothing_outlives_a_killed_parent(method):
         family = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
     assert len(family) >= 3  # Two workers and the sampler's scout.
-    for _ in range(600):
-        if not (alive := [child for child in family if is_running(child)]):
-            break
-        time.sleep(0.05)
-    assert not alive
+    assert not support.survivors(family)
     assert set(os.listdir("/dev/shm")) <= files
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.fixture

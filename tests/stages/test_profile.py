@@ -261,3 +261,42 @@ def test_on_a_gpu_the_kernels_are_timed():
     report = profile(model, frames().cuda())
     assert report.clock == "cuda" and report.rows[0].matmul_conv_s > 0 and report.rows[0].other_s > 0
     assert torch.equal(drawn, torch.cuda.get_rng_state())
+
+
+def test_one_new_nan_in_a_large_output_is_a_drift():
+    class Spoiling(nn.Module):
+        def forward(self, values):
+            return values.index_fill(0, torch.tensor([12_345]), torch.nan)
+
+    values = torch.rand(100_000)
+    compared = compare_stages(
+        *(profile(nn.Sequential(nn.Tanh(), last), values) for last in (nn.Identity(), Spoiling()))
+    )
+    assert "first drifts at 1, with new NaN" in str(compared) and compared.rows[1].pcc == 0
+
+
+def test_a_stage_that_is_called_again_is_not_blamed_for_what_it_was_given():
+    class Twice(nn.Module):
+        def __init__(self, middle):
+            super().__init__()
+            self.outer, self.middle = nn.Tanh(), middle
+
+        def forward(self, values):
+            return self.outer(self.middle(self.outer(values)))
+
+    assert compare_stages(profile(Twice(nn.Identity())), profile(Twice(nn.ReLU()))).first_drift == "middle"
+
+
+def test_a_list_of_pictures_is_a_batch_of_them():
+    class Stacking(Detector):
+        def forward(self, pictures):
+            return super().forward(torch.stack(pictures))
+
+    assert profile(Stacking(), list(frames(batch=8))).total.batch_size == 8
+
+
+def test_a_misspelt_argument_and_a_tolerance_in_percent_are_named():
+    with pytest.raises(TypeError, match="and also 'msk'"):
+        profile(given={"frames": frames(), "msk": None})
+    with pytest.raises(ValueError, match="`tolerance` is a fraction"):
+        compare_stages("a", "b", tolerance=10)

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -79,7 +80,7 @@ def test_damage_is_named(name, damage, words):
         ("base renamed", 0, "It lacks neck"),
         ("base renamed --fail-on-regression", 2, "It lacks neck"),
         ("base base --min-pcc 0.99", 2, "no PCC"),
-        ("base nowhere", 2, "nowhere holds no saved stages"),
+        ("base nowhere", 2, "nowhere does not exist"),
     ],
 )
 def test_the_gate_on_speed(words, code, said, capsys):
@@ -102,3 +103,14 @@ def test_the_command_needs_no_torch():
     scripted({"neck": {"conv": 1}}).save("a")
     code = "import sys; from lightning_dataperf.cli.main import main; main(['compare', 'a', 'a']); print(*sys.modules)"
     assert {"torch", "numpy"} & set(support.run([sys.executable, "-c", code]).stdout.split()) == {"numpy"}
+
+
+def test_a_log_folder_stands_for_its_stages_and_noise_is_not_called_fine(capsys):
+    for version, time in enumerate((10, 18)):
+        scripted({"neck": {"sort": time}}, spread=0.8).save(f"logs/version_{version}/stages")
+    compared = compare_stages("logs/version_0", "logs/version_1")
+    assert not compared.regressed and "Too noisy to tell: neck, (total) may be slower in version_1/stages" in str(
+        compared
+    )
+    os.utime("logs/version_0/stages/stages.json", (0, 0))
+    assert main(["report", "logs"]) == 0 and capsys.readouterr().out.startswith("version_1/stages")

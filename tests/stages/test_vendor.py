@@ -53,6 +53,25 @@ def test_a_file_as_people_save_it(content):
         ("Name,Time\nconv1,2\n", {"time_column": "Time", "time_unit": "ms"}),
         ("Name;Time (µs)\nconv1;1999,5\nconv2;0,5\n", {"time_column": "Time (µs)"}),
         ("Name;t_us\nconv1;2.000\n", {"time_column": "t_us", "decimal": ","}),
+        *(
+            (f"Name,{heading}\nconv1,{figure}\n".encode("cp1252"), {"time_column": heading})
+            for heading, figure in {
+                "Duration (milliseconds)": 2,
+                "t [msec]": 2,
+                "DurationMs": 2,
+                "Time/ms": 2,
+                "Self time (sec)": 0.002,
+                "ms avg": 2,
+                "Duration (µs)": 2000,
+                "Times": 2000000,
+                "Self durations": "2 msec",
+            }.items()
+        ),
+        *(
+            (f"Name,t_ms\nconv1,1.5\nDense_2,0.5\n{total},2\n", {"time_column": "t_ms"})
+            for total in ("Sum", "Total time", "conv Total", "Gesamtergebnis")
+        ),
+        ("Name,t_ms,kind\n/a/conv1/Relu,5,\n/a/b/Conv,1,\nmine,1,matmul_conv\nconv,3,Other\n", {"time_column": "t_ms"}),
         ("Name,t_ms\nconv1,24\n", {"time_column": "t_ms", "batch_size": 4, "passes": 3}),
     ],
 )
@@ -76,12 +95,19 @@ def test_other_vendors(content, options):
         (CLEAN.replace(",", ";") + "Add;;0;1.500\n", {}, "line 5: 1.500 could be"),
         (CLEAN, {"time_unit": "ms"}, "Leave `time_unit` out"),
         (CLEAN, {"time_unit": "hours"}, "`time_unit` must be"),
+        *((f"op,{heading}\na,1\n", {"time_column": heading}, "no unit of time") for heading in ("Time (%)", "cycles")),
+        ('op,time_ns\n"a,1\nb,2\n', {}, "line 2: "),
         ("op,time_ns,time_ns\na,1,2\n", {}, "more than one column"),
     ],
 )
 def test_bad_files(content, options, words):
     with pytest.raises(ValueError, match=words):
         read(content, **options)
+
+
+def test_guesses_are_noted():
+    notes = read("op,Time\na,1\nb,2\nc,3\n", time_column="Time").notes
+    assert "read as ns" in notes[0] and "Line 4, 'c', is the sum" in notes[1]
 
 
 def test_bad_paths():

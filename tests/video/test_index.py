@@ -114,3 +114,12 @@ def test_an_index_from_release_0_3_0():
     shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", "index")
     (video,) = store.Store(Path("index")).fresh(["/videos/a.mp4"], [[1, 2, 3]])
     assert video[:7] == (25, 48, 64, "h264", 5, 25.0, 0) and video.timeline().keyframes.tolist() == [0, 5120, 10240]
+
+
+def test_a_video_that_is_replaced_after_set_up_is_refused_and_one_that_is_touched_is_not():
+    loader = module([write("a.mp4")]).train_dataloader()
+    os.utime("a.mp4", (0, 0))
+    assert len(list(loader)) == 3
+    write("a.mp4", 80, rate=50)
+    with pytest.raises(RuntimeError, match="has changed since set-up"):
+        list(loader)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf import DALIVideoDataModule
-from lightning_dataperf.video.listing import parse_row
+from lightning_dataperf.video.rows import parse_row
 from tests.video.support import add_sound, file_list, module, videos, write
 
 
@@ -49,6 +49,30 @@ def test_a_list_as_people_save_it(form, separator):
         )
     )
     assert rows_of("data/list") == [(f"data/{ODD}", 3, 4), ("data/clips/v0.mp4", 0, 0), ("data/clips/v0.mp4", 0, 4)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "café.mp4;3;0,16;0,32",
+        "café.mp4\t3\t0,16\t0,32",
+        ",path,label,start,end\n0,café.mp4,3,0.16,0.32",
+        "\tEnd (s)\tStart (s)\tClass\tFile name\n7\t0,32\t0,16\t3\tcafé.mp4",
+        'video_id,video_path,label_name,label,start_time,end_time,remarks\n9,café.mp4,cat,3,0.16,,"a, b"',
+    ],
+)
+def test_a_list_from_a_spreadsheet(text):
+    os.rename(videos(8)[0], "café.mp4")
+    Path("list.csv").write_text(text, "cp1252")
+    (batch,) = module("list.csv").train_dataloader()
+    assert (batch["label"].tolist(), batch["frame_num"].tolist()) == ([3], [4])
+
+
+def test_a_header_in_another_unit_and_a_folder_with_no_classes_are_named():
+    with pytest.raises(ValueError, match="Pass `file_list_frame_num=True`"):
+        module(file_list([["path,label,start_frame,end_frame"], [videos(40, folder="flat")[0], 0, 0, 1]])).setup()
+    with pytest.warns(UserWarning, match="`val_files` has no class folders"):
+        module(val_files="flat").setup()
 
 
 numbers = st.floats(-1e6, 1e6) | st.integers(-99, 99)
@@ -101,6 +125,7 @@ def bad_list():
     with av.open("sound.mp4", "w") as container:
         add_sound(container, 1)
     cut = {"end.mp4": {}, "start.mp4": {"muxing": {"movflags": "faststart"}}, "a.webm": {}, "a.avi": {"codec": "mjpeg"}}
+    cut |= {"a.flv": {"codec": "libx264"}, "a.wmv": {"codec": "wmv2"}}
     for name, more in cut.items():
         os.truncate(write(name, **more), os.path.getsize(name) * 2 // 3)
     faults = {
@@ -111,6 +136,7 @@ def bad_list():
         ". 0": "is not a file",
         **{f"{name} 0": "is truncated" for name in cut},
         "good.mp4 cat": "is not a row",
+        "good.mp4 1 0 1 5": "at most a label, a start and an end",
         "good.mp4 0 0 30": "has 40 frames (1.6 s), so no range from 0 to 30 s. If these are frames",
         "good.mp4 0 1 0.5": "no range from 1 to 0.5",
         "good.mp4 0 -2 0": "no range from -2",
@@ -144,8 +170,8 @@ def test_sources_that_are_not_there_or_hold_nothing():
     Path("binary").write_bytes(b"\0\1")
     for files, error, words in [
         ("nowhere", FileNotFoundError, "train_files"),
-        (file_list([]), ValueError, "names no sound video"),
-        ([], ValueError, "names no sound video"),
+        (file_list([]), ValueError, "names no usable video"),
+        ([], ValueError, "names no usable video"),
         ("binary", ValueError, "not a text file"),
         ({"a": 1}, TypeError, "train_files"),
         ([3], ValueError, "item 0: 3 is not a path"),

@@ -146,3 +146,11 @@ def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install '.\[video-cuda12\]' or"):
         DALIVideoDataModule("train.txt")
+
+
+def test_an_epoch_that_lightning_leaves_after_max_steps_is_not_left_silently(data):
+    trainer = support.trainer(max_steps=3, limit_val_batches=0)
+    trainer.fit(Watcher(), data())
+    trainer.save_checkpoint("end.ckpt")
+    with pytest.warns(UserWarning, match="stopped 3 steps into an epoch"):
+        assert fit(data(), resume="end.ckpt", max_epochs=2).seen == epochs(data, 2)[1]

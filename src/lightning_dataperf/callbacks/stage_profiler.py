@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
-from lightning_dataperf.core import arguments, batch, lightning
+from lightning_dataperf.core import arguments, lightning
 from lightning_dataperf.core.log import count, printable, say, warn_fallback
 from lightning_dataperf.core.patches import Patches
 from lightning_dataperf.stages import selection
 from lightning_dataperf.stages.attribution import BACKWARD, FORWARD
-from lightning_dataperf.stages.recorder import Recorder
+from lightning_dataperf.stages.recorder import Recorder, frames
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE
 from lightning_dataperf.stages.selection import Choice
@@ -117,7 +117,7 @@ class StageProfiler(RunCallback):
             self._recorder.keep_input(given)
             stack.enter_context(self._recorder.sampling(self._keep_output))
         elif self._done >= self.warmup:
-            self._size = batch.batch_size(given) or 1
+            self._size = frames(given)
             self._recorder.begin_pass()
             stack.enter_context(self._recorder.phase(FORWARD))
 

@@ -81,6 +81,7 @@ class WorkerTuner(RunCallback):
             self._learned = {}  # Lightning restores a checkpoint after `setup`.
         if self._trainer_token != (token := lightning.identity(trainer)):
             self._trainer_token, self._last_place = token, {}
+        lightning.training_batches(trainer)  # Falling back needs it too, so its absence must show now.
         self._run = _Run(self, trainer)
         lightning.wrap_loaders(patches, trainer, self._manage, outermost=False)
 

@@ -110,10 +110,12 @@ def _compare(options: argparse.Namespace) -> int:
     if all(found):
         return stages.compare(list(filter(None, found)), gate, tolerance, options.min_pcc, options.html)
     if any(found) or options.min_pcc is not None or options.html is not None:
-        why = "as the others do" if any(found) else "which --min-pcc and --html are for"
-        raise BadInput(
-            f"{options.runs[found.index(None)]} holds no saved stages, {why}. Name a folder with a stages.json."
+        run, why = (
+            options.runs[found.index(None)],
+            "as the others do" if any(found) else "which --min-pcc and --html are for",
         )
+        fault = f"holds no saved stages, {why}" if os.path.exists(os.path.expanduser(run)) else "does not exist"
+        raise BadInput(f"{run} {fault}. Name a folder with a stages.json.")
     return saved.compare(options.runs, gate, tolerance)
 
 

@@ -11,11 +11,14 @@ from lightning_dataperf.stages.report import StageReport
 
 
 def find(run: str) -> Path | None:
-    """A log folder stands for the stages in it, unless it holds a run's report too."""
+    """A folder stands for the latest stages in it, unless it holds a run's report too."""
     path = Path(run).expanduser()
-    if (found := folder.find(path)) or not path.is_dir() or (path / "dataperf.json").exists():
+    if path.suffix.lower() == ".csv" and path.is_file() and not folder.find(path):
+        raise BadInput(f"{run} is no saved attempt. Make one with `StageReport.from_csv(...).save(FOLDER)`.")
+    if (found := folder.find(path)) or not path.is_dir() or any(path.glob("**/dataperf*.json")):
         return found
-    return max(filter(folder.find, path.glob("stages*")), key=lambda each: (len(each.name), each), default=None)
+    inner = filter(None, map(folder.latest, path.iterdir()))
+    return folder.latest(path) or max(inner, key=lambda each: (each / folder.NAME).stat().st_mtime, default=None)
 
 
 def report(path: Path, html: str | None) -> int:

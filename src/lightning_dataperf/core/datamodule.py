@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.core import arguments, folders, host, lightning
-from lightning_dataperf.core.log import logger, printable
+from lightning_dataperf.core.log import logger, printable, warn_fallback
 from lightning_dataperf.core.patches import Patches
 from lightning_dataperf.core.position import Position
 
@@ -54,6 +55,7 @@ class ResumableDataModule(LightningDataModule):
         self._skipped: dict[str, str] = {}
         self._loaded: dict[str, Any] | None = None
         self._unapplied = False
+        self._lacking: set[str] = set()
         self._patches = Patches()
         self._trainer_token: str | None = None
         for split, value in given.items():
@@ -75,7 +77,7 @@ class ResumableDataModule(LightningDataModule):
         if self.trainer is not None and lightning.is_running(self.trainer):
             self._patches.remove()
             if self.trainer.world_size > 1:
-                lightning.keep_uneven_means_exact(self._patches, self.trainer)
+                self._ask(partial(lightning.keep_uneven_means_exact, self._patches), "synced means may be inexact")
             if "train" in self._opened and lightning.is_fitting(self.trainer) and stage in ("fit", None):
                 self._begin_fit(self.trainer)
 
@@ -100,7 +102,7 @@ class ResumableDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if "train" not in self._opened:
             return dict(self._loaded or {})
-        unfinished = self.trainer is not None and lightning.step_is_unfinished(self.trainer)
+        unfinished = self.trainer and self._ask(lightning.step_is_unfinished, "a resumed run may be one batch ahead")
         place = self._position.previous if unfinished else self._position.next
         state = {"format": STATE_FORMAT, "seed": self._position.seed, "place": place, "terms": self._terms()}
         return state | self._landmarks(place)
@@ -121,6 +123,16 @@ class ResumableDataModule(LightningDataModule):
             self._restore()
         if self.trainer is None or not lightning.is_running(self.trainer):
             self._trainer_token = None  # By hand, so it is meant for the next trainer.
+
+    def _ask(self, question: Callable[[Any], Any], consequence: str, otherwise: Any = None) -> Any:
+        """For what rests on Lightning's private attributes, which a later release may move."""
+        try:
+            return question(self.trainer)
+        except AttributeError as error:
+            if consequence not in self._lacking:
+                self._lacking.add(consequence)
+                warn_fallback(f"{type(self).__name__} does not know this Lightning, so {consequence}", error)
+            return otherwise
 
     def _end_run(self) -> None:
         self._patches.remove()

@@ -124,8 +124,10 @@ def wrap_step_logging(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
 def keep_uneven_means_exact(patches: Patches, trainer: Any) -> None:
     """`self.log(sync_dist=True)` averages the ranks' sample counts as integers, and so turns 31 samples into 30."""
 
+    results = functools.partial(type(trainer)._results.fget, trainer)  # If it has moved, we fail now and not in a step.
+
     def on_batch_end(inner: Callable[[], None]) -> None:
-        for metric in (trainer._results or {}).values():
+        for metric in (results() or {}).values():
             if (count := getattr(metric, "cumulated_batch_size", None)) is not None and not count.is_floating_point():
                 metric.cumulated_batch_size = count.float()
         inner()

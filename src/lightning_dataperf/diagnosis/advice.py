@@ -186,6 +186,8 @@ def for_transfer(case: Case, site: Site) -> str:
 
 
 def for_epoch_start(case: Case, site: Site | None) -> str:
+    if case.profile.datamodule and case.name != "train":
+        return "Evaluate less often, by `check_val_every_n_epoch`, so that the loader starts less often."
     if case.profile.datamodule:
         longer = "clips_per_video" if case.profile.datamodule == "video" else "batches_per_epoch"
         return f"Make epochs longer, by `{longer}`, so that the loader starts less often."

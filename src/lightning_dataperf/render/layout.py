@@ -7,6 +7,7 @@ from importlib import resources
 from lightning_dataperf.render.charts import text
 from lightning_dataperf.render.tables import Section
 
+_ALARMS = ("WORSE", "DRIFTS", "better, DRIFTS")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
@@ -37,6 +38,8 @@ def table(content: Section, bars: Sequence[str] = ()) -> str:
             ("words last" if column == last else "words") if column in content.left else ""
             for column in range(len(row))
         ]
+        if last in content.left and row[last].startswith(_ALARMS):
+            kinds[last] += " alarm"
         cells = [f'<{tag} class="{kind}">{text(cell)}</{tag}>' for kind, cell in zip(kinds, row, strict=True)]
         if bars:
             cells.insert(1, f"<{tag}>{bars[number - 1] if number else ''}</{tag}>")

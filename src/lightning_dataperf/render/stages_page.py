@@ -11,6 +11,7 @@ from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
 from lightning_dataperf.stages.tables import SideBySide
 
 _LEGEND = charts.legend(("compute", "time in matmul and convolution"), ("wait", "time in other ops"))
+_LEGEND += '<p class="faint">The totals have a scale of their own.</p>'
 _MOST_OPS = 20
 
 

@@ -160,7 +160,10 @@ def _halves(batch: Batch, durations: np.ndarray) -> list[Batch]:
     lengths, size = durations[members].tolist(), len(members)
     at = max(range(1, size), key=lambda at: ((size - at) * (lengths[0] - lengths[at]), -abs(2 * at - size)))
     parts = (slice(at), slice(at, None))
-    return [Batch(batch.time, members[part].tolist(), len(lengths[part]) * lengths[part][0], math.fsum(lengths[part])) for part in parts]
+    return [
+        Batch(batch.time, members[part].tolist(), len(lengths[part]) * lengths[part][0], math.fsum(lengths[part]))
+        for part in parts
+    ]
 
 
 def for_evaluation(durations: np.ndarray, cap: float, twins: np.ndarray | None, world_size: int) -> list[Batch]:

@@ -3,12 +3,13 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from lightning_dataperf.core.log import count
 from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, Sample, StageRow, total
 
 _LEAST_SHARE_OF_PASS, _LEAST_CHANGE_ON_CPU_S = 0.02, 100e-6
@@ -32,6 +33,15 @@ class Change:
     """Those that account for a change, each with the seconds that it adds to a pass."""
 
 
+class Likeness(NamedTuple):
+    """Of one output tensor to the first attempt's."""
+
+    turn: int
+    stage: str
+    pcc: float
+    newly_not_finite: bool
+
+
 class Outcome(NamedTuple):
     attempt: Attempt
     name: str
@@ -42,11 +52,14 @@ class Outcome(NamedTuple):
     unchecked: list[str]
     """Why outputs have no PCC."""
     notes: list[str]
+    likenesses: list[Likeness]
+    """In the order in which the pass made them."""
 
 
 def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> Outcome:
-    outcome = Outcome(later, name, [], _mismatches(first, later), [], [])
-    pccs = _pccs(first, later, outcome.unchecked)
+    outcome = Outcome(later, name, [], _mismatches(first, later), [], [], [])
+    outcome.likenesses.extend(sorted(_likenesses(first, later, outcome.unchecked), key=lambda each: each.turn))
+    pccs = {each.stage: each.pcc for each in sorted(outcome.likenesses, key=lambda each: -each.pcc)}
     drift = _drift(first, later)
     for phase, rows in later.phases().items():
         if not (base := first.phases().get(phase)):
@@ -61,7 +74,7 @@ def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> Outc
     if drift > tolerance:
         outcome.notes.append(f"The machine's own speed differed by up to {drift:.0%}, which counts as noise.")
     if first.threads != later.threads and first.clock == later.clock == "cpu":
-        outcome.notes.append(f"It ran on {later.threads} threads, and the first on {first.threads}.")
+        outcome.notes.append(f"It ran on {count(later.threads, 'thread')}, and the first on {first.threads}.")
     if pccs and _shapes(first.weights) == _shapes(later.weights) and not _alike(first.weights, later.weights):
         outcome.notes.append("Its weights differ from the first's. If they should not, seed or load them.")
     return outcome
@@ -126,14 +139,13 @@ def _mismatches(first: Attempt, later: Attempt) -> list[str]:
     return found
 
 
-def _pccs(first: Attempt, later: Attempt, unchecked: list[str]) -> dict[str, float]:
+def _likenesses(first: Attempt, later: Attempt, unchecked: list[str]) -> Iterator[Likeness]:
     if not (any(first.outputs.values()) and any(later.outputs.values())):
-        unchecked.append("Not both have samples of their outputs, so there is no PCC.")
-        return {}
+        unchecked.append("It or the first has no samples of its outputs, so there is no PCC.")
+        return
     if not _alike(first.inputs, later.inputs):
         unchecked.append("Its input differs from the first's, so there is no PCC. Give both the same one.")
-        return {}
-    found = {}
+        return
     for stage, then in first.outputs.items():
         if (now := later.outputs.get(stage)) is None or not (then or now):
             continue
@@ -141,9 +153,10 @@ def _pccs(first: Attempt, later: Attempt, unchecked: list[str]) -> dict[str, flo
             unchecked.append(
                 f"The output of {stage} is {_shapes(now):.200} against {_shapes(then):.200}, so it has no PCC."
             )
-        else:
-            found[stage] = min(pcc(one.values, other.values) for one, other in zip(then, now, strict=True))
-    return found
+            continue
+        for one, other in zip(then, now, strict=True):
+            broken = other.not_finite > one.not_finite
+            yield Likeness(other.turn, stage, 0.0 if broken else pcc(one.values, other.values), broken)
 
 
 def pcc(one: np.ndarray, other: np.ndarray) -> float:

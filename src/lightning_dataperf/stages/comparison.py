@@ -57,7 +57,8 @@ def compare_stages(
         tolerance: How far beyond its noise a stage must change to be marked. 0.1 is 10%.
         min_pcc: A stage whose output correlates less with the first attempt's has drifted.
     """
-    tolerance = arguments.number("tolerance", tolerance)
+    if arguments.number("tolerance", tolerance) > 1:
+        raise ValueError(f"`tolerance` is a fraction from 0 to 1, so 10% is 0.1; got {tolerance!r}.")
     if arguments.number("min_pcc", min_pcc) > 1:
         raise ValueError(f"`min_pcc` must be from 0 to 1; got {min_pcc!r}.")
     for given in (before, after, *more):

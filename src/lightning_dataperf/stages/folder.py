@@ -26,6 +26,13 @@ _AGAIN = "Copy the whole folder again, or repeat the attempt."
 
 
 @dataclass
+class _StoredSample:
+    shape: list[int]
+    not_finite: int
+    turn: int
+
+
+@dataclass
 class _Stored:
     format: int
     name: str
@@ -36,8 +43,8 @@ class _Stored:
     notes: list[str]
     rows: list[StageRow]
     backward: list[StageRow]
-    shapes: dict[str, list[list[int]]]
-    """Of each group of samples: "inputs", "weights", and "outputs/STAGE"."""
+    samples: dict[str, list[_StoredSample]]
+    """By group: "inputs", "weights", and "outputs/STAGE"."""
     samples_digest: str
 
 
@@ -45,6 +52,12 @@ def find(path: Path) -> Path | None:
     """The folder that `path` names, if it holds an attempt."""
     folder = path.parent if path.name in (NAME, _SUMMARY) else path
     return folder if (folder / NAME).is_file() else None
+
+
+def latest(path: Path) -> Path | None:
+    """Also of those that the callback saved in a log folder."""
+    saved = filter(find, path.glob("stages*")) if path.is_dir() else ()
+    return find(path) or max(saved, key=lambda each: (len(each.name), each), default=None)
 
 
 def save(attempt: Attempt, folder: Path) -> Path:
@@ -59,7 +72,10 @@ def save(attempt: Attempt, folder: Path) -> Path:
     stored = _Stored(
         FORMAT,
         **{name: value for name, value in vars(attempt).items() if name in _Stored.__annotations__},
-        shapes={group: [sample.shape for sample in samples] for group, samples in groups.items()},
+        samples={
+            group: [_StoredSample(each.shape, each.not_finite, each.turn) for each in samples]
+            for group, samples in groups.items()
+        },
         samples_digest=xxh3_64_hexdigest(packed.getvalue()),
     )
     files = {NAME: json.dumps(asdict(stored), indent=1).encode() + b"\n", _SAMPLES: packed.getvalue()}
@@ -77,7 +93,7 @@ def save(attempt: Attempt, folder: Path) -> Path:
 
 
 def load(path: Path) -> Attempt:
-    if (folder := find(path)) is None:
+    if (folder := latest(path)) is None:
         raise BadInput(f"there is no {NAME} in {path}. Name a folder that `StageReport.save` wrote.")
     stored = report_reader.load_as(_Stored, str(folder / NAME), FORMAT, "rows", _check)
     try:
@@ -87,7 +103,8 @@ def load(path: Path) -> Attempt:
     attempt = Attempt(**{name: value for name, value in vars(stored).items() if name in Attempt.__annotations__})
     attempt.inputs, attempt.weights = groups.pop("inputs", []), groups.pop("weights", [])
     attempt.outputs = {group.removeprefix("outputs/"): samples for group, samples in groups.items()}
-    attempt.name = attempt.name or folder.resolve().name
+    parts = folder.resolve().parts
+    attempt.name = attempt.name or "/".join(parts[-2 if re.fullmatch(r"stages(-\d+)?", parts[-1]) else -1 :])
     return attempt
 
 
@@ -102,8 +119,8 @@ def _samples(stored: _Stored, content: bytes) -> dict[str, list[Sample]]:
     numbers = itertools.count()
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
         return {
-            group: [Sample(shape, arrays[f"arr_{next(numbers)}"]) for shape in shapes]
-            for group, shapes in sorted(stored.shapes.items())
+            group: [Sample(values=arrays[f"arr_{next(numbers)}"], **vars(each)) for each in samples]
+            for group, samples in sorted(stored.samples.items())
         }
 
 

@@ -13,5 +13,6 @@ _LOOKS_ALIKE = re.compile(r"\b(upsample|interpolate|resize|softmax|prepack|reord
 
 @functools.lru_cache(4096)
 def is_matmul_conv(op: str) -> bool:
-    words = " ".join(_WORDS.findall(op)).lower()
-    return bool(_MATMUL_CONV.search(words)) and not _LOOKS_ALIKE.search(words)
+    """Of a node's path, as in `/backbone/conv1/Relu`, only the last part is the op."""
+    words = " ".join(_WORDS.findall(op.rpartition("/")[2]) or _WORDS.findall(op)).lower()
+    return words in ("dense", "einsum") or (bool(_MATMUL_CONV.search(words)) and not _LOOKS_ALIKE.search(words))

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from lightning_dataperf.core import arguments, batch, device
+from lightning_dataperf.core.log import listing
 from lightning_dataperf.stages import samples, selection
 from lightning_dataperf.stages.attribution import FORWARD
-from lightning_dataperf.stages.recorder import Recorder
+from lightning_dataperf.stages.recorder import Recorder, frames
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE
 from lightning_dataperf.stages.selection import Choice
@@ -41,14 +42,14 @@ def profile_stages(
         example_input: The argument of `forward`. A tuple or dict stands for several, if `forward` takes them.
         stages: Names or patterns such as "backbone.*", or `{label: names}` for groups. By default the model's children.
         name: This attempt's title in a comparison.
-        batch_size: The frames in `example_input`. By default the length of its first tensor.
+        batch_size: The frames in `example_input`. By default the length of its first tensor or list of pictures.
         warmup: Passes that are not measured.
         passes: Passes that are.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module; got {model!r:.100}.")
     selection.check(stages)
-    size = arguments.optional_whole_number("batch_size", batch_size, 1) or batch.batch_size(example_input) or 1
+    asked_size = arguments.optional_whole_number("batch_size", batch_size, 1)
     warmup, passes = arguments.whole_number("warmup", warmup), arguments.whole_number("passes", passes, 1)
     while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         model = model.module  # Its own forward would wait for the other ranks.
@@ -56,6 +57,7 @@ def profile_stages(
     compiler = vars(model).get("dynamo_ctx")
     staged: Any = model._orig_mod if compiler else model
     args, kwargs = _spread(staged, example_input)
+    size = asked_size or frames(args or kwargs)
 
     def fresh() -> Any:
         return batch.map_tensors((args, kwargs), torch.clone)  # A model may change its input in place.
@@ -117,8 +119,14 @@ def _spread(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, An
     choices = [((given,), {}), spread] if isinstance(given, list) else [spread, ((given,), {})]
     for args, kwargs in choices:
         try:
-            inspect.signature(model.forward).bind(*args, **kwargs)
+            (signature := inspect.signature(model.forward)).bind(*args, **kwargs)
         except (TypeError, ValueError):
             continue
+        if args and isinstance(given, Mapping) and (first := next(iter(signature.parameters))) in given:
+            unknown = listing([key for key in given if key not in signature.parameters])
+            raise TypeError(
+                f"`example_input` has {first!r}, as `forward` does, and also {unknown}, which `forward` does not take. "
+                "Mend those names, or pass `(example_input,)` if the dict is one argument."
+            )
         return args, kwargs
     return choices[0]

@@ -1,12 +1,14 @@
 """Gathers the passes of one attempt, for `profile_stages` and the callback alike."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from lightning_dataperf.core import batch
 from lightning_dataperf.core.log import listing
 from lightning_dataperf.stages import attribution, events, rows, samples, selection
 from lightning_dataperf.stages.marks import Call, Marks
@@ -27,6 +29,7 @@ class Recorder:
         self._yardstick_s: list[float] = []
         self._inputs: list[Sample] = []
         self._outputs: dict[str, list[Sample]] = {}
+        self._turns = itertools.count()
         self._is_opaque = selection.is_compiled(model)
 
     @property
@@ -47,7 +50,7 @@ class Recorder:
         samples.extend(self._inputs, nested)
 
     def keep_output(self, stage: str, nested: Any) -> None:
-        samples.extend(self._outputs.setdefault(stage, []), nested)
+        samples.extend(self._outputs.setdefault(stage, []), nested, next(self._turns))
 
     def begin_pass(self) -> None:
         self._session = self._session or events.Session(self._on_cuda)
@@ -71,7 +74,7 @@ class Recorder:
             self._sizes.append(batch_size)
 
     def report(self) -> StageReport:
-        """Stages come in the order in which they first finish, so that a drift's first stage is its origin."""
+        """Stages come in the order in which they first finish."""
         order = [stage for stage in dict.fromkeys([*self._outputs, *self._stages]) if stage != OUTSIDE] + [OUTSIDE]
         forward, backward = (
             [
@@ -86,8 +89,19 @@ class Recorder:
         if self._is_opaque:
             report.notes.append("The model is compiled as a whole. Compile its stages one by one, to see them apart.")
         if idle := [row.stage for row in forward[:-1] if not row.ops and row.stage not in self._outputs]:
-            report.notes.append(f"Never called, or only from inside compiled code: {listing(idle)}.")
+            report.notes.append(
+                f"Never called, or only inside compiled code or one of torch's fused layers: {listing(idle)}."
+            )
         return report
+
+
+def frames(given: Any) -> int:
+    """In a batch, or a call's arguments. Detectors take a list of pictures, whose first axis is their channels."""
+    first = given[0] if isinstance(given, (list, tuple)) and given else None
+    pictures = first if isinstance(first, (list, tuple)) else ()
+    if pictures and all(torch.is_tensor(each) and each.ndim == 3 and len(each) in (1, 3) for each in pictures):
+        return len(pictures)
+    return batch.batch_size(given) or 1
 
 
 def _yardstick_s() -> float:

@@ -64,6 +64,10 @@ class Sample:
 
     shape: list[int]
     values: np.ndarray
+    not_finite: int = 0
+    """Over the whole tensor."""
+    turn: int = 0
+    """Its place among the outputs of the pass."""
 
 
 @dataclass(eq=False, repr=False)

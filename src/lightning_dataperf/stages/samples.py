@@ -12,11 +12,11 @@ from lightning_dataperf.stages.rows import Sample
 MOST_VALUES, MOST_TENSORS = 4096, 32
 
 
-def extend(samples: list[Sample], nested: Any) -> list[Sample]:
+def extend(samples: list[Sample], nested: Any, turn: int = 0) -> list[Sample]:
     """Adds each tensor in `nested`. Past the limit, the first and the latest ones stay."""
 
     def add(tensor: torch.Tensor) -> torch.Tensor:
-        samples.append(_sample(tensor))
+        samples.append(_sample(tensor, turn))
         if len(samples) > MOST_TENSORS:
             del samples[MOST_TENSORS // 2]
         return tensor
@@ -25,7 +25,7 @@ def extend(samples: list[Sample], nested: Any) -> list[Sample]:
     return samples
 
 
-def _sample(tensor: torch.Tensor) -> Sample:
+def _sample(tensor: torch.Tensor, turn: int) -> Sample:
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):  # Reading another rank's shard would need that rank to join in.
         tensor = tensor.to_local()
@@ -37,6 +37,7 @@ def _sample(tensor: torch.Tensor) -> Sample:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+    not_finite = int((flat != flat).sum() + flat.float().isinf().sum()) if flat.is_floating_point() else 0
     if len(flat) > MOST_VALUES:
         flat = flat[torch.from_numpy(shuffle.permute(0, np.arange(MOST_VALUES), len(flat))).to(flat.device)]
-    return Sample(shape, flat.to("cpu", torch.float32, copy=True).numpy())
+    return Sample(shape, flat.to("cpu", torch.float32, copy=True).numpy(), not_finite, turn)

@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TextIO
 
+from lightning_dataperf.core.text_files import as_windows_meant
+
 _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE = 100
 _MOST_CHARACTERS_A_CELL = 64 << 20
@@ -34,31 +36,33 @@ def read(file: TextIO, path: str, is_heading: Callable[[list[str]], bool], wante
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CHARACTERS_A_CELL))
     widest: list[str] = []
     for line in range(1, _MOST_LINES_ABOVE + 2):
-        text = file.readline(_MOST_CHARACTERS_A_CELL).replace("\0", "")
+        text = as_windows_meant(file.readline(_MOST_CHARACTERS_A_CELL).replace("\0", ""))
         for separator in _SEPARATORS:
             cells = next(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), [])
             if is_heading(headings := list(map(plain, cells))):
                 return Sheet(headings, separator, _rows(file, path, line, separator, headings))
             widest = widest if line > 1 and len(widest) > 1 else max(widest, cells, key=len)
     found = f"Its columns are: {', '.join(widest)!r:.600}." if any(widest) else "It is empty."
-    raise ValueError(f"{path} has no heading with {wanted}. {found} Pass `op_column` and `time_column`.")
+    raise ValueError(
+        f"{path} has no heading with {wanted}. {found} Pass `op_column` and `time_column`, as they are headed."
+    )
 
 
 def _rows(file: TextIO, path: str, above: int, separator: str, headings: list[str]) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(map(as_windows_meant, file), delimiter=separator, skipinitialspace=True)
+    line = following = above + 1  # An unclosed quote runs on, so a row goes by its first line.
     try:
         for cells in reader:
+            line, following = following, above + reader.line_num + 1
             if not any(map(str.strip, cells)) or cells[0].startswith("#"):
                 continue
             if plain(cells[0]) == headings[0] and list(map(plain, cells)) == headings:  # Files that were joined.
                 continue
             if any(map(str.strip, cells[len(headings) :])):
                 raise csv.Error(f"it has {len(cells)} cells under {len(headings)} headings")
-            yield above + reader.line_num, cells + [""] * (len(headings) - len(cells))
+            yield line, cells + [""] * (len(headings) - len(cells))
     except csv.Error as error:
-        raise ValueError(
-            f"{path}, line {above + reader.line_num}: {error}. Quote cells that hold {separator!r}."
-        ) from error
+        raise ValueError(f"{path}, line {line}: {error}. Quote cells that hold {separator!r}.") from error
 
 
 def number(text: str, decimal: str) -> float | None:

@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from lightning_dataperf.core.log import duration, printable, table
-from lightning_dataperf.stages.changes import Change, Outcome, stage_order
+from lightning_dataperf.core.log import count, duration, printable, table
+from lightning_dataperf.stages.changes import Change, Likeness, Outcome, stage_order
 from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
 
 _OVERHEAD_TO_MENTION = 1.1
+_LARGE_CHANGE = 0.3
 
 
 def fps(rate: float) -> str:
@@ -28,7 +29,7 @@ def attempt_table(rows: list[StageRow]) -> list[list[str]]:
 
 
 def attempt_title(attempt: Attempt, phase: str) -> str:
-    source = {"cpu": f"CPU time on {attempt.threads} threads", "csv": "times from CSV"}.get(
+    source = {"cpu": f"CPU time on {count(attempt.threads, 'thread')}", "csv": "times from CSV"}.get(
         attempt.clock, "device time"
     )
     return f"{attempt.name}{': ' * bool(attempt.name)}{phase}, batches of {attempt.rows[0].batch_size:.4g}, {source}"
@@ -59,8 +60,8 @@ class SideBySide(NamedTuple):
     def attempts(self) -> dict[str, Attempt]:
         return {self.first_name: self.first} | {outcome.name: outcome.attempt for outcome in self.outcomes}
 
-    def first_drift(self, outcome: Outcome) -> Change | None:
-        return next((each for each in outcome.changes if each.pcc is not None and each.pcc < self.min_pcc), None)
+    def first_drift(self, outcome: Outcome) -> Likeness | None:
+        return next((each for each in outcome.likenesses if each.pcc < self.min_pcc), None)
 
     def by_stage(self, phase: str) -> dict[str, dict[str, StageRow]]:
         """Each stage's row in each attempt that has it."""
@@ -93,9 +94,16 @@ class SideBySide(NamedTuple):
                     f"Regression: {which} in {outcome.name}, at {change.speedup:.2g}× the speed: {_ops(change)}."
                 )
             if drift := self.first_drift(outcome):
-                lines.append(f"Drift: {outcome.name} first drifts at {drift.stage}, with a PCC under {self.min_pcc:g}.")
+                how = "new NaN or infinite values" if drift.newly_not_finite else f"a PCC under {self.min_pcc:g}"
+                lines.append(f"Drift: {outcome.name} first drifts at {drift.stage}, with {how}.")
         if not any(line.startswith("Regression") for line in lines):
             lines.insert(0, "No regression.")
+        for outcome in self.outcomes:
+            if unsure := list(dict.fromkeys(change.stage for change in outcome.changes if _may_be_worse(change))):
+                lines.append(
+                    f"Too noisy to tell: {', '.join(unsure)} may be slower in {outcome.name}. Repeat both on a quiet "
+                    "machine, with more `passes` or `steps`."
+                )
         return lines
 
     def notes(self) -> list[str]:
@@ -124,6 +132,10 @@ def comparison_text(whole: SideBySide) -> str:
     for phase in whole.first.phases():
         lines += [phase] * bool(whole.first.backward) + [*table(whole.table(phase), left=(0, 1, 8)), ""]
     return "\n".join([*lines, *map(printable, whole.notes() + whole.verdicts())])
+
+
+def _may_be_worse(change: Change) -> bool:
+    return not change.regressed and (change.speedup or 1) < 1 - _LARGE_CHANGE and change.noise > _LARGE_CHANGE
 
 
 def _ops(change: Change) -> str:

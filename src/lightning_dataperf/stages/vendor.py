@@ -1,5 +1,6 @@
 """Another profiler's op-level CSV files, as rows."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -9,17 +10,15 @@ from typing import Any, NamedTuple
 
 from lightning_dataperf.core import arguments, text_files
 from lightning_dataperf.core.log import count, listing
-from lightning_dataperf.stages import sheet
+from lightning_dataperf.stages import sheet, units
 from lightning_dataperf.stages.kinds import is_matmul_conv
 from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, merged
 
-_UNITS_S = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0}
-_UNIT_IN_HEADING = re.compile(r"[ _\[(]([nuμm]?s)[\])]?$")
-_UNIT_IN_CELL = re.compile(r"(.*?) ?([nuμm]?s)?")
 _OP_COLUMNS, _TIME_COLUMNS = ("op code", "op"), ("device kernel duration [ns]", "time_ns")
 _DIMENSION = re.compile(r"input_(\d+)_[wzyx](_pad\[logical\])?")
+_KINDS = {"matmul_conv": True, "other": False}
 _HAVE_NO_DEVICE_TIME = ("python_fallback", "tt_dnn_cpu")
-_SUMS = re.compile(r"\W*(grand |sub)?totals?\W*")
+_SUMS = re.compile(r"\W*((.* )?(sub)?totals?|total .*|summe|gesamt\w*|(.* )?ergebnis)\W*")
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Options:
             if not isinstance(value := getattr(self, name), (str, type(None))):
                 raise TypeError(f"`{name}` must be a column's heading; got {value!r}.")
         if self.time_unit is not None:
-            self.time_unit = arguments.choice("time_unit", sheet.plain(str(self.time_unit)), list(_UNITS_S))
+            self.time_unit = arguments.choice("time_unit", sheet.plain(str(self.time_unit)), list(units.SECONDS))
         if self.decimal is not None:
             arguments.choice("decimal", self.decimal, ".,")
         self.batch_size = arguments.whole_number("batch_size", self.batch_size, 1)
@@ -87,13 +86,21 @@ def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
         lines = _lines(table, path, op_column, time_column, notes, options.passes)
     if not lines:
         raise ValueError(f"{path} has no op with a time. Profile that stage again.")
-    unit = _unit(path, time_column, options.time_unit)
+    bare = any(line.unit is None for line in lines)
+    unit = units.of_column(path, time_column, options.time_unit, notes) if bare else "ns"
     times = sheet.numbers([(line.number, line.time) for line in lines], path, table.separator, options.decimal)
+    if len(times) > 2 and times[-1] and math.isclose(times[-1], math.fsum(times[:-1]), rel_tol=1e-6):
+        last = f"Line {lines[-1].number}, {lines[-1].op.op!r}, is the sum of those above it"
+        if sheet.plain(lines[-1].op.op).startswith(("sum", "som")):
+            lines, times = lines[:-1], times[:-1]
+            notes.append(f"{last}, and is left out.")
+        else:
+            notes.append(f"{last}. If it is a total, remove it.")
     # Devices run side by side, so the n-th call of an op takes as long as it does on the slowest of them.
     seen: Counter[tuple[str, str]] = Counter()
     slowest: dict[tuple[str, int], Op] = {}
     for line, time in zip(lines, times, strict=True):
-        op = replace(line.op, time_s=time * _UNITS_S[line.unit or unit])
+        op = replace(line.op, time_s=time * units.SECONDS[line.unit or unit])
         seen[line.device, op.op] += 1
         call = op.op, seen[line.device, op.op]
         slowest[call] = max(slowest.get(call, op), op, key=lambda each: each.time_s)
@@ -126,9 +133,9 @@ def _lines(
             shapes = row.get("shapes") or " ".join(shape for shape in inputs if shape.strip("x"))
             dtype = sheet.plain(row.get("input_0_datatype") or row.get("dtype", ""))
             calls = sheet.number(row.get("calls", "").strip(), ".")
-            op = Op(name, is_matmul_conv(name), shapes, dtype, 1.0 if calls is None else calls, 0.0)
-            figure, unit = _UNIT_IN_CELL.fullmatch(time).groups()  # type: ignore[union-attr]
-            lines.append(_Line(number, op, row.get("device id", "").strip(), figure, unit))
+            heavy = _KINDS.get(sheet.plain(row.get("kind", "")), is_matmul_conv(name))
+            op = Op(name, heavy, shapes, dtype, 1.0 if calls is None else calls, 0.0)
+            lines.append(_Line(number, op, row.get("device id", "").strip(), *units.split(time)))
     if left_out:
         notes.append(
             f"Left out {count(left_out.total(), 'row')} of sums or of ops on the host: {listing(list(left_out))}."
@@ -136,10 +143,3 @@ def _lines(
     if passes == 1 and (repeats := min(signposts.values(), default=1)) > 1:
         notes.append(f"Its signposts come {repeats} times. If those are passes of the model, pass `passes={repeats}`.")
     return lines
-
-
-def _unit(path: str, heading: str, given: str | None) -> str:
-    named = match[1] if (match := _UNIT_IN_HEADING.search(heading)) else None
-    if named and given and _UNITS_S[named] != _UNITS_S[given]:
-        raise ValueError(f"`time_unit` is {given!r}, but the column of {path} is {heading!r}. Leave `time_unit` out.")
-    return given or named or "ns"

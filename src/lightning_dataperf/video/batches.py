@@ -125,9 +125,8 @@ class Batches:
             self._memory.finished(lambda: scatter(self._memory.view(frames)))
 
         try:
-            self._decoders.decode(
-                catalogue.paths[catalogue.files[row]], catalogue.videos[catalogue.files[row]], numbers, use
-            )
+            with catalogue.open(row) as (file, video):
+                self._decoders.decode(file, video, numbers, use)
         except (BadVideo, av.FFmpegError, OSError) as error:
             if len(run) == 1:
                 return {run[0]: reason(error)}

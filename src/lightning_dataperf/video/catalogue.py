@@ -1,18 +1,24 @@
 """One split's rows, joined with the index: what is sound, and everything that is not."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from xxhash import xxh3_64
 
+from lightning_dataperf.core import indexes
 from lightning_dataperf.core.log import count, printable
 from lightning_dataperf.video import clips, index
 from lightning_dataperf.video.clips import Rules
+from lightning_dataperf.video.container import BadVideo
 from lightning_dataperf.video.info import Video
 from lightning_dataperf.video.listing import Listing
 from lightning_dataperf.video.locate import locate
+from lightning_dataperf.video.probe import probe
 
 MAX_FAULTS_SHOWN = 1000
 
@@ -21,6 +27,7 @@ MAX_FAULTS_SHOWN = 1000
 class Catalogue:
     listing: Listing
     paths: list[str]
+    stamps: list[list[int] | str]
     videos: list[Video]
     files: np.ndarray
     labels: np.ndarray
@@ -33,6 +40,17 @@ class Catalogue:
 
     def name(self, row: int) -> str:
         return self.listing.where(self.lines[row]) + self.paths[int(self.files[row])]
+
+    @contextlib.contextmanager
+    def open(self, row: int) -> Iterator[tuple[BinaryIO, Video]]:
+        """A file that was only touched or copied over with the same frames is still good."""
+        number = int(self.files[row])
+        with open(self.paths[number], "rb", buffering=0) as file:
+            if (stamp := indexes.stamp(os.fstat(file.fileno()))) != self.stamps[number]:
+                if probe(self.paths[number]).video != self.videos[number]:
+                    raise BadVideo("has changed since set-up")
+                self.stamps[number] = stamp
+            yield file, self.videos[number]
 
     def digest(self) -> str:
         """The videos may move, so only their own names count."""
@@ -71,7 +89,7 @@ def build(listing: Listing, rules: Rules | None, cache_root: Path, progress: boo
         faults.append((int(lines[row]), paths[files[row]], fault))
     named = {listing.where(line) + name: fault for line, name, fault in sorted(faults)}
     columns = (column[~wrong] for column in (files, labels, lines, starts, ends))
-    return Catalogue(listing, paths, videos, *columns, faults=named, probed=probed)  # type: ignore[misc]
+    return Catalogue(listing, paths, [stamp for _, stamp in located], videos, *columns, faults=named, probed=probed)  # type: ignore[misc]
 
 
 def _places(ranges: np.ndarray, files: np.ndarray, frames: np.ndarray, videos: list[Video], rules: Rules) -> np.ndarray:
@@ -91,7 +109,7 @@ def _times_s(video: Video) -> np.ndarray:
 
 
 def _range_fault(asked: np.ndarray, video: Video, in_frames: bool) -> str:
-    hint = "" if in_frames else ". If these are frames, pass `file_list_frame_num=True`"
+    hint = "" if in_frames or asked[0] > asked[1] > 0 else ". If these are frames, pass `file_list_frame_num=True`"
     return (
         f"has {count(video.frames, 'frame')} ({_times_s(video)[-1]:.6g} s), so no range from {asked[0]:.10g} to "
         f"{asked[1]:.10g}{'' if in_frames else ' s'}{hint}"

@@ -134,6 +134,13 @@ class DALIVideoDataModule(ResumableDataModule):
     def _open(self, split: str, given: Any) -> _Split:
         argument, (rank, world_size), rules = f"{split}_files", self._ranks(), self._settings.rules
         rows = listing.read(argument, given, listing.classes_in(self._given["train"]))
+        if rows.in_frames not in (None, rules.in_frames):
+            raise ValueError(
+                f"The header of {rows.title} says that its ranges are in {'frames' if rows.in_frames else 'seconds'}. "
+                f"Pass `file_list_frame_num={rows.in_frames}`, or mend the header."
+            )
+        if not rows.has_labels and split != "predict":
+            self._warn(f"`{argument}` has no class folders, so every label is 0.")
         found = catalogue.build(rows, rules, self._cache_root, progress=host.local_rank() == 0)
         if found.faults and not self._skips:
             heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Mend them, or pass `on_error="skip"`:'
@@ -167,7 +174,9 @@ class DALIVideoDataModule(ResumableDataModule):
         found, short, span = opened.catalogue, opened.clips.empty_rows, self._settings.rules.span
         advice = "Lower `sequence_length` or `stride`, or set `pad_mode`."
         if not opened.clips.total:
-            why = f"no row has the {span} frames that one spans. {advice}" if len(short) else "it names no sound video."
+            why = (
+                f"no row has the {span} frames that one spans. {advice}" if len(short) else "it names no usable video."
+            )
             raise ValueError(f"`{argument}` gives no clips: {why}")
         if opened.clips.total < world_size:
             raise ValueError(
@@ -194,7 +203,7 @@ class DALIVideoDataModule(ResumableDataModule):
             return None
         cuda = device.cuda(root if root is not None and root.type == "cuda" else None)
         if cuda is None and self._device == "gpu":
-            raise ValueError('`device` is "gpu", but torch finds no CUDA device. Pass `device="cpu"` or "auto".')
+            raise ValueError('`device` asks for a GPU, but torch finds no CUDA device. Pass `device="cpu"` or "auto".')
         return cuda
 
     def _load(
@@ -214,13 +223,19 @@ class DALIVideoDataModule(ResumableDataModule):
                 self._skipped[name] = fault
                 say(f"skipped: {name} {fault}.", self._ranks()[0], logging.WARNING)
 
-    def _is_mid_epoch(self) -> bool:
-        """With no trainer to ask, a restored place is always gone on from."""
-        return (
-            self.trainer is None
-            or not lightning.is_fitting(self.trainer)
-            or lightning.batches_into_epoch(self.trainer) > 0
-        )
+    def _goes_on_after(self, steps: int) -> bool:
+        """Whether a restored epoch does. With no trainer to ask, it always does."""
+        trainer = self.trainer
+        if trainer is None or not lightning.is_fitting(trainer):
+            return True
+        if self._ask(lightning.batches_into_epoch, "a resumed run may begin with a short epoch", True):
+            return True
+        if steps < trainer.num_training_batches:
+            self._warn(
+                f"The checkpoint is from the end of a run that stopped {count(steps, 'step')} into an epoch, and "
+                "Lightning goes on with the next one. To finish that epoch, save with `every_n_train_steps`."
+            )
+        return False
 
     def _terms(self) -> dict[str, str]:
         rules = self._settings.rules

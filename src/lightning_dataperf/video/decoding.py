@@ -32,14 +32,13 @@ class Decoders:
         for seat in self._seats:
             self._free.put(seat)
 
-    def decode(self, path: str, video: Video, numbers: Sequence[int], use: Use) -> None:
+    def decode(self, file: BinaryIO, video: Video, numbers: Sequence[int], use: Use) -> None:
         """`numbers` ascend."""
-        with open(path, "rb", buffering=0) as file:
-            if video.access == Access.FROM_START:
-                with video_stream(file) as stream, self._seat() as seat:
-                    self._finish(seat, video, software.by_count(stream, video, numbers), use)
-            else:
-                self._decode_by_time(file, video, numbers, use)
+        if video.access == Access.FROM_START:
+            with video_stream(file) as stream, self._seat() as seat:
+                self._finish(seat, video, software.by_count(stream, video, numbers), use)
+        else:
+            self._decode_by_time(file, video, numbers, use)
 
     def close(self) -> None:
         for seat in self._seats:

@@ -63,7 +63,13 @@ def for_transform(transform: Callable[[Any], Any], batch_size: int, threads: int
     def define() -> Any:
         device = "cpu" if gpu is None else "gpu"
         frames = fn.external_source(name="frames", layout="FHWC", dtype=types.UINT8, device=device, no_copy=gpu is None)
-        if not isinstance(result := transform(frames), DataNode):
+        try:
+            result = transform(frames)
+        except (AttributeError, TypeError) as error:
+            if "DataNode" not in str(error):
+                raise
+            raise TypeError(f"`transform` gets no tensor, so it must use DALI's operators (`fn`): {error}") from error
+        if not isinstance(result, DataNode):
             raise TypeError(
                 f"`transform` must return the output of one DALI operator, as `lambda frames: fn.flip(frames)` does; "
                 f"got {type(result).__name__}."

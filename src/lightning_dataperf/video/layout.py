@@ -9,6 +9,7 @@ import numpy as np
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 _MATROSKA, _SEGMENT, _CLUSTER = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 _TRACKS, _PROJECTION = b"\x16\x54\xae\x6b", b"\x76\x70"
+_ASF, _ASF_FILE_PROPERTIES = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("a1dcab8c47a9cf11")
 _UPRIGHT = struct.pack(">5i", 1 << 16, 0, 0, 0, 1 << 16)
 _HEAD_BYTES, _MAX_MOOV_BYTES = 1 << 13, 1 << 30
 
@@ -34,6 +35,13 @@ def inspect(descriptor: int, size: int) -> Layout:
     if head.startswith(b"RIFF"):
         length = int.from_bytes(head[4:8], "little")
         return Layout(truncated=size < length + 8 < 0xFFFFFFFF)
+    if head.startswith(b"FLV\1"):  # Each tag is followed by its own length.
+        length = int.from_bytes(os.pread(descriptor, 4, size - 4), "big")
+        tag = os.pread(descriptor, 4, max(size - 4 - length, 0))
+        return Layout(truncated=length != int.from_bytes(tag[1:], "big") + 11)
+    if head.startswith(_ASF) and 0 < (at := head.find(_ASF_FILE_PROPERTIES)) < len(head) - 92:
+        is_live = head[at + 88] & 1
+        return Layout(truncated=not is_live and size < int.from_bytes(head[at + 40 : at + 48], "little"))
     return Layout()
 
 

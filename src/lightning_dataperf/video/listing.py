@@ -1,9 +1,6 @@
 """A file list, a folder of classes or a list of paths, as rows. No video is touched here."""
 
-import contextlib
-import math
 import os
-import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +8,12 @@ from typing import Any
 
 from lightning_dataperf.core import text_files
 from lightning_dataperf.core.log import count, listing
+from lightning_dataperf.video import rows
 
 EXTENSIONS = tuple(
     f".{name}"
     for name in "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts flv wmv 3gp ogv mxf gif mjpeg y4m".split()  # noqa: SIM905
 )
-_HEADER = re.compile(r"(?i)\W*(path|file|filename|video)\w*\W+(label|class)\w*(\W+start\w*(\W+end\w*)?)?\W*")
-_PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
 _FORM = "Write `path label [start [end]]`, with a whole number from 0 as the label"
 
 
@@ -38,6 +34,9 @@ class Listing:
     faults: list[tuple[int, str, str]] = field(default_factory=list)
     """Of rows that cannot be read: the line, what it holds, and what is wrong."""
     notes: list[str] = field(default_factory=list)
+    in_frames: bool | None = None
+    """The unit of its ranges, if its header says."""
+    has_labels: bool = True
 
     def add(self, line: int, name: str, label: int, start: float = 0, end: float = 0) -> None:
         self.files.append(self.names.setdefault(name, len(self.names)))
@@ -76,7 +75,7 @@ def _from_items(argument: str, items: Sequence[Any]) -> Listing:
     found = Listing(f"`{argument}`", os.getcwd(), "item")
     for number, item in enumerate(items):
         name, *fields = item if isinstance(item, (tuple, list)) and item else (item, number)
-        if isinstance(name, (str, os.PathLike)) and (row := _numbers(fields)):
+        if isinstance(name, (str, os.PathLike)) and (row := rows.numbers(fields)):
             found.add(number, os.fspath(name), *row)
         else:
             found.faults.append((number, f"{item!r:.200}", "is not a path or `(path, label[, start[, end]])`"))
@@ -97,6 +96,7 @@ def _from_folder(folder: str, known: Sequence[str] | None) -> Listing:
             found.add(0, name, labels.get(top, 0))
         else:
             found.faults.append((0, os.path.join(folder, name), "is outside the class folders"))
+    found.has_labels = bool(own)
     if others:
         found.notes.append(f"Left out {count(others, 'file')} not named like a video.")
     return found
@@ -120,48 +120,16 @@ def _walk(folder: str) -> Iterator[tuple[str, str]]:
 def _from_file(argument: str, path: str) -> Listing:
     found = Listing(path, os.path.dirname(path), "line")
     with text_files.opened(path, f"For one video, pass `{argument}` a list.") as file:
-        for line, text in enumerate(map(str.strip, file), 1):
-            if not text or text.startswith("# "):
+        header = None
+        for line, whole in enumerate(file, 1):
+            if not (text := whole.strip()) or text.startswith("# "):
                 continue
-            if row := parse_row(text):
+            if row := header.parse(whole) if header else rows.parse_row(text):
                 found.add(line, *row)
-            elif not (text.startswith("#") or not text.strip(",;") or (not found.files and _HEADER.fullmatch(text))):
+            elif text.startswith("#") or not text.strip(",;"):
+                continue
+            elif not (header or found.files) and (header := rows.parse_header(whole)):
+                found.in_frames = header.in_frames
+            else:
                 found.faults.append((line, f"{text!r:.200}", f"is not a row. {_FORM}"))
     return found
-
-
-def parse_row(text: str) -> tuple[str, int, float, float] | None:
-    """The numbers are taken from the right, so a path may hold spaces. One line has one separator."""
-    if plain := _PLAIN.fullmatch(text):  # Nearly every row, and quick.
-        name, label, start, end = plain.groups("0")
-        return name, int(label), float(start), float(end)
-    for separator in (";", ",", None):
-        parts = text.rstrip(separator).rsplit(separator, 3)
-        for fields in range(len(parts) - 1, 0, -1):
-            if row := _numbers(parts[-fields:]):
-                name = parts[0] if fields == len(parts) - 1 else text.rstrip(separator).rsplit(separator, fields)[0]
-                return _unquoted(name.strip()), *row
-            if _are_numbers(parts[-fields:]):
-                return None
-    return None
-
-
-def _are_numbers(fields: Sequence[str]) -> bool:
-    try:
-        for each in fields:
-            float(each.strip('" '))
-    except ValueError:
-        return False
-    return True
-
-
-def _numbers(fields: Sequence[Any]) -> tuple[int, float, float] | None:
-    with contextlib.suppress(ValueError, TypeError):
-        label, start, end = [float(each.strip('" ') if isinstance(each, str) else each) for each in (*fields, 0, 0)[:3]]
-        if 1 <= len(fields) <= 3 and 0 <= label < 2**53 and label.is_integer() and math.isfinite(start + end):
-            return int(label), start, end
-    return None
-
-
-def _unquoted(name: str) -> str:
-    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "\"'" else name

@@ -68,12 +68,12 @@ class TrainingLoader:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         supply, position = self._supply, self._position
         epoch, done = divmod(position.next, supply.clips.total + 1)
-        resumes, position.restored = position.restored and self._owner._is_mid_epoch(), False
-        if done and not (resumes and self._end(done) > done):
-            epoch, done = epoch + 1, 0
+        restored, position.restored = position.restored, False
+        first = math.ceil(done / (supply.batch_size * supply.world_size))
+        if done and not (restored and self._end(done) > done and self._owner._goes_on_after(first)):
+            epoch, done, first = epoch + 1, 0, 0
         key, base = shuffle.key_for(position.seed, epoch), epoch * (supply.clips.total + 1)
         planned, delivered = itertools.tee(self._steps(done))
-        first = math.ceil(done / (supply.batch_size * supply.world_size))
         orders = (self._order(step, places, key) for step, places in enumerate(planned, first))
         with contextlib.closing(supply.load(orders, shuffle.key_for(key, supply.rank))) as batches:
             for places, (batch, faults) in zip(delivered, batches, strict=False):

@@ -1,6 +1,7 @@
 """Finding the files that rows name. A warm start is mostly this, so each file gets one `stat`."""
 
 import os
+import re
 import stat
 import time
 import unicodedata
@@ -8,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from lightning_dataperf.core import indexes
+from lightning_dataperf.core import indexes, text_files
 
 _AT_ONCE, _SLOW_S, _THREADS = 32, 200e-6, 32
+_NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
 
 Found = tuple[str, list[int] | str]
 """The absolute path, and its stamp or what is wrong."""
@@ -46,7 +48,8 @@ def _find(bases: list[str], name: str) -> Found:
         for other in _spellings(bases, name):
             if other != path and os.path.exists(other):
                 return _stamped(other)
-        return path, "does not exist"
+        spare = ". A row has at most a label, a start and an end" if _NUMBERS_AFTER_NAME.search(name) else ""
+        return path, f"does not exist{spare}"
     except (OSError, ValueError) as error:
         return path, f"cannot be read ({getattr(error, 'strerror', error)})"
 
@@ -64,7 +67,7 @@ def _joined(base: str, name: str) -> str:
 
 
 def _spellings(bases: list[str], name: str) -> Iterator[str]:
-    """A list from macOS spells accents another way, and one from Windows its separators."""
-    plain = os.path.expanduser(name.replace("\\", os.sep))
+    """A list from macOS spells accents another way, and one from Windows those and its separators."""
+    plain = os.path.expanduser(text_files.as_windows_meant(name).replace("\\", os.sep))
     for spelling in dict.fromkeys((name, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD")))):
         yield from (_joined(base, spelling) for base in bases)

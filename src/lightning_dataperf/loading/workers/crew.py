@@ -1,17 +1,19 @@
 """Starting and stopping worker processes."""
 
+import contextlib
 import dataclasses
 import io
 import itertools
 import multiprocessing
 import multiprocessing.reduction
 import os
+import signal
 import sys
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +85,11 @@ class Crew:
         arguments = (theirs, parcel, os.getpid(), threading.current_thread() is threading.main_thread())
         process = self._context.Process(target=worker.run, args=arguments, daemon=True, name=f"dataperf-{number}")
         try:
-            with warnings.catch_warnings():
+            with _ctrl_c_held(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks")  # We watch for those.
                 began = time.thread_time()
                 process.start()
+                self.workers.append(Worker(number, process, ours))
                 self.start_s = _START_FACTOR * (time.thread_time() - began) if self.forks else self.start_s
         except Exception as error:
             ours.close()
@@ -94,7 +97,6 @@ class Crew:
             raise CannotStart(f"{what} ({describe(error)})") from error
         finally:
             theirs.close()
-        self.workers.append(Worker(number, process, ours))
         if isinstance(parcel, _Parcel):
             ours.send(parcel.pickled)
 
@@ -139,6 +141,22 @@ class Crew:
                 )
             brief.settings = self._reader.survey.settings
         return _Parcel(brief, self._arena.descriptor if self._arena.mapping else None)
+
+
+@contextlib.contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """A fork takes long, and an interrupt inside it would leave a worker that nobody knows of."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def _guards_its_main(script: Path) -> bool:

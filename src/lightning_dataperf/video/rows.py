@@ -1,0 +1,102 @@
+"""One line of a file list: a row, or the header that names its columns."""
+
+import contextlib
+import csv
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
+_DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?\d+(?:,\d+)?){2,3};*$")
+_COLUMNS = [
+    re.compile(rf"(?:\w+ )?(?:{words})s?(?: \w+)*")
+    for words in (
+        "(?:file|video)? ?(?:path|name)|file|video",
+        "label|class|target",
+        "(?:start|begin)\\w*",
+        "(?:end|stop)\\w*",
+    )
+]
+
+Row = tuple[str, int, float, float]
+
+
+class Header(NamedTuple):
+    separator: str | None
+    """`None` if the columns are just those of a plain row."""
+    places: list[int | None]
+    """Of the path, label, start and end."""
+    in_frames: bool | None
+    """If it says."""
+
+    def parse(self, text: str) -> Row | None:
+        if self.separator is None:
+            return parse_row(text.strip())
+        cells = _cells(text, self.separator)
+        name, *fields = ("".join(cells[place : place + 1]) if place is not None else "" for place in self.places)
+        row = numbers([fields[0], *(field.replace(",", ".") or 0 for field in fields[1:])])
+        return (name, *row) if name and row else None
+
+
+def parse_header(text: str) -> Header | None:
+    for separator in ",;\t ":
+        names = [" ".join(re.findall(r"[^\W_]+", cell.lower())) for cell in _cells(text, separator)]
+        places = [_place(column, names) for column in _COLUMNS]
+        if None not in places[:2] and places[0] != places[1] and not any(name.isdigit() for name in names):
+            plain = [place for place in places if place is not None] == list(range(len(names)))
+            ranges = " ".join(names[place] for place in places[2:] if place is not None)
+            in_frames = True if "frame" in ranges else False if re.search(r"sec|time|\bs\b", ranges) else None
+            return Header(None if plain and None not in places[: len(names)] else separator, places, in_frames)
+    return None
+
+
+def _place(column: re.Pattern[str], names: list[str]) -> int | None:
+    """Of `video_id` and `video_path`, the path; of `label` and `label_name`, the label."""
+    fitting = [name for name in names if column.fullmatch(name)]
+    return names.index(min(fitting, key=lambda name: ("path" not in name, len(name.split())))) if fitting else None
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
+    except csv.Error:
+        return []
+
+
+def parse_row(text: str) -> Row | None:
+    """The numbers are taken from the right, so a path may hold spaces. One line has one separator."""
+    if plain := _PLAIN.fullmatch(text):  # Nearly every row, and quick.
+        name, label, start, end = plain.groups("0")
+        return name, int(label), float(start), float(end)
+    text = _DECIMAL_COMMAS.sub(lambda fields: fields[0].replace(",", "."), text)
+    for separator in (";", ",", None):
+        parts = text.rstrip(separator).rsplit(separator, 3)
+        for fields in range(len(parts) - 1, 0, -1):
+            if row := numbers(parts[-fields:]):
+                name = parts[0] if fields == len(parts) - 1 else text.rstrip(separator).rsplit(separator, fields)[0]
+                return _unquoted(name.strip()), *row
+            if _are_numbers(parts[-fields:]):
+                return None
+    return None
+
+
+def _are_numbers(fields: Sequence[str]) -> bool:
+    try:
+        for each in fields:
+            float(each.strip('" '))
+    except ValueError:
+        return False
+    return True
+
+
+def numbers(fields: Sequence[Any]) -> tuple[int, float, float] | None:
+    with contextlib.suppress(ValueError, TypeError):
+        label, start, end = [float(each.strip('" ') if isinstance(each, str) else each) for each in (*fields, 0, 0)[:3]]
+        if 1 <= len(fields) <= 3 and 0 <= label < 2**53 and label.is_integer() and math.isfinite(start + end):
+            return int(label), start, end
+    return None
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "\"'" else name

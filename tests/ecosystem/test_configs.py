@@ -1,0 +1,75 @@
+"""LightningCLI files as people write and save them. tests/test_examples.py runs those in examples/."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from lightning.pytorch.cli import LightningCLI
+
+from tests.speech.support import Listener, corpus, ids, module, saved
+
+pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args")
+CONFIG = """\
+seed_everything: 3
+data:
+  class_path: lightning_dataperf.WeightedLangDataModule
+  init_args:
+    train_cuts: [cuts.jsonl]
+    weights: {en: 1, "no": 2e0}
+    max_duration: 4e1
+    batches_per_epoch: 6
+    num_workers: 0
+    dataset: {class_path: tests.speech.support.Cuts}
+trainer:
+  max_epochs: 1
+  limit_val_batches: 0
+  enable_progress_bar: false
+  callbacks:
+    - class_path: lightning_dataperf.DataTimeMonitor
+      init_args: {dirpath: reports}
+    - class_path: lightning_dataperf.WorkerTuner
+    - class_path: lightning_dataperf.AutoPinMemory
+    - class_path: lightning_dataperf.StageProfiler
+"""
+
+
+def run(content, *more):
+    Path("config.yaml").write_bytes(content)
+    return LightningCLI(Listener, args=["fit", "--config", "config.yaml", *more]).model.seen
+
+
+@pytest.fixture
+def stream():
+    cuts = saved(corpus({"en": 60, "no": 20}))
+    return ids(module(cuts, weights={"en": 1, "no": 2}, batches_per_epoch=12, seed=3).train_dataloader())
+
+
+@pytest.mark.parametrize(
+    "content", [CONFIG.encode(), CONFIG.replace("\n", "\r\n\r\n").encode("utf-8-sig")], ids=["clean", "windows"]
+)
+def test_a_file_as_people_save_it(stream, content):
+    assert run(content) == stream[:6] and Path("reports/dataperf.json").exists()
+
+
+def test_the_saved_config_has_public_names_alone_and_resumes(stream):
+    run(CONFIG.encode())
+    kept = Path("lightning_logs/version_0/config.yaml").read_bytes()
+    config = yaml.safe_load(kept)
+    assert {each["class_path"].rpartition(".")[0] for each in (config["data"], *config["trainer"]["callbacks"])} == {
+        "lightning_dataperf"
+    }
+    checkpoint = next(Path().rglob("*.ckpt"))
+    assert run(kept, "--trainer.max_epochs=2", f"--ckpt_path={checkpoint}") == stream[6:]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("4e1", "-4", "`max_duration` must be"),
+        ("dirpath: reports", "log_every_n_steps: 0", "`log_every_n_steps` must be"),
+        ('"no"', "no", "put the name in quotes"),
+    ],
+)
+def test_a_bad_value_is_named(stream, old, new, words):
+    with pytest.raises(ValueError, match=words):
+        run(CONFIG.replace(old, new).encode())
