@@ -20,6 +20,8 @@ from lightning_dataperf.loading.tuning.model import Setting
 from lightning_dataperf.loading.tuning.policy import within
 
 ROOT = Path(__file__).parent.parent
+RETAKEN = int(pl.__version__.startswith("2.4."))
+"""Lightning 2.4 takes the step that ended in a checkpoint once more."""
 HAS_VIDEO = all(map(importlib.util.find_spec, ("av", "nvidia", "nvidia.dali")))
 """The video extra needs Linux and Python 3.11 or later."""
 
@@ -175,7 +177,11 @@ def script_command(name, *arguments):
 
 
 def script_environment():
-    return {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONWARNINGS": "ignore",
+    }
 
 
 def run(command):

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from lightning_dataperf import DataTimeMonitor
 from lightning_dataperf.core.log import FallbackWarning
 from lightning_dataperf.timing.stats import LoopStats
-from tests.support import Numbers, Recorder, trainer
+from tests.support import RETAKEN, Numbers, Recorder, trainer
 
 LOAD_S, STEP_S = 3.0, 1.0
 
@@ -240,7 +240,8 @@ def test_a_resumed_run_counts_only_its_own_steps(model, loader):
     monitor = DataTimeMonitor()
     with pytest.warns(UserWarning, match="not resumable|Be aware"):
         trainer(monitor).fit(model, loader(), loader(1), ckpt_path="step=4.ckpt")
-    assert totals(monitor) == (6, 18, 24)
+    steps = 6 + RETAKEN
+    assert totals(monitor) == (steps, 3 * steps, 4 * steps)
 
 
 def test_memory_does_not_grow_with_the_steps():

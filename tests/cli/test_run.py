@@ -54,7 +54,7 @@ def test_being_installed_changes_no_run():
 
 def test_the_scripts_own_monitor_is_not_doubled():
     assert run(SCRIPT, "own").stdout.endswith("['DataTimeMonitor']\n")
-    assert [str(path) for path in Path().rglob("*.json")] == ["mine/dataperf.json"]
+    assert [str(path) for path in Path().rglob("dataperf*.json")] == ["mine/dataperf.json"]
 
 
 def test_under_ddp_the_slow_rank_is_named_and_equal_ranks_are_not():

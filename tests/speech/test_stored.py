@@ -2,9 +2,12 @@
 
 import json
 
+import torch
+
+from lightning_dataperf import WorkerTuner
 from lightning_dataperf.speech import index, parsing
 from tests import support
-from tests.speech.support import cut, ids, module
+from tests.speech.support import cut, fit, ids, module
 
 STORED = support.ROOT / "tests/stored"
 
@@ -28,3 +31,11 @@ def test_an_index():
     assert [parsing.cut_from(text).id for text in texts] == ["a", "b"]
     assert [found.labels[label] for label in found.rows["label"]] == ["en", "de"]
     assert found.rows[["duration", "line", "rate"]].tolist() == [(1.5, 1, 1000), (2.0, 2, 1000)]
+
+
+def test_a_trainers_checkpoint_gives_the_tuner_and_the_stream_back():
+    tuner, stored = WorkerTuner(), json.loads((STORED / "checkpoint-0.3.0.json").read_text())
+    torch.save(stored["checkpoint"] | {"state_dict": {"weight": torch.zeros(1)}}, "stored.ckpt")
+    model = fit(module(cuts(), batches_per_epoch=6), tuner, resume="stored.ckpt", max_epochs=2)
+    assert model.seen == stored["next"]
+    assert (tuner.decisions[0].step, tuner.decisions[0].workers) == (4, 2)

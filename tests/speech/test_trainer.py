@@ -115,7 +115,7 @@ def test_the_loader_alone_resumes_too(data, steps):
     support.trainer(saving, enable_checkpointing=True).fit(Listener(), data().train_dataloader())
     model = Listener()
     support.trainer(max_epochs=2).fit(model, data().train_dataloader(), ckpt_path="one.ckpt")
-    assert model.seen == stream(data, 16)[steps:]
+    assert model.seen == stream(data, 16 + (steps == 5) * support.RETAKEN)[steps:]
 
 
 def test_a_plain_loop_resumes_by_a_seek(data, monkeypatch):

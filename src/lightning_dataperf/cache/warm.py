@@ -5,11 +5,10 @@ import math
 import multiprocessing
 from typing import NamedTuple
 
-from tqdm.auto import tqdm
-
 from lightning_dataperf.cache.cache import Cache, Filled
 from lightning_dataperf.core import child, host, pool
 from lightning_dataperf.core.log import say
+from lightning_dataperf.core.progress import progress_bar
 
 _MOST_A_TASK, _TASKS_A_WORKER = 256, 64
 _in_worker: list[Cache] = []
@@ -27,7 +26,7 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
     ranks = host.local_rank_count()
     start = length * (rank % ranks) // ranks
     order = range(start, start + length)
-    with tqdm(total=length, desc="Caching", unit="sample", disable=not progress or rank > 0) as bar:
+    with progress_bar("Caching", "sample", length, progress and rank == 0) as bar:
         stored = next((count for count, place in enumerate(order) if not cache.holds(place % length)), length)
         bar.update(stored)
         order, busy = order[stored:], []

@@ -10,10 +10,10 @@ from lightning_dataperf.core import arguments, lightning
 from lightning_dataperf.core.log import say
 from lightning_dataperf.core.patches import Patches
 from lightning_dataperf.core.report import Decision
-from lightning_dataperf.loading.engine import Stream
 from lightning_dataperf.loading.feed import Feed
 from lightning_dataperf.loading.loader import ManagedLoader
 from lightning_dataperf.loading.session import manage
+from lightning_dataperf.loading.stream import Stream
 from lightning_dataperf.loading.tuning.model import Setting
 from lightning_dataperf.loading.tuning.steering import MAX_DECISIONS, Steering
 

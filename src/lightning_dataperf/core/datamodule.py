@@ -79,6 +79,9 @@ class ResumableDataModule(LightningDataModule):
             if self.trainer.world_size > 1:
                 self._ask(partial(lightning.keep_uneven_means_exact, self._patches), "synced means may be inexact")
             if "train" in self._opened and lightning.is_fitting(self.trainer) and stage in ("fit", None):
+                self._ask(
+                    partial(lightning.count_the_saved_step, self._patches), "a resumed epoch may be a step longer"
+                )
                 self._begin_fit(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:

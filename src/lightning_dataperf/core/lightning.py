@@ -116,6 +116,20 @@ def step_is_unfinished(trainer: Any) -> bool:
     return bool(counts.ready > counts.processed)
 
 
+def count_the_saved_step(patches: Patches, trainer: Any) -> None:
+    """Lightning 2.4 forgets that the step which ended in a checkpoint was taken, and so adds one to that epoch."""
+    loop = trainer.fit_loop.epoch_loop
+
+    def reset(inner: Callable[[], None]) -> None:
+        counts = loop.batch_progress
+        if loop.restarting and counts.current.processed > counts.current.completed:
+            counts.increment_completed()
+        inner()
+
+    if not hasattr(loop, "restarted_on_train_batch_end"):
+        patches.wrap(loop, "reset", reset)
+
+
 def wrap_step_logging(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     """The end of each training step, for a datamodule, which has no hook there."""
     patches.wrap(trainer._logger_connector, "update_train_step_metrics", wrapper)

@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+from lightning_dataperf.core import folders
 from lightning_dataperf.core.report import Report
 
 
@@ -43,14 +44,9 @@ def save(report: Report, path: str) -> None:
         with fsspec.open(path, "w") as file:
             file.write(text)
         return
-    # Through a second name, so that a full disk or a kill never leaves half a report.
-    draft = Path(f"{path}.{os.getpid()}.tmp")
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with folders.replacing(Path(path)) as file:
+        file.write(text.encode())
 
 
 def is_url(path: str) -> bool:

@@ -1,9 +1,7 @@
 """Getting one batch: from a worker if that is allowed and faster, else from the main process."""
 
 import logging
-import math
 import os
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.core import host
-from lightning_dataperf.loading import seeding
-from lightning_dataperf.loading.feed import Feed
 from lightning_dataperf.loading.reader import Loaded, Reader
 from lightning_dataperf.loading.safety.guard import Guard
+from lightning_dataperf.loading.stream import Stream
 from lightning_dataperf.loading.transport.arena import LARGE_BYTES, Arena, LazyWriter
 from lightning_dataperf.loading.tuning.budget import Budget
 from lightning_dataperf.loading.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
@@ -30,21 +27,6 @@ _BRIDGE_AFTER_S = 0.1
 
 class HandBack(Exception):
     """We cannot keep our promises for this loader. The argument says why."""
-
-
-@dataclass(eq=False)
-class Stream:
-    """One pass over the loader."""
-
-    feed: Feed
-    place: tuple[object, ...] = ()
-    """The seed, rank, epoch and whatever else tells this pass from all others."""
-    offset: int = 0
-    horizon: float = math.inf
-    """How many batches we expect to be asked for."""
-
-    def key(self, position: int) -> bytes:
-        return seeding.batch_key(*self.place, self.offset + position)
 
 
 class Engine:

@@ -12,13 +12,13 @@ from torch.utils.data import Dataset
 
 from lightning_dataperf.core import arguments, device, host, lightning
 from lightning_dataperf.core.report import Decision, Report
-from lightning_dataperf.loading.engine import Stream
 from lightning_dataperf.loading.feed import Feed
 from lightning_dataperf.loading.planned import PlannedLoader
 from lightning_dataperf.loading.proxy import LoaderProxy
 from lightning_dataperf.loading.safety import eligibility
 from lightning_dataperf.loading.session import Session, manage
 from lightning_dataperf.loading.staging import Mode, Stager
+from lightning_dataperf.loading.stream import Stream
 from lightning_dataperf.loading.tuning.steering import MAX_DECISIONS, Steering
 from lightning_dataperf.timing.loop import LoopTimer
 

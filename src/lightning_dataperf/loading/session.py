@@ -8,12 +8,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_dataperf.loading.engine import Engine, HandBack, Stream
+from lightning_dataperf.loading.engine import Engine, HandBack
 from lightning_dataperf.loading.feed import Feed
 from lightning_dataperf.loading.handback import StockLoading
 from lightning_dataperf.loading.reader import Reader
 from lightning_dataperf.loading.safety import eligibility
 from lightning_dataperf.loading.safety.guard import needs_a_worker
+from lightning_dataperf.loading.stream import Stream
 from lightning_dataperf.loading.tuning.model import Observation
 from lightning_dataperf.loading.tuning.steering import Steering
 from lightning_dataperf.loading.workers.pipeline import WorkerError

@@ -1,22 +1,21 @@
 """What the loaders have really delivered, and telling the logger."""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lightning_dataperf.core import lightning
-from lightning_dataperf.core.log import printable, say, warn_fallback
+from lightning_dataperf.core import lightning, skipped
+from lightning_dataperf.core.log import printable, warn_fallback
 from lightning_dataperf.core.patches import Patches
 
 MAX_LOGGED_GROUPS = 200
 
 
 class Tally:
-    def __init__(self, skipped: dict[str, str], skips: bool) -> None:
-        self._skipped, self._skips = skipped, skips
+    def __init__(self, known: dict[str, str], skips: bool) -> None:
+        self._skipped, self._skips = known, skips
         self._patches = Patches()
         self._keys: dict[int, str] = {}
         self._cuts, self._seconds = np.zeros(0), np.zeros(0)
@@ -48,11 +47,8 @@ class Tally:
         np.add.at(self._cuts, groups, 1.0)
         np.add.at(self._seconds, groups, durations)
 
-    def note_skipped(self, skipped: dict[str, str]) -> None:
-        for name, fault in skipped.items():
-            if name not in self._skipped:
-                self._skipped[name] = fault
-                say(f"skipped {name}, which has unreadable audio ({fault}).", self.rank, logging.WARNING)
+    def note_skipped(self, faults: dict[str, str]) -> None:
+        skipped.note(self._skipped, faults, self.rank, "{name} has unreadable audio ({fault})")
 
     def _log(self, trainer: Any, inner: Callable[[], None]) -> None:
         inner()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.core import arguments, device, extras, host, lightning, shuffle
+from lightning_dataperf.core import arguments, device, extras, host, lightning, shuffle, skipped
 from lightning_dataperf.core.datamodule import ResumableDataModule
 from lightning_dataperf.core.log import count, say
 from lightning_dataperf.video import catalogue, clips, listing
@@ -218,10 +218,7 @@ class DALIVideoDataModule(ResumableDataModule):
         return batches
 
     def _note_skipped(self, faults: dict[str, str]) -> None:
-        for name, fault in faults.items():
-            if name not in self._skipped:
-                self._skipped[name] = fault
-                say(f"skipped: {name} {fault}.", self._ranks()[0], logging.WARNING)
+        skipped.note(self._skipped, faults, self._ranks()[0])
 
     def _goes_on_after(self, steps: int) -> bool:
         """Whether a restored epoch does. With no trainer to ask, it always does."""

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from lightning_dataperf.core import host, indexes, locks, pool, shuffle
 from lightning_dataperf.core.log import warn_fallback
+from lightning_dataperf.core.progress import progress_bar
 from lightning_dataperf.video import store
 from lightning_dataperf.video.info import Video
 from lightning_dataperf.video.probe import Probed, probe_all
@@ -26,13 +25,8 @@ def lookup(paths: Sequence[str], stamps: Sequence[list[int]], root: Path, progre
     with contextlib.ExitStack() as stack:
         build = _Build(paths, stamps, _Shelf(root / indexes.VIDEO, stack))
         if missing := build.videos.count(None):
-            shown: dict[str, Any] = {"desc": "Indexing", "unit": "video", "delay": _QUIET_S, "disable": not progress}
-            build.run(stack.enter_context(_Bar(total=missing, **shown)))
+            build.run(stack.enter_context(progress_bar("Indexing", "video", missing, progress, _QUIET_S)))
         return [video for video in build.videos if video is not None], build.probed
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # Its thread would outlive the run.
 
 
 class _Shelf:

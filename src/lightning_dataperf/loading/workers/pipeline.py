@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.core.log import duration
-from lightning_dataperf.loading.feed import UNKNOWN, Feed
+from lightning_dataperf.loading.feed import UNKNOWN
+from lightning_dataperf.loading.stream import Stream
 from lightning_dataperf.loading.transport import channel
 from lightning_dataperf.loading.transport.arena import Arena, Slot
 from lightning_dataperf.loading.transport.packing import pack, unpack
@@ -26,13 +27,6 @@ START_PATIENCE_S = 120.0
 _DEATHS_BEFORE_ERROR = 3
 _ORDERS_PER_WORKER = 2  # One in hand and one waiting. More would queue behind a slow batch while others idle.
 _POLL_S = 0.05
-
-
-class Stream(Protocol):
-    feed: Feed
-    horizon: float
-
-    def key(self, position: int) -> bytes: ...
 
 
 class WorkerError(RuntimeError):
