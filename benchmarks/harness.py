@@ -1,11 +1,13 @@
-"""What all the benchmarks share: a process for each run, and the tables."""
+"""What all the benchmarks share: a process for each run, a meter, and the tables."""
 
 import contextlib
 import io
 import logging
 import multiprocessing
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from lightning_dataperf.core.log import FallbackWarning
 
@@ -22,6 +24,22 @@ def apart(function, *args, **kwargs):
     """In a process of its own, so that no run inherits another's heap or workers."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(quietly, function, *args, **kwargs).result()
+
+
+class Meter:
+    def __init__(self):
+        Path("/proc/self/clear_refs").write_text("5")
+        self.before, self.began = self.memory("VmRSS"), time.perf_counter()
+
+    def memory(self, name):
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(name))
+
+    def seconds(self):
+        return time.perf_counter() - self.began
+
+    def peak_bytes(self):
+        return self.memory("VmHWM") - self.before
 
 
 def mark(met):

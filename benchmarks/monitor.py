@@ -1,16 +1,19 @@
 """The monitor's accuracy against an injected delay, and its cost for each step."""
 
+import itertools
 import statistics
 import time
 
 import lightning as L
 import torch
+from harness import apart, mark
 from torch.utils.data import DataLoader, Dataset
 from workloads import Accelerator, quiet_trainer
 
 from lightning_dataperf import DataTimeMonitor
 
 DELAYS_S = (0.002, 0.02, 0.2)
+COST_TARGET_S = 50e-6
 _BLOCK_STEPS, _BLOCKS = 500, 60  # Short runs, so that a pair sees the machine in one state.
 
 
@@ -82,3 +85,16 @@ def cost(folder):
             seen.append((model.starts[-1] - model.starts[0]) / (_BLOCK_STEPS - 1))
     extra = statistics.median(with_ - without for without, with_ in zip(means[False], means[True], strict=True))
     return {"cost_s": extra, "empty_step_s": statistics.median(means[False])}
+
+
+def rows(folder):
+    for loader, delay_s in itertools.product(LOADERS, DELAYS_S):
+        seen = apart(accuracy, folder, delay_s, loader)
+        error_s = seen["reported_s"] - seen["injected_s"]
+        met = abs(error_s) <= max(0.03 * seen["injected_s"], 0.0005)
+        result = f"{seen['reported_s'] * 1e3:.2f} ms ({error_s * 1e3:+.2f} ms){mark(met)}"
+        yield [f"{seen['injected_s'] * 1e3:.2f} ms injected into {loader}", result, "within 3% or 0.5 ms"], met
+    seen = apart(cost, folder)
+    met = seen["cost_s"] <= COST_TARGET_S
+    result = f"{seen['cost_s'] * 1e6:.0f} µs, on an empty step of {seen['empty_step_s'] * 1e6:.0f} µs"
+    yield ["Cost a step", result + mark(met), "50 µs or less"], met

@@ -10,13 +10,12 @@ import shutil
 import statistics
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 import soundfile
 import torch
-from harness import apart, mark
+from harness import Meter, apart, mark
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler
 
@@ -66,22 +65,6 @@ def recipe_sampler(mix, world_size=1):
 def load_audio(cuts):
     """Quicker than lhotse's `collate_audio`, which pads by mixing."""
     return torch.nn.utils.rnn.pad_sequence([torch.from_numpy(cut.load_audio()[0]) for cut in cuts], batch_first=True)
-
-
-class Meter:
-    def __init__(self):
-        Path("/proc/self/clear_refs").write_text("5")
-        self.before, self.began = self.memory("VmRSS"), time.perf_counter()
-
-    def memory(self, name):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(name))
-
-    def seconds(self):
-        return time.perf_counter() - self.began
-
-    def peak_bytes(self):
-        return self.memory("VmHWM") - self.before
 
 
 def turn(batches, seconds=0.5):

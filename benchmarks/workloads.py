@@ -8,7 +8,7 @@ import lightning as L
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
 from lightning_dataperf.cli.photographs import write_photographs
@@ -130,11 +130,10 @@ def quiet_trainer(**options):
     return L.Trainer(accelerator="cpu", enable_model_summary=False, **plain, **options)
 
 
-def measure(workload, folder, seconds, workers, persistent=False, tuned=False):
+def measure(workload, folder, seconds, make_loader, tuned):
     """Training steps a second: over the whole run from the call to `fit`, and over its second half."""
-    options = {"batch_size": workload.batch_size, "num_workers": workers, "persistent_workers": persistent}
-    train = DataLoader(workload.train, shuffle=True, **options)
-    val = None if workload.val is None else DataLoader(workload.val, **options)
+    train = make_loader(workload.train, workload.batch_size, True)
+    val = None if workload.val is None else make_loader(workload.val, workload.batch_size, False)
     tuner = WorkerTuner()
     callbacks = [DataTimeMonitor(folder), tuner, AutoPinMemory()] if tuned else []
     trainer = quiet_trainer(max_epochs=-1, callbacks=callbacks)
@@ -146,5 +145,4 @@ def measure(workload, folder, seconds, workers, persistent=False, tuned=False):
     return {
         "whole": len(ends) / ends[-1],
         "steady": (len(late) - 1) / (late[-1] - late[0]) if len(late) > 1 else 0.0,
-        "workers": settled[-1] if settled else workers,
-    }
+    } | ({"workers": settled[-1]} if settled else {})

@@ -14,8 +14,9 @@ class TunedTrainLoop(IterBasedTrainLoop):
     """Copy this class, and name it as the `type` of your `train_cfg`."""
 
     def __init__(self, runner, dataloader, **options):
-        loader = runner.build_dataloader({"num_workers": 0, **dataloader}, seed=runner.seed)
-        super().__init__(runner, TunedLoader(loader, seed=runner.seed), **options)
+        if isinstance(dataloader, dict):
+            dataloader = runner.build_dataloader({"num_workers": 0, **dataloader}, seed=runner.seed)
+        super().__init__(runner, TunedLoader(dataloader, seed=runner.seed), **options)
 
     def run(self):
         with self.dataloader:

@@ -64,3 +64,11 @@ def test_noise_alone_is_rarely_a_regression_and_a_threefold_step_nearly_always_i
 )
 def test_only_steady_growth_of_memory_counts(megabytes, growth):
     assert steady_growth([Memory(size << 20, size << 20) for size in megabytes]) == (growth << 20, 0)
+
+
+def test_a_line_that_queues_as_it_wakes_is_not_short_of_cpu():
+    line = ("data.py:9 __getitem__", "time.sleep")
+    sites = [Site("read", *line, blocked_s=2.0), Site("transform", *line, cpu_s=0.1, queued_s=2.9)]
+    report = reports.report(data_s=0.5)
+    report.profiles["train"] = Profile(stacks=100, sites=sites)
+    assert [(each.code, each.stage, round(each.share, 2)) for each in findings(report)] == [("io_bound", "read", 0.98)]

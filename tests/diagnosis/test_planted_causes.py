@@ -201,3 +201,7 @@ def test_a_phase_counts_the_bytes_that_it_reads(tmp_path):
 
     report = diagnose(planted.Job(planted.loader(planted.Samples(8)), Module()))
     assert 30 << 20 <= report.startup.details["setup"].read_bytes < 40 << 20
+
+
+def test_reading_stacks_while_garbage_is_collected_leaves_no_deadlock_and_no_cycle():
+    assert support.run(support.script_command("collecting.py")).stdout.split() == ["True", "False", "0"]

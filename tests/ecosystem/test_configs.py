@@ -1,5 +1,6 @@
 """LightningCLI files as people write and save them. tests/test_examples.py runs those in examples/."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,20 @@ def test_the_saved_config_has_public_names_alone_and_resumes(stream):
 def test_a_bad_value_is_named(stream, old, new, words):
     with pytest.raises(ValueError, match=words):
         run(CONFIG.replace(old, new).encode())
+
+
+def test_the_command_line_overrides_one_group_or_adds_one_source():
+    en, de = saved(corpus({"en": 30}), "en.jsonl"), saved(corpus({"de": 30}), "de.jsonl")
+    expected = ids(module([en, de], batches_per_epoch=2).train_dataloader())
+    for given, change in (({"en": "en.jsonl", "de": "gone.jsonl"}, ".de"), (["en.jsonl"], "+")):
+        settings = {"train_cuts": given, "max_duration": 40, "batches_per_epoch": 2, "num_workers": 0}
+        data = {"class_path": "lightning_dataperf.WeightedLangDataModule", "init_args": settings}
+        config = json.dumps({"seed_everything": 0, "data": data, "trainer": {"max_epochs": 1, "limit_val_batches": 0}})
+        seen = run(config.encode(), f"--data.train_cuts{change}=de.jsonl")
+        assert {name[:2] for batch in seen for name in batch} == {"en", "de"} and len(seen) == len(expected)
+
+
+def test_alpha_beside_weights_is_null_or_refused(stream):
+    assert run(CONFIG.encode(), "--data.alpha=null") == stream[:6]
+    with pytest.raises(ValueError, match="would do nothing"):
+        run(CONFIG.encode(), "--data.alpha=0")

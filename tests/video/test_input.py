@@ -174,6 +174,8 @@ def test_sources_that_are_not_there_or_hold_nothing():
         ([], ValueError, "names no usable video"),
         ("binary", ValueError, "not a text file"),
         ({"a": 1}, TypeError, "train_files"),
+        (["a.txt", "b.txt"], ValueError, "holds the file list a.txt"),
+        ([".", ".."], ValueError, "holds folders"),
         ([3], ValueError, "item 0: 3 is not a path"),
     ]:
         with pytest.raises(error, match=words):

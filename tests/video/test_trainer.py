@@ -121,6 +121,8 @@ def test_our_callbacks_work_on_it(data, cuda):
     assert fit(data(), monitor, WorkerTuner(), AutoPinMemory(), max_epochs=2).seen == sum(epochs(data, 2), [])
     assert [monitor.report().to_dict()["loops"][name]["steps"] for name in ("train", "val")] == [14, 6]
     assert [profile.datamodule for profile in monitor.report().profiles.values()] == ["video"] * 2
+    sites = monitor.report().profiles["train"].sites
+    assert {site.stage for site in sites if site.call == "DALIVideoDataModule"} - {"read"} == {"decode"}
     assert "`num_workers` does not apply" in advice.for_blocking(advice.Case("train", monitor.report()), Site("other"))
 
 

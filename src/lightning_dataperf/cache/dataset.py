@@ -35,7 +35,8 @@ class CachedDataset(Dataset[Any]):
             dataset's attribute. With it, the cache outlives the run and checks itself.
         key: Any text that versions the data. With `key` alone, the cache outlives the run and freshness is your word.
             With neither, it lasts for this job.
-        cache_dir: A folder on a local disk. By default `~/.cache/lightning-dataperf`.
+        cache_dir: A folder on a local disk. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
+            `~/.cache/lightning-dataperf`.
         max_bytes: Samples past this size load as before. By default the cache leaves as much space free as it takes.
     """
 

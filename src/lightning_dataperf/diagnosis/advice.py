@@ -80,10 +80,12 @@ class Case:
 
 
 def for_any_cause(case: Case, site: Site) -> str | None:
+    if case.profile.datamodule == "video" and site.stage == "read":
+        return "Copy the videos to a local disk, or raise `num_threads`, so that more are read at once."
     if case.profile.datamodule == "video":
         return (
             "Its threads decode each clip from the keyframe before it, and `num_workers` does not apply. Store the "
-            "videos at the size that you train on, with more keyframes, on a local disk; or decode on a GPU."
+            "videos at the size that you train on, with more keyframes; or decode on a GPU."
         )
     if case.waits_in_first_epoch_alone and case.profile.cached:
         return "Nothing: only the first epoch waits, as the cache fills. With `files` or `key`, later runs will not."
@@ -124,6 +126,8 @@ def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
         "decode": "Decode once: store the samples at the size that you train on, or as raw arrays",
         "collate": f"Make {wording.name(site)} work on whole tensors, with no loop over samples",
         "read": "Read fewer, larger files",
+        "start": "Run for longer, or keep the workers with `persistent_workers=True`: this is the cost of starting",
+        "other": "Use larger batches, since the loader pays this once for each",
     }.get(site.stage, f"Precompute the result of {wording.name(site)}, or do that work on the device{hook}")
     full = f"{count(case.workers, 'worker')} on {wording.cores(case.report.cores)}"
     if case.workers < case.report.cores:
@@ -174,7 +178,7 @@ def for_transfer(case: Case, site: Site) -> str:
     if site.stage == "transport":
         if case.report.tuned or case.profile.iterable:
             return "Send less: keep samples as `uint8` arrays rather than floats or Python objects until the device."
-        return f"Add {case.tuner}, which carries batches in reused shared memory. More stock workers will not help."
+        return f"Add {case.tuner}, which carries batches in reused shared memory. More workers will not cut this part."
     if site.where:
         return (
             f"{wording.name(site)} runs in the main process, with nothing to overlap it. "

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_dataperf.core.report import LoopReport, Profile, Site
+from lightning_dataperf.timing.sampling.tally import DATASET_STAGES
 
 MIN_STACKS = 5
 
@@ -61,6 +62,20 @@ def steady(profile: Profile, seconds: float, workers_busy: bool) -> list[Site]:
     if total(later) < seconds / 4:
         later += [site for site in main if site.starts_epoch and site.stage not in ("start", "sampler")]
     return behind(later, profile, seconds)
+
+
+def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
+    """A line that wakes from a read queues for a core too, so its queueing goes with whichever it mostly does."""
+    asleep_s: dict[object, float] = defaultdict(float)
+    for site in sites:
+        asleep_s[site.where, site.call] += site.blocked_s - site.cpu_s
+    asleep, computing = [], []
+    for site in sites:
+        waking_s = site.queued_s if asleep_s[site.where, site.call] > 0 else 0.0
+        stage = "read" if waking_s and site.stage in DATASET_STAGES else site.stage
+        asleep.append(replace(site, stage=stage, cpu_s=0.0, queued_s=waking_s))
+        computing.append(replace(site, blocked_s=0.0, queued_s=site.queued_s - waking_s))
+    return asleep, computing
 
 
 def culprit(sites: list[Site], weight: Callable[[Site], float] = lambda site: site.wall_s) -> Culprit | None:

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-from dataclasses import replace
 from typing import Any
 
 from lightning_dataperf.core.log import count, duration, size
@@ -44,8 +43,8 @@ def causes(case: Case) -> list[Finding]:
     whole_s = left_s
     loading = [site for site in sites if site.stage not in (*_TRANSFER_STAGES, "workers")]
     found += _transfer(case, [site for site in sites if site.stage in _TRANSFER_STAGES], whole_s)
-    found += _blocking(case, [replace(site, cpu_s=0.0, queued_s=0.0) for site in loading], whole_s)
-    found += _computing(case, [replace(site, blocked_s=0.0) for site in loading], whole_s)
+    asleep, computing = blame.asleep_and_computing(loading)
+    found += _blocking(case, asleep, whole_s) + _computing(case, computing, whole_s)
     if unseen_s := blame.total(site for site in sites if site.stage == "workers") if sites else left_s:
         found.append(_unexplained(case, unseen_s, in_workers=bool(sites)))
     return found

@@ -51,17 +51,18 @@ class WeightedLangDataModule(ResumableDataModule):
         on_error: For unreadable audio: "raise", or "skip", which reports each cut.
         num_workers: By default this rank's share of the cores, up to 8.
         seed: By default the seed of `seed_everything`, else 0.
-        cache_dir: Where the manifests' indexes go. By default `~/.cache/lightning-dataperf`.
+        cache_dir: Where the manifests' indexes go. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
+            `~/.cache/lightning-dataperf`.
     """
 
     def __init__(
         self,
-        train_cuts: Any = None,
-        val_cuts: Any = None,
-        test_cuts: Any = None,
-        predict_cuts: Any = None,
+        train_cuts: options.Cuts = None,
+        val_cuts: options.Cuts = None,
+        test_cuts: options.Cuts = None,
+        predict_cuts: options.Cuts = None,
         group_by: str | Callable[[Any], Any] | None = "language",
-        alpha: float = 0.3,
+        alpha: float | None = 0.3,
         weights: Mapping[Any, float] | None = None,
         weight_by: str = "cuts",
         max_duration: float = 200.0,
@@ -80,8 +81,7 @@ class WeightedLangDataModule(ResumableDataModule):
         super().__init__("cuts", given, on_error, seed, cache_dir)
         self._options = options.Options(
             options.group_by(group_by),
-            arguments.number("alpha", alpha),
-            options.weights(weights),
+            *options.mix(alpha, weights),
             arguments.choice("weight_by", weight_by, ("cuts", "duration")) == "duration",
             arguments.number("max_duration", max_duration, above_zero=True),
             *options.duration_range(min_cut_duration, max_cut_duration),

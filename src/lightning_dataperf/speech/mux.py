@@ -15,7 +15,7 @@ from lightning_dataperf.speech.mix import Mix
 def safe_mux(
     cuts: Any,
     group_by: str | Callable[[Any], Any] | None = "language",
-    alpha: float = 0.3,
+    alpha: float | None = 0.3,
     weights: Mapping[str, float] | None = None,
     seed: int | None = None,
     *,
@@ -33,7 +33,7 @@ def safe_mux(
     extras.require("safe_mux", "lhotse", "speech")
     from lhotse import CutSet
 
-    asked = options.Options(options.group_by(group_by), arguments.number("alpha", alpha), options.weights(weights))
+    asked = options.Options(options.group_by(group_by), *options.mix(alpha, weights))
     seed = arguments.resolve_seed(arguments.optional_whole_number("seed", seed))
     found = sources.resolve("cuts", cuts)
     mix = Mix(found, checks.Checker(asked), folders.cache_root(cache_dir))

@@ -8,6 +8,8 @@ from typing import Any
 from lightning_dataperf.core import arguments
 
 GroupBy = str | Callable[[Any], Any] | None
+Cuts = dict[Any, Any] | list[Any] | Any
+"""Spelled out, so that LightningCLI can override one group or add one source."""
 QUOTE_HINT = "YAML reads `no`, `yes`, `on`, `off` and digits as other things: put the name in quotes."
 
 
@@ -34,9 +36,16 @@ def group_by(value: object) -> GroupBy:
     return arguments.function("group_by", value)
 
 
-def weights(value: object) -> dict[str, float] | None:
-    if value is None:
-        return None
+def mix(alpha: object, given: object) -> tuple[float, dict[str, float] | None]:
+    """`alpha` and `weights`. A sweep over an `alpha` that is ignored would run the same job each time."""
+    if given is None:
+        return arguments.number("alpha", alpha), None
+    if alpha not in (None, Options.alpha):
+        raise ValueError(f"`alpha={alpha!r}` would do nothing, since `weights` sets the mix. Leave one of them out.")
+    return Options.alpha, _weights(given)
+
+
+def _weights(value: object) -> dict[str, float]:
     if not isinstance(value, Mapping):
         raise TypeError(f"`weights` must map each group to a number, as in {{'en': 2, 'de': 1}}; got {value!r:.100}.")
     checked = {name("weights", key): arguments.number(f"weights[{key!r}]", weight) for key, weight in value.items()}

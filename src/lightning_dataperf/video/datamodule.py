@@ -59,7 +59,8 @@ class DALIVideoDataModule(ResumableDataModule):
         on_error: For a bad file or row: "raise", or "skip", which reports each.
         device: Where to decode: "cpu", "gpu", or "auto" for where the Trainer runs.
         seed: By default the seed of `seed_everything`, else 0.
-        cache_dir: Where the index goes. By default `~/.cache/lightning-dataperf`.
+        cache_dir: Where the index goes. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
+            `~/.cache/lightning-dataperf`.
         num_threads: How many clips are decoded at once. By default this rank's share of the cores.
     """
 

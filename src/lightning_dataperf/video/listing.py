@@ -14,6 +14,8 @@ EXTENSIONS = tuple(
     f".{name}"
     for name in "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts flv wmv 3gp ogv mxf gif mjpeg y4m".split()  # noqa: SIM905
 )
+_LISTS = (".txt", ".csv", ".tsv")
+_ONE_SOURCE = "A list holds videos only: pass one file list or one folder by itself, or join the file lists into one."
 _FORM = "Write `path label [start [end]]`, with a whole number from 0 as the label"
 
 
@@ -76,9 +78,13 @@ def _from_items(argument: str, items: Sequence[Any]) -> Listing:
     for number, item in enumerate(items):
         name, *fields = item if isinstance(item, (tuple, list)) and item else (item, number)
         if isinstance(name, (str, os.PathLike)) and (row := rows.numbers(fields)):
+            if isinstance(item, (str, os.PathLike)) and os.fspath(item).lower().endswith(_LISTS):
+                raise ValueError(f"`{argument}` holds the file list {name}. {_ONE_SOURCE}")
             found.add(number, os.fspath(name), *row)
         else:
-            found.faults.append((number, f"{item!r:.200}", "is not a path or `(path, label[, start[, end]])`"))
+            found.faults.append((number, f"{item!r:.200}", "is not a path, or a path with one to three numbers"))
+    if found.names and all(os.path.isdir(os.path.expanduser(name)) for name in found.names):
+        raise ValueError(f"`{argument}` holds folders. {_ONE_SOURCE}")
     return found
 
 

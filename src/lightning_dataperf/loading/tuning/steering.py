@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_dataperf.core.log import count, describe, say, warn_fallback
 from lightning_dataperf.core.report import Decision
+from lightning_dataperf.loading.planned import PlannedSampler
 from lightning_dataperf.loading.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loading.tuning.policy import Policy, within
 
@@ -123,7 +124,9 @@ class Steering:
         if loader.pin_memory:
             arguments.append("pin_memory=True")
         lead = "to start here next time, use" if self.policy.latest else "too few batches to tune, so it ran as"
-        self.tell(f"{lead} DataLoader(..., {', '.join(arguments)})")
+        planned = isinstance(getattr(loader, "sampler", None), PlannedSampler)
+        call = f"the datamodule with `{arguments[0]}`" if planned else f"DataLoader(..., {', '.join(arguments)})"
+        self.tell(f"{lead} {call}")
 
     def _current_limits(self) -> Limits:
         assert self._limits is not None

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -17,6 +16,8 @@ from lightning_dataperf.timing.sampling.source import Frame, Place
 _T = TypeVar("_T")
 _MAX_KNOWN = 4096
 _OURS, _CACHE = "lightning_dataperf.loading.", "lightning_dataperf.cache.cache"
+_VIDEO, _VIDEO_READER = "lightning_dataperf.video.batches", "lightning_dataperf.video.packets"
+_IN_VIDEO = Place(call="DALIVideoDataModule")
 
 # The innermost of these in a stack says which stage it is in. "dataset" and "receive" are refined further down.
 _TORCH = {
@@ -65,6 +66,11 @@ class Activity(NamedTuple):
     parked: bool = False
     """Waiting for another thread or process."""
 
+    @property
+    def computes_while_asleep(self) -> bool:
+        """Video is decoded by threads that have no Python stack."""
+        return self.stage == "decode" and self.place == _IN_VIDEO
+
 
 class Known(Generic[_T]):
     """Remembers what `describe` said of each stack, since the same few come up again and again."""
@@ -83,7 +89,7 @@ class Known(Generic[_T]):
 
 
 def stack_of(thread: int) -> list[Frame]:
-    return source.walk(sys._current_frames().get(thread))
+    return source.walk(source.current_frame(thread))
 
 
 def loading(stack: list[Frame]) -> Activity:
@@ -96,6 +102,8 @@ def loading(stack: list[Frame]) -> Activity:
         return Activity("workers", parked=True) if parked else Activity("transport", source.place(below))
     if stage == "idle":
         return Activity("idle", parked=True)
+    if _VIDEO in (modules := {frame.module for frame in below}):
+        return Activity("read" if _VIDEO_READER in modules else "decode", _IN_VIDEO, parked)
     place = source.place(below)
     if stage == "dataset" or (stage in ("other", None) and place.where):
         stage = work_in(below, place)
@@ -110,7 +118,8 @@ def work_in(stack: list[Frame], place: Place) -> str:
         names.append(innermost)
     if any(_READERS.search(name) for name in names[-1:]) and not _DECODERS.search(names[-1]):
         return "read"
-    if any(map(_DECODERS.search, [*names, *(frame.function for frame in below[:1])])):
+    owner = [frame.function if frame.is_users else f"{frame.module}.{frame.function}" for frame in below[:1]]
+    if any(map(_DECODERS.search, [*names, *owner])):
         return "decode"
     return "read" if any(map(_READERS.search, names)) else "transform"
 
@@ -157,7 +166,7 @@ class Helpers:
         if doing.parked or doing.stage in ("transport", "idle"):
             return None
         in_pool = any(frame.module in ("concurrent.futures.thread", "multiprocessing.pool") for frame in stack)
-        if not any(frame.is_users for frame in stack):
+        if doing.place != _IN_VIDEO and not any(frame.is_users for frame in stack):
             if not (in_pool and doing.place.where):
                 return None
             doing = doing._replace(place=waiting.place._replace(call=doing.place.call or waiting.place.call))

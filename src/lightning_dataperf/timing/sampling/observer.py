@@ -1,7 +1,5 @@
 """One look at a thread that may be loading. The main process and the workers run this same code."""
 
-import sys
-
 from lightning_dataperf.timing.sampling import activity, source
 from lightning_dataperf.timing.sampling.activity import Activity, Helpers, Known
 from lightning_dataperf.timing.sampling.sampler import Sampler
@@ -19,7 +17,7 @@ class Observer:
     def look(self, tally: Tally, starts_epoch: bool = False) -> Activity:
         """Add to `tally`, and return what the watched thread itself was doing."""
         meter = self._sampler.meter
-        frame = sys._current_frames().get(self._sampler.target)
+        frame = source.current_frame(self._sampler.target)
         stack, sample = source.walk(frame), activity.sample_in(frame, weigh=self._looks < _WEIGHED_LOOKS)
         self._looks += 1
         del frame  # Before the GIL is given up, or a batch could be freed late and on this thread.

@@ -1,12 +1,15 @@
 """From a position in running code to the file, line and call that a person would name."""
 
 import ast
+import gc
 import itertools
 import linecache
+import operator
 import os
+import sys
 import sysconfig
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
@@ -67,6 +70,20 @@ class Place(NamedTuple):
     """`file:line function`, in the user's code if the stack has any."""
     call: str | None = None
     caller: str | None = None
+
+
+def current_frame(thread: int) -> FrameType | None:
+    """Python 3.11 can deadlock if it collects garbage while it lists frames, so the collector is held off."""
+    if sys.version_info[:2] == (3, 11):
+        # One chain of C calls, so that no other thread runs, or sees the collector off, in between.
+        results: list[Any] = []
+        calls = itertools.chain(
+            (gc.isenabled, gc.disable, sys._current_frames), itertools.compress([gc.enable], results)
+        )
+        results.extend(map(operator.call, calls))
+        # Taken out, since it holds this very frame. That cycle would keep the user's frames alive.
+        return cast("FrameType | None", results.pop(2).get(thread))
+    return sys._current_frames().get(thread)
 
 
 def walk(frame: FrameType | None) -> list[Frame]:

@@ -37,7 +37,9 @@ class Costs(dict[Key, LoadCost]):
 
     def book(self, activity: Activity, cost: LoadCost, in_worker: bool = False, starts_epoch: bool = False) -> None:
         """Time asleep inside a decoder or a transform is time spent reading."""
-        if activity.stage in DATASET_STAGES and cost.blocked_s:
+        if activity.computes_while_asleep:
+            cost = cost._replace(cpu_s=cost.cpu_s + cost.blocked_s, blocked_s=0.0)
+        elif activity.stage in DATASET_STAGES and cost.blocked_s:
             self.add(Key("read", activity.place, in_worker, starts_epoch), LoadCost(blocked_s=cost.blocked_s))
             cost = cost._replace(blocked_s=0.0)
         if cost.wall_s:

@@ -1,0 +1,87 @@
+"""Our callbacks beside the stock DataLoader, SPDL and `torchdata.nodes`, each at its best setting."""
+
+import multiprocessing
+import statistics
+import sys
+from typing import NamedTuple
+
+import libraries
+import workloads
+from harness import apart, mark
+from torch.utils.data import DataLoader
+
+STEADY_TARGETS = {"large": 3.0, "jpeg": 1.5}
+STEADY_TARGET, WHOLE_TARGET = 0.95, 0.85
+
+
+class Entrant(NamedTuple):
+    side: str
+    workers: int
+    kind: str = ""
+
+    def loader(self, dataset, batch_size, shuffle):
+        if self.side in libraries.LOADERS:
+            return libraries.LOADERS[self.side](dataset, batch_size, shuffle, self.workers, self.kind)
+        return DataLoader(dataset, batch_size, shuffle, num_workers=self.workers, persistent_workers=bool(self.kind))
+
+    def __str__(self):
+        return f"{self.workers} {self.kind}".strip()
+
+
+STOCK = [Entrant("stock", 0)] + [Entrant("stock", n, kind) for n in (1, 2, 4, 8, 16) for kind in ("", "persistent")]
+OURS = [Entrant("ours", 0), Entrant("ours", 16)]
+FIELDS = [(STOCK, 2), *(([Entrant(side, *each) for each in libraries.SETTINGS], 1) for side in libraries.LOADERS)]
+"""Each peer's settings, and how many of them go on from the screening."""
+
+
+def timed(name, folder, seconds, entrant):
+    seen = workloads.measure(workloads.WORKLOADS[name](folder), folder, seconds, entrant.loader, entrant.side == "ours")
+    for process in multiprocessing.active_children():  # Those of `torchdata.nodes` would keep this one from ending.
+        process.kill()
+    return {"workers": entrant.workers} | seen
+
+
+def compare(name, folder, options):
+    """Screen every setting, then run the best and ours in turn."""
+    entrants = []
+    for field, finalists in FIELDS:
+        screened = {each: apart(timed, name, folder, options.screen_seconds, each)["whole"] for each in field}
+        print(name, field[0].side, {str(each): round(rate, 1) for each, rate in screened.items()}, file=sys.stderr)
+        entrants += sorted(field, key=screened.get, reverse=True)[:finalists]
+    entrants += OURS
+    runs = {entrant: [] for entrant in entrants}
+    for repeat in range(options.repeats):
+        for entrant in entrants[:: -1 if repeat % 2 else 1]:
+            runs[entrant].append(apart(timed, name, folder, options.seconds, entrant))
+            print(name, entrant.side, entrant, runs[entrant][-1], file=sys.stderr)
+    return runs
+
+
+def median(runs, figure):
+    return statistics.median(run[figure] for run in runs)
+
+
+def best(runs, side, figure):
+    return max((entrant for entrant in runs if entrant.side == side), key=lambda each: median(runs[each], figure))
+
+
+def stock_row(name, runs):
+    peer, met = best(runs, "stock", "steady"), True
+    cells = [name, str(peer), f"{median(runs[peer], 'steady'):.1f}"]
+    for figure, target in (("steady", STEADY_TARGETS.get(name, STEADY_TARGET)), ("whole", WHOLE_TARGET)):
+        rate = median(runs[best(runs, "stock", figure)], figure)
+        for entrant in OURS:
+            ratios = sorted(run[figure] / rate for run in runs[entrant])
+            ratio = statistics.median(ratios)
+            met &= ratio >= target
+            cells.append(f"{ratio:.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}){mark(ratio >= target)}")
+    return [*cells, " / ".join(f"{median(runs[entrant], 'workers'):g}" for entrant in OURS)], met
+
+
+def libraries_row(name, runs):
+    cells = [name]
+    for side in libraries.LOADERS:
+        peer = best(runs, side, "steady")
+        ratios = (median(runs[OURS[0]], figure) / median(runs[peer], figure) for figure in ("steady", "whole"))
+        cells += [str(peer), *(f"{ratio:.2f}×" for ratio in ratios)]
+    return cells, True
