@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from lightning_dataperf.core import indexes, text_files
+from lightning_dataperf.core import collector, indexes, text_files
 
 _AT_ONCE, _SLOW_S, _THREADS = 32, 200e-6, 32
 _NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
@@ -18,6 +18,7 @@ Found = tuple[str, list[int] | str]
 """The absolute path, and its stamp or what is wrong."""
 
 
+@collector.paused()
 def locate(names: Sequence[str], base: str) -> list[Found]:
     bases = list(dict.fromkeys((base, os.getcwd())))
     find = partial(_find_all, [os.path.join(each, "") for each in bases])

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from lightning_dataperf.core import collector
 from lightning_dataperf.video.info import Video
 
 FORMAT = 1
@@ -25,6 +26,7 @@ class Store:
             self.close()
             raise
 
+    @collector.paused()
     def fresh(self, paths: Sequence[str], stamps: Sequence[list[int]]) -> list[Video | None]:
         found: list[Video | None] = []
         for first in range(0, len(paths), _PATHS_A_QUERY):

@@ -78,7 +78,7 @@ class _Watch:
         if self._start_s is None:
             if doing.stage in ("start", "other"):
                 self._starting_until = time.time()
-            else:
+            elif doing.stage != "transport":  # Some lines of the stock worker's start look like that.
                 self._start_s = self._starting_until - self._brief.asked_at
         self._ticks += 1
         interval_s = sampler.interval_s(self._brief.ticks + self._ticks)
