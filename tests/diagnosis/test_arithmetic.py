@@ -72,3 +72,12 @@ def test_a_line_that_queues_as_it_wakes_is_not_short_of_cpu():
     report = reports.report(data_s=0.5)
     report.profiles["train"] = Profile(stacks=100, sites=sites)
     assert [(each.code, each.stage, round(each.share, 2)) for each in findings(report)] == [("io_bound", "read", 0.98)]
+
+
+def test_sampling_rests_once_the_wait_has_gone_and_wakes_if_it_returns():
+    stats, seen = LoopStats(), []
+    for data_s in (1.0, 0.0, 1.0):
+        for _ in range(150):
+            stats.add(data_s, data_s + 0.01, 1, False)
+        seen.append(stats.wait_matters())
+    assert seen == [True, False, True]

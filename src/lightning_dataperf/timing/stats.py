@@ -71,6 +71,7 @@ class LoopStats:
         self._data, self._step = Durations(), Durations()
         self._samples, self._epochs, self._epoch_start_s = 0, 0, 0.0
         self._bins, self._first_batch_s = Bins(), 0.0
+        self._lately = (0, 0.0, 0.0)
         self._new: list[tuple[float, float, int, bool]] = []
         self._recent: deque[tuple[float, float, int, bool]] = deque(maxlen=_RECENT_STEPS)
 
@@ -86,11 +87,11 @@ class LoopStats:
         return self.steps, self._samples, self._data.total_s, self._step.total_s
 
     def wait_matters(self) -> bool:
-        """Enough to look closely, or too early to say. Changes nothing, so that another thread may ask."""
-        new = self._new
-        data_s = self._data.total_s + sum([step[0] for step in new])
-        step_s = self._step.total_s + sum([step[1] for step in new])
-        return data_s >= max(_MATTERS_FRACTION * step_s, _MATTERS_S * self.steps)
+        """Lately enough to look closely, or too early to say. Changes nothing, so that another thread may ask."""
+        new, (steps, data_s, step_s) = self._new, self._lately
+        data_s += sum([step[0] for step in new])
+        step_s += sum([step[1] for step in new])
+        return data_s >= max(_MATTERS_FRACTION * step_s, _MATTERS_S * (steps + len(new)))
 
     def recent_fraction(self) -> float:
         """The data fraction over the later half of the steps, or the last hundred."""
@@ -128,6 +129,8 @@ class LoopStats:
             self._epochs += sum(starts)
             self._epoch_start_s += sum(itertools.compress(data_times, starts))
             self._recent.extend(new)
+            recent = self._recent
+            self._lately = (len(recent), sum([step[0] for step in recent]), sum([step[1] for step in recent]))
 
 
 class Interval:
