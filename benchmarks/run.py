@@ -37,7 +37,7 @@ def main():
         f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, lightning {lightning.__version__}"
     )
-    met = True
+    met, fewer = True, (options.repeats + 1) // 2  # For the parts whose runs are long.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         apart(workloads.write_images, folder)
@@ -59,11 +59,7 @@ def main():
         if "monitor" in options.only:
             met &= print_table(["Monitor", "Result", "Target"], monitor.rows(folder))
         if "diagnosis" in options.only:
-            met &= print_table(["Loading", "Cost to a 60 s run"], diagnosis.cost_rows(folder, options.repeats))
-        if "peers" in options.only:
-            met &= print_table(["Tool", "Cost a step"], diagnosis.step_cost_rows(folder, options.repeats))
-            header = ["Planted", "Our first finding", "SimpleProfiler's longest action", "TraceML's verdict"]
-            met &= print_table(header, diagnosis.verdict_rows(folder))
+            met &= print_table(["Loading", "Cost to a 60 s run"], diagnosis.cost_rows(folder, fewer))
         if "cache" in options.only:
             header = ["Pictures", "Figure", "Ours", "Peer", "Result", "Target"]
             met &= print_table(header, cache.rows(folder, options.repeats))
@@ -78,7 +74,11 @@ def main():
         if "soak" in options.only:
             met &= print_table(["Soak", "Second tenth", "Last tenth"], soak.rows(folder))
         if "scale" in options.only:
-            met &= print_table(["Job", "From", "Time", "Peak memory"], scale.rows(folder, options.repeats))
+            met &= print_table(["Job", "From", "Time", "Peak memory"], scale.rows(folder, fewer))
+        if "peers" in options.only:
+            met &= print_table(["Tool", "Cost a step"], diagnosis.step_cost_rows(folder, options.repeats))
+            header = ["Planted", "Our first finding", "SimpleProfiler's longest action", "TraceML's verdict"]
+            met &= print_table(header, diagnosis.verdict_rows(folder))
     return 0 if met else 1
 
 

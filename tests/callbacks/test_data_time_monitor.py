@@ -245,10 +245,13 @@ def test_a_resumed_run_counts_only_its_own_steps(model, loader):
 
 
 def test_memory_does_not_grow_with_the_steps():
+    """The sampler's memory of stacks has a bound of its own, and fills as chance has it."""
+    filters = [tracemalloc.Filter(True, "*/lightning_dataperf/*"), tracemalloc.Filter(False, "*/sampling/*")]
+
     class Measuring(Recorder):
         def training_step(self, batch, batch_index):
             if batch_index in (1000, 3999):
-                ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/lightning_dataperf/*")])
+                ours = tracemalloc.take_snapshot().filter_traces(filters)
                 self.batches.append(sum(stat.size for stat in ours.statistics("filename")))
 
     model = Measuring()

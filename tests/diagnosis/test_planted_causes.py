@@ -203,5 +203,5 @@ def test_a_phase_counts_the_bytes_that_it_reads(tmp_path):
     assert 30 << 20 <= report.startup.details["setup"].read_bytes < 40 << 20
 
 
-def test_reading_stacks_while_garbage_is_collected_leaves_no_deadlock_and_no_cycle():
-    assert support.run(support.script_command("collecting.py")).stdout.split() == ["True", "False", "0"]
+def test_reading_stacks_while_garbage_is_collected_leaves_no_deadlock_crash_or_cycle():
+    assert support.run(support.script_command("collecting.py")).stdout.split() == ["True", "True", "False", "0"]

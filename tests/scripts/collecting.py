@@ -1,23 +1,42 @@
-"""Reads stacks while the collector runs at every chance, and then needs the interpreter's lock on its threads."""
+"""Reads stacks while the collector runs at every chance, and lets other threads run when it does."""
 
 import gc
 import sys
 import threading
+import time
 
-from lightning_dataperf.timing.sampling import source
+from lightning_dataperf.timing.sampling import frames
 
-me = threading.get_ident()
-
-
-def look():
-    return source.current_frame(me)
+main, looks = threading.get_ident(), []
 
 
-gc.callbacks.append(lambda phase, info: sys._current_frames())
-gc.set_threshold(1, 10**6, 10**6)
-assert all([look() for _ in range(100)])  # noqa: C419  Frames that are kept count towards a collection.
-print(gc.isenabled())
+def disturb(phase, info):
+    if phase == "start" and threading.get_ident() != main:
+        sys._current_frames()
+        time.sleep(1e-5)
+
+
+def look(times):
+    for _ in range(times):
+        looks.append(len(list(map(frames.variables, frames.of(main)))))
+
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(1e-6)
+
+
+def run(times):
+    (looking := threading.Thread(target=look, args=(times,))).start()
+    while looking.is_alive():
+        descend(300)
+        time.sleep(1e-6)
+
+
+gc.callbacks.append(disturb)
+gc.set_threshold(3, 10**6, 10**6)
+run(300)
+print(max(looks) > 300, gc.isenabled())
 gc.disable()
 gc.collect()
-look()
+run(1)
 print(gc.isenabled(), gc.collect())

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Generic, NamedTuple, TypeVar
 
 from lightning_dataperf.core import lightning
-from lightning_dataperf.timing.sampling import footprint, source
+from lightning_dataperf.timing.sampling import footprint, frames, source
 from lightning_dataperf.timing.sampling.meter import is_running
 from lightning_dataperf.timing.sampling.sampler import THREAD_NAME
 from lightning_dataperf.timing.sampling.source import Frame, Place
@@ -89,7 +89,7 @@ class Known(Generic[_T]):
 
 
 def stack_of(thread: int) -> list[Frame]:
-    return source.walk(source.current_frame(thread))
+    return source.frozen(frames.of(thread))
 
 
 def loading(stack: list[Frame]) -> Activity:
@@ -182,15 +182,12 @@ class Sample(NamedTuple):
     decoded_bytes: int = 0
 
 
-def sample_in(frame: FrameType | None, weigh: bool) -> Sample | None:
+def sample_in(live: list[FrameType], weigh: bool) -> Sample | None:
     """Which sample a stack is loading, from the variables of the loader's own frames."""
-    inner: list[FrameType] = []
-    while frame is not None and not _fetches(frame):
-        inner.append(frame)
-        frame = frame.f_back
-    if frame is None:
+    inner = list(itertools.takewhile(lambda frame: not _fetches(frame), live))
+    if len(inner) == len(live):
         return None
-    names = frame.f_locals
+    names = frames.variables(frame := live[len(inner)])
     if "Iterable" in type(names.get("self")).__name__:
         return Sample(None, 1, True)
     index = indices = names.get("possibly_batched_index", names.get("indices"))
@@ -209,19 +206,17 @@ def _fetches(frame: FrameType) -> bool:
     return function == "_samples" and frame.f_globals.get("__name__") == _OURS + "reader"
 
 
-def _index_within(frames: list[FrameType]) -> object:
+def _index_within(live: list[FrameType]) -> object:
     """The loop variable of the loader, or of a `Subset`. The user's own parameter may have been assigned to."""
-    for caller, frame in itertools.pairwise(frames):
+    for caller, frame in itertools.pairwise(live):
         if not str(frame.f_globals.get("__name__")).startswith(("torch.utils.data.", _OURS)) or (
             frame.f_code.co_name == "__getitem__"
         ):
             if frame.f_code.co_name != "__getitems__":
-                names = caller.f_locals
+                names = frames.variables(caller)
                 return names.get("idx", names.get("index"))
-            inner = (
-                other for other in frames if other.f_code.co_name == "__getitem__" and other.f_code.co_argcount > 1
-            )
-            return next((other.f_locals.get(other.f_code.co_varnames[1]) for other in inner), None)
+            inner = (other for other in live if other.f_code.co_name == "__getitem__" and other.f_code.co_argcount > 1)
+            return next((frames.variables(other).get(other.f_code.co_varnames[1]) for other in inner), None)
     return None
 
 

@@ -4,6 +4,8 @@ import contextlib
 import sys
 from types import FrameType
 
+from lightning_dataperf.timing.sampling.frames import variables
+
 _MAX_BYTES = 1 << 29  # More than this is the dataset, not a sample.
 
 
@@ -11,7 +13,7 @@ def decoded_bytes(frames: list[FrameType]) -> int:
     """Each frame's largest counts, so that two pictures of a pair add up, and the steps of a transform do not."""
     largest = {}
     for frame in frames:
-        if sizes := [(size, id(value)) for value in list(frame.f_locals.values()) if (size := _size(value))]:
+        if sizes := [(size, id(value)) for value in list(variables(frame).values()) if (size := _size(value))]:
             size, identity = max(sizes)
             largest[identity] = size
     return sum(largest.values())

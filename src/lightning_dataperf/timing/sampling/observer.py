@@ -1,6 +1,6 @@
 """One look at a thread that may be loading. The main process and the workers run this same code."""
 
-from lightning_dataperf.timing.sampling import activity, source
+from lightning_dataperf.timing.sampling import activity, frames, source
 from lightning_dataperf.timing.sampling.activity import Activity, Helpers, Known
 from lightning_dataperf.timing.sampling.sampler import Sampler
 from lightning_dataperf.timing.sampling.tally import Stretch, Tally
@@ -17,10 +17,10 @@ class Observer:
     def look(self, tally: Tally, starts_epoch: bool = False) -> Activity:
         """Add to `tally`, and return what the watched thread itself was doing."""
         meter = self._sampler.meter
-        frame = source.current_frame(self._sampler.target)
-        stack, sample = source.walk(frame), activity.sample_in(frame, weigh=self._looks < _WEIGHED_LOOKS)
+        live = frames.of(self._sampler.target)
+        stack, sample = source.frozen(live), activity.sample_in(live, weigh=self._looks < _WEIGHED_LOOKS)
         self._looks += 1
-        del frame  # Before the GIL is given up, or a batch could be freed late and on this thread.
+        del live  # Before the GIL is given up, or a batch could be freed late and on this thread.
         meter.read()
         own = self._loading(stack)
         doing, helper = self._helpers.behind(own)

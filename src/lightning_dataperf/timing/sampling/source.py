@@ -1,15 +1,12 @@
 """From a position in running code to the file, line and call that a person would name."""
 
 import ast
-import gc
 import itertools
 import linecache
-import operator
 import os
-import sys
 import sysconfig
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
@@ -17,7 +14,6 @@ _FRAMEWORKS = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_dataperf", "tqdm"}
 )
 _ACTS_AS_USER = "lightning_dataperf.cli.photographs", "lightning_dataperf.cli.demo"
-_MAX_DEPTH = 400
 
 
 class Frame(NamedTuple):
@@ -72,27 +68,9 @@ class Place(NamedTuple):
     caller: str | None = None
 
 
-def current_frame(thread: int) -> FrameType | None:
-    """Python 3.11 can deadlock if it collects garbage while it lists frames, so the collector is held off."""
-    if sys.version_info[:2] == (3, 11):
-        # One chain of C calls, so that no other thread runs, or sees the collector off, in between.
-        results: list[Any] = []
-        calls = itertools.chain(
-            (gc.isenabled, gc.disable, sys._current_frames), itertools.compress([gc.enable], results)
-        )
-        results.extend(map(operator.call, calls))
-        # Taken out, since it holds this very frame. That cycle would keep the user's frames alive.
-        return cast("FrameType | None", results.pop(2).get(thread))
-    return sys._current_frames().get(thread)
-
-
-def walk(frame: FrameType | None) -> list[Frame]:
+def frozen(live: list[FrameType]) -> list[Frame]:
     """Outermost first."""
-    stack: list[Frame] = []
-    while frame is not None and len(stack) < _MAX_DEPTH:
-        stack.append(Frame(frame.f_code, frame.f_lasti, frame.f_globals))
-        frame = frame.f_back
-    return stack[::-1]
+    return [Frame(frame.f_code, frame.f_lasti, frame.f_globals) for frame in reversed(live)]
 
 
 def owners(stack: list[Frame]) -> list[int]:
@@ -118,7 +96,7 @@ def call_in(frame: Frame) -> str | None:
     """The call that a frame is in, as its source spells it, with module aliases resolved. A C call has no frame."""
     try:
         node = _statement_part(frame)
-    except (SyntaxError, ValueError, IndexError, RecursionError):
+    except (SyntaxError, ValueError, IndexError, RecursionError, SystemError):
         return None
     if not isinstance(node, ast.Call):
         return None
