@@ -88,7 +88,8 @@ import torch
 from lightning import Trainer
 from train import Classifier, Data
 from lightning_dataperf import *
-model, train_loader = Classifier(), Data().train_dataloader()
+model, train_loader, example_input = Classifier(), Data().train_dataloader(), torch.ones(1, 3, 32, 32)
+model.forward = model.net.forward
 loader, photos, random_crop, paths = train_loader, [torch.ones(2)], torch.neg, ["list.txt"]
 """
     inline = re.findall(r"`((?:\w+ = )?\w+\([^`]+\))`", README.partition("## Speed")[0])
