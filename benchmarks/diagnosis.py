@@ -42,7 +42,8 @@ def cost_rows(folder, repeats):
             rates = {monitored: apart(steps_per_second, name, folder, monitored) for monitored in order}
             costs.append(rates[False] / rates[True] - 1)
         met = (cost := statistics.median(costs)) < COST_TARGET
-        yield [name, f"{cost:+.1%} ({min(costs):+.1%} to {max(costs):+.1%}){mark(met)}"], met
+        spread = f" ({min(costs):+.1%} to {max(costs):+.1%})" * (repeats > 1)
+        yield [name, f"{cost:+.1%}{spread}{mark(met)}"], met
 
 
 def launch(tool, folder, name):

@@ -59,4 +59,4 @@ class Nodes:
 
 
 LOADERS = {"SPDL": spdl, "torchdata.nodes": Nodes}
-SETTINGS = [(count, "threads") for count in (1, 2, 4, 8, 16)] + [(count, "processes") for count in (2, 4, 8)]
+SETTINGS = {"threads": (1, 2, 4, 8, 16), "processes": (2, 4, 8)}

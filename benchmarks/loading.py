@@ -30,7 +30,11 @@ class Entrant(NamedTuple):
 
 STOCK = [Entrant("stock", 0)] + [Entrant("stock", n, kind) for n in (1, 2, 4, 8, 16) for kind in ("", "persistent")]
 OURS = [Entrant("ours", 0), Entrant("ours", 16)]
-FIELDS = [(STOCK, 2), *(([Entrant(side, *each) for each in libraries.SETTINGS], 1) for side in libraries.LOADERS)]
+FIELDS = [(STOCK, 2)] + [
+    ([Entrant(side, count, kind) for count in counts], 1)
+    for side in libraries.LOADERS
+    for kind, counts in libraries.SETTINGS.items()
+]
 """Each peer's settings, and how many of them go on from the screening."""
 
 
