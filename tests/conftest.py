@@ -8,6 +8,7 @@ from hypothesis import settings
 from lightning_dataperf.core import device
 from lightning_dataperf.timing import clock as clock_module
 from tests import support
+from tests.simulated_cuda import SimulatedCuda
 
 collect_ignore = [] if support.HAS_VIDEO else ["video"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -44,10 +45,12 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def cuda(clock, monkeypatch):
-    simulated = support.SimulatedCuda(clock)
+def cuda(clock, monkeypatch, tmp_path_factory):
+    simulated = SimulatedCuda(clock, tmp_path_factory.mktemp("cuda") / "faults")
+    simulated.install(monkeypatch)
     monkeypatch.setattr(device, "cuda", lambda target=None: simulated)
-    return simulated
+    yield simulated
+    assert not simulated.faults()
 
 
 @pytest.fixture

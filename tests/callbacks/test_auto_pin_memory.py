@@ -11,6 +11,8 @@ from lightning_dataperf.core.log import FallbackWarning
 from lightning_dataperf.loading.tuning.pin_trial import PinTrial
 from tests.support import Draws, Features, Net, Numbers, Recorder, column, seed, trainer, weights
 
+MODES = {"pageable": "plain", "pinned": "pinned", "device": "overlapped"}
+
 
 class Simulated(Recorder):
     """Its step takes as long as `costs` says for the way in which the batch came."""
@@ -21,9 +23,8 @@ class Simulated(Recorder):
 
     def training_step(self, batch, batch_index):
         values = getattr(batch, "values_", batch)
-        copied = any(values is getattr(claimed, "values_", claimed) for claimed in self.cuda.claimed[-1:])
-        self.modes.append("overlapped" if copied else "pinned" if self.cuda.is_pinned(values) else "plain")
-        self.cuda.clock.sleep(self.costs[self.modes[-1]])
+        self.modes.append(MODES[self.cuda.memory_of(values)])
+        self.cuda.launch(self.costs[self.modes[-1]])
         return super().training_step(values, batch_index)
 
 
@@ -78,10 +79,14 @@ def test_with_workers_the_next_batch_is_staged_during_the_step(cuda, order, tune
             stager = self.trainer.train_dataloader._stager
             if batch_index > 100 and stager._helper:
                 stager._helper.submit(int).result()
-                ahead.append(cuda.pinned[-1].item() - batch_index)
+                ahead.append(last_pinned[0] - batch_index)
             return super().training_step(batch, batch_index)
 
-    ahead, model = [], Waiting(cuda, GAINS)
+    def pin(tensor):
+        last_pinned[0] = tensor.item()
+        return tensor.pin_memory()
+
+    ahead, last_pinned, model, cuda.pin = [], [None], Waiting(cuda, GAINS), pin
     callbacks = [AutoPinMemory(), WorkerTuner(2, 2)][::order] if tuned else [AutoPinMemory()]
     trainer(*callbacks).fit(model, DataLoader(Numbers(200), num_workers=0 if tuned else 2))
     assert column(model.batches) == list(range(200))
@@ -101,7 +106,7 @@ def test_it_changes_no_draw_and_no_weight(cuda, workers):
         return weights(model)
 
     assert fit(AutoPinMemory(), DataTimeMonitor()) == fit()
-    assert cuda.claimed
+    assert cuda.claims
 
 
 def test_a_loaders_state_still_reaches_the_checkpoint(cuda):

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from lightning_dataperf import DataTimeMonitor
 from lightning_dataperf.core.log import FallbackWarning
 from lightning_dataperf.timing.stats import LoopStats
+from tests.simulated_cuda import QUEUE_DEPTH
 from tests.support import RETAKEN, Numbers, Recorder, trainer
 
 LOAD_S, STEP_S = 3.0, 1.0
@@ -289,7 +290,7 @@ def test_on_a_device_only_the_wait_that_leaves_it_idle_counts(clock, cuda, load_
     trainer(monitor).fit(Recorder(lambda: cuda.launch(1.0)), DataLoader(Slow(50)))
     assert totals(monitor) == (50, pytest.approx(load_s + 49 * idle_s), pytest.approx(load_s + 49 * idle_s + 50))
     assert monitor.report().clock == "cuda"
-    assert cuda.syncs <= 21, "only the steps still queued at the end"
+    assert cuda.syncs <= QUEUE_DEPTH + 1, "only the steps still queued at the end"
 
 
 def test_it_works_under_pytorch_lightning(clock, loader):

@@ -97,6 +97,7 @@ class _Chooser:
 
     def close(self) -> None:
         self.stager.close()
+        self._clock.close()
         if self._managed is not None:
             stage(self._managed, None)
         if self._said is None and self._name == "train" and not self.stager.failed:

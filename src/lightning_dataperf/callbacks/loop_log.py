@@ -49,6 +49,7 @@ class LoopLog:
         self._every = Cadence(0, 0)
         if wait_for_device:
             self.clock.flush()
+        self.clock.close()
 
     def _add(self, data_s: float, step_s: float, note: tuple[int, bool, int]) -> None:
         samples, starts_epoch, self._train_step = note

@@ -42,21 +42,34 @@ def _length(batch: Any, depth: int) -> int:
     return len(batch) if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)) else 0
 
 
-def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Apply `function` to every tensor, inside custom objects too. The batch passed in is left as it was."""
-    done: dict[int, Any] = {}
+def map_tensors(batch: Any, function: Callable[[Any], Any], whole: Callable[[Any], bool] | None = None) -> Any:
+    """Apply `function` to every tensor, inside custom objects too. The containers passed in are left as they were.
 
-    def visit(value: Any, depth: int) -> Any:
+    An object for which `whole` is true goes to `function` as a tensor does, and is not looked into.
+    """
+    return _Mapper(function, whole).visit(batch, 0)
+
+
+class _Mapper:
+    """Not closures, which would call each other through a reference cycle that keeps the batch until a collection."""
+
+    def __init__(self, function: Callable[[Any], Any], whole: Callable[[Any], bool] | None) -> None:
+        self._function, self._whole = function, whole
+        self._done: dict[int, tuple[Any, Any]] = {}
+        """Each value beside its result, so that no other value can take its `id`."""
+
+    def visit(self, value: Any, depth: int) -> Any:
         if isinstance(value, _LEAVES) or depth > _MAX_DEPTH:
             return value
-        if id(value) not in done:
-            done[id(value)] = value  # What a cycle back to this value gets.
-            done[id(value)] = function(value) if isinstance(value, torch.Tensor) else rebuild(value, depth + 1)
-        return done[id(value)]
+        if id(value) not in self._done:
+            self._done[id(value)] = (value, value)  # What a cycle back to this value gets.
+            is_leaf = isinstance(value, torch.Tensor) or (self._whole is not None and self._whole(value))
+            self._done[id(value)] = (value, self._function(value) if is_leaf else self._rebuild(value, depth + 1))
+        return self._done[id(value)][1]
 
-    def rebuild(value: Any, depth: int) -> Any:
+    def _rebuild(self, value: Any, depth: int) -> Any:
         if isinstance(value, (list, tuple)):
-            items = [visit(item, depth) for item in value]
+            items = [self.visit(item, depth) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             if isinstance(value, list):
@@ -66,7 +79,7 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         keyed = isinstance(value, MutableMapping)
         fields = value if keyed else attributes(value)
-        changed = {key: new for key, old in fields.items() if (new := visit(old, depth)) is not old}
+        changed = {key: new for key, old in fields.items() if (new := self.visit(old, depth)) is not old}
         if not changed:
             return value
         clone = copy.copy(value)
@@ -76,8 +89,6 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
             else:
                 object.__setattr__(clone, key, new)  # Frozen data classes too.
         return clone
-
-    return visit(batch, 0)
 
 
 def bytes_of(array: np.ndarray | torch.Tensor) -> np.ndarray:

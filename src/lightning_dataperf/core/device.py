@@ -33,9 +33,10 @@ class Cuda:
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+    def pin(self, value: Any) -> Any:
+        """A tensor, or an object with a `pin_memory` method of its own."""
         with torch.cuda.device(self.device):  # A helper thread would otherwise make a context on device 0.
-            return tensor.pin_memory()
+            return value.pin_memory()
 
     def copy_aside(self, move: Callable[[], Any]) -> tuple[Any, Event]:
         """Run `move` on a second stream, so that its copies overlap the step. `claim` the result before use."""

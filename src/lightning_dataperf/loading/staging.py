@@ -73,15 +73,16 @@ class Stager:
     def _stage(self, batch: Any, mode: Mode) -> _Staged:
         if mode == Mode.PLAIN:
             return _Staged(batch)
-        pinned = map_tensors(batch, self._pin)
+        pinned = map_tensors(batch, self._pin, whole=_pins_itself)
         if mode == Mode.PINNED:
             return _Staged(pinned)
         return _Staged(*self._device.copy_aside(lambda: lightning.move_to_device(pinned, self._device.device)))
 
-    def _pin(self, tensor: torch.Tensor) -> torch.Tensor:
-        plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.requires_grad)
-        expanded = plain and 0 in tensor.stride() and not tensor.is_contiguous()  # torch cannot pin those.
-        return self._device.pin(tensor) if plain and not expanded else tensor
+    def _pin(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not _can_pin(value):
+            return value
+        pinned = self._device.pin(value)
+        return value if pinned is None else pinned  # A `pin_memory` that works in place may return nothing.
 
     def _fail(self, error: Exception) -> None:
         if not self.failed:
@@ -117,7 +118,10 @@ class _Lookahead(Iterator[Any]):
         if self._held is None:
             try:
                 self._held = (next(self._batches), None)
-            except Exception as error:  # The end of the pass, or the user's own. Either is for its turn.
+            except StopIteration:  # Not kept: its traceback would hold the last batch in a reference cycle.
+                self._batches = iter(())
+                return None
+            except Exception as error:  # The user's own, to be raised in its turn.
                 self._held = (None, error)
         return self._held[0]
 
@@ -142,6 +146,16 @@ class StagedLoader(LoaderProxy):
             return iter(())
         batches = iter(self.loader)
         return self._stager.over(_Lookahead(batches) if _can_take_early(self.loader) else batches)
+
+
+def _pins_itself(value: Any) -> bool:
+    """As a PyG batch does. Copying such an object field by field can break it."""
+    return callable(getattr(type(value), "pin_memory", None))
+
+
+def _can_pin(tensor: torch.Tensor) -> bool:
+    plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.requires_grad)
+    return plain and (tensor.is_contiguous() or 0 not in tensor.stride())  # torch cannot pin an expanded tensor.
 
 
 def _can_take_early(loader: Any) -> bool:

@@ -80,6 +80,12 @@ class StepClock:
         """Report every finished step, waiting for the device if need be."""
         self._read(keep=0)
 
+    def close(self) -> None:
+        """Free the device's events now. Left in garbage, they would crash a forked worker that collects it."""
+        self.abandon_step()
+        self._waits = []
+        self._unread.clear()
+
     def _read(self, keep: int) -> None:
         while self._unread:
             waits, before, began, ended, note = self._unread[0]

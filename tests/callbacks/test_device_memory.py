@@ -1,0 +1,105 @@
+"""Pinned memory, device memory and events must be freed at once, and never by a forked worker's garbage collector."""
+
+import dataclasses
+import gc
+import multiprocessing
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
+from lightning_dataperf.loading.staging import Mode, Stager
+from tests.simulated_cuda import SimulatedCuda
+from tests.support import Numbers, Recorder, trainer
+
+
+@pytest.fixture
+def no_collections():
+    """So that whatever is in a reference cycle stays, for the test to count and for a worker to trip over."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+class Collecting(Numbers):
+    def sample(self, index):
+        if index == 0 and get_worker_info():
+            gc.collect()
+        return {"images": [torch.full((2,), float(index))], "label": index}
+
+
+class Forgetful(Recorder):
+    def __init__(self, cuda):
+        super().__init__()
+        self.cuda, self.most_alive = cuda, 0
+
+    def training_step(self, batch, batch_index):
+        self.batches.append(batch["label"].item())
+        self.most_alive = max(self.most_alive, self.cuda.alive())
+        self.cuda.launch(0.1)
+        return self.weight.sum()
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_run_holds_a_few_batches_and_leaves_none_for_workers_to_free(cuda, no_collections, tuned):
+    model, callbacks = Forgetful(cuda), [DataTimeMonitor(), AutoPinMemory(), *[WorkerTuner(1, 1)] * tuned]
+    trainer(*callbacks, max_epochs=2).fit(model, DataLoader(Collecting(30), num_workers=1))
+    assert model.batches == 2 * list(range(30)) and cuda.claims > 10
+    assert 0 < model.most_alive <= 2 * 4, "two tensors each: the last batch, this one, the next, and its pinned copy"
+    assert len(list(DataLoader(Collecting(1), num_workers=1))) == 1
+    assert cuda.alive() == 0 and not cuda.faults()
+
+
+def test_a_tuned_loader_that_is_dropped_leaves_nothing_for_workers_to_free(cuda, no_collections, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert sum(1 for _ in TunedLoader(DataLoader(Collecting(4), pin_memory=True), max_workers=0)) == 4
+    assert len(list(DataLoader(Collecting(1), num_workers=1))) == 1
+    assert cuda.pins == 8 and cuda.alive() == 0 and not cuda.faults()
+
+
+@dataclasses.dataclass
+class Graph:
+    """Knows which of its tensors belong on the device."""
+
+    edges: torch.Tensor
+    stays_on_host: torch.Tensor
+    returns_itself: bool = True
+
+    def pin_memory(self):
+        self.edges = self.edges.pin_memory()
+        return self if self.returns_itself else None
+
+
+@pytest.mark.parametrize("returns_itself", [True, False])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_batchs_own_pin_memory_is_called_and_trusted(cuda, nested, returns_itself):
+    graph = Graph(torch.ones(2), torch.ones(2), returns_itself)
+    staged = next(Stager(cuda, lambda starts_pass: Mode.PINNED).over(iter([{"graphs": [graph]} if nested else graph])))
+    assert (staged["graphs"][0] if nested else staged) is graph
+    assert (cuda.memory_of(graph.edges), cuda.memory_of(graph.stays_on_host)) == ("pinned", "pageable")
+
+
+def test_the_simulated_device_runs_behind_the_host(cuda):
+    moved, copied = cuda.copy_aside(lambda: torch.ones(2).to(cuda.device))
+    assert moved.isnan().all() and not copied.query()
+    with pytest.raises(RuntimeError, match="must be completed"):
+        copied.elapsed_time(cuda.mark())
+    cuda.claim(moved, copied)
+    assert moved.tolist() == [1, 1] and cuda.alive() == 1
+    del moved
+    assert cuda.alive() == 0
+
+
+def test_the_simulated_device_notices_a_forked_child(clock, tmp_path, monkeypatch):
+    cuda = SimulatedCuda(clock, tmp_path / "faults")
+    cuda.install(monkeypatch)
+    held = [torch.ones(2).pin_memory(), cuda.mark()]
+    child = multiprocessing.get_context("fork").Process(target=lambda: (cuda.launch(1), held.clear()))
+    child.start()
+    child.join()
+    assert sorted(fault.removesuffix(" in a forked child") for fault in cuda.faults()) == [
+        "a kernel was launched",
+        "an event was freed",
+        "pinned memory was freed",
+    ]
