@@ -44,6 +44,30 @@ def test_it_reports_its_own_data_time(clock):
     assert loop["data_fraction"] == 0.25
 
 
+def test_a_report_inside_the_loop_has_the_finished_steps_and_changes_no_figure(clock):
+    class Slow(Numbers):
+        def sample(self, index):
+            sleep(1)
+            return index
+
+    sleep, inside = clock.sleep, []
+    with TunedLoader(DataLoader(Slow(4)), max_workers=0) as loader:
+        for _ in loader:
+            inside.append(loader.report().loops["train"])
+            clock.sleep(7)
+    loops = [*inside, loader.report().loops["train"]]
+    assert [(loop.steps, loop.data_s, loop.wall_s) for loop in loops] == [(n, n, 8 * n) for n in range(5)]
+
+
+def test_a_report_inside_the_loop_does_not_wait_for_the_device(cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with TunedLoader(DataLoader(Numbers(8)), max_workers=0) as loader:
+        for _ in loader:
+            cuda.launch(1)
+            loader.report()
+        assert cuda.syncs == 0 and loader.report().loops["train"].wall_s == 8
+
+
 def test_it_stands_in_for_the_loader():
     sampler = DistributedSampler(Numbers(), 2, 0)
     stock = DataLoader(Numbers(), 4, sampler=sampler)
@@ -94,7 +118,7 @@ def test_the_users_pin_memory_is_honoured(cuda):
     with TunedLoader(DataLoader(Numbers(), 4, pin_memory=True), 1, 1) as loader:
         batches = list(loader)
     assert column(batches) == list(range(48))
-    assert all(map(cuda.is_pinned, batches))
+    assert set(map(cuda.memory_of, batches)) == {"pinned"}
 
 
 @pytest.mark.parametrize(

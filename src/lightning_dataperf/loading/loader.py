@@ -140,7 +140,7 @@ class TunedLoader(ManagedLoader):
         lightning.set_sampler_epoch(self.loader, epoch)
 
     def report(self) -> Report:
-        """The data time so far, in the form that `DataTimeMonitor` saves, under `loops["train"]`."""
+        """The data time of the steps that have ended, in `DataTimeMonitor`'s form, under `loops["train"]`."""
         rank, world_size = host.rank_and_world_size()
         loops = {"train": self._timer.report()}
         return Report(loops, decisions=self.decisions, clock=self._timer.clock, rank=rank, world_size=world_size)

@@ -10,17 +10,22 @@ from lightning_dataperf.timing.clock import StepClock
 from lightning_dataperf.timing.stats import LoopStats
 
 
+def step_clock(stats: LoopStats, device: Cuda | None) -> StepClock:
+    """Its notes are each step's samples, and whether that step starts an epoch."""
+    return StepClock(lambda data_s, step_s, note: stats.add(data_s, step_s, *note), device)
+
+
 class LoopTimer:
     def __init__(self) -> None:
         self.clock = "host"
         self._stats = LoopStats()
-        self._clock = StepClock(self._add)
+        self._clock = step_clock(self._stats, None)
         self._open_step: tuple[int, bool] | None = None
 
     def time(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int], device: Cuda | None) -> Iterator[Any]:
         self.end_step()
         if device is not None and self.clock == "host":
-            self.clock, self._clock = "cuda", StepClock(self._add, device)
+            self.clock, self._clock = "cuda", step_clock(self._stats, device)
         self._clock.begin_wait()
         try:
             return _TimedPass(self, begin(), length)
@@ -46,12 +51,10 @@ class LoopTimer:
             self._clock.end_step(note)
 
     def report(self) -> LoopReport:
-        self.end_step()
-        self._clock.flush()
+        """Of the steps that have ended. Within a step it does not wait for the device, which would change that step."""
+        if self._open_step is None:
+            self._clock.flush()
         return self._stats.report()
-
-    def _add(self, data_s: float, step_s: float, note: tuple[int, bool]) -> None:
-        self._stats.add(data_s, step_s, *note)
 
 
 class _TimedPass(Iterator[Any]):
