@@ -89,6 +89,12 @@ def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_e
     assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 39, 39 * 8)
 
 
+def test_a_loader_with_its_own_iter_is_measured_and_a_raised_exit_is_a_failure():
+    assert run(SCRIPT, "subclassed").returncode == 4
+    report = report_reader.load("dataperf.json")
+    assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 10, 160)
+
+
 def test_a_new_iterator_in_each_step_is_named():
     assert run(SCRIPT, "restarting").returncode == 0
     assert "`iter(loader)` once" in report_reader.load("dataperf.json").findings[0].advice

@@ -70,7 +70,18 @@ def restarting():
     sys.exit()
 
 
-if sys.argv[1] in ("untidy", "restarting"):
+class KeepsItsWorkers(DataLoader):
+    def __iter__(self):
+        yield from self._get_iterator()
+
+
+def subclassed():
+    for _ in KeepsItsWorkers(Files(0), 16, num_workers=1):
+        pass
+    raise SystemExit(4)
+
+
+if sys.argv[1] in ("untidy", "restarting", "subclassed"):
     globals()[sys.argv[1]]()
 if sys.argv[1].startswith("plain"):
     plain(sys.argv[1])

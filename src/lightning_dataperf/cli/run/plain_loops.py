@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from lightning_dataperf.cli.run.exit_code import ExitCode
 from lightning_dataperf.cli.run.settings import Settings
 from lightning_dataperf.core.log import say, warn_fallback
 from lightning_dataperf.timing.sampling.startup import process
@@ -25,6 +26,7 @@ class PlainLoops:
         self._run: PlainRun | None = None
         self._inside, self._over = False, False
         self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._exit_code = ExitCode()
         process.on_claim = self._give_way
 
     def patches(self) -> dict[str, Callable[[ModuleType], None]]:
@@ -40,7 +42,8 @@ class PlainLoops:
         if self._over or os.getpid() != self._pid:
             return
         error = getattr(sys, "last_value", None)
-        status = "finished" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        failed = error is not None or self._exit_code.failed
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed" if failed else "finished"
         own_process = self._pid == self._told.pid
         if self._run is not None or (status == "interrupted" and own_process and "torch" in sys.modules):
             self._ours("conclude", status)  # Ctrl-C in a long start-up still says what that was doing.
@@ -54,12 +57,14 @@ class PlainLoops:
     def _give_way(self) -> None:
         """A Trainer begins. What came before it is part of its start-up."""
         run, self._run, self._over = self._run, None, True
+        self._exit_code.remove()
         if run is not None and os.getpid() == self._pid:
             run.discard()
 
     def _patch(self, loader_class: Any, iterator_class: Any = None) -> None:
-        if loader_class is not None:
-            loader_class.__iter__ = self._timed(loader_class.__iter__, "begin_pass", "pass_begun")
+        for name in ("__iter__", "_get_iterator"):  # A subclass with its own `__iter__` may call only the second.
+            if hasattr(loader_class, name):
+                setattr(loader_class, name, self._timed(getattr(loader_class, name), "begin_pass", "pass_begun"))
         if iterator_class is not None:
             iterator_class.__next__ = self._timed(iterator_class.__next__, "begin_fetch", "fetched")
 

@@ -3,7 +3,6 @@
 import sys
 import weakref
 from dataclasses import replace
-from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from lightning_dataperf.core.report import Report, Startup
 from lightning_dataperf.diagnosis.recording import Record, Recording
 from lightning_dataperf.render import text
 from lightning_dataperf.timing.clock import StepClock
+from lightning_dataperf.timing.loop import step_clock
 from lightning_dataperf.timing.sampling.startup import process
 from lightning_dataperf.timing.sampling.tally import Tally
 from lightning_dataperf.timing.sampling.watch import Watched
@@ -39,10 +39,9 @@ class PlainRun:
         self._name, self._starts_epoch = "train", True
         self._open_step: tuple[int, bool] | None = None
         self._in_step: set[int] = set()
-        self._under_way, self._has_trained, self._exit_code = False, False, None
+        self._under_way, self._has_trained = False, False
         self._passes_begun, self._latest_startup = 0, Startup()
         self._hook = register_optimizer_step_post_hook(self._note_training)
-        self._watch_exits()
         self._rank, world_size = host.rank_and_world_size()
         blank = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         self._recording = Recording(self._record, self._watched, lambda: self._name, blank, "plain")
@@ -68,7 +67,6 @@ class PlainRun:
     def begin_fetch(self, batches: Any) -> bool:
         if (known := self._passes.get(batches)) is None:
             return False
-        self._exit_code = None
         if known[0] != self._name or id(batches) in self._in_step:  # Else another loader's part of it, as with `zip`.
             self._end_step()
         self._in_step.add(id(batches))
@@ -97,14 +95,14 @@ class PlainRun:
     def discard(self) -> None:
         self._hook.remove()
         self._recording.stop()
+        for clock in self._clocks.values():
+            clock.close()
 
     def conclude(self, status: str) -> None:
         """A step that is still open has no known end, and is left out."""
         self._recording.stop()
         if not self._under_way:
             self._note_startup()
-        if status == "finished" and self._exit_code:
-            status = "failed"
         if status == "finished":
             for clock in self._clocks.values():
                 clock.flush()
@@ -126,7 +124,7 @@ class PlainRun:
 
     def _begin_loop(self, name: str) -> None:
         stats = self._record.stats[name] = LoopStats()
-        self._clocks[name] = StepClock(partial(_add, stats), self._cuda)
+        self._clocks[name] = step_clock(stats, self._cuda)
         self._watched[name] = Watched(self._clocks[name], stats.wait_matters)
 
     def _note_training(self, *arguments: Any) -> None:
@@ -141,17 +139,6 @@ class PlainRun:
         if process.watch is not None and not lightning.hub_types():  # No Trainer, whose start-up this would be.
             process.watch.stop()
             process.watch = None
-
-    def _watch_exits(self) -> None:
-        """Python tells nobody the exit code."""
-        inner = sys.exit
-
-        @wraps(inner)
-        def exit_(code: Any = None, /) -> Any:
-            self._exit_code = code
-            inner(code)
-
-        sys.exit = exit_
 
     def _end_step(self) -> None:
         self._in_step.clear()
@@ -180,7 +167,3 @@ class PlainRun:
         report = self._recording.report(status=status, tuned=bool(self._tuned), decisions=decisions)
         report = self._recording.among_ranks(report)
         return report, self._record.save(report)
-
-
-def _add(stats: LoopStats, data_s: float, step_s: float, note: tuple[int, bool]) -> None:
-    stats.add(data_s, step_s, *note)
