@@ -34,6 +34,15 @@ def test_a_report_from_each_release_opens_whole(path, capsys):
     assert "train waited for data" in capsys.readouterr().out
 
 
+def test_a_forked_childs_report_from_release_0_3_0_opens_without_its_negative_phase():
+    path = support.ROOT / "tests/stored/forked-report-0.3.0.json"
+    stored, opened = json.loads(path.read_text()), report_reader.load(str(path)).to_dict()
+    phases = stored["startup"]["phases"]
+    assert phases["script"] < -1
+    phases |= {"imports": 0, "script": phases["imports"] + phases["script"]}
+    assert within(stored, opened) and main(["report", str(path), "--html", "page.html"]) == 0
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_report_reads_the_same_after_windows_has_saved_it(encoding):
     Path("run.JSON").write_bytes(f"\r\n{LATEST}\r\n".replace("\n", "\r\n").encode(encoding))

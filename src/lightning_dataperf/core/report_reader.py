@@ -1,12 +1,13 @@
 """Finding a saved run, and opening its report."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lightning_dataperf.core import report_file, schema
 from lightning_dataperf.core.log import BadInput, describe
@@ -36,7 +37,14 @@ def find(run: str) -> list[str]:
     )
 
 
-def load_as(kind: type[_T], path: str, newest: int, key: str, check: Callable[[_T], None]) -> _T:
+def load_as(
+    kind: type[_T],
+    path: str,
+    newest: int,
+    key: str,
+    check: Callable[[_T], None],
+    migrate: Callable[[dict[str, Any]], None] = lambda stored: None,
+) -> _T:
     """Any JSON file of ours. `key` tells it from others, and `check` may raise `schema.Mismatch`."""
     stored = _parse(path, _read(path))
     if not isinstance(stored, dict) or type(stored.get("format")) is not int or key not in stored:
@@ -49,6 +57,7 @@ def load_as(kind: type[_T], path: str, newest: int, key: str, check: Callable[[_
     try:
         if stored["format"] < 1:
             raise schema.Mismatch("`format` must be 1 or more")
+        migrate(stored)
         check(built := schema.build(kind, stored))
     except schema.Mismatch as error:
         raise BadInput(f"{path} is damaged: {error}. {_AGAIN}") from error
@@ -56,7 +65,7 @@ def load_as(kind: type[_T], path: str, newest: int, key: str, check: Callable[[_
 
 
 def load(path: str) -> Report:
-    report = load_as(Report, path, FORMAT, "loops", _check)
+    report = load_as(Report, path, FORMAT, "loops", _check, _migrate)
     # A tool such as `jq -S` sorts the keys.
     startup = replace(report.startup, phases=_in_order(report.startup.phases, PHASES))
     loops, profiles = _in_order(report.loops, LOOPS), _in_order(report.profiles, LOOPS)
@@ -74,6 +83,14 @@ def exists(path: str) -> bool:
 
 def _in_order(entries: dict[str, _T], order: tuple[str, ...]) -> dict[str, _T]:
     return {name: entries[name] for name in order if name in entries} | entries
+
+
+def _migrate(stored: dict[str, Any]) -> None:
+    """In a forked child, releases up to 0.3.0 counted the parent's imports, and took them off `script` again."""
+    with contextlib.suppress(KeyError, TypeError):  # The schema names such faults.
+        phases = stored["startup"]["phases"]
+        if phases["script"] < 0 <= phases["imports"] + phases["script"]:
+            phases["imports"], phases["script"] = 0.0, phases["imports"] + phases["script"]
 
 
 def _check(report: Report) -> None:

@@ -1,6 +1,7 @@
-"""Timing start-up: from the start of the process to the first step, by phase."""
+"""Timing start-up: from the start of Python to the first step, by phase."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -38,6 +39,19 @@ class Usage(NamedTuple):
             read_bytes = max(getattr(counters, "read_chars", 0) - Meter.bytes_read, counters.read_bytes)
         return cls(_age_s(), time.process_time() + times.children_user + times.children_system, read_bytes)
 
+    @classmethod
+    def before_python(cls) -> "Usage":
+        """A shell script that ends in `exec python` hands on its process, with all that its commands have used.
+
+        The kernel keeps no time of the `exec`. The earliest sign of Python is the import of `logging`, which is among
+        the first things that torch, and our own command, do.
+        """
+        now, times, read_by_others = cls.now(), os.times(), 0
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            read_by_others = now.read_bytes - int(Path("/proc/thread-self/io").read_bytes().split()[1])
+        wall_s = now.wall_s - logging.makeLogRecord({}).relativeCreated / 1e3
+        return cls(max(wall_s, 0.0), times.children_user + times.children_system, max(read_by_others, 0))
+
 
 @dataclass
 class _Account:
@@ -62,7 +76,7 @@ class StartupWatch:
 
     def book(self, phase: str, until: Usage) -> None:
         """Time that passed before anything could watch it."""
-        self._add(self._accounts, phase, until, until.wall_s - self._since.wall_s)
+        self._add(self._accounts, phase, until, max(until.wall_s - self._since.wall_s, 0.0))
         self._since = until
 
     def resume(self, fail: Callable[[Exception], None]) -> None:
@@ -140,9 +154,10 @@ class _Process:
         self.has_trainer = False
         self.on_claim: Callable[[], None] = lambda: None
         self._claimed = False
+        self._pid, self._origin = os.getpid(), Usage.before_python()
 
     def watch_from_the_start(self, fail: Callable[[Exception], None]) -> None:
-        self.watch = StartupWatch(Usage())
+        self.watch = StartupWatch(self._origin)
         self.watch.book("imports", Usage.now())
         self.watch.resume(fail)
 
@@ -150,10 +165,12 @@ class _Process:
         self.on_claim()
         watch, self.watch = self.watch or inherited, None
         first, self._claimed = not self._claimed, True
+        if self._pid != os.getpid():  # A forked child's clocks start at the fork, and it has imported nothing.
+            self._pid, self._origin, self.imported = os.getpid(), Usage(), None
         if watch is None:
-            watch = StartupWatch(Usage() if first else Usage.now())
+            watch = StartupWatch(self._origin if first else Usage.now())
             if first:
-                watch.book("imports", self.imported or Usage())
+                watch.book("imports", self.imported or self._origin)
                 watch.book("script", Usage.now())
         return watch
 
