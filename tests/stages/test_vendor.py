@@ -46,6 +46,16 @@ def test_a_file_as_people_save_it(content):
     assert ("Left out 2 rows" in str(report)) == (isinstance(content, str) and "Total" in content)
 
 
+@pytest.mark.parametrize("users_limit", [100, 131_072])
+def test_a_huge_cell_is_read_and_the_users_csv_limit_stays(users_limit):
+    before = csv.field_size_limit(users_limit)
+    try:
+        assert read(f"OP CODE,ATTRIBUTES,time_ns\nMatmul,{'x' * 1_000_000},500000\n").rows[0].fps_all == 2000
+        assert csv.field_size_limit() == users_limit
+    finally:
+        csv.field_size_limit(before)
+
+
 @pytest.mark.parametrize(
     ("content", "options"),
     [
