@@ -399,6 +399,7 @@ def test_the_transform_draws_at_every_access_exactly_as_with_no_cache():
         ({"files": ["."] * 6}, "Give the files in it"),
         ({"files": "."}, "gives the folder"),
         ({"key": ["v1"]}, "`key` must be"),
+        ({"trust_key": "false"}, "`trust_key` must be True or False"),
         ({"max_bytes": "10GB"}, "`max_bytes` must be a whole number"),
         ({"max_bytes": 0.5}, "`max_bytes` must be a whole number"),
         ({"max_bytes": -1}, "`max_bytes` must be 0 or more"),

@@ -5,6 +5,7 @@ import enum
 import hashlib
 import logging
 import time
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from lightning_dataperf.cache.entry import Draft
 from lightning_dataperf.cache.heap import Heap
 from lightning_dataperf.cache.repeatable import Repeatable
 from lightning_dataperf.cache.samples import Samples, UnknownClass
-from lightning_dataperf.cache.settings import Settings
+from lightning_dataperf.cache.settings import Settings, confirm_all
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import Store
 from lightning_dataperf.core.log import say, size, warn_fallback
@@ -38,26 +39,31 @@ class Cache:
     _store: Store | None
     _settings: Settings | None
 
-    def __init__(self, dataset: Any, files: Sources | None, key: str | None, root: Path, max_bytes: int | None) -> None:
+    def __init__(
+        self, dataset: Any, files: Sources | None, key: str | None, trust_key: bool, root: Path, max_bytes: int | None
+    ) -> None:
         self.dataset, self.name, self.counters = dataset, type(dataset).__name__, Counters()
-        self._files, self._max_bytes = files, max_bytes
+        self._files, self._trust_key, self._max_bytes = files, trust_key, max_bytes
         self._place: tuple[Path, int, dict[bytes, bytes]] | None = None
         self._start()
         with self._guard(f"{self.name} cannot be cached in {root}, and loads as before; pass another `cache_dir`"):
-            self._settings = Settings(dataset)
-            self._store = opening.open_store(root, dataset, self._settings.found, files, key)
-            if self._store.refusal is not None:
-                raise self._store.refusal
+            confirm_all()
+            settings = self._settings = Settings(dataset, trust_key)
+            store = opening.open_store(root, dataset, settings.found, files, key, trust_key)
+            self._connect(settings, store)
+            if store.refusal is not None:
+                raise store.refusal
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: vars(self)[name] for name in ("dataset", "name", "counters", "_files", "_max_bytes", "_place")}
+        kept = ("dataset", "name", "counters", "_files", "_trust_key", "_max_bytes", "_place")
+        state = {name: vars(self)[name] for name in kept}
         if self._store is not None and self._settings is not None:
             state["_place"] = (self._store.folder, self._store.length, self._settings.aliases())
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The store opens at the first read: a dataset that refers back to us may not be whole yet."""
-        vars(self).update(state)
+        vars(self).update({"_trust_key": False, **state})
         self._start()
 
     @property
@@ -109,9 +115,13 @@ class Cache:
         if self._store is None and self._place is not None:
             with self._guard():
                 (folder, length, aliases), self._place = self._place, None
-                self._settings = Settings(self.dataset, aliases)
-                self._store = Store(folder, length, create=False)
+                self._connect(Settings(self.dataset, self._trust_key, aliases), Store(folder, length, create=False))
         return self._store
+
+    def _connect(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        settings.drop, settings.on_change = partial(_drop, store), partial(_tell_of_change, self.name, self.counters)
+        weakref.finalize(self, _confirm_quietly, settings)
 
     def _stamp(self, index: int) -> bytes | None:
         """What an entry must have been made from. `None` if this sample cannot be cached."""
@@ -122,8 +132,7 @@ class Cache:
             self._tell("missing", f"`files` names no existing file for sample {index}. Such samples are not cached.")
             return None
         try:
-            if changed := self._settings.refresh():
-                self._tell("changed", f"`{changed}` has changed, so {self.name}'s samples are cached afresh.")
+            self._settings.refresh()
         except Exception as error:
             self._fault(error)
             self._store = None  # We can no longer tell what is fresh.
@@ -179,7 +188,7 @@ class Cache:
         before = self._repeatable.before_load(settings.found)
 
         def load() -> tuple[Any, Draft]:
-            with settings.loading():
+            with settings.loading(index):
                 sample = self.dataset[index]
                 return sample, Draft(stamp, *self._samples.flatten(sample, f"{self.name}[{index}]"))
 
@@ -219,3 +228,20 @@ class Cache:
     def _tell(self, topic: str, message: str) -> None:
         if self.counters.first_time(topic):
             say(message, level=logging.WARNING)
+
+
+def _drop(store: Store, indices: list[int]) -> None:
+    if indices and store.refusal is None:
+        writer.drain()
+        for index in indices:
+            store.drop(index)
+
+
+def _tell_of_change(name: str, counters: Counters, label: str) -> None:
+    if counters.first_time("changed"):
+        say(f"`{label}` has changed, so {name}'s samples are cached afresh.", level=logging.WARNING)
+
+
+def _confirm_quietly(settings: Settings) -> None:
+    with contextlib.suppress(Exception):  # As the process exits, the cache may have been deleted already.
+        settings.confirm()

@@ -33,11 +33,13 @@ class CachedDataset(Dataset[Any]):
         transform: The random part. It gets the whole sample at every access, and may edit it in place.
         files: The path or paths that each sample comes from: a sequence, a function of the index, or the name of the
             dataset's attribute. With it, the cache outlives the run and checks itself.
-        key: Any text that versions the data. With `key` alone, the cache outlives the run and freshness is your word.
-            With neither, it lasts for this job.
+        key: Any text that versions the data. With `key` alone the cache outlives the run, but we cannot tell when the
+            data changes: change `key` when it does. With neither, the cache lasts for this job.
         cache_dir: A folder on a local disk. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
             `~/.cache/lightning-dataperf`.
         max_bytes: Samples past this size load as before. By default the cache leaves as much space free as it takes.
+        trust_key: Share samples with other ranks and runs although some of the dataset's state cannot be seen, as in
+            an LMDB environment or an OpenCV filter. Then change `key` whenever that state changes.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class CachedDataset(Dataset[Any]):
         key: str | int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         max_bytes: int | float | None = None,
+        trust_key: bool = False,
     ) -> None:
         if isinstance(dataset, (IterableDataset, str)) or not all(
             hasattr(dataset, name) for name in ("__getitem__", "__len__")
@@ -57,13 +60,15 @@ class CachedDataset(Dataset[Any]):
             )
         if key is not None and (type(key) not in (str, int) or key == ""):
             raise TypeError(f"`key` must be a text, such as 'v1', or a whole number; got {key!r}.")
+        if not isinstance(trust_key, bool):
+            raise TypeError(f"`trust_key` must be True or False; got {trust_key!r}.")
         if isinstance(max_bytes, float) and max_bytes >= 1 and max_bytes < float("inf"):  # As in `50e9`.
             max_bytes = int(max_bytes)
         limit, root = arguments.optional_whole_number("max_bytes", max_bytes), folders.cache_root(cache_dir)
         self.transform = None if transform is None else arguments.function("transform", transform)
         self._dataset = dataset
         sources = None if files is None else Sources(files, dataset)
-        self._cache = Cache(dataset, sources, None if key is None else str(key), root, limit)
+        self._cache = Cache(dataset, sources, None if key is None else str(key), trust_key, root, limit)
 
     @property
     def dataset(self) -> Any:

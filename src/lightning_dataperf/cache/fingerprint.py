@@ -24,18 +24,22 @@ import numpy as np
 import torch
 
 from lightning_dataperf.cache import pictures
+from lightning_dataperf.cache.counting import LeftOut, Usage
 from lightning_dataperf.core import generators, lightning
 from lightning_dataperf.core.batch import bytes_of, slot_names
 from lightning_dataperf.core.inspection import bytecode, kinds
-from lightning_dataperf.core.inspection.watch import MISSING, SCALARS, Cell, Contents, Items
+from lightning_dataperf.core.inspection.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
 
 _LONG = 64
 _CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_CELLS, _MAX_WATCHED_BYTES = 2000, 32 << 20
-_NOT_SETTINGS = ("logging", "loguru", "tqdm", "threading", "_thread", "multiprocessing", "lightning_dataperf.cache")
+_OUR_CACHE = "lightning_dataperf.cache."
+_SYNCHRONISERS = ("threading", "_thread", "multiprocessing")
+_NOT_SETTINGS = ("logging", "loguru", "tqdm", *_SYNCHRONISERS)
+_MANAGED_STATE = ("ValueProxy", "NamespaceProxy", "DictProxy", "ListProxy", "ArrayProxy")
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _BOOKKEEPING = ("__repr__", "__str__", "__del__", "__annotate_func__")
-_COMPUTES_NAMES = frozenset({"vars", "__dict__", "globals", "eval", "asdict", "astuple"})
+_DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 @dataclass
@@ -45,14 +49,11 @@ class Fingerprint:
     """A digest for each of the dataset's attributes, to tell the user which one differs."""
     cells: list[Cell] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
-    read: set[str] = field(default_factory=set)
-    written: set[str] = field(default_factory=set)
-    counted: set[str] = field(default_factory=set)
-    counters: set[str] = field(default_factory=set)
-    """What `__getitem__` itself counts up."""
-    called_bare: set[str] = field(default_factory=set)
-    opaque: list[str] = field(default_factory=list)
-    """Objects whose settings cannot be seen."""
+    read: frozenset[str] = frozenset()
+    called_bare: frozenset[str] = frozenset()
+    left_out: LeftOut = field(default_factory=LeftOut)
+    opaque: dict[str, Any] = field(default_factory=dict)
+    """Objects whose settings cannot be seen, by label."""
     unshareable: bool = False
     chances: list[tuple[Any, float]] = field(default_factory=list)
     """Generators that sit beside a probability `p`, with that."""
@@ -60,32 +61,47 @@ class Fingerprint:
 
 def fingerprint(dataset: object) -> Fingerprint:
     """What to leave out, and what to follow, depends on all the code. So we walk again until that is settled."""
-    before = Fingerprint()
+    before, usage = Fingerprint(), Usage()
     while True:
-        walk = _Walk(dataset, before)
-        if (walk.found.read, walk.found.written) == (before.read, before.written) or not walk.depends_on_names():
-            return walk.found
-        before = walk.found
+        walk = _Walk(dataset, before, usage)
+        found = walk.run()
+        # `places` go by identity, and pickle's recipes may make new objects in each walk.
+        same_rules = found.left_out._replace(places=before.left_out.places) == before.left_out
+        if (same_rules and found.read == before.read) or not walk.depends_on_names():
+            return found
+        before = found
 
 
 class _Walk:
-    def __init__(self, dataset: object, before: Fingerprint) -> None:
-        self.found = Fingerprint(read=set(before.read), written=set(before.written), counters=set(before.counters))
-        self._followed, self._ignored = sorted(before.read), _without_bearing(before)
+    def __init__(self, dataset: object, before: Fingerprint, usage: Usage) -> None:
+        self.found = Fingerprint()
+        self._followed, self._usage = sorted(before.read), usage
         self._known: dict[Any, tuple[bytes, Any]] = {}
         self._hub_types, self._follows_names = lightning.hub_types(), False
         self._met: set[str] = set()
         self._own = kinds.OwnCode()
-        self._watched_bytes, self._sets, self._watching = 0, 0, True
+        self._code_reads: list[Callable[[], Any]] = []
+        self._watched_bytes, self._sets, self._unseen, self._watching = 0, 0, 0, True
         self._dataset, self._before = dataset, before
-        self.found.digest = self._digest(dataset, type(dataset).__name__)
+
+    def run(self) -> Fingerprint:
+        found, usage, name = self.found, self._usage, type(self._dataset).__name__
+        found.digest = self._digest(self._dataset, name)
+        found.read, found.called_bare = frozenset(usage.read), frozenset(usage.called_bare)
+        found.left_out = usage.left_out()
+        if len(found.cells) >= _MAX_CELLS:
+            found.cells.append(self._digest_cell(self._dataset, name))
+        found.cells.insert(0, Bindings(f"{name}'s code", True, self._code_reads))
+        return found
 
     def depends_on_names(self) -> bool:
-        return self._follows_names or bool((_without_bearing(self.found) ^ self._ignored) & self._met)
+        return self._follows_names or bool((self.found.left_out.names | self._before.left_out.names) & self._met)
 
     def _digest(self, value: Any, label: str) -> bytes:
         if type(value) in SCALARS:
             return _hash(type(value).__name__, value if type(value) is bytes else repr(value))
+        if type(value) is types.FunctionType:
+            self._usage.add_reference(value, label)
         if id(value) not in self._known:
             self._known[id(value)] = (b"itself", value)
             self._known[id(value)] = (_hash(*self._describe(value, label)), value)
@@ -116,26 +132,45 @@ class _Walk:
         if isinstance(value, (pathlib.PurePath, logging.Logger)) or value is MISSING:
             return [kind.__name__, os.fspath(value) if isinstance(value, os.PathLike) else ""]
         if pictures.is_picture(value):  # One that was only opened must not be decoded here.
+            self._watch(lambda: self._digest_cell(value, label))
             return [value.mode, value.size, getattr(value, "filename", None) or value.tobytes()]
         self.found.unshareable |= kinds.unshareable(value) is not None
-        if isinstance(value, Synchronized):  # Users put a setting in one so that it reaches persistent workers.
-            self._follows_names = True
-            if "value" not in self._followed or label.rpartition(".")[2] in self._before.counted:
-                return []
-            return [self._member("", f"{label}.value", _reader(value.get_obj(), "value"))]
-        if kind.__module__.startswith(_NOT_SETTINGS) and not hasattr(kind, "__getitem__"):
+        package = kind.__module__.partition(".")[0]
+        if package in _SYNCHRONISERS and (shared := self._shared(value, label)) is not None:
+            return shared
+        if (package in _NOT_SETTINGS or kind.__module__.startswith(_OUR_CACHE)) and not hasattr(kind, "__getitem__"):
             return [kind.__name__]
-        unseen = len(self.found.opaque)
+        unseen = self._unseen
         parts = [self._class(kind, constructed=False), *self._object(value, label)]
-        if len(self.found.opaque) > unseen and not self._own.has(kind.__module__):
+        if self._unseen > unseen and not self._own.has(kind.__module__):
             parts += _names_of(value)  # As for an HDF5 dataset, which is a handle inside.
         return parts
+
+    def _shared(self, value: Any, label: str) -> list[Any] | None:
+        """Users put a setting in a shared value or an event so that it reaches persistent workers."""
+        if isinstance(value, Synchronized):
+            self._follows_names = True
+            if "value" not in self._followed or label.rpartition(".")[2] in self._before.left_out.shared:
+                return []
+            return [self._member("", f"{label}.value", _reader(value.get_obj(), "value"))]
+        if hasattr(type(value), "is_set"):
+            self._follows_names = True
+            return [self._member("", f"{label}.is_set()", value.is_set)] if "is_set" in self._followed else None
+        if type(value).__name__ in _MANAGED_STATE:
+            self._cannot_see(value, label)
+        return None
+
+    def _cannot_see(self, value: Any, label: str) -> None:
+        self._unseen += 1
+        while label in self.found.opaque:  # The members of a container share a label.
+            label = f"{label} ({self._unseen})"
+        self.found.opaque[label] = value
 
     def _each(self, values: Iterable[Any], label: str) -> list[bytes]:
         return [self._digest(value, label) for value in values]
 
     def _container(self, container: Any, label: str) -> list[Any]:
-        kind, label = type(container), f"{label}[…]"
+        kind, whole, label = type(container), label, f"{label}[…]"
         if kind in (list, dict, set):
             self._watch(lambda: Items(label, True, container))
         if kind in (set, frozenset):
@@ -146,6 +181,8 @@ class _Walk:
                 container = dict(sorted(container.items(), key=lambda pair: str(pair[0])))  # Often built from a set.
             members = [part for pair in container.items() for part in pair] if kind is dict else container
             return [kind.__name__, *self._each(members, label)]
+        if self._watching and not kinds.is_flat(list(container.values()) if kind is dict else container):
+            self._watch(lambda: self._digest_cell(container, whole))
         watching, self._watching, sets = self._watching, False, self._sets
         try:
             self._digest(next(iter(container.values() if kind is dict else container)), label)
@@ -163,6 +200,7 @@ class _Walk:
                 return None
             self.found.unshareable |= not array.is_cpu
         elif array.dtype.hasobject:
+            self._watch(lambda: self._digest_cell(array, label))
             return [*about, self._digest(array.tolist(), label)]
         elif isinstance(array, np.memmap) and array.filename and array._mmap is not None:  # type: ignore[attr-defined]
             start = array.ctypes.data - np.frombuffer(array._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
@@ -171,6 +209,8 @@ class _Walk:
         if 0 < len(data) <= _MAX_WATCHED_BYTES - self._watched_bytes and getattr(array, "is_cpu", True):
             self._watched_bytes += len(data)
             self._watch(lambda: Contents(label, True, array))
+        elif len(data):
+            self._watch(lambda: self._digest_cell(array, label))
         return [*about, data.data]
 
     def _object(self, value: Any, label: str) -> list[Any]:
@@ -180,6 +220,7 @@ class _Walk:
             names = [name for name in sorted(vars(value)) if name.startswith(("_fingerprint", "_format", "_output"))]
             return [self._member("", f"{label}.{name}", _reader(value, name)) for name in names]
         if (pandas := sys.modules.get("pandas")) and isinstance(value, (pandas.DataFrame, pandas.Series, pandas.Index)):
+            self._watch(lambda: self._digest_cell(value, label))
             if isinstance(value, pandas.DataFrame):
                 return self._each([value.columns, *(column for _, column in value.items())], label)
             return self._each([str(value.dtype), value.to_numpy(), getattr(value, "index", None)], label)
@@ -191,7 +232,10 @@ class _Walk:
                 held = [member for member in vars(value).values() if isinstance(member, generators.TYPES)]
                 self.found.chances += [(generator, chance) for generator in held]
             self._watch(lambda: Cell(f"{label}'s attributes", True, value.__dict__.__len__))
-        parts = {name: self._member(name, f"{label}.{name}", _reader(value, name)) for name in sorted(names, key=str)}
+        self._usage.add_instance(value)
+        if self._watching:  # A notebook's reload moves instances to the new class.
+            self._code_reads.append(functools.partial(type, value))
+        parts = {name: self._attribute(value, name, label) for name in sorted(names, key=str)}
         parts = {name: digest for name, digest in parts.items() if digest}
         if value is self._dataset:
             self.found.parts["its code or globals"] = self._class(kind, False).hex()[:12]
@@ -200,6 +244,8 @@ class _Walk:
 
     def _reduced(self, value: Any, label: str) -> list[Any]:
         """An object that keeps its state in C tells it to pickle, if to anyone. Nothing is pickled."""
+        if type(value) is weakref.ReferenceType:  # Most lead back to an owner, which is in the digest already.
+            return [] if value() is None or id(value()) in self._known else self._each([value()], label)
         try:
             reduce = copyreg.dispatch_table.get(type(value))
             recipe: Any = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -207,20 +253,26 @@ class _Walk:
                 return [recipe]
             if isinstance(value, (list, dict)):
                 self._watch(lambda: Items(f"{label}[…]", True, value))
+            elif not isinstance(value, (*kinds.IMMUTABLE, tuple, frozenset, str, int, functools.partial)):
+                self._watch(lambda: self._digest_cell(value, label))
             return self._each([*recipe[1:3], *(list(rest or ()) for rest in recipe[3:5])], label)
         except Exception:
-            names = _names_of(value)
-            if not (names or isinstance(value, (io.IOBase, weakref.ReferenceType))):
-                self.found.opaque.append(label)
-            return names
+            if not (isinstance(value, (io.IOBase, weakref.ReferenceType)) or inspect.isroutine(value)):
+                self._cannot_see(value, label)
+            return _names_of(value)
 
-    def _member(self, name: str, label: str, read: Callable[[], Any]) -> bytes:
+    def _attribute(self, owner: Any, name: str, owners_label: str) -> bytes:
+        return self._member(name, f"{owners_label}.{name}", _reader(owner, name), owner)
+
+    def _member(self, name: str, label: str, read: Callable[[], Any], owner: Any = None) -> bytes:
         self._met.add(name)
-        if name in self._ignored:
-            return b""
         value = read()
+        if self._before.left_out.has(owner, name, value, is_root=owner is self._dataset):
+            return b""
         if "." in label or not (value is MISSING or isinstance(value, _CODE)):
             self._watch(lambda: Cell(label, True, read))
+        else:
+            self._code_reads.append(read)
         return _hash(name, self._digest(value, label))
 
     def _class(self, kind: type, constructed: bool) -> bytes:
@@ -230,17 +282,20 @@ class _Walk:
             self._own.adopt(kind)
             parts: list[Any] = [kinds.full_name(kind)]
             for base in kind.__mro__[:-1] if not issubclass(kind, self._hub_types) else ():
+                if own := self._own.has(base.__module__):
+                    self._code_reads.append(vars(base).__len__)
                 for name, member in sorted(vars(base).items()):
                     code = isinstance(member, (types.FunctionType, staticmethod, classmethod, property))
                     if name in _BOOKKEEPING or (name in _CONSTRUCTORS and not constructed):
                         continue
-                    if not self._own.has(base.__module__):
+                    if not own:
                         if inner := getattr(getattr(member, "fget", member), "__code__", None):
-                            self.found.read |= bytecode.uses(inner).read
+                            self._usage.add_library_method(inner)
                     elif code:
+                        self._code_reads.append(_reader(base, name))
                         parts += [name, self._digest(member, name)]
                     elif not name.startswith(("__", "_abc_")):
-                        parts.append(self._member(name, f"{base.__name__}.{name}", _reader(base, name)))
+                        parts.append(self._attribute(base, name, base.__name__))
             self._known[kind, constructed] = (_hash(*filter(None, parts)), None)
         return self._known[kind, constructed][0]
 
@@ -248,25 +303,25 @@ class _Walk:
         code, scope = function.__code__, function.__globals__
         closure = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         closure.pop("__class__", None)
+        own = self._own.has(scope.get("__name__"))
+        prefix = "" if own else f"{function.__name__}."  # We do not read a library's code, so it may call any of them.
         parts: list[Any] = [
-            self._member(name, name, functools.partial(kinds.cell_contents, cell)) for name, cell in closure.items()
+            self._member(name, prefix + name, functools.partial(kinds.cell_contents, cell), None if own else function)
+            for name, cell in closure.items()
         ]
-        if not self._own.has(scope.get("__name__")):
+        if not own:
             return [kinds.full_name(function), *parts]
         used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)
-        self.found.read |= used.read
-        self.found.written |= used.written
-        self.found.counted |= used.counted
-        self.found.called_bare |= used.called_bare
-        if code.co_name == "__getitem__":
-            self.found.counters |= used.counted - {"value"}
+        self._usage.add_function(function)
+        self._code_reads += [functools.partial(getattr, function, name) for name in _DEFINITION]
         for name in (*global_names, *(_code_and_constants(scope) if "globals" in global_names else ())):
             parts.append(self._member(name, name, functools.partial(scope.get, name, MISSING)))
             if not isinstance(scope.get(name, type), _CODE) and parts[-1]:
                 self.found.parts[f"the global `{name}`"] = parts[-1].hex()[:12]
-        parts += [self._member(name, f"{code.co_name}.{name}", _reader(function, name)) for name in vars(function)]
+        parts += [self._attribute(function, name, code.co_name) for name in vars(function)]
         if "import_module" in used.read:
             imports += tuple(name for name in code.co_consts if isinstance(name, str))
+        self._code_reads += [functools.partial(_spec_of, name) for name in imports]
         parts += self._each([function.__defaults__, function.__kwdefaults__], function.__name__)
         return [self._code(code), *parts, *(_source_of(name, scope.get("__package__")) for name in imports)]
 
@@ -287,13 +342,26 @@ class _Walk:
         for attribute in sorted({*self._followed, *by_name * ("getattr" in self._followed)}):
             defined = inspect.getattr_static(hub, attribute, MISSING)
             if attribute in (*lightning.PROGRESS_PROPERTIES, "hparams") and hasattr(hub, attribute):
-                parts.append(self._member(attribute, f"{name}.{attribute}", functools.partial(getattr, hub, attribute)))
+                read = functools.partial(getattr, hub, attribute)
+                parts.append(self._member(attribute, f"{name}.{attribute}", read, hub))
             elif not (
                 defined is MISSING or attribute.startswith("__") or lightning.defines(getattr(defined, "fget", defined))
             ):
                 read = functools.partial(inspect.getattr_static, hub, attribute, MISSING)
-                parts.append(self._member(attribute, f"{name}.{attribute}", read))
+                parts.append(self._member(attribute, f"{name}.{attribute}", read, hub))
         return parts
+
+    def _digest_cell(self, part: Any, label: str) -> Digest:
+        """For a part whose insides have no cells of their own."""
+        return Digest(label, True, functools.partial(self._digest_of, part, self._dataset, self._before))
+
+    @classmethod
+    def _digest_of(cls, part: Any, dataset: object, before: Fingerprint) -> bytes:
+        walk = cls(dataset, before, Usage())
+        walk._watching = False
+        if part is not dataset:
+            walk._known[id(dataset)] = (b"itself", dataset)
+        return walk._digest(part, "")
 
     def _watch(self, make: Callable[[], Cell]) -> None:
         if self._watching and len(self.found.cells) < _MAX_CELLS:
@@ -317,11 +385,6 @@ class _Quick(pickle.Pickler):
         if value is str or value is bytes:
             return NotImplemented
         return (str, (str(value),)) if isinstance(value, pathlib.PurePath) else (bytes, (self.other(value),))
-
-
-def _without_bearing(found: Fingerprint) -> set[str]:
-    """Counters, logs and the like."""
-    return found.counters | (set() if found.read & _COMPUTES_NAMES else found.written - found.read)
 
 
 def _code_and_constants(scope: dict[str, Any]) -> list[str]:
@@ -352,6 +415,11 @@ def _reader(owner: Any, name: str) -> Callable[[], Any]:
     if name in getattr(owner, "__dict__", ()):
         return functools.partial(vars(owner).get, name, MISSING)
     return functools.partial(getattr, owner, name, MISSING)
+
+
+def _spec_of(name: str) -> Any:
+    """`importlib.reload` gives a module a new one."""
+    return getattr(sys.modules.get(name), "__spec__", None)
 
 
 def _source_of(name: str, package: str | None) -> bytes:

@@ -20,7 +20,9 @@ from lightning_dataperf.core.log import say
 _MOST_NAMED = 3
 
 
-def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | None, key: str | None) -> Store:
+def open_store(
+    root: Path, dataset: Any, found: Fingerprint, files: Sources | None, key: str | None, trust_key: bool
+) -> Store:
     if sys.platform == "win32":
         raise OSError("the cache does not work on Windows")
     folders.create(root)
@@ -30,17 +32,19 @@ def open_store(root: Path, dataset: Any, found: Fingerprint, files: Sources | No
         )
         say(f"{message} among nodes. Pass `cache_dir`, or set {folders.VARIABLE}, to a local disk.", 0, logging.WARNING)
     job.sweep(root)
-    owner = job.name() if files is None and key is None else None
+    private = bool(found.opaque) and not trust_key
+    owner = job.name() if private or (files is None and key is None) else None
     if owner is not None:
         job.join(root, owner)
     # The first sample's paths keep two lists of files apart, where the datasets themselves look alike.
     identity: tuple[object, ...] = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
-    if found.opaque and key is None:
-        remedy = "Pass a `key` that follows them"
-        if owner is not None:
-            identity += (uuid.uuid4(),)  # Nothing else would tell it from another dataset that differs only in there.
-            remedy += ". Until then each rank has a cache of its own"
-        say(f"CachedDataset cannot see the settings inside `{found.opaque[0]}`. {remedy}.", host.local_rank())
+    if private:
+        identity += (uuid.uuid4(),)  # Nothing else would tell it from another dataset that differs only in there.
+        message = (
+            f"CachedDataset cannot see the settings inside `{next(iter(found.opaque))}`, so it shares no samples with "
+            "other ranks or runs. To share them, pass `trust_key=True`, and change `key` when those settings change."
+        )
+        say(message, host.local_rank(), logging.WARNING if files or key else logging.INFO)
     folder = catalogue.folder_for(root, hashlib.sha256(ascii(identity).encode()).digest(), owner)
     new = not os.path.exists(folder / catalogue.INDEX)
     store = Store(folder, len(dataset), create=True)

@@ -1,63 +1,115 @@
 """A dataset's fingerprint, kept current while the dataset is in use."""
 
 import contextlib
+import hashlib
 import os
+import uuid
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_dataperf.cache.fingerprint import Fingerprint, fingerprint
-from lightning_dataperf.core.inspection.watch import Contents, Watch
+from lightning_dataperf.core.inspection.watch import Contents, Digest, Watch
 
 _THOROUGH_LOADS = 2
+_ALLOWANCE_S = 0.1
+_with_unconfirmed: "weakref.WeakSet[Settings]" = weakref.WeakSet()
 
 
 class Settings:
-    def __init__(self, dataset: Any, aliases: dict[bytes, bytes] | None = None) -> None:
+    """Large parts of a dataset are not checked at every read, so a change there can be noticed late.
+
+    A sample that is stored between two full checks is unconfirmed, and is dropped if the second one finds a change.
+    """
+
+    def __init__(self, dataset: Any, trust_key: bool, aliases: dict[bytes, bytes] | None = None) -> None:
         """`aliases` come from the original, if this dataset is a copy."""
-        self._dataset, self._pid = dataset, os.getpid()
+        self.on_change: Callable[[str], None] = lambda label: None
+        self.drop: Callable[[list[int]], None] = lambda indices: None
+        self._dataset, self._trust_key, self._pid = dataset, trust_key, os.getpid()
         self._changed_by_loads: Counter[str] = Counter()
         self._loading: list[None] = []
-        self._loads = 0
+        self._unconfirmed: list[int] = []
+        self._loads, self._loaded_since_full_check = 0, False
         self._take(fingerprint(dataset))
-        self.digest = (aliases or {}).get(self.found.digest, self.found.digest)
+        self.digest = self.found.digest
+        if aliases is not None:
+            self.digest = aliases.get(self.digest) or self._digest_after({})
 
     def aliases(self) -> dict[bytes, bytes]:
         """A copy inherits what loading has changed. This tells it that the settings are the same all the same."""
         self.refresh(thorough=True)
         return {fingerprint(self._dataset).digest if self._changed_by_loads else self.found.digest: self.digest}
 
-    def refresh(self, thorough: bool = False) -> str | None:
-        """The name of a setting that the user has changed since the last call, if any."""
+    def refresh(self, thorough: bool = False) -> None:
+        """Take in what the user has changed since the last call."""
         if self._loading:  # In another thread, and its changes are not the user's.
-            return None
-        new_process, self._pid = self._pid != os.getpid(), os.getpid()
-        changes = self._watch.changes(libraries=True, thorough=thorough or new_process)
-        # What loading changed just once, such as a default that it filled in, is still the user's to set.
-        changed = next((change.label for change in changes if self._changed_by_loads[change.label] < 2), None)
-        if changed is None:
-            return None
-        before = self.found.digest
-        self._take(fingerprint(self._dataset))
-        if self.found.digest == before:
-            return None
-        self.digest = self.found.digest
-        return changed
+            return
+        if self._pid != os.getpid():
+            self._pid, self._unconfirmed, thorough = os.getpid(), [], True
+        changes = self._watch.changes(libraries=True, thorough=thorough)
+        changed = next((change.label for change in changes if not self._loads_explain(change.label)), None)
+        unconfirmed: list[int] = []
+        if self._watch.checked_all or changed:
+            unconfirmed, self._unconfirmed, self._loaded_since_full_check = self._unconfirmed, [], False
+        if changed is not None:
+            before = self.found
+            self._take(fingerprint(self._dataset))
+            if self.found.digest != before.digest or _replaced(before.opaque, self.found.opaque):
+                self.digest, self._loads = self._digest_after(before.opaque), 0
+                self.drop(unconfirmed)
+                self.on_change(changed)
+
+    def confirm(self) -> None:
+        """Check the unconfirmed samples now, before another instance or run can read them."""
+        if self._unconfirmed and self._pid == os.getpid():
+            self.refresh(thorough=True)
 
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self, index: int) -> Iterator[None]:
         """What a load changes, such as a handle that it opens, is not a setting."""
+        if self._loads < _THOROUGH_LOADS and not self._watch.checked_all:
+            self.refresh(thorough=True)
+        # Only a part that was checked just before the load can have been changed by nothing else.
+        thorough = self._watch.checked_all
         self._loading.append(None)
         try:
             yield
         finally:
             self._loads += 1
-            changes = self._watch.changes(libraries=True, thorough=self._loads <= _THOROUGH_LOADS)
+            if thorough:
+                changes = self._watch.changes(libraries=True, thorough=True)
+            else:
+                changes = self._watch.quick_changes(libraries=True)
+                self._loaded_since_full_check = True
+                self._unconfirmed.append(index)
+                _with_unconfirmed.add(self)
             self._changed_by_loads.update({change.label for change in changes})
             self._loading.pop()
 
+    def _loads_explain(self, label: str) -> bool:
+        """What loading changed just once, such as a default that it filled in, is still the user's to set."""
+        unwatched = self._loaded_since_full_check and label in self._watch.slow_labels
+        return unwatched and self._changed_by_loads[label] >= 2
+
+    def _digest_after(self, opaque_before: dict[str, Any]) -> bytes:
+        """The fingerprint says nothing of an opaque object's state, so samples made with a new one are ours alone."""
+        if _replaced(opaque_before, self.found.opaque) or (self.found.opaque and not self._trust_key):
+            return hashlib.sha256(uuid.uuid4().bytes).digest()
+        return self.found.digest
+
     def _take(self, found: Fingerprint) -> None:
         for cell in found.cells:
-            if isinstance(cell, Contents):
+            if isinstance(cell, (Contents, Digest)):
                 cell.read()
-        self.found, self._watch = found, Watch(found.cells)
+        self.found, self._watch = found, Watch(found.cells, _ALLOWANCE_S)
+
+
+def confirm_all() -> None:
+    for settings in list(_with_unconfirmed):
+        settings.confirm()
+
+
+def _replaced(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    return any(before[label] is not after[label] for label in before.keys() & after.keys())

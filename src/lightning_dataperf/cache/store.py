@@ -114,6 +114,13 @@ class Store:
             os.close(descriptor)
         return True
 
+    def drop(self, index: int) -> None:
+        slot = self._slot(index)
+        if slot.offset == _OWN_FILE:
+            self._reserve(index, 0, None)
+        elif 0 < slot.room < LARGE_BYTES and slot.offset < 2**62:  # Its room stays, for the sample that replaces it.
+            entry.write_all(self._pack, bytes(slot.room), slot.offset)
+
     def _open(self, flags: int) -> None:
         if flags & os.O_CREAT:
             self.folder.mkdir(exist_ok=True)

@@ -49,7 +49,7 @@ def read(file: TextIO, path: str, is_heading: Callable[[list[str]], bool], wante
     for line in range(1, _MOST_LINES_ABOVE + 2):
         text = as_windows_meant(file.readline(_MOST_CHARACTERS_A_CELL).replace("\0", ""))
         for separator in _SEPARATORS:
-            cells = next(_csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), [])
+            cells: list[str] = next(_csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), [])
             if is_heading(headings := list(map(plain, cells))):
                 return Sheet(headings, separator, _rows(file, path, line, separator, headings))
             widest = widest if line > 1 and len(widest) > 1 else max(widest, cells, key=len)

@@ -32,7 +32,7 @@ from torch.utils.data import Dataset
 from lightning_dataperf.core.batch import slot_names
 from lightning_dataperf.core.inspection.watch import MISSING, SCALARS
 
-_SETTLED = (
+IMMUTABLE = (
     *(np.generic, np.dtype, np.ufunc, torch.dtype, torch.device, torch.Size, torch.memory_format, range, slice),
     *(enum.Enum, pathlib.PurePath, re.Pattern, datetime.date, datetime.timedelta, decimal.Decimal, struct.Struct),
     *(logging.Logger, type(threading.Lock()), type(threading.RLock()), types.CodeType, weakref.ReferenceType),
@@ -71,7 +71,7 @@ _LIBRARY_FOLDERS = tuple(
 def is_settled(value: object) -> bool:
     """It cannot change, or every process sees the same one. Ask `unshareable` first: a process pool passes here."""
     return (
-        isinstance(value, _SETTLED)
+        isinstance(value, IMMUTABLE)
         or value is Ellipsis
         or type(value) is object
         or type(value).__module__.startswith(_SHARED_MODULES)

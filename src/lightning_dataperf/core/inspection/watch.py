@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import mmap
 import operator
 import time
@@ -127,10 +128,36 @@ class Contents(Cell):
         self._digest = None
 
 
+class Digest(Cell):
+    """A part that can only be compared by going through all of it, as a tokenizer is. `read` first does so."""
+
+    cost = _QUICK_COST + 1
+
+    def __init__(self, label: str, own: bool, digest: Callable[[], bytes]) -> None:
+        self.label, self.own, self._read = label, own, digest
+
+    def read(self) -> None:
+        self._before = self._read()
+
+
+class Bindings(Cell):
+    """Many places that each hold one object and seldom change, such as the code of functions."""
+
+    def __init__(self, label: str, own: bool, reads: list[Callable[[], Any]]) -> None:
+        self.label, self.own, self._reads, self.cost = label, own, reads, len(reads)
+        self._before = [read() for read in reads]
+
+    def check(self) -> Change | None:
+        before, self._before = self._before, [read() for read in self._reads]
+        same = all(map(operator.is_, before, self._before)) or all(map(_same, before, self._before))
+        return None if same else Change(self.label, False, self.own)
+
+
 class Watch:
     """Checks the cheap cells every time, and the rest as often as 1% of the time allows."""
 
-    def __init__(self, cells: Iterable[Cell]) -> None:
+    def __init__(self, cells: Iterable[Cell], allowance_s: float = 0.0) -> None:
+        """`allowance_s` is how much of that time may be saved up, so that occasional calls check everything."""
         self._quick: list[Cell] = []
         self._slow: list[Cell] = []
         spent = {True: 0, False: 0}
@@ -139,14 +166,22 @@ class Watch:
             spent[cell.own] += cell.cost * quick
             (self._quick if quick else self._slow).append(cell)
         self._contents = [cell for cell in (*self._quick, *self._slow) if isinstance(cell, Contents)]
-        self._slow_due = 0.0
+        self._slow_due, self._saved_up_s = -math.inf, allowance_s / _SLOW_CHECK_SHARE
+        self.slow_labels = {cell.label for cell in self._slow}
+        self.checked_all = True
+        """Whether the latest `changes` covered the slow cells."""
+
+    def quick_changes(self, *, libraries: bool) -> list[Change]:
+        return [change for cell in self._quick if (libraries or cell.own) and (change := cell.check())]
 
     def changes(self, *, libraries: bool, thorough: bool = False) -> list[Change]:
-        found = [change for cell in self._quick if (libraries or cell.own) and (change := cell.check())]
-        if self._slow and (thorough or time.perf_counter() >= self._slow_due):
+        found = self.quick_changes(libraries=libraries)
+        self.checked_all = not self._slow or thorough or time.perf_counter() >= self._slow_due
+        if self._slow and self.checked_all:
             began = time.thread_time()
             found += [change for cell in self._slow if (libraries or cell.own) and (change := cell.check())]
-            self._slow_due = time.perf_counter() + (time.thread_time() - began) / _SLOW_CHECK_SHARE
+            now, rest_s = time.perf_counter(), (time.thread_time() - began) / _SLOW_CHECK_SHARE
+            self._slow_due = min(max(self._slow_due, now - self._saved_up_s), now) + rest_s
         return found
 
     def accept_library_changes(self) -> None:
