@@ -1,0 +1,156 @@
+"""Every case of the library tier, with the checks that fail today and why.
+
+When a fault is mended its strict mark fails: remove it here, and paste the table that `test_table.py` then prints into
+docs/ecosystem.md.
+"""
+
+from functools import partial
+from operator import itemgetter
+
+from torch.utils.data import DataLoader
+
+from tests.libraries.case import PLAIN_LOOP, TRAINER, CacheCase, DataModuleCase, Fault, LoaderCase, ScriptCase
+from tests.libraries.loaders import hugging_face, scientific, speech, storage, vision
+from tests.libraries.placement import Placement
+
+ELASTIC, FIXED, MAIN = Placement.ELASTIC, Placement.FIXED, Placement.MAIN_PROCESS
+LABELS = itemgetter(1)
+
+
+def shuffled(dataset):
+    """A plain loader with no workers."""
+    return lambda data: DataLoader(dataset(data), 4, shuffle=True)
+
+
+def augmented(dataset):
+    """A plain loader over the dataset's random variant. With workers, its random numbers cannot change the order."""
+    return lambda data: DataLoader(dataset(data, augment=True), 4, shuffle=True, num_workers=2)
+
+
+def keeping_workers(row, loader, **options):
+    """A loader whose data depends on its worker count, with no workers and with two."""
+    yield LoaderCase(row, "no workers", partial(loader, workers=0), MAIN, **options)
+    yield LoaderCase(row, "workers", partial(loader, workers=2), FIXED, faults=STOCK_WORKERS, **options)
+
+
+WRAPPER = {"placement": Fault("a loader inside a wrapper is not tuned")}
+SUBCLASS = {"placement": Fault("a DataLoader subclass with its own iteration is not tuned")}
+STOCK_WORKERS = {"placement": Fault("a loader that must keep its worker count does not get our transport")}
+SLOW_SCAN = {"no stall": Fault("the dataset scan goes through the library's own code")}
+REFUSED_BY_SCAN = {**SLOW_SCAN, "placement": Fault("the scan finds harmless state, and refuses to tune")}
+HIDDEN_GENERATOR = {
+    "same batches": Fault("each of our workers makes the collator's seeded generator anew, so masks repeat"),
+    "placement": Fault("a generator that is made on first use is not noticed, so the loader is taken for elastic"),
+}
+LOST_SYNC = {"same batches": Fault("accelerate does not prepare a TunedLoader, so an epoch's last step does not sync")}
+REJECTED = dict.fromkeys(
+    ("same batches", "no stall", "placement"), Fault("TunedLoader takes a WebLoader for a dataset", TypeError)
+)
+TV_TENSORS = {"cache": Fault("CachedDataset cannot store tv_tensors", TypeError)}
+NO_HITS = {"cache": Fault("CachedDataset gets no hits on a MONAI dataset, whose transforms write to themselves")}
+NO_TRAINER = {"tuned": Fault("`dataperf run --tune` does nothing without a Lightning Trainer")}
+
+# fmt: off
+CASES = [
+    LoaderCase(row := "torchvision `ImageFolder`", "v1", shuffled(vision.image_folder_v1), ELASTIC),
+    LoaderCase(row, "v1 random", augmented(vision.image_folder_v1), ELASTIC, LABELS),
+    CacheCase(row, "v1", vision.image_folder_v1),
+
+    LoaderCase(row := "torchvision v2, tv_tensors, `MixUp`", "pictures", shuffled(vision.image_folder_v2), ELASTIC),
+    LoaderCase(row, "boxes", vision.boxes_loader, ELASTIC, loops=PLAIN_LOOP),
+    LoaderCase(row, "random", augmented(vision.image_folder_v2), ELASTIC, LABELS, PLAIN_LOOP),
+    LoaderCase(row, "mixed", vision.mixup_loader, ELASTIC, lambda batch: batch[1] > 0, TRAINER),
+    CacheCase(row, "pictures", vision.image_folder_v2, faults=TV_TENSORS),
+    CacheCase(row, "boxes", vision.Boxes, faults=TV_TENSORS),
+
+    LoaderCase(row := "Albumentations", "", shuffled(vision.Albumented), ELASTIC),
+    LoaderCase(row, "random", augmented(vision.Albumented), ELASTIC, LABELS),
+    CacheCase(row, "", vision.Albumented),
+
+    LoaderCase(row := "lightly", "", shuffled(vision.lightly_dataset), ELASTIC, loops=PLAIN_LOOP),
+    LoaderCase(row, "random", augmented(vision.lightly_dataset), ELASTIC, LABELS, TRAINER),
+    CacheCase(row, "", vision.lightly_dataset),
+
+    LoaderCase(row := "timm, with no prefetcher", "", partial(vision.timm_loader, use_prefetcher=False), ELASTIC),
+    LoaderCase(row, "random", partial(vision.timm_loader, augment=True, use_prefetcher=False), ELASTIC, LABELS,
+               PLAIN_LOOP),
+
+    LoaderCase(row := "timm's prefetcher, `MultiEpochsDataLoader`", "prefetched", vision.timm_loader, ELASTIC,
+               faults=WRAPPER),
+    LoaderCase(row, "prefetched random", partial(vision.timm_loader, augment=True), ELASTIC, LABELS, PLAIN_LOOP,
+               faults=WRAPPER),
+    LoaderCase(row, "repeating", partial(vision.timm_loader, use_prefetcher=False, use_multi_epochs_loader=True),
+               ELASTIC, faults=SUBCLASS),
+    ScriptCase(row, "", "timm_train.py", faults=NO_TRAINER),
+
+    LoaderCase(row := "BasicSR", "", vision.basicsr_loader, ELASTIC, loops=PLAIN_LOOP),
+    LoaderCase(row, "random", partial(vision.basicsr_loader, augment=True), ELASTIC, itemgetter("gt_path")),
+    CacheCase(row, "", vision.basicsr_dataset),
+    ScriptCase(row, "", "basicsr_train.py", faults=NO_TRAINER),
+
+    LoaderCase(row := "Ultralytics, training", "no workers", partial(vision.yolo_loader, mode="train", workers=0),
+               MAIN),
+    LoaderCase(row, "workers", partial(vision.yolo_loader, mode="train", workers=2), FIXED,
+               iterate=vision.two_epochs_with_reset, faults=SUBCLASS),
+    ScriptCase(row, "", "yolo_train.py", faults=NO_TRAINER),
+
+    LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC,
+               faults=SUBCLASS),
+
+    # A run that stalls goes on for the other checks, which takes seconds. So these cases have one loop each.
+    LoaderCase(row := "MONAI", "Dataset", scientific.monai_loader, ELASTIC, loops=PLAIN_LOOP, faults=REFUSED_BY_SCAN),
+    LoaderCase(row, "CacheDataset random", partial(scientific.monai_loader, augment=True, cached=True), ELASTIC,
+               itemgetter("label"), TRAINER, faults=REFUSED_BY_SCAN),
+    CacheCase(row, "", scientific.monai_dataset, faults=NO_HITS),
+
+    LoaderCase("PyG", "", scientific.pyg_loader, ELASTIC, loops=TRAINER, faults=REFUSED_BY_SCAN),
+
+    LoaderCase(row := "numba", "", shuffled(scientific.RunningSums), ELASTIC, loops=PLAIN_LOOP, faults=SLOW_SCAN),
+    CacheCase(row, "", scientific.RunningSums),
+
+    LoaderCase(row := "lhotse", "", speech.lhotse_loader, ELASTIC, loops=PLAIN_LOOP, faults=REFUSED_BY_SCAN),
+    DataModuleCase(row, "", speech.lhotse_dataset, faults=SLOW_SCAN),
+
+    LoaderCase(row := "Hugging Face `datasets`", "padded text", hugging_face.padding_loader, ELASTIC),
+    LoaderCase(row, "pictures", shuffled(hugging_face.pictures), ELASTIC),
+    CacheCase(row, "pictures", hugging_face.pictures),
+
+    *keeping_workers("Hugging Face iterable datasets", hugging_face.streaming_loader),
+
+    LoaderCase(row := "`DataCollatorForLanguageModeling(seed=7)`", "no workers",
+               partial(hugging_face.masking_loader, workers=0), MAIN, faults=HIDDEN_GENERATOR),
+    LoaderCase(row, "workers", partial(hugging_face.masking_loader, workers=2), FIXED, faults=HIDDEN_GENERATOR),
+
+    ScriptCase("Hugging Face `Trainer`", "", "transformers_train.py", faults=NO_TRAINER),
+
+    LoaderCase(row := "accelerate", "", hugging_face.prepared_loader, ELASTIC, loops=PLAIN_LOOP,
+               iterate=hugging_face.accumulate, faults=SUBCLASS),
+    ScriptCase(row, "", "accelerate_train.py", faults=NO_TRAINER),
+
+    LoaderCase("accelerate's `prepare(TunedLoader(...))`", "", hugging_face.unprepared_loader, None, loops=PLAIN_LOOP,
+               iterate=hugging_face.prepare_and_accumulate, faults=LOST_SYNC),
+
+    *keeping_workers("WebDataset", storage.webdataset_loader),
+
+    LoaderCase(row := "`WebLoader`", "", storage.web_loader, FIXED, loops=PLAIN_LOOP, faults=REJECTED),
+    LoaderCase(row, "", storage.web_loader, FIXED, loops=TRAINER, faults=WRAPPER),
+
+    *keeping_workers("litdata", storage.litdata_loader),
+    *keeping_workers("`StatefulDataLoader`", storage.stateful_loader, iterate=storage.epoch_then_resume),
+
+    LoaderCase(row := "h5py", "", shuffled(storage.Hdf5Pictures), ELASTIC),
+    CacheCase(row, "", storage.Hdf5Pictures),
+
+    LoaderCase(row := "LMDB", "", shuffled(storage.LmdbPictures), ELASTIC),
+    CacheCase(row, "", storage.LmdbPictures),
+
+    LoaderCase(row := "Polars, with no workers", "", shuffled(storage.Events), MAIN, loops=PLAIN_LOOP),
+    CacheCase(row, "", storage.Events),
+]
+# fmt: on
+
+
+def params(kind, check):
+    """The arguments for `parametrize`: each case of this kind that has the check, and for a loader each loop."""
+    chosen = [case for case in CASES if isinstance(case, kind) and check in case.checks]
+    return [case.param(check, loop) for case in chosen for loop in getattr(case, "loops", [None])]
