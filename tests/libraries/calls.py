@@ -5,7 +5,7 @@ import os
 import sys
 
 STALL = 300_000
-"""More calls than this, beyond the stock run's, are a stall. They take about 0.2 s.
+"""More calls than this, beyond the stock run's, are a stall. They take a few tenths of a second.
 
 A tuned run that does not stall makes under 40,000 more, its polling for batches included.
 """

@@ -112,6 +112,7 @@ CASES = [
     DataModuleCase(row, "", speech.lhotse_dataset, faults=SLOW_SCAN),
 
     LoaderCase(row := "Hugging Face `datasets`", "padded text", hugging_face.padding_loader, ELASTIC),
+    LoaderCase(row, "masked text", hugging_face.unseeded_masking_loader, ELASTIC, itemgetter("row"), PLAIN_LOOP),
     LoaderCase(row, "pictures", shuffled(hugging_face.pictures), ELASTIC),
     CacheCase(row, "pictures", hugging_face.pictures),
 

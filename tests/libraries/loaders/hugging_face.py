@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.functional import to_tensor
 from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding, PreTrainedTokenizerFast
 
+from tests.libraries.files import SAMPLES
 from tests.libraries.loaders.vision import image_folder_v1
 
 
@@ -31,6 +32,13 @@ def masking_loader(data, workers):
     return DataLoader(
         tokenized(data).remove_columns("label"), 4, shuffle=True, num_workers=workers, collate_fn=collator
     )
+
+
+def unseeded_masking_loader(data):
+    """One text many times, so that masks that repeat give batches that repeat."""
+    texts = tokenized(data).remove_columns("label").select([0] * SAMPLES).add_column("row", list(range(SAMPLES)))
+    collator = DataCollatorForLanguageModeling(tokenizer(data))
+    return DataLoader(texts, 4, shuffle=True, num_workers=2, collate_fn=collator)
 
 
 def _to_tensors(rows):
