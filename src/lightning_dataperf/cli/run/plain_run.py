@@ -53,7 +53,6 @@ class PlainRun:
         self._name = self._name_of(loader)
         if self._name not in self._clocks:
             self._begin_loop(self._name)
-        self._passes_begun += self._name == "train"
         self._record.evidence.of(self._name).note_loader(0, loader)
         if type(loader).__name__ == "TunedLoader" and self._name == "train":
             self._tuned = [loader]
@@ -73,6 +72,7 @@ class PlainRun:
         self._name, self._starts_epoch = known
         if self._starts_epoch:
             self._passes[batches] = (self._name, False)
+            self._passes_begun += self._name == "train"  # An iterator that is never used is no pass.
         if self._open_step is None and self._recording.save_is_due():
             self._save("running")
         self._clocks[self._name].begin_fetch()
