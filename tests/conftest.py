@@ -1,18 +1,35 @@
 import gc
 import logging
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 from lightning_dataperf.core import device
 from lightning_dataperf.timing import clock as clock_module
-from tests import support
+from tests import interpreter, support
 from tests.simulated_cuda import SimulatedCuda
 
 collect_ignore = [] if support.HAS_VIDEO else ["video"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Every collection of garbage, here and in forked workers, would otherwise go through all the imported modules."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    interpreter.stop()
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts a background job with SIGINT ignored, and Lightning leaves it so after a Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

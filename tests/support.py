@@ -16,14 +16,17 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_dataperf.loading.engine import Engine
-from lightning_dataperf.loading.tuning.model import Setting
+from lightning_dataperf.loading.tuning.model import Observation, Setting
 from lightning_dataperf.loading.tuning.policy import within
+from lightning_dataperf.timing.probe import LoadCost
+from tests import interpreter
 
 ROOT = Path(__file__).parent.parent
 RETAKEN = int(pl.__version__.startswith("2.4."))
 """Lightning 2.4 takes the step that ended in a checkpoint once more."""
 HAS_VIDEO = all(map(importlib.util.find_spec, ("av", "nvidia", "nvidia.dali")))
 """The video extra needs Linux and Python 3.11 or later."""
+_HELPERS = ("resource_tracker", "forkserver", interpreter.__name__)
 
 
 class Numbers(Dataset):
@@ -141,6 +144,17 @@ def retune(monkeypatch, *args, **kwargs):
     monkeypatch.setattr(Engine, "observe", retuning(*args, **kwargs))
 
 
+def script_times(monkeypatch, asleep_s, step_s):
+    """The real policy sees loads of `asleep_s` and steps of `step_s`, however long they really take."""
+
+    def observe(engine, seen, starts_pass, real=Engine.observe):
+        workers = engine._steering.setting.workers
+        wait_s = max(asleep_s / workers - step_s, 0.0) if workers else asleep_s
+        real(engine, Observation(wait_s, LoadCost(asleep_s / 100, asleep_s), seen.step_s and step_s), starts_pass)
+
+    monkeypatch.setattr(Engine, "observe", observe)
+
+
 def column(batches, number=None):
     return [value for batch in batches for value in (batch if number is None else batch[number]).tolist()]
 
@@ -149,7 +163,7 @@ def children():
     found = []
     for child in psutil.Process().children(recursive=True):
         try:
-            if not any(helper in " ".join(child.cmdline()) for helper in ("resource_tracker", "forkserver")):
+            if not any(helper in " ".join(child.cmdline()) for helper in _HELPERS):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass
@@ -184,8 +198,17 @@ def script_environment():
     }
 
 
-def run(command):
-    done = subprocess.run(command, env=script_environment(), capture_output=True, text=True, timeout=200)
+def run(command, **options):
+    options = {"env": script_environment(), "timeout": 200, **options}
+    return succeeded(subprocess.run(command, capture_output=True, text=True, **options))
+
+
+def run_script(name, *arguments):
+    """As `run(script_command(...))`, with torch and Lightning imported already."""
+    return succeeded(interpreter.run(script_command(name, *arguments)[1:], script_environment()))
+
+
+def succeeded(done):
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -1,16 +1,14 @@
-"""Every example, every config and every snippet in the README, as a reader would type them."""
+"""Every example and every config, as a reader would type them. test_installs.py runs the README's snippets."""
 
 import os
 import re
 import shlex
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests import support
-from tests.ecosystem.support import data
+from tests import interpreter, support
 
 EXAMPLES = support.ROOT / "examples"
 TUNED = r"use DataLoader\(\.\.\., num_workers=[1-9]"
@@ -44,9 +42,15 @@ def checkout(isolated):
 
 
 def shell(commands):
-    done = support.run(["bash", "-ec", "\n".join(commands)])
-    assert "lightning-dataperf: " not in done.stderr
-    return done.stderr + done.stdout
+    said = ""
+    for command in commands:
+        if command.startswith("python "):
+            done = support.succeeded(interpreter.run(shlex.split(command)[1:], support.script_environment()))
+        else:
+            done = support.run(["bash", "-ec", command])
+        assert "lightning-dataperf: " not in done.stderr
+        said += done.stderr + done.stdout
+    return said
 
 
 def test_no_example_is_left_out():
@@ -57,6 +61,7 @@ def test_no_example_is_left_out():
 
 
 @pytest.mark.parametrize("name", SHOWS)
+@pytest.mark.slow
 def test_an_example_shows_what_it_is_for(name):
     if name in ("clip_classifier.py", "configs/video.yaml") and not support.HAS_VIDEO:
         pytest.skip("needs the video extra")
@@ -64,38 +69,9 @@ def test_an_example_shows_what_it_is_for(name):
     assert re.search(SHOWS[name], shell(commands or [f"python examples/{name}"]), re.DOTALL)
 
 
-def snippets(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
-
-
-def test_the_readmes_commands():
-    """.ci/run runs the two that set everything up."""
-    setting_up, *others = snippets("bash")
-    for line in setting_up.splitlines():
+def test_ci_runs_the_readmes_two_commands():
+    for line in re.search(r"```bash\n(.*?)```", README, re.DOTALL)[1].splitlines():
         assert " ".join(shlex.split(line, comments=True)) in (support.ROOT / ".ci/run").read_text()
-    said = shell(others)
-    assert "io_bound" in said and "No regression" in said and "<svg" in Path("run.html").read_text()
-
-
-@pytest.mark.skipif(not support.HAS_VIDEO, reason="needs the video extra")
-def test_the_readmes_code():
-    """The names that it leaves to the reader are given here."""
-    data("speech"), data("video")
-    given = """
-import sys
-sys.path.insert(0, "examples")
-import torch
-from lightning import Trainer
-from train import Classifier, Data
-from lightning_dataperf import *
-model, train_loader, example_input = Classifier(), Data().train_dataloader(), torch.ones(1, 3, 32, 32)
-model.forward = model.net.forward
-loader, photos, random_crop, paths = train_loader, [torch.ones(2)], torch.neg, ["list.txt"]
-"""
-    inline = re.findall(r"`((?:\w+ = )?\w+\([^`]+\))`", README.partition("## Speed")[0])
-    assert len(inline) >= 5
-    Path("snippets.py").write_text("\n".join([given, *snippets("python"), *inline]))
-    assert re.search(TUNED, shell(["python snippets.py"]))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.core.report_reader import load
 from lightning_dataperf.loading.workers import pipeline
-from tests import support
+from tests import interpreter, support
 from tests.ecosystem.support import EVERY_KIND, KINDS, callbacks, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Checkpoint directory")
@@ -71,6 +71,7 @@ def train_on(dataset, *given):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("fault", ["dies", "hangs"])
+@pytest.mark.slow
 def test_a_sample_kills_or_hangs_its_worker(fault, seed, monkeypatch):
     for patience in ("NEW_WORKER_PATIENCE_S", "PATIENCE_S"):
         monkeypatch.setattr(pipeline, patience, 0.5)
@@ -100,6 +101,7 @@ class CtrlC:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_ctrl_c_during_a_handover(seed, monkeypatch):
     support.retune(monkeypatch, every=1)
     draw, whole = random.Random(seed), list(range(48))
@@ -136,7 +138,7 @@ def test_ctrl_c_inside_a_fork_leaves_no_worker(monkeypatch):
 
 def ended(kind, step, devices):
     command = support.script_command("faulty.py", "ends", kind, step, devices)
-    assert subprocess.run(command, env=support.script_environment(), capture_output=True, timeout=200).returncode
+    assert interpreter.run(command[1:], support.script_environment()).returncode
     ranks = [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(devices)]
     family = []
     for pid in sum((rank["family"] for rank in ranks), []):
@@ -147,6 +149,7 @@ def ended(kind, step, devices):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_parent_is_killed_in_a_step(kind):
     step = random.Random(kind).randrange(2, 11)
     before, whole = ended(kind, step, 1), fit(kind)[0]
@@ -157,6 +160,7 @@ def test_the_parent_is_killed_in_a_step(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.slow
 def test_one_rank_stops_early(kind):
     whole = sum(fit(kind, max_epochs=4)[0], [])
     before = sum(ended(kind, random.Random(kind).randrange(2, 3 + 3 * (kind == "speech")), 2), [])
@@ -173,6 +177,7 @@ MOUNTS = {
 
 
 @pytest.mark.parametrize("fault", MOUNTS)
+@pytest.mark.slow
 def test_256_descriptors_and_little_else(fault):
     """The logs, the cache and the indexes are all on `disk`. The mounts are private to the run."""
     os.mkdir("disk")

@@ -177,6 +177,7 @@ def test_the_fingerprint_follows_each_kind_of_setting(name):
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_the_fingerprint_is_the_same_in_another_process():
     code = f"from {__name__} import *\nprint([fingerprint(holding(make(0))).digest for make in SETTINGS.values()])"
     os.environ["PYTHONHASHSEED"] = "1234"
@@ -336,6 +337,7 @@ def test_a_dataset_that_draws_is_refused(name):
 
 
 @pytest.mark.parametrize("how", ["workers", "warm"])
+@pytest.mark.slow
 def test_the_refusal_comes_from_workers_too_and_nothing_is_stored(how):
     dataset = CachedDataset(Made(DRAWS["torch"]), key="test")
     with pytest.raises(ValueError, match="freeze its random augmentation"):

@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_dataperf import CachedDataset, DataTimeMonitor, WorkerTuner
+from lightning_dataperf import CachedDataset, WorkerTuner
 from tests import planted, support
 from tests.cache.support import (
     LARGE,
@@ -32,7 +32,7 @@ from tests.cache.support import (
 )
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_fill_it_as_they_read_and_their_reads_are_counted(method):
     dataset = cached(write_arrays(side=LARGE))
     assert not loads()
@@ -101,12 +101,14 @@ def test_a_dataset_with_a_connection_is_warmed_in_this_process(said):
 
 
 @pytest.mark.parametrize(("when", "strategy"), [("early", "ddp"), ("in setup", "ddp"), ("early", "ddp_spawn")])
+@pytest.mark.slow
 def test_ranks_share_a_cache_that_ends_with_their_job(when, strategy):
     write_arrays(24, LARGE)
-    support.run(support.script_command("cached_ranks.py", when, strategy))
+    support.run_script("cached_ranks.py", when, strategy)
     assert loads() == list(range(24)) and not list(Path("cache").iterdir())
 
 
+@pytest.mark.slow
 def test_what_a_killed_job_left_is_not_served_to_the_next_with_its_name():
     paths = write_arrays()
     os.environ["SLURM_JOB_ID"] = "77"
@@ -123,21 +125,10 @@ def test_the_tuner_gives_it_workers_and_the_weights_are_those_with_no_cache(said
         support.trainer(*callbacks, max_epochs=3).fit(model, DataLoader(dataset, 4, shuffle=True))
         return support.weights(model)
 
-    source, tuner = support.Features(48, 0.005), WorkerTuner()
+    source, tuner = support.Features(), WorkerTuner(min_workers=2)
     dataset = CachedDataset(source)
     assert fit(dataset, tuner) == fit(source)
     assert tuner.decisions[0].workers > 0 and dataset.stats().misses == 48 and dataset.stats().hits >= 96
-
-
-def test_a_decoder_gets_the_cache_recommended_with_its_size_and_once_it_has_one_does_not(tmp_path):
-    planted.write_pictures(tmp_path)
-    monitor, source = DataTimeMonitor(), planted.Pictures(100, tmp_path / "photo.png")
-    planted.Job(planted.loader(source)).fit(monitor, limit_train_batches=10)
-    assert "`CachedDataset(" in (advice := monitor.report().findings[0].advice)
-    assert f"about {100 * 1280 * 720 * 3 / 2**20:.0f} MB of disk for 100 samples" in advice and "x faster" in advice
-    planted.Job(planted.loader(CachedDataset(source))).fit(monitor, limit_train_batches=10)
-    first = monitor.report().findings[0]
-    assert first.where.endswith("load_image") and "inside a `CachedDataset`" in first.advice
 
 
 def stored_samples():

@@ -3,7 +3,6 @@
 import csv
 import json
 import pickle
-import signal
 import tracemalloc
 from pathlib import Path
 
@@ -192,10 +191,9 @@ def test_the_report_is_saved_after_ctrl_c_or_an_exception(clock, loader, capsys,
         if len(model.batches) == 4:
             raise error
 
-    model, handler = Recorder(work), signal.getsignal(signal.SIGINT)
+    model = Recorder(work)
     with pytest.raises((SystemExit, KeyError)) as caught:
         trainer(DataTimeMonitor("reports/deep")).fit(model, loader())
-    signal.signal(signal.SIGINT, handler)
     saved = json.loads(Path("reports/deep/dataperf.json").read_text())
     assert (saved["status"], saved["loops"]["train"]["steps"]) == (status, 3)
     assert caught.value is error or status == "interrupted"
@@ -245,6 +243,7 @@ def test_a_resumed_run_counts_only_its_own_steps(model, loader):
     assert totals(monitor) == (steps, 3 * steps, 4 * steps)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps():
     """The sampler's memory of stacks has a bound of its own, and fills as chance has it."""
     filters = [tracemalloc.Filter(True, "*/lightning_dataperf/*"), tracemalloc.Filter(False, "*/sampling/*")]

@@ -118,6 +118,7 @@ def test_validation_inside_fit_is_not_counted():
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.slow
 def test_compiled_training_is_not_compiled_again(whole):
     torch.compiler.reset()
     graphs, task, profiler = [], Task(), StageProfiler(steps=2)
@@ -136,6 +137,7 @@ def test_compiled_training_is_not_compiled_again(whole):
     assert len(graphs) == 1 and first.stage == ("(outside)" if whole else "net.stem") and first.matmul_conv_s
 
 
+@pytest.mark.slow
 def test_two_ranks():
     profiler = StageProfiler(warmup=1, steps=2)
     fit(profiler, strategy="ddp_spawn", devices=2)

@@ -7,13 +7,15 @@ import pytest
 
 from tests import support
 
+pytestmark = pytest.mark.xdist_group("two ranks")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, before = tmp_path_factory.mktemp("ddp"), os.getcwd()
     os.chdir(folder)
     try:
-        support.run(support.script_command("two_ranks.py", "ddp"))
+        support.run_script("two_ranks.py", "ddp")
     finally:
         os.chdir(before)
     return folder
@@ -59,6 +61,7 @@ def test_an_unsharded_tuned_loader_is_refused(ranks, how):
     assert all("Wrap it later" in rank[how] for rank in ranks)
 
 
+@pytest.mark.slow
 def test_results_come_back_from_spawned_ranks():
-    done = support.run(support.script_command("two_ranks.py", "spawn"))
+    done = support.run_script("two_ranks.py", "spawn")
     assert json.loads(done.stdout.splitlines()[-1]) == [18, [1]]

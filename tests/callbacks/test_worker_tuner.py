@@ -1,5 +1,4 @@
 import os
-import time
 import warnings
 
 import lightning.pytorch as pl
@@ -24,6 +23,7 @@ from tests.support import (
     children,
     column,
     retune,
+    script_times,
     seed,
     trainer,
     weights,
@@ -77,9 +77,10 @@ def test_final_weights_are_bit_identical(monkeypatch, setup, users):
     assert len({decision.workers for decision in tuner.decisions}) > 2
 
 
-def test_a_waiting_run_gets_faster_by_itself(said):
-    model, monitor, tuner = Recorder(lambda: time.sleep(0.005)), DataTimeMonitor(), WorkerTuner(max_workers=6)
-    trainer(monitor, tuner).fit(model, DataLoader(Located(400, 0.01), 4))
+def test_a_waiting_run_gets_workers_by_itself(said, monkeypatch):
+    script_times(monkeypatch, asleep_s=0.04, step_s=0.005)
+    model, monitor, tuner = Recorder(), DataTimeMonitor(), WorkerTuner(max_workers=6)
+    trainer(monitor, tuner).fit(model, DataLoader(Located(400), 4))
     assert column(model.batches, 0) == list(range(400))
     assert tuner.decisions[0].workers >= 4 and 0 < tuner.decisions[0].step < 20
     assert max(decision.workers for decision in tuner.decisions) <= 6

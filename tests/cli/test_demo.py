@@ -10,13 +10,14 @@ from lightning_dataperf.cli.main import main
 from tests import support
 
 
+@pytest.mark.slow
 def test_the_demo_compares_three_runs_on_real_photographs():
     done = support.run([str(Path(sys.executable).with_name("dataperf")), "demo", "--seconds", "4"])
     assert "Speed-up: " in done.stdout and "data time a step" in done.stdout
     assert "same samples in the same order, and ended with the same weights" in done.stdout
     assert re.search(r"Culprit: \S+photographs.py:\d+ decode, in PIL\.\S+ \(cpu_bound", done.stdout)
     assert "x cached" in done.stdout and not list(Path("home").rglob("*.sample"))
-    assert "0 -> " in done.stderr
+    assert "DataLoader(..., num_workers=" in done.stderr
 
 
 def picture(path, mode="RGB", size=(90, 60)):

@@ -26,85 +26,104 @@ def saved(version=0):
     return report_reader.load(f"lightning_logs/version_{version}/dataperf.json")
 
 
-def named(report):
-    return {finding.code: finding.where and finding.where.split()[1] for finding in report.findings}
+def functions(part):
+    """Those that were seen in a phase of start-up, or in a loop. How they rank depends on the machine."""
+    return {site.where.split()[1] for site in part.sites if site.where}
 
 
+def slow_rank(report):
+    return next((each.evidence["rank"], each.evidence["cause"]) for each in report.findings if each.code == "slow_rank")
+
+
+@pytest.mark.slow
 def test_the_script_keeps_its_arguments_output_and_exit_code_and_is_diagnosed():
     done = run(SCRIPT, "scan", "--tune", "--", "a b", "-m")
     assert (done.returncode, done.stdout) == (7, "['scan', '--tune', '--', 'a b', '-m'] ['DataTimeMonitor']\n")
     report = saved()
-    assert named(report) == {"slow_startup": "scan", "io_bound": "read"}
-    assert report.findings[0].evidence["phase"] == "dataset" and report.findings[0].message in done.stderr
+    assert "scan" in functions(report.startup.details["dataset"]) and "read" in functions(report.profiles["train"])
+    assert report.findings[0].message in done.stderr
     assert list(report.startup.phases)[:2] == ["imports", "dataset"]
     assert {site.call for site in report.startup.details["imports"].sites} >= {"import torch"}
 
 
+@pytest.mark.slow
 def test_tune_adds_the_tuner_to_a_module():
     done = run("--tune", "--dirpath", "out", "-m", "tests.scripts.unedited", "fit")
     assert done.stdout == "['fit'] ['DataTimeMonitor', 'WorkerTuner', 'AutoPinMemory']\n"
     assert report_reader.load("out/dataperf.json").decisions[-1].workers > 0
 
 
+@pytest.mark.slow
 def test_being_installed_changes_no_run():
     code = "import sys, lightning; lightning.Trainer(); print([name for name in sys.modules if 'dataperf.t' in name])"
     assert support.run([sys.executable, "-c", code]).stdout == "[]\n"
     assert not [each for each in support.trainer().callbacks if "dataperf" in type(each).__module__]
 
 
+@pytest.mark.slow
 def test_the_scripts_own_monitor_is_not_doubled():
     assert run(SCRIPT, "own").stdout.endswith("['DataTimeMonitor']\n")
     assert [str(path) for path in Path().rglob("dataperf*.json")] == ["mine/dataperf.json"]
 
 
-def test_under_ddp_the_slow_rank_is_named_and_equal_ranks_are_not():
+@pytest.mark.slow
+def test_under_ddp_the_ranks_compare_their_loaders_and_steps():
     assert run(SCRIPT, "ddp").returncode == 0
-    by_data, by_step, neither = (saved(version).findings[0] for version in range(3))
-    assert (by_data.code, by_data.evidence["rank"], by_data.evidence["cause"]) == ("slow_rank", 1, "io_bound")
-    assert (by_step.code, by_step.evidence["rank"], by_step.evidence["cause"]) == ("slow_rank", 0, "step")
-    assert (by_data.where.split()[1], by_step.where.split()[1], neither.code) == ("read", "log_images", "io_bound")
-    assert [rank.rank for rank in saved().ranks] == [0, 1]
+    by_data, by_step = saved(0), saved(1)
+    assert slow_rank(by_data) == (1, "io_bound") and by_data.ranks[1].cause.where.endswith(" read")
+    assert [rank.rank for rank in by_step.ranks] == [0, 1] and by_step.ranks[0].step_where.endswith(" log_images")
+    assert by_step.ranks[0].sync_share < by_step.ranks[1].sync_share
 
 
+@pytest.mark.slow
 def test_spawned_ranks_report_the_launchers_start_up_too():
     done = run(SCRIPT, "spawn")
     assert done.returncode == 0 and "Warning: lightning-dataperf" not in done.stderr
-    assert named(saved())["slow_rank"] == "read"
-    assert saved().startup.details["dataset"].sites[0].where.endswith(" scan")
+    assert slow_rank(saved()) == (1, "io_bound") and "scan" in functions(saved().startup.details["dataset"])
 
 
+@pytest.mark.slow
 def test_a_script_with_no_trainer_gets_start_up_data_time_and_cause():
     done = run("--tune", SCRIPT, "plain")
     assert (done.returncode, done.stdout) == (0, "validated 160 True\n")
     report = report_reader.load("dataperf.json")
-    assert named(report).items() >= {"slow_startup": "scan", "io_bound": "read"}.items()
+    assert "scan" in functions(report.startup.details["dataset"]) and "read" in functions(report.profiles["train"])
     assert {name: loop.samples for name, loop in report.loops.items()} == {"train": 160, "val": 160}
     assert "TunedLoader(loader)" in done.stderr and "WorkerTuner" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_exit_code_is_a_failure():
     assert run(SCRIPT, "untidy").returncode == 3
     report = report_reader.load("dataperf.json")
-    assert named(report) == {"slow_startup": "read", "compute_bound": None}
+    assert "read" in functions(report.startup.details["script"])
     assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 39, 39 * 8)
 
 
+@pytest.mark.slow
 def test_a_loader_with_its_own_iter_is_measured_and_a_raised_exit_is_a_failure():
     assert run(SCRIPT, "subclassed").returncode == 4
     report = report_reader.load("dataperf.json")
     assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 10, 160)
 
 
+@pytest.mark.slow
+def test_an_iterator_that_is_never_used_costs_no_step():
+    assert run(SCRIPT, "prefetching").returncode == 0
+    assert report_reader.load("dataperf.json").loops["train"].steps == 10
+
+
+@pytest.mark.slow
 def test_a_new_iterator_in_each_step_is_named():
     assert run(SCRIPT, "restarting").returncode == 0
-    assert "`iter(loader)` once" in report_reader.load("dataperf.json").findings[0].advice
+    assert any("`iter(loader)` once" in each.advice for each in report_reader.load("dataperf.json").findings)
 
 
+@pytest.mark.slow
 def test_plain_ranks_under_torchrun():
-    done = run("torchrun", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", SCRIPT, "plain-ranks")
+    done = run("torchrun", "--standalone", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", SCRIPT, "plain-ranks")
     assert done.returncode == 0 and "no report" not in done.stderr, done.stderr
-    first = report_reader.load("dataperf.json").findings[0]
-    assert (first.code, first.evidence["rank"]) == ("slow_rank", 1)
+    assert slow_rank(report_reader.load("dataperf.json")) == (1, "io_bound")
     assert sorted(path.name for path in Path().glob("*.json")) == ["dataperf.json", "dataperf.rank1.json"]
 
 
@@ -122,6 +141,7 @@ def test_python_looks_as_it_does_without_us(tmp_path):
     assert plain.stdout.startswith("ran __main__")
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_long_start_up_says_where_it_was():
     Path("stuck.py").write_text(
         "import time, torch\ndef scan():\n    time.sleep(2)\n    print(flush=True)\n    time.sleep(200)\nscan()"

@@ -56,6 +56,7 @@ def move(monkeypatch, name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_run_goes_on_with_the_same_batches(kind, monkeypatch):
     def whole_and_resumed(folder, make_callbacks):
         saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=4, save_top_k=-1)

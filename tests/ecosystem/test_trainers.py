@@ -44,6 +44,7 @@ def test_both_loggers_and_either_bar(kind, bar, capsys):
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 @pytest.mark.parametrize("kind", ["loader", "speech"])
+@pytest.mark.slow
 def test_other_start_methods(kind, method, said):
     expected, before = fit(kind), multiprocessing.get_start_method()
     multiprocessing.set_start_method(method, force=True)
@@ -67,6 +68,7 @@ class Plain(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+@pytest.mark.slow
 def test_a_compiled_module_gets_the_same_weights_and_no_more_graphs():
     def run(*given):
         torch.compiler.reset()
@@ -106,6 +108,7 @@ def test_a_hugging_face_dataset_with_a_tokenizers_collator(cached, said):
     assert ours[0].report().loops["train"].samples == 128
 
 
+@pytest.mark.slow
 def test_two_nodes_on_loopback():
     for kind in EVERY_KIND:
         data(kind)

@@ -10,14 +10,31 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dataperf import TunedLoader
-from tests.support import Features, Located, Net, Numbers, children, column, retune, seed, trainer, weights
+from tests.support import (
+    Features,
+    Located,
+    Net,
+    Numbers,
+    children,
+    column,
+    retune,
+    script_times,
+    seed,
+    trainer,
+    weights,
+)
 
 
-def test_it_finds_workers_for_samples_that_wait_and_says_what_to_paste(said):
-    with TunedLoader(DataLoader(Located(600, 0.005), 4)) as loader:
-        batches = list(loader)
+def test_it_finds_workers_for_samples_that_wait_and_says_what_to_paste(said, monkeypatch):
+    script_times(monkeypatch, asleep_s=0.02, step_s=0.002)
+    with TunedLoader(DataLoader(Located(10**6), 4)) as loader:
+        batches = []
+        for batch in loader:
+            batches.append(batch)
+            if len(batches) > 100 and os.getpid() not in batch[1]:  # The main process loads until workers are ready.
+                break
     first = loader.decisions[0]
-    assert column(batches, 0) == list(range(600))
+    assert column(batches, 0) == list(range(4 * len(batches)))
     assert first.workers > 2 and first.step < 20 and "I/O wait" in first.reason
     assert os.getpid() not in batches[-1][1]
     assert len(said(" -> ")) == len(loader.decisions)

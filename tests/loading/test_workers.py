@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -85,6 +86,7 @@ def test_a_worker_that_hangs_on_an_inherited_lock_is_abandoned(monkeypatch, said
     assert len(said("hung")) == 1
 
 
+@pytest.mark.slow
 def test_a_slow_batch_is_not_taken_for_a_hang(monkeypatch, said):
     monkeypatch.setattr(pipeline, "NEW_WORKER_PATIENCE_S", 0.3)
     with TunedLoader(DataLoader(Located(5, 0.6)), 1, 1) as loader:
@@ -179,12 +181,26 @@ def test_our_own_failure_falls_back_to_stock_loading_with_one_warning(monkeypatc
 
 
 def test_ctrl_c_inside_a_fetch_stops_the_workers_and_leaves_the_loader_usable():
-    with TunedLoader(DataLoader(Numbers(48, 0.05), 4), 2, 2) as loader:
+    class Interrupting(Numbers):
+        def sample(self, index):
+            if index == 21 and not os.path.exists("sent"):
+                Path("sent").touch()
+                while not is_fetching():
+                    time.sleep(0.01)
+                os.kill(main, signal.SIGINT)
+                time.sleep(600)
+            return index
+
+    def is_fetching():
+        return os.path.exists("fetching") and psutil.Process(main).status() == psutil.STATUS_SLEEPING
+
+    main = os.getpid()
+    with TunedLoader(DataLoader(Interrupting(), 4, num_workers=2), 2, 2) as loader:
         batches = iter(loader)
-        next(batches)
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        assert column(next(batches) for _ in range(5)) == list(range(20))
+        Path("fetching").touch()
         with pytest.raises(KeyboardInterrupt):
-            list(batches)
+            next(batches)
         assert not children()
         assert column(loader) == list(range(48))
 
@@ -198,16 +214,17 @@ def test_dropping_the_loader_stops_its_workers():
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_parent(method):
-    files = set(os.listdir("/dev/shm"))
     command = support.script_command("hangs.py", method)
     with subprocess.Popen(command, env=support.script_environment(), stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"stuck\n"
         family = psutil.Process(parent.pid).children(recursive=True)
+        mapped = {each.path for member in (psutil.Process(parent.pid), *family) for each in member.memory_maps()}
         parent.kill()
     assert len(family) >= 3  # Two workers and the sampler's scout.
     assert not support.survivors(family)
-    assert set(os.listdir("/dev/shm")) <= files
+    assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.exists(path)]
 
 
 @pytest.fixture
@@ -223,6 +240,7 @@ class LargeDraws(Numbers):
         return torch.rand(100_000), os.getpid()
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_draws(spawn):
     with (
         TunedLoader(DataLoader(LargeDraws(), 4), 0, 0) as here,
@@ -249,6 +267,7 @@ class Scaled(Numbers):
         return index * SCALE
 
 
+@pytest.mark.slow
 def test_a_global_that_a_spawned_worker_would_not_see_keeps_loading_in_the_main_process(spawn, said, monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 2)
     with TunedLoader(DataLoader(Scaled(), 4), 1, 1) as loader:
@@ -256,6 +275,7 @@ def test_a_global_that_a_spawned_worker_would_not_see_keeps_loading_in_the_main_
     assert said("`SCALE` has another value")
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_is_not_run_again_under_spawn():
     done = support.run(support.script_command("unguarded.py"))
     assert done.stdout == "started\n66\n"
@@ -279,6 +299,7 @@ def test_workers_use_one_thread_in_every_pool():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="mallopt is glibc's")
+@pytest.mark.slow
 def test_workers_keep_large_allocations_between_samples():
     ours, stock = map(int, support.run(support.script_command("page_faults.py")).stdout.split())
     assert 10 * ours < stock

@@ -9,9 +9,10 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from lightning_dataperf import DataTimeMonitor, WorkerTuner
 from lightning_dataperf.cli.main import main
-from tests import planted, support
+from lightning_dataperf.core import report_file
+from tests import support
+from tests.diagnosis.runs import recorded
 from tests.stages.support import scripted
 
 STORED = sorted((support.ROOT / "tests/stored").glob("report-*.json"))[-1]
@@ -42,15 +43,14 @@ def show():
 
 
 def test_a_tuned_run_shows_its_verdict_first_and_its_decisions_on_the_timeline(show):
-    monitor, tuner = DataTimeMonitor(), WorkerTuner(max_workers=2)
-    planted.Job(planted.loader(planted.Samples(240, planted.read_slowly))).fit(monitor, tuner)
+    report_file.save(report := recorded("slow storage, tuned"), "dataperf.json")
     page = show("dataperf.json")
     sections = sorted(page.find_elements(By.TAG_NAME, "section"), key=lambda section: section.rect["y"])
     assert [each.get_attribute("id") for each in sections][:4] == ["verdict", "timeline", "startup", "loader-train"]
     assert sections[0].text.startswith("The loader waits for storage") and " read_slowly" in sections[0].text
     marks, waits = (page.find_elements(By.CSS_SELECTOR, f"svg {kind}") for kind in (".decision line", "rect.wait"))
-    assert len(waits) == 60 and len(marks) == len({decision.step for decision in tuner.decisions}) > 0
-    assert marks[0].rect["x"] == pytest.approx(waits[tuner.decisions[0].step].rect["x"], abs=2)
+    assert len(waits) == 60 and len(marks) == len({decision.step for decision in report.decisions}) > 0
+    assert marks[0].rect["x"] == pytest.approx(waits[report.decisions[0].step].rect["x"], abs=2)
 
 
 @pytest.mark.parametrize("width", [500, 1100])

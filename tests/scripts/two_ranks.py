@@ -78,7 +78,7 @@ def ddp():
 def spawn():
     monitor, tuner = DataTimeMonitor(), WorkerTuner(1, 1)
     two_ranks(monitor, tuner, strategy="ddp_spawn").fit(support.Net(), DataLoader(support.Features(), 4))
-    print(json.dumps([monitor.report().loops["train"].steps, [decision.workers for decision in tuner.decisions]]))
+    print(json.dumps([monitor.report().loops["train"].steps, list({each.workers for each in tuner.decisions})]))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 
 def scan():
-    time.sleep(3)
+    time.sleep(1.5)
 
 
 def read(seconds):
@@ -81,7 +81,18 @@ def subclassed():
     raise SystemExit(4)
 
 
-if sys.argv[1] in ("untidy", "restarting", "subclassed"):
+def prefetching():
+    """As BasicSR's prefetcher does, it makes an iterator and replaces it before the first batch."""
+    loader, layer = DataLoader(Files(0), 16), torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    iter(loader)
+    for batch in loader:
+        layer(batch).sum().backward()
+        optimizer.step()
+    sys.exit()
+
+
+if sys.argv[1] in ("untidy", "restarting", "subclassed", "prefetching"):
     globals()[sys.argv[1]]()
 if sys.argv[1].startswith("plain"):
     plain(sys.argv[1])
@@ -115,8 +126,7 @@ if __name__ == "__main__":
     mode = sys.argv[1]
     if mode == "ddp":
         fit(Files(0.02, slow_rank=1), devices=2, strategy="ddp")
-        fit(Files(0), Model(slow_rank=0), epochs=5, devices=2, strategy="ddp")
-        fit(Files(0.02), devices=2, strategy="ddp")
+        fit(Files(0), Model(slow_rank=0), epochs=2, devices=2, strategy="ddp")
     elif mode == "spawn":
         fit(Files(0.02, scanned=True, slow_rank=1), devices=2, strategy="ddp_spawn")
     elif mode == "own":

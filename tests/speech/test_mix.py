@@ -129,6 +129,7 @@ def test_augmentation_follows_the_seed_alone_and_leaves_the_model_its_random_sta
     assert state == (random.getstate(), torch.get_rng_state().tolist())
 
 
+@pytest.mark.slow
 def test_so_does_that_of_lhotses_transforms_which_make_their_generators_late():
     def lengths(workers):
         transforms = [PerturbSpeed([0.9, 1.1], 0.5), CutMix(corpus({"noise": 5}))]

@@ -120,6 +120,7 @@ class Own(nn.Sequential):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("way", ["stage", "in place", "script", "whole", "inductor"])
+@pytest.mark.slow
 def test_compiled(way):
     torch.compiler.reset()
     model = Detector()
@@ -250,6 +251,7 @@ def test_a_running_profiler_is_left_alone():
     assert theirs.events()
 
 
+@pytest.mark.slow
 def test_it_prints_nothing():
     code = "from tests.stages.support import profile; profile()"
     assert support.run([sys.executable, "-c", code]).stderr == ""

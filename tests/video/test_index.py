@@ -75,6 +75,7 @@ def test_an_interrupted_build_keeps_its_work(probed, monkeypatch):
     assert total(paths) == 40 and len(probed()) - before == 25
 
 
+@pytest.mark.slow
 def test_two_jobs_share_the_work():
     file_list([(path, 0) for path in videos(*[4] * 64)])
     command = [sys.executable, str(support.ROOT / "tests/scripts/slow_index.py")]

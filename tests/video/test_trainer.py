@@ -127,8 +127,9 @@ def test_our_callbacks_work_on_it(data, cuda):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.slow
 def test_two_ranks(data, strategy):
-    support.run(support.script_command("video_ranks.py", strategy))
+    support.run_script("video_ranks.py", strategy)
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert len(first["seen"]) == len(second["seen"]) == 8 and all(first["seen"] + second["seen"])
     together = [name for one, other in zip(first["seen"], second["seen"], strict=True) for name in one + other]
