@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from workloads import open_image, quiet_trainer
 
 from lightning_dataperf import CachedDataset
-from lightning_dataperf.core import child
+from lightning_dataperf.process import child
 
 BATCH_SIZE, RANKS, SIDE, EPOCH_SAMPLES = 8, 4, 256, 160
 WORKERS = (0, os.cpu_count())

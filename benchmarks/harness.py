@@ -9,7 +9,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from lightning_dataperf.core.log import FallbackWarning
+from lightning_dataperf.util.log import FallbackWarning
 
 
 def quietly(function, *args, **kwargs):

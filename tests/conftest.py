@@ -6,8 +6,8 @@ import signal
 import pytest
 from hypothesis import settings
 
-from lightning_dataperf.core import device
-from lightning_dataperf.timing import clock as clock_module
+from lightning_dataperf.compat import cuda as cuda_api
+from lightning_dataperf.measure import clock as clock_module
 from tests import interpreter, support
 from tests.simulated_cuda import SimulatedCuda
 
@@ -65,7 +65,7 @@ def clock(monkeypatch):
 def cuda(clock, monkeypatch, tmp_path_factory):
     simulated = SimulatedCuda(clock, tmp_path_factory.mktemp("cuda") / "faults")
     simulated.install(monkeypatch)
-    monkeypatch.setattr(device, "cuda", lambda target=None: simulated)
+    monkeypatch.setattr(cuda_api, "cuda", lambda target=None: simulated)
     yield simulated
     assert not simulated.faults()
 

@@ -2,9 +2,10 @@
 
 import random
 
-from lightning_dataperf.core import report_file
-from lightning_dataperf.core.report import Report, Startup
-from lightning_dataperf.timing.stats import LoopStats
+from lightning_dataperf.measure.records import Startup
+from lightning_dataperf.measure.stats import LoopStats
+from lightning_dataperf.report import report_file
+from lightning_dataperf.report.schema import Report
 
 
 def loop(data_s=0.02, compute_s=0.08, steps=200, jitter=0.05, seed=0, batch_size=8, first_s=0.0):

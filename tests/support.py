@@ -15,10 +15,10 @@ import psutil
 import torch
 from torch.utils.data import Dataset
 
-from lightning_dataperf.loading.engine import Engine
-from lightning_dataperf.loading.tuning.model import Observation, Setting
-from lightning_dataperf.loading.tuning.policy import within
-from lightning_dataperf.timing.probe import LoadCost
+from lightning_dataperf.loader.engine import Engine
+from lightning_dataperf.loader.tuning.model import Observation, Setting
+from lightning_dataperf.loader.tuning.policy import within
+from lightning_dataperf.measure.probe import LoadCost
 from tests import interpreter
 
 ROOT = Path(__file__).parent.parent

@@ -18,8 +18,8 @@ import pytest
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.core.report_reader import load
-from lightning_dataperf.loading.workers import pipeline
+from lightning_dataperf.loader.workers import pipeline
+from lightning_dataperf.report.report_reader import load
 from tests import interpreter, support
 from tests.ecosystem.support import EVERY_KIND, KINDS, callbacks, fit
 
@@ -91,7 +91,9 @@ class CtrlC:
         self.lines, self.pid = lines, os.getpid()
 
     def __call__(self, frame, event, argument):
-        if os.getpid() != self.pid or not any(part in frame.f_code.co_filename for part in ("/workers/", "core/child")):
+        if os.getpid() != self.pid or not any(
+            part in frame.f_code.co_filename for part in ("/workers/", "process/child")
+        ):
             return None
         self.lines -= event == "line"
         if not self.lines:

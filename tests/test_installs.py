@@ -160,5 +160,7 @@ def test_a_git_url(environment):
     pip(environment, f"git+{Path('clone').absolute().as_uri()}")
     shutil.rmtree("clone")
     (package,) = environment.glob("lib/*/site-packages/lightning_dataperf")
-    assert all((package / name).exists() for name in ("py.typed", "render/page.css", "cli/run/site/sitecustomize.py"))
+    assert all(
+        (package / name).exists() for name in ("py.typed", "report/render/page.css", "cli/run/site/sitecustomize.py")
+    )
     assert run_in(environment, "dataperf --version").strip() == metadata.version("lightning-dataperf")

@@ -7,7 +7,10 @@ import pytest
 
 from tests import support
 
-LAYERS = ["cli", "callbacks", "speech", "video", "render", "loading", "cache", "stages", "diagnosis", "timing", "core"]
+LAYERS = [
+    *("cli", "callbacks", "speech", "video", "stages", "datamodule", "loader", "cache", "report", "measure"),
+    *("introspect", "process", "compat", "util"),
+]
 
 
 @pytest.mark.slow
@@ -43,4 +46,4 @@ def test_modules_import_each_other_one_way():
         imports[name] = {node.module for node in found}
         imports[name] |= {f"{node.module}.{each.name}" for node in found for each in node.names}
     order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("lightning_dataperf.core.log") < order.index("lightning_dataperf.cli.main")
+    assert order.index("lightning_dataperf.util.log") < order.index("lightning_dataperf.cli.main")

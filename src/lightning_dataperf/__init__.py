@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
     from lightning_dataperf.callbacks.stage_profiler import StageProfiler
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
-    from lightning_dataperf.loading.loader import TunedLoader
+    from lightning_dataperf.loader.tuned_loader import TunedLoader
     from lightning_dataperf.speech.datamodule import WeightedLangDataModule
     from lightning_dataperf.speech.mux import safe_mux
     from lightning_dataperf.stages.comparison import compare_stages
@@ -39,7 +39,7 @@ _MODULES = {
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "StageProfiler": "callbacks.stage_profiler",
     "StageReport": "stages.report",
-    "TunedLoader": "loading.loader",
+    "TunedLoader": "loader.tuned_loader",
     "WeightedLangDataModule": "speech.datamodule",
     "WorkerTuner": "callbacks.worker_tuner",
     "compare_stages": "stages.comparison",

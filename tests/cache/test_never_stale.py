@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_dataperf import CachedDataset
 from lightning_dataperf.cache import cache
-from lightning_dataperf.core.inspection import watch
+from lightning_dataperf.introspect import watch
 from tests.cache.support import LARGE, SMALL, Made
 
 

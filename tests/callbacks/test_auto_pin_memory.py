@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.core.log import FallbackWarning
-from lightning_dataperf.loading.tuning.pin_trial import PinTrial
+from lightning_dataperf.loader.tuning.pin_trial import PinTrial
+from lightning_dataperf.util.log import FallbackWarning
 from tests.support import Draws, Features, Net, Numbers, Recorder, column, seed, trainer, weights
 
 MODES = {"pageable": "plain", "pinned": "pinned", "device": "overlapped"}

@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from lightning_dataperf import DataTimeMonitor
-from lightning_dataperf.core.log import FallbackWarning
-from lightning_dataperf.timing.stats import LoopStats
+from lightning_dataperf.measure.stats import LoopStats
+from lightning_dataperf.util.log import FallbackWarning
 from tests.simulated_cuda import QUEUE_DEPTH
 from tests.support import RETAKEN, Numbers, Recorder, trainer
 

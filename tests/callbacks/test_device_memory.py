@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
-from lightning_dataperf.loading.staging import Mode, Stager
+from lightning_dataperf.loader.pinning import Mode, Stager
 from tests.simulated_cuda import SimulatedCuda
 from tests.support import Numbers, Recorder, trainer
 

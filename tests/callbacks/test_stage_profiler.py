@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf import DataTimeMonitor, StageProfiler, StageReport, compare_stages
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.core.log import FallbackWarning
 from lightning_dataperf.stages import events, recorder, samples
+from lightning_dataperf.util.log import FallbackWarning
 from tests import support
 from tests.stages.support import STAGES, Detector, calls, frames
 

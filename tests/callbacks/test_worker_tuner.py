@@ -10,8 +10,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.core.log import FallbackWarning
-from lightning_dataperf.loading import reader
+from lightning_dataperf.loader import reader
+from lightning_dataperf.util.log import FallbackWarning
 from tests.support import (
     RETAKEN,
     Draws,

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.core import report_reader
+from lightning_dataperf.report import report_reader
 from tests import support
 
 DATAPERF = str(Path(sys.executable).with_name("dataperf"))

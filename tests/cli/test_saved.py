@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.core import report_file, report_reader
-from lightning_dataperf.core.report import Finding, Rank
+from lightning_dataperf.report import report_file, report_reader
+from lightning_dataperf.report.schema import Finding, Rank
 from tests import reports, support
 
 STORED = sorted((support.ROOT / "tests/stored").glob("report-*.json"))

@@ -8,8 +8,8 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_dataperf.core import lightning
-from lightning_dataperf.core.log import FallbackWarning
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.util.log import FallbackWarning
 from tests.ecosystem.support import KINDS, callbacks, fit
 
 SOURCE = inspect.getsource(lightning)

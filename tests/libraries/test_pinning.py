@@ -1,6 +1,6 @@
 """Pinning a library's own batch type, on the simulated device."""
 
-from lightning_dataperf.loading.staging import Mode, Stager
+from lightning_dataperf.loader.pinning import Mode, Stager
 from tests.libraries.loaders import scientific
 
 

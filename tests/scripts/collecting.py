@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from lightning_dataperf.timing.sampling import frames
+from lightning_dataperf.measure.sampling import frames
 
 main, looks = threading.get_ident(), []
 

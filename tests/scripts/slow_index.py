@@ -5,7 +5,9 @@ import time
 from pathlib import Path
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.video import catalogue, probe  # noqa: F401
+from lightning_dataperf.video.input import (
+    probe,
+)
 
 inner = probe.probe
 probe.probe = lambda path: (time.sleep(0.2), inner(path))[1]

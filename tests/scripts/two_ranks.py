@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
-from lightning_dataperf.loading.engine import Engine
+from lightning_dataperf.loader.engine import Engine
 from tests import support
 
 

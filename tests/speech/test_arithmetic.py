@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_dataperf.core import shuffle
-from lightning_dataperf.speech import packing, shares
+from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.speech.planning import packing, shares
 
 keys = st.integers(0, 2**64 - 1)
 

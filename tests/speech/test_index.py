@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.core.log import FallbackWarning
-from lightning_dataperf.speech import index
+from lightning_dataperf.speech.input import index
+from lightning_dataperf.util.log import FallbackWarning
 from tests.speech.support import corpus, ids, module, saved
 
 

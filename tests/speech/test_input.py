@@ -15,8 +15,9 @@ from lhotse import CutSet, Fbank, MultiCut, Recording, RecordingSet
 from lhotse.dataset import K2SpeechRecognitionDataset, OnTheFlyFeatures
 
 from lightning_dataperf import WeightedLangDataModule
-from lightning_dataperf.core import host
-from lightning_dataperf.speech import audio, scan
+from lightning_dataperf.process import host
+from lightning_dataperf.speech.input import scan
+from lightning_dataperf.speech.loading import audio
 from tests import support
 from tests.speech.support import RATE, batches, corpus, cut, ids, module, recording, saved, shares
 

@@ -5,7 +5,7 @@ import json
 import torch
 
 from lightning_dataperf import WorkerTuner
-from lightning_dataperf.speech import index, parsing
+from lightning_dataperf.speech.input import index, parsing
 from tests import support
 from tests.speech.support import cut, fit, ids, module
 

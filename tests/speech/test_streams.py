@@ -9,7 +9,7 @@ import pytest
 from lhotse import CutSet
 
 from lightning_dataperf import WorkerTuner, safe_mux
-from lightning_dataperf.speech import streams
+from lightning_dataperf.speech.input import streams
 from tests.speech.support import (
     batches,
     corpus,

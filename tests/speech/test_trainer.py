@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WeightedLangDataModule, WorkerTuner
-from lightning_dataperf.core import host
-from lightning_dataperf.speech.plan import IndexPlan
+from lightning_dataperf.process import host
+from lightning_dataperf.speech.planning.plan import IndexPlan
 from tests import support
 from tests.speech.support import Listener, corpus, cut, fit, ids, module, saved
 

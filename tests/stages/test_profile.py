@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from lightning_dataperf import compare_stages, profile_stages
-from lightning_dataperf.core import generators
 from lightning_dataperf.stages import samples
+from lightning_dataperf.util import generators
 from tests import support
 from tests.stages.support import STAGES, Detector, calls, frames, profile
 

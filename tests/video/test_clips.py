@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nvidia.dali import Pipeline, fn
 
-from lightning_dataperf.core import host
-from lightning_dataperf.video import clips as arithmetic
-from lightning_dataperf.video.clips import Clips, Rules
+from lightning_dataperf.process import host
+from lightning_dataperf.video.planning import clips as arithmetic
+from lightning_dataperf.video.planning.clips import Clips, Rules
 from tests.video.support import clips, file_list, module, plain, videos, write
 
 small = st.integers(1, 9)

@@ -11,11 +11,11 @@ import pytest
 import torch
 from nvidia.dali import fn, types
 
-from lightning_dataperf.core.log import FallbackWarning
-from lightning_dataperf.video import graphs, packets, software
-from lightning_dataperf.video.container import video_stream
-from lightning_dataperf.video.info import Access
-from lightning_dataperf.video.probe import probe
+from lightning_dataperf.util.log import FallbackWarning
+from lightning_dataperf.video.input.container import video_stream
+from lightning_dataperf.video.input.info import Access
+from lightning_dataperf.video.input.probe import probe
+from lightning_dataperf.video.loading import graphs, packets, software
 from tests.video.support import clips, file_list, module, plain, remux, videos, write
 
 UNEVEN = [number + number // 3 * 2 for number in range(40)]

@@ -10,9 +10,9 @@ import av
 import pytest
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.core.log import FallbackWarning
-from lightning_dataperf.video import probe, store
-from lightning_dataperf.video.info import Access, Turn
+from lightning_dataperf.util.log import FallbackWarning
+from lightning_dataperf.video.input import probe, store
+from lightning_dataperf.video.input.info import Access, Turn
 from tests import support
 from tests.video.support import file_list, module, videos, write
 

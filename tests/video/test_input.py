@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf import DALIVideoDataModule
-from lightning_dataperf.video.rows import parse_row
+from lightning_dataperf.video.input.rows import parse_row
 from tests.video.support import add_sound, file_list, module, videos, write
 
 

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from nvidia.dali import fn
 
 from lightning_dataperf import AutoPinMemory, DALIVideoDataModule, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.core.report import Site
-from lightning_dataperf.diagnosis import advice
+from lightning_dataperf.measure.records import Site
+from lightning_dataperf.report.diagnosis import advice
 from tests import support
 from tests.video.support import Watcher, clips, file_list, fit, module, videos
 

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from lightning_dataperf.cache import entry, mapping
 from lightning_dataperf.cache.entry import Draft, Entry
-from lightning_dataperf.core import host
+from lightning_dataperf.process import host
 
 _MOST_COPIES = 3
 _LINGER_S, _POLL_S = 0.5, 0.02

@@ -21,7 +21,7 @@ from lightning_dataperf.cache.samples import Samples, UnknownClass
 from lightning_dataperf.cache.settings import Settings, confirm_all
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import Store
-from lightning_dataperf.core.log import say, size, warn_fallback
+from lightning_dataperf.util.log import say, size, warn_fallback
 
 _PATIENCE_S = 5.0
 _REST_AFTER_FAULT_S = 30.0

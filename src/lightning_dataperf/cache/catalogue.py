@@ -7,7 +7,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from lightning_dataperf.core import schema
+from lightning_dataperf.util import schema
 
 FORMAT = 1
 MANIFEST, INDEX, PACK = "dataperf-cache.json", "dataperf-index", "dataperf-pack"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from lightning_dataperf.core.inspection import bytecode, kinds
+from lightning_dataperf.introspect import bytecode, kinds
 
 _COMPUTES_NAMES = frozenset({"vars", "__dict__", "globals", "eval", "asdict", "astuple"})
 _LOOKS_UP_BY_NAME = _COMPUTES_NAMES | {"attrgetter", "methodcaller", "__getattribute__", "__getstate__", "locals"}

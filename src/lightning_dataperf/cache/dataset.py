@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from lightning_dataperf.cache.cache import Cache
 from lightning_dataperf.cache.sources import Sources
-from lightning_dataperf.core import arguments, folders
+from lightning_dataperf.util import arguments, folders
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,11 @@ import torch
 
 from lightning_dataperf.cache import pictures
 from lightning_dataperf.cache.counting import LeftOut, Usage
-from lightning_dataperf.core import generators, lightning
-from lightning_dataperf.core.batch import bytes_of, slot_names
-from lightning_dataperf.core.inspection import bytecode, kinds
-from lightning_dataperf.core.inspection.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.introspect import bytecode, kinds
+from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
+from lightning_dataperf.util import generators
+from lightning_dataperf.util.batch import bytes_of, slot_names
 
 _LONG = 64
 _CODE = (type, types.ModuleType, types.FunctionType)

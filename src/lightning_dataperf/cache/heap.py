@@ -6,7 +6,7 @@ import ctypes
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from lightning_dataperf.core import child
+from lightning_dataperf.process import child
 
 _HITS_TO_SETTLE = 16
 _LARGEST_THRESHOLD_BYTES = 31 << 20

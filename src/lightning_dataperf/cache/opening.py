@@ -13,9 +13,10 @@ from lightning_dataperf.cache.catalogue import Manifest
 from lightning_dataperf.cache.fingerprint import Fingerprint
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import Store
-from lightning_dataperf.core import folders, host
-from lightning_dataperf.core.inspection import kinds
-from lightning_dataperf.core.log import say
+from lightning_dataperf.introspect import kinds
+from lightning_dataperf.process import host
+from lightning_dataperf.util import folders
+from lightning_dataperf.util.log import say
 
 _MOST_NAMED = 3
 

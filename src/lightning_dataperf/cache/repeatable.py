@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.fingerprint import Fingerprint
-from lightning_dataperf.core import generators
-from lightning_dataperf.core.log import say
+from lightning_dataperf.util import generators
+from lightning_dataperf.util.log import say
 
 _MOST_TRIES, _LEAST_TRIES, _PATIENCE_S = 20, 8, 2.0
 _GLOBAL_NAMES = ("Python's `random`", "`numpy.random`", "torch")

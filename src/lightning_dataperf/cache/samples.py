@@ -12,8 +12,8 @@ import torch
 
 from lightning_dataperf.cache import pictures
 from lightning_dataperf.cache.entry import Body
-from lightning_dataperf.core.batch import attributes, bytes_of
-from lightning_dataperf.core.inspection import kinds
+from lightning_dataperf.introspect import kinds
+from lightning_dataperf.util.batch import attributes, bytes_of
 
 MAX_DEPTH = 64
 _PLAIN = frozenset({type(None), bool, int, float, str})

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_dataperf.cache.fingerprint import Fingerprint, fingerprint
-from lightning_dataperf.core.inspection.watch import Contents, Digest, Watch
+from lightning_dataperf.introspect.watch import Contents, Digest, Watch
 
 _THOROUGH_LOADS = 2
 _ALLOWANCE_S = 0.1

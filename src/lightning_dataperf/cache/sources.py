@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dataperf.core import arguments
+from lightning_dataperf.util import arguments
 
 _PATHS = (str, bytes, os.PathLike)
 _FORMS = "a sequence with each sample's path or paths, a function from an index to them, or an attribute's name"

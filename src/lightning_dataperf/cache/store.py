@@ -17,7 +17,7 @@ import psutil
 
 from lightning_dataperf.cache import catalogue, entry, mapping
 from lightning_dataperf.cache.entry import Draft, Entry
-from lightning_dataperf.core import locks
+from lightning_dataperf.util import locks
 
 LARGE_BYTES = 256 << 10
 _MAGIC = b"dperf-i1"

@@ -6,9 +6,9 @@ import multiprocessing
 from typing import NamedTuple
 
 from lightning_dataperf.cache.cache import Cache, Filled
-from lightning_dataperf.core import child, host, pool
-from lightning_dataperf.core.log import say
-from lightning_dataperf.core.progress import progress_bar
+from lightning_dataperf.process import child, host, pool
+from lightning_dataperf.util.log import say
+from lightning_dataperf.util.progress import progress_bar
 
 _MOST_A_TASK, _TASKS_A_WORKER = 256, 64
 _in_worker: list[Cache] = []

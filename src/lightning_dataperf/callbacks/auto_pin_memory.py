@@ -4,14 +4,15 @@ from functools import partial
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
-from lightning_dataperf.core import device, lightning
-from lightning_dataperf.core.device import Cuda
-from lightning_dataperf.core.log import duration, say
-from lightning_dataperf.core.patches import Patches
-from lightning_dataperf.loading.loader import ManagedLoader, stage
-from lightning_dataperf.loading.staging import Mode, StagedLoader, Stager
-from lightning_dataperf.loading.tuning.pin_trial import PinTrial, Verdict
-from lightning_dataperf.timing.clock import StepClock
+from lightning_dataperf.compat import cuda as cuda_api
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat.cuda import Cuda
+from lightning_dataperf.loader.pinning import Mode, StagedLoader, Stager
+from lightning_dataperf.loader.tuned_loader import ManagedLoader, stage
+from lightning_dataperf.loader.tuning.pin_trial import PinTrial, Verdict
+from lightning_dataperf.measure.clock import StepClock
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util.log import duration, say
 
 
 class AutoPinMemory(RunCallback):
@@ -35,7 +36,7 @@ class AutoPinMemory(RunCallback):
 
     def _attach(self, trainer: Any, patches: Patches) -> None:
         root = trainer.strategy.root_device
-        cuda = device.cuda(root)
+        cuda = cuda_api.cuda(root)
         if cuda is None:
             if not self._said_idle:
                 self._said_idle = True

@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning_dataperf.core import lightning
-from lightning_dataperf.core.log import warn_fallback
-from lightning_dataperf.core.patches import Patches
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.process.rank_result import RankResult
+from lightning_dataperf.util.log import warn_fallback
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -57,7 +58,10 @@ class RunCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer, "failed")  # A run that was cut off before its teardown.
         self._patches, self._failed = Patches(), False
-        lightning.send_to_launcher(trainer, self._token, lambda: _Parcel(self._token, self._results()))
+        # Never removed: the launcher asks after teardown, and then this process ends.
+        lightning.send_to_launcher(
+            Patches(), trainer, self._token, lambda: RankResult(_Parcel(self._token, self._results()))
+        )
         self._attach(trainer, self._patches)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

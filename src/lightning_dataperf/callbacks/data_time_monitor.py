@@ -10,14 +10,16 @@ from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.callbacks.loop_log import Cadence, LoopLog
 from lightning_dataperf.callbacks.step_hooks import StepHooks
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
-from lightning_dataperf.core import arguments, device, lightning
-from lightning_dataperf.core.patches import Patches
-from lightning_dataperf.core.report import Report
-from lightning_dataperf.diagnosis.recording import Record, Recording
-from lightning_dataperf.render import text
-from lightning_dataperf.timing.sampling.startup import StartupWatch, Usage, process
-from lightning_dataperf.timing.sampling.watch import Watched
-from lightning_dataperf.timing.stats import LoopStats
+from lightning_dataperf.compat import cuda as cuda_api
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure.sampling.startup import StartupWatch, Usage, process
+from lightning_dataperf.measure.sampling.watch import Watched
+from lightning_dataperf.measure.stats import LoopStats
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.report.recording import Record, Recording
+from lightning_dataperf.report.render import text
+from lightning_dataperf.report.schema import Report
+from lightning_dataperf.util import arguments
 
 
 class DataTimeMonitor(RunCallback):
@@ -145,7 +147,7 @@ class _Run:
 
     def __init__(self, monitor: DataTimeMonitor, trainer: Any, record: Record, topic: str) -> None:
         self._trainer, self._record, self._aside = trainer, record, monitor._prints_to_stderr
-        cuda = device.cuda(trainer.strategy.root_device)
+        cuda = cuda_api.cuda(trainer.strategy.root_device)
         every = Cadence(monitor.log_every_n_steps or trainer.log_every_n_steps, monitor.print_every_n_steps or 0)
         self.loops = {
             name: LoopLog(name, trainer, record.stats.setdefault(name, LoopStats()), every, cuda, self._tick)

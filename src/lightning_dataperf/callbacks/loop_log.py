@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from lightning_dataperf.core import lightning
-from lightning_dataperf.core.device import Cuda
-from lightning_dataperf.render import text
-from lightning_dataperf.timing.clock import StepClock
-from lightning_dataperf.timing.stats import Interval, LoopStats
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat.cuda import Cuda
+from lightning_dataperf.measure.clock import StepClock
+from lightning_dataperf.measure.stats import Interval, LoopStats
+from lightning_dataperf.report.render import text
 
 
 class Cadence(NamedTuple):

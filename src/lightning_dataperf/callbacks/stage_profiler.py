@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
-from lightning_dataperf.core import arguments, lightning
-from lightning_dataperf.core.log import count, printable, say, warn_fallback
-from lightning_dataperf.core.patches import Patches
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.stages import selection
 from lightning_dataperf.stages.attribution import BACKWARD, FORWARD
 from lightning_dataperf.stages.recorder import Recorder, frames
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE
 from lightning_dataperf.stages.selection import Choice
+from lightning_dataperf.util import arguments
+from lightning_dataperf.util.log import count, printable, say, warn_fallback
 
 
 class StageProfiler(RunCallback):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_dataperf.core import lightning
-from lightning_dataperf.core.batch import batch_size
-from lightning_dataperf.core.patches import Patches
-from lightning_dataperf.timing.clock import StepClock
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure.clock import StepClock
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util.batch import batch_size
 
 
 class StepHooks:

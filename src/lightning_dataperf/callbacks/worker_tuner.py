@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
-from lightning_dataperf.core import arguments, lightning
-from lightning_dataperf.core.log import say
-from lightning_dataperf.core.patches import Patches
-from lightning_dataperf.core.report import Decision
-from lightning_dataperf.loading.feed import Feed
-from lightning_dataperf.loading.loader import ManagedLoader
-from lightning_dataperf.loading.session import manage
-from lightning_dataperf.loading.stream import Stream
-from lightning_dataperf.loading.tuning.model import Setting
-from lightning_dataperf.loading.tuning.steering import MAX_DECISIONS, Steering
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader.feed import Feed
+from lightning_dataperf.loader.session import manage
+from lightning_dataperf.loader.stream import Stream
+from lightning_dataperf.loader.tuned_loader import ManagedLoader
+from lightning_dataperf.loader.tuning.model import Setting
+from lightning_dataperf.loader.tuning.steering import MAX_DECISIONS, Steering
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.report.schema import Decision
+from lightning_dataperf.util import arguments
+from lightning_dataperf.util.log import say
 
 STATE_FORMAT = 1
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_dataperf.cache import catalogue, job, store
-from lightning_dataperf.core import folders, indexes
-from lightning_dataperf.core.log import BadInput, count, describe, printable, size, table
+from lightning_dataperf.datamodule import indexes
+from lightning_dataperf.util import folders
+from lightning_dataperf.util.log import BadInput, count, describe, printable, size, table
 
 _INDEXES = {indexes.SPEECH: "WeightedLangDataModule", indexes.VIDEO: "DALIVideoDataModule"}
 

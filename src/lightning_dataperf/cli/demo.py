@@ -20,8 +20,9 @@ from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
 from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.cli.photographs import decode
-from lightning_dataperf.core.log import count, duration, table
-from lightning_dataperf.core.report import Finding, LoopReport
+from lightning_dataperf.measure.records import LoopReport
+from lightning_dataperf.report.schema import Finding
+from lightning_dataperf.util.log import count, duration, table
 
 _CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
 _SAMPLES = 50_000

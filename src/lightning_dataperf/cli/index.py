@@ -3,13 +3,14 @@
 import sys
 import time
 
-from lightning_dataperf.core import extras, folders, indexes
-from lightning_dataperf.core.log import BadInput, count, duration, printable
+from lightning_dataperf.datamodule import indexes
+from lightning_dataperf.util import extras, folders
+from lightning_dataperf.util.log import BadInput, count, duration, printable
 
 
 def build(sources: list[str], cache_dir: str | None) -> int:
     """Exits with 1 if any row is bad. The others are indexed all the same."""
-    from lightning_dataperf.video import catalogue, listing
+    from lightning_dataperf.video.input import catalogue, listing
 
     code = 0
     try:

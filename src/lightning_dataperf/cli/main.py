@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning_dataperf
-from lightning_dataperf.core.log import BadInput, printable
+from lightning_dataperf.util.log import BadInput, printable
 
 
 def main(argv: list[str] | None = None) -> int:

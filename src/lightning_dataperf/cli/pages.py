@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_dataperf.core.log import BadInput, describe
+from lightning_dataperf.util.log import BadInput, describe
 
 
 def write(page: str, path: str | Path) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_dataperf.core.log import BadInput, count, printable
+from lightning_dataperf.util.log import BadInput, count, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image

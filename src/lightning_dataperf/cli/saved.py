@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_dataperf.cli import pages
-from lightning_dataperf.core import report_file, report_reader
-from lightning_dataperf.core.log import BadInput, count, printable
-from lightning_dataperf.core.report import Report
-from lightning_dataperf.diagnosis import comparison, ranks
-from lightning_dataperf.render import page, text
+from lightning_dataperf.report import report_file, report_reader
+from lightning_dataperf.report.diagnosis import comparison, ranks
+from lightning_dataperf.report.render import page, text
+from lightning_dataperf.report.schema import Report
+from lightning_dataperf.util.log import BadInput, count, printable
 
 _MOST_RANK_FILES = 65_536
 

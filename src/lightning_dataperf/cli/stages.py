@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from lightning_dataperf.cli import pages
-from lightning_dataperf.core.log import BadInput, printable
-from lightning_dataperf.render import stages_page
-from lightning_dataperf.stages import folder
+from lightning_dataperf.stages import folder, page
 from lightning_dataperf.stages.comparison import MIN_PCC, StageComparison
 from lightning_dataperf.stages.report import StageReport
+from lightning_dataperf.util.log import BadInput, printable
 
 
 def find(run: str) -> Path | None:
@@ -25,7 +24,7 @@ def report(path: Path, html: str | None) -> int:
     attempt = StageReport.load(path)
     print(attempt)
     if html is not None:
-        print(printable(f"Page: {pages.write(stages_page.attempt(attempt), html or path / 'stages.html')}"))
+        print(printable(f"Page: {pages.write(page.attempt(attempt), html or path / 'stages.html')}"))
     return 0
 
 
@@ -37,7 +36,7 @@ def compare(paths: list[Path], gate: bool, tolerance: float, min_pcc: float | No
     compared = StageComparison(attempts, tolerance, MIN_PCC if min_pcc is None else min_pcc)
     print(compared)
     if html is not None:
-        print(printable(f"Page: {pages.write(stages_page.comparison(compared._whole), html)}"))
+        print(printable(f"Page: {pages.write(page.comparison(compared._whole), html)}"))
     for outcome in compared._whole.outcomes:
         if why := outcome.mismatches * (gate or min_pcc is not None) + outcome.unchecked * (min_pcc is not None):
             raise BadInput(f"{outcome.name} cannot be held against the first attempt. {' '.join(why)}")

@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
-from lightning_dataperf.core import arguments, extras
-from lightning_dataperf.core.datamodule import ResumableDataModule
-from lightning_dataperf.loading.planned import PlannedLoader, PlannedSampler
-from lightning_dataperf.speech import checks, groups, options, overview, sources
-from lightning_dataperf.speech.corpus import Corpus
-from lightning_dataperf.speech.dataset import JobDataset
-from lightning_dataperf.speech.evaluation import Evaluation
-from lightning_dataperf.speech.mix import Mix
-from lightning_dataperf.speech.plan import IndexPlan
-from lightning_dataperf.speech.samplers import OnceSampler, Plan, TrainingLoader, TrainingSampler
-from lightning_dataperf.speech.stream_plan import StreamPlan
-from lightning_dataperf.speech.tally import Tally
+from lightning_dataperf.datamodule.base import ResumableDataModule
+from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
+from lightning_dataperf.speech import options
+from lightning_dataperf.speech.input import checks, sources
+from lightning_dataperf.speech.input.corpus import Corpus
+from lightning_dataperf.speech.loading.dataset import JobDataset
+from lightning_dataperf.speech.loading.tally import Tally
+from lightning_dataperf.speech.planning import groups, overview
+from lightning_dataperf.speech.planning.evaluation import Evaluation
+from lightning_dataperf.speech.planning.mix import Mix
+from lightning_dataperf.speech.planning.plan import IndexPlan
+from lightning_dataperf.speech.planning.samplers import OnceSampler, Plan, TrainingLoader, TrainingSampler
+from lightning_dataperf.speech.planning.stream_plan import StreamPlan
+from lightning_dataperf.util import arguments, extras
 
 _MOST_DEFAULT_WORKERS = 8
 

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_dataperf.core import arguments, extras, folders
-from lightning_dataperf.core.log import printable
-from lightning_dataperf.speech import checks, ids, options, sources
-from lightning_dataperf.speech.mix import Mix
+from lightning_dataperf.speech import options
+from lightning_dataperf.speech.input import checks, sources
+from lightning_dataperf.speech.loading import ids
+from lightning_dataperf.speech.planning.mix import Mix
+from lightning_dataperf.util import arguments, extras, folders
+from lightning_dataperf.util.log import printable
 
 
 def safe_mux(

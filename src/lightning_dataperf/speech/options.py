@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_dataperf.core import arguments
+from lightning_dataperf.util import arguments
 
 GroupBy = str | Callable[[Any], Any] | None
 Cuts = dict[Any, Any] | list[Any] | Any

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.core.log import count
 from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, Sample, StageRow, total
+from lightning_dataperf.util.log import count
 
 _LEAST_SHARE_OF_PASS, _LEAST_CHANGE_ON_CPU_S = 0.02, 100e-6
 _MOST_OPS, _LEAST_SHARE_OF_CHANGE = 3, 0.1

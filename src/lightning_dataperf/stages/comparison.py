@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_dataperf.core import arguments
 from lightning_dataperf.stages import changes, tables
 from lightning_dataperf.stages.changes import Change
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import TOTAL, Attempt
+from lightning_dataperf.util import arguments
 
 MIN_PCC = 0.99
 Given = StageReport | str | os.PathLike[str]

@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from lightning_dataperf.core import folders, report_reader, schema
-from lightning_dataperf.core.log import BadInput, describe, printable
+from lightning_dataperf.report import report_reader
 from lightning_dataperf.stages.rows import Attempt, Sample, StageRow, total
+from lightning_dataperf.util import folders, schema
+from lightning_dataperf.util.log import BadInput, describe, printable
 
 FORMAT = 1
 NAME, _SAMPLES, _SUMMARY = "stages.json", "samples.npz", "summary.csv"

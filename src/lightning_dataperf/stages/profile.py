@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_dataperf.core import arguments, batch, device
-from lightning_dataperf.core.log import listing
+from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.stages import samples, selection
 from lightning_dataperf.stages.attribution import FORWARD
 from lightning_dataperf.stages.recorder import Recorder, frames
@@ -17,6 +16,8 @@ from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE
 from lightning_dataperf.stages.selection import Choice
 from lightning_dataperf.stages.untouched import tensors, untouched
+from lightning_dataperf.util import arguments, batch
+from lightning_dataperf.util.log import listing
 
 
 def profile_stages(
@@ -64,9 +65,9 @@ def profile_stages(
 
     def unprofiled_s() -> float:
         given, named = fresh()
-        began = device.settled_time(cuda)
+        began = cuda_api.settled_time(cuda)
         model(*given, **named)
-        return device.settled_time(cuda) - began
+        return cuda_api.settled_time(cuda) - began
 
     with untouched(model, cuda):
         recorder = Recorder(staged, stages, cuda is not None, compiler)
@@ -97,7 +98,7 @@ def profile_stages(
     return report
 
 
-def _device(model: nn.Module, example_input: Any) -> device.Cuda | None:
+def _device(model: nn.Module, example_input: Any) -> cuda_api.Cuda | None:
     held = tensors(model)
     if any(map(nn.parameter.is_lazy, held)):
         raise ValueError("`model` has lazy weights, which profiling would set. Run it once first.")
@@ -108,7 +109,7 @@ def _device(model: nn.Module, example_input: Any) -> device.Cuda | None:
             f"torch.profiler cannot time ops on {other[0]!r}. Move `model` and `example_input` to a CPU or a CUDA "
             "device, or give that device's own profile to `StageReport.from_csv`."
         )
-    return device.cuda(places[0]) if places else None
+    return cuda_api.cuda(places[0]) if places else None
 
 
 def _spread(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

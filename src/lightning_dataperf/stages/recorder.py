@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from lightning_dataperf.core import batch
-from lightning_dataperf.core.log import listing
 from lightning_dataperf.stages import attribution, events, rows, samples, selection
 from lightning_dataperf.stages.marks import Call, Marks
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE, Op, Sample
 from lightning_dataperf.stages.selection import Choice
+from lightning_dataperf.util import batch
+from lightning_dataperf.util.log import listing
 
 
 class Recorder:

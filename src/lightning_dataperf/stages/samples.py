@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_dataperf.core import shuffle
-from lightning_dataperf.core.batch import map_tensors
+from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.stages.rows import Sample
+from lightning_dataperf.util.batch import map_tensors
 
 MOST_VALUES, MOST_TENSORS = 4096, 32
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
-from lightning_dataperf.core.text_files import as_windows_meant
+from lightning_dataperf.util.text_files import as_windows_meant
 
 _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE = 100

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from lightning_dataperf.core.log import count, duration, printable, table
 from lightning_dataperf.stages.changes import Change, Likeness, Outcome, stage_order
 from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
+from lightning_dataperf.util.log import count, duration, printable, table
 
 _OVERHEAD_TO_MENTION = 1.1
 _LARGE_CHANGE = 0.3

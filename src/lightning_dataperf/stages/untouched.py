@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from lightning_dataperf.core import generators
-from lightning_dataperf.core.device import Cuda
+from lightning_dataperf.compat.cuda import Cuda
+from lightning_dataperf.util import generators
 
 
 def tensors(model: nn.Module) -> list[torch.Tensor]:

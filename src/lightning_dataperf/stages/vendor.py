@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lightning_dataperf.core import arguments, text_files
-from lightning_dataperf.core.log import count, listing
 from lightning_dataperf.stages import sheet, units
 from lightning_dataperf.stages.kinds import is_matmul_conv
 from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, merged
+from lightning_dataperf.util import arguments, text_files
+from lightning_dataperf.util.log import count, listing
 
 _OP_COLUMNS, _TIME_COLUMNS = ("op code", "op"), ("device kernel duration [ns]", "time_ns")
 _DIMENSION = re.compile(r"input_(\d+)_[wzyx](_pad\[logical\])?")

@@ -10,16 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.core import arguments, device, extras, host, lightning, shuffle, skipped
-from lightning_dataperf.core.datamodule import ResumableDataModule
-from lightning_dataperf.core.log import count, say
-from lightning_dataperf.video import catalogue, clips, listing
-from lightning_dataperf.video.batches import Batches, Loaded, Order, Settings
-from lightning_dataperf.video.catalogue import Catalogue
-from lightning_dataperf.video.clips import Clips, Rules
-from lightning_dataperf.video.graphs import Size
-from lightning_dataperf.video.loaders import EvaluationLoader, Supply, TrainingLoader
-from lightning_dataperf.video.memory import GpuMemory, HostMemory
+from lightning_dataperf.compat import cuda as cuda_api
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.datamodule import shuffle, skipped
+from lightning_dataperf.datamodule.base import ResumableDataModule
+from lightning_dataperf.process import host
+from lightning_dataperf.util import arguments, extras
+from lightning_dataperf.util.log import count, say
+from lightning_dataperf.video.input import catalogue, listing
+from lightning_dataperf.video.input.catalogue import Catalogue
+from lightning_dataperf.video.loading.batches import Batches, Loaded, Order, Settings
+from lightning_dataperf.video.loading.graphs import Size
+from lightning_dataperf.video.loading.memory import GpuMemory, HostMemory
+from lightning_dataperf.video.planning import clips
+from lightning_dataperf.video.planning.clips import Clips, Rules
+from lightning_dataperf.video.planning.loaders import EvaluationLoader, Supply, TrainingLoader
 
 _MOST_THREADS, _MOST_THREADS_ON_GPU = 32, 8
 
@@ -198,17 +203,17 @@ class DALIVideoDataModule(ResumableDataModule):
             return EvaluationLoader(supply, shuffle.key_for(self._position.seed, split))
         return TrainingLoader(supply, self._position, self._shuffled, self)
 
-    def _cuda(self) -> device.Cuda | None:
+    def _cuda(self) -> cuda_api.Cuda | None:
         root = self.trainer.strategy.root_device if self.trainer is not None else None
         if self._device == "cpu" or (self._device == "auto" and root is not None and root.type != "cuda"):
             return None
-        cuda = device.cuda(root if root is not None and root.type == "cuda" else None)
+        cuda = cuda_api.cuda(root if root is not None and root.type == "cuda" else None)
         if cuda is None and self._device == "gpu":
             raise ValueError('`device` asks for a GPU, but torch finds no CUDA device. Pass `device="cpu"` or "auto".')
         return cuda
 
     def _load(
-        self, opened: _Split, cuda: device.Cuda | None, orders: Iterator[Order], key: int
+        self, opened: _Split, cuda: cuda_api.Cuda | None, orders: Iterator[Order], key: int
     ) -> Generator[Loaded, None, None]:
         memory = HostMemory() if cuda is None else GpuMemory(cuda)
         threads = self._threads or min(

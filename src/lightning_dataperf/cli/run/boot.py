@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from lightning_dataperf.cli.run import plain_loops, settings
-from lightning_dataperf.core.log import warn_fallback
-from lightning_dataperf.timing.sampling.startup import process
+from lightning_dataperf.measure.sampling.startup import process
+from lightning_dataperf.util.log import warn_fallback
 
 
 def boot() -> None:

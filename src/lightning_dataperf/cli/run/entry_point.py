@@ -9,7 +9,7 @@ def callbacks() -> list[Any]:
     told = settings.current()
     if told is None:
         return []
-    from lightning_dataperf.core.log import warn_fallback
+    from lightning_dataperf.util.log import warn_fallback
 
     try:
         return _lacking(told)
@@ -20,8 +20,8 @@ def callbacks() -> list[Any]:
 
 def _lacking(told: settings.Settings) -> list[Any]:
     from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-    from lightning_dataperf.core import lightning
-    from lightning_dataperf.timing.sampling.startup import process
+    from lightning_dataperf.compat import lightning
+    from lightning_dataperf.measure.sampling.startup import process
 
     process.has_trainer = True
     monitor = DataTimeMonitor(told.dirpath)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from lightning_dataperf.cli.run import settings
-from lightning_dataperf.core import report_file
-from lightning_dataperf.core.log import BadInput
+from lightning_dataperf.report import report_file
+from lightning_dataperf.util.log import BadInput
 
 _SITE = str(Path(__file__).parent / "site")
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.cli.run.exit_code import ExitCode
 from lightning_dataperf.cli.run.settings import Settings
-from lightning_dataperf.core.log import say, warn_fallback
-from lightning_dataperf.timing.sampling.startup import process
+from lightning_dataperf.measure.sampling.startup import process
+from lightning_dataperf.util.log import say, warn_fallback
 
 if TYPE_CHECKING:
     from lightning_dataperf.cli.run.plain_run import PlainRun
@@ -34,8 +34,8 @@ class PlainLoops:
         return {
             "torch.utils.data.dataloader": lambda module: self._patch(module.DataLoader, module._BaseDataLoaderIter),
             "torchdata.stateful_dataloader.stateful_dataloader": lambda module: self._patch(module.StatefulDataLoader),
-            "lightning_dataperf.loading.loader": lambda module: self._patch(module.TunedLoader),
-            "lightning_dataperf.timing.loop": lambda module: self._patch(None, module._TimedPass),
+            "lightning_dataperf.loader.tuned_loader": lambda module: self._patch(module.TunedLoader),
+            "lightning_dataperf.measure.loop": lambda module: self._patch(None, module._TimedPass),
         }
 
     def conclude(self) -> None:

@@ -10,18 +10,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
 from lightning_dataperf.cli.run.settings import Settings
-from lightning_dataperf.core import device, host, lightning
-from lightning_dataperf.core.batch import batch_size
-from lightning_dataperf.core.log import say
-from lightning_dataperf.core.report import Report, Startup
-from lightning_dataperf.diagnosis.recording import Record, Recording
-from lightning_dataperf.render import text
-from lightning_dataperf.timing.clock import StepClock
-from lightning_dataperf.timing.loop import step_clock
-from lightning_dataperf.timing.sampling.startup import process
-from lightning_dataperf.timing.sampling.tally import Tally
-from lightning_dataperf.timing.sampling.watch import Watched
-from lightning_dataperf.timing.stats import LoopStats
+from lightning_dataperf.compat import cuda as cuda_api
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure.clock import StepClock
+from lightning_dataperf.measure.loop import step_clock
+from lightning_dataperf.measure.records import Startup
+from lightning_dataperf.measure.sampling.startup import process
+from lightning_dataperf.measure.sampling.tally import Tally
+from lightning_dataperf.measure.sampling.watch import Watched
+from lightning_dataperf.measure.stats import LoopStats
+from lightning_dataperf.process import host
+from lightning_dataperf.report.recording import Record, Recording
+from lightning_dataperf.report.render import text
+from lightning_dataperf.report.schema import Report
+from lightning_dataperf.util.batch import batch_size
+from lightning_dataperf.util.log import say
 
 _A_LOOK = 2
 """So few batches are someone looking at the data."""
@@ -30,7 +33,7 @@ _A_LOOK = 2
 class PlainRun:
     def __init__(self, told: Settings) -> None:
         self._told, self._record = told, Record()
-        self._cuda = device.cuda() if torch.cuda.is_initialized() else None
+        self._cuda = cuda_api.cuda() if torch.cuda.is_initialized() else None
         self._clocks: dict[str, StepClock] = {}
         self._watched: dict[str, Watched] = {}
         self._names: dict[int, str] = {}

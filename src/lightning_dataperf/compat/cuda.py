@@ -1,0 +1,79 @@
+"""The seam for CUDA: every call that needs a device is in this file, so the logic above it runs on a CPU in tests."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from lightning_dataperf.util.batch import map_tensors
+
+
+class Event(Protocol):
+    """A point in the device's queue of work."""
+
+    def query(self) -> bool:
+        """Whether the device has passed it."""
+
+    def synchronize(self) -> None:
+        """Block until it has."""
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """Milliseconds from here to a later event; both must have been passed."""
+
+
+class Cuda:
+    def __init__(self, device: torch.device) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        self._copy_stream: torch.cuda.Stream | None = None
+
+    def mark(self) -> Event:
+        """An event behind all the work queued so far. Does not block."""
+        event: torch.cuda.Event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def pin(self, value: Any) -> Any:
+        """A tensor, or an object with a `pin_memory` method of its own."""
+        with torch.cuda.device(self.device):  # A helper thread would otherwise make a context on device 0.
+            return value.pin_memory()
+
+    def copy_aside(self, move: Callable[[], Any]) -> tuple[Any, Event]:
+        """Run `move` on a second stream, so that its copies overlap the step. `claim` the result before use."""
+        if self._copy_stream is None:
+            self._copy_stream = torch.cuda.Stream(self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(self._copy_stream):
+            return move(), self.mark()
+
+    def claim(self, batch: Any, copied: Any) -> None:
+        """Make the step's stream wait for the copy, and keep the batch's memory until that stream is done with it."""
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_event(copied)
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda and tensor.layout == torch.strided:
+                tensor.record_stream(stream)
+            return tensor
+
+        map_tensors(batch, keep)
+
+    def generator(self) -> torch.Generator:
+        torch.cuda.init()
+        return torch.cuda.default_generators[self.device.index]
+
+    def peak_memory_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+
+def cuda(device: torch.device | None = None) -> Cuda | None:
+    """The seam for `device`, or `None` if that is no CUDA device. With no argument: the current one, if any."""
+    if device is None:
+        return Cuda(torch.device("cuda")) if torch.cuda.is_available() else None
+    return Cuda(device) if device.type == "cuda" else None
+
+
+def settled_time(cuda: Cuda | None) -> float:
+    """The clock, once the device has done all that was queued."""
+    if cuda is not None:
+        cuda.mark().synchronize()
+    return time.perf_counter()

@@ -1,1 +1,0 @@
-"""What several packages need. Imports nothing from them."""

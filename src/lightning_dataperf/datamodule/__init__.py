@@ -1,0 +1,1 @@
+"""What the speech and video datamodules share."""

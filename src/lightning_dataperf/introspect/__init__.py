@@ -1,0 +1,1 @@
+"""Reading a dataset's state and code, for the loader and the cache."""

@@ -1,0 +1,162 @@
+"""The indices of one pass, drawn from the user's sampler exactly when the user's loader would draw them."""
+
+import contextlib
+import math
+import pickle
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader.planned import PlannedSampler
+from lightning_dataperf.loader.scout import Scout
+
+UNKNOWN = object()
+_MISSES_BEFORE_GIVING_UP = 3
+_USEFUL_RUN = 8
+_FIXED_AFTER_FIRST = (
+    *(list, tuple, range),
+    *(data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler),
+)
+
+
+def index_sampler(loader: data.DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def can_ask_early(sampler: Any) -> bool:
+    """Whether, once it has yielded one item, nothing depends on when this sampler is asked for the rest."""
+    sampler = lightning.inner_batch_sampler(sampler)
+    if type(sampler) is data.BatchSampler:
+        return can_ask_early(sampler.sampler)
+    if type(sampler) is data.RandomSampler:
+        return sampler.generator is None  # It goes on drawing from one that it is given.
+    if isinstance(sampler, PlannedSampler):
+        return True
+    return type(sampler) in _FIXED_AFTER_FIRST or (
+        isinstance(sampler, data.DistributedSampler) and lightning.defines(type(sampler))
+    )
+
+
+class Feed:
+    """Made in `iter()`, where it takes from the random state what a stock iterator takes."""
+
+    def __init__(self, loader: data.DataLoader[Any], first_pass: bool) -> None:
+        sampler = index_sampler(loader)
+        self._iterator: Iterator[Any] = iter(sampler)
+        if first_pass or not loader.persistent_workers:
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The stock loader's base seed.
+            if loader.num_workers:
+                self._iterator = iter(sampler)  # With workers it starts the sampler twice.
+        self._lead = loader.num_workers * (loader.prefetch_factor or 0)
+        self._early = can_ask_early(sampler)
+        self.length = math.inf
+        """Asked only of samplers that we know: another's `__len__` may be slow, or draw random numbers."""
+        if self._early:
+            with contextlib.suppress(TypeError):
+                self.length = len(sampler)
+        self._drawn: deque[Any] = deque()
+        self._ended = False
+        self._errors: list[Exception] = []
+        self._scout: Scout | None = None
+        self._forecasts: deque[Any] = deque()
+        self._scout_lag = 0
+        self._hits, self._misses = 0, 0
+        self.position = -1
+        """Of the batch that `advance` returned last."""
+        self.corrections = 0
+        """Goes up when what `peek` said turns out wrong."""
+        self._draw(self._lead)
+
+    @property
+    def unpredictable(self) -> bool:
+        return self._misses >= _MISSES_BEFORE_GIVING_UP
+
+    @property
+    def scouting(self) -> bool:
+        return self._scout is not None and not self._scout.finished
+
+    def advance(self) -> Any:
+        """The next batch's indices. Raises what the sampler raises, `StopIteration` included."""
+        self._draw(self._lead + 1)
+        if not self._drawn:
+            self.close()
+            if self._errors:
+                raise self._errors.pop()
+            raise StopIteration
+        self.position += 1
+        return self._drawn.popleft()
+
+    def peek(self, position: int) -> Any:
+        """The indices of a later batch, or `UNKNOWN`."""
+        ahead = position - self.position - 1
+        if self._early:
+            self._draw(ahead + 1)
+        if ahead < len(self._drawn):
+            return self._drawn[ahead]
+        if self._ended or self.unpredictable:
+            return UNKNOWN
+        ahead -= len(self._drawn)
+        if self._scout is None:
+            self._scout, self._scout_lag, self._hits = Scout(self._iterator), 0, 0
+        if ahead >= len(self._forecasts):
+            news = self._scout.forecasts()
+            self._forecasts.extend(news[self._scout_lag :])
+            self._scout_lag = max(self._scout_lag - len(news), 0)
+        return self._forecasts[ahead] if ahead < len(self._forecasts) else UNKNOWN
+
+    def rest(self) -> Iterator[Any]:
+        """All that is left, drawn only as it is asked for."""
+        self.close()
+        self._lead = 0
+        while True:
+            try:
+                yield self.advance()
+            except StopIteration:
+                return
+
+    def close(self) -> None:
+        if self._scout is not None:
+            self._scout.close()
+            self._scout = None
+            self._forecasts.clear()
+            self.corrections += 1
+
+    def _draw(self, count: int) -> None:
+        while len(self._drawn) < count and not self._ended:
+            try:
+                indices = next(self._iterator)
+            except Exception as error:
+                self._ended = True
+                if not isinstance(error, StopIteration):
+                    self._errors.append(error)  # For its turn.
+                return
+            self._drawn.append(indices.copy() if type(indices) is list else indices)  # A sampler may reuse its list.
+            if self._forecasts:
+                self._confirm(self._forecasts.popleft(), indices)
+            else:
+                self._scout_lag += 1
+
+    def _confirm(self, forecast: Any, actual: Any) -> None:
+        if _same(forecast, actual):
+            self._hits += 1
+        else:
+            self._misses = self._misses + 1 if self._hits < _USEFUL_RUN else 0
+            self.close()
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, (list, tuple)):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, (np.ndarray, torch.Tensor)):
+        return bool(one.dtype == other.dtype and one.tolist() == other.tolist())
+    try:
+        return (one == other) is True or pickle.dumps(one) == pickle.dumps(other)
+    except Exception:  # Objects of the user's that neither compare nor pickle.
+        return False

@@ -1,0 +1,121 @@
+"""From what batches cost to how many workers they need. Plain arithmetic."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lightning_dataperf.measure.probe import LoadCost
+
+HANDOVER_S = 0.00025
+"""What it costs the main process to take a batch from a worker."""
+HEADROOM = 1.2
+WORTH_FIXING = 0.03
+"""Of a step. Less wait than this is left alone."""
+DEFAULT_PREFETCH = 2
+QUICK_LOAD_S, BULK_PREFETCH = 0.003, 8
+"""Batches that load this quickly are handed over several at a time, which takes this much prefetch."""
+
+
+class Setting(NamedTuple):
+    workers: int
+    prefetch: int = DEFAULT_PREFETCH
+    """Batches in flight for each worker, as `prefetch_factor` is."""
+
+
+class Limits(NamedTuple):
+    cores: float
+    min_workers: int
+    max_workers: int
+    max_batches: int = 1 << 30
+    """In flight at once."""
+    bound_by: str = "max_workers"
+    small_batches: bool = True
+    restart_s: float = 0.0
+    """For each worker and batch, if workers must start afresh in every pass."""
+
+
+class Observation(NamedTuple):
+    """One delivered batch."""
+
+    wait_s: float
+    load: LoadCost
+    step_s: float | None
+    """The user's time since the batch before; `None` at the start of a pass, or after a pause such as validation."""
+    step_cpu_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Means for one batch over a stretch of the run."""
+
+    wait_s: float
+    step_s: float
+    step_cpu_s: float
+    cpu_s: float
+    blocked_s: float
+    queued_s: float = 0.0
+    slowest_load_s: float = 0.0
+    noise_s: float = 0.0
+    """The standard error of `step_s`."""
+
+    @property
+    def period_s(self) -> float:
+        return self.wait_s + self.step_s
+
+    @property
+    def load_s(self) -> float:
+        return self.cpu_s + self.blocked_s
+
+    @property
+    def wait_share(self) -> float:
+        return max(self.wait_s - HANDOVER_S, 0.0) / self.period_s if self.period_s else 0.0
+
+    def fastest_s(self, cores: float) -> float:
+        """The shortest period that these cores allow, however many workers there are."""
+        return max(self.cpu_s + self.step_cpu_s, 1e-9) / cores
+
+
+def profile(observations: list[Observation]) -> Profile:
+    steps = sorted((seen.step_s or 0.0, seen.step_cpu_s) for seen in observations)
+    if len(steps) > 2 and steps[-1][0] > 10 * steps[-2][0]:  # A checkpoint or a compilation, not a step.
+        steps.pop()
+    step_s = _mean([step for step, _ in steps])
+    return Profile(
+        wait_s=_mean([seen.wait_s for seen in observations]),
+        step_s=step_s,
+        step_cpu_s=_mean([cpu for _, cpu in steps]),
+        cpu_s=_mean([seen.load.cpu_s for seen in observations]),
+        blocked_s=_mean([seen.load.blocked_s for seen in observations]),
+        queued_s=_mean([seen.load.queued_s for seen in observations]),
+        slowest_load_s=max(seen.load.wall_s for seen in observations),
+        noise_s=math.sqrt(_mean([(step - step_s) ** 2 for step, _ in steps]) / len(steps)),
+    )
+
+
+def workers_for_step(seen: Profile) -> int:
+    """Enough to load a batch in the time of a step."""
+    return math.ceil(HEADROOM * seen.load_s / max(seen.step_s, HANDOVER_S))
+
+
+def workers_for_cores(seen: Profile, cores: float) -> int:
+    """Enough to keep every core busy: one for each core, and more for the time that they spend asleep."""
+    return math.ceil((seen.cpu_s + HEADROOM * seen.blocked_s) / seen.fastest_s(cores) - 0.25)
+
+
+def workers_needed(seen: Profile, limits: Limits, have_workers: bool) -> int:
+    saved_s = seen.load_s - HANDOVER_S - limits.restart_s
+    # A lower bar for keeping a worker than for starting one, so that a load near the line does not flap.
+    if saved_s <= (WORTH_FIXING / 2 if have_workers else WORTH_FIXING) * (seen.step_s + seen.load_s):
+        return 0
+    # n workers take load / n for a batch, and n restarts. The sum is least at the square root.
+    worth_starting = round(math.sqrt(seen.load_s / limits.restart_s)) if limits.restart_s else sys.maxsize
+    return max(1, min(workers_for_step(seen), workers_for_cores(seen, limits.cores), worth_starting))
+
+
+def least_prefetch(seen: Profile, limits: Limits) -> int:
+    return BULK_PREFETCH if limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)

@@ -1,0 +1,266 @@
+"""When to change the settings: predict, try, keep or revert, and go on watching. No clock and no processes."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from lightning_dataperf.loader.tuning import model
+from lightning_dataperf.loader.tuning.model import Limits, Observation, Profile, Setting
+from lightning_dataperf.util.log import count, duration
+
+_SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.15, 2.0
+_MAX_WINDOW_BATCHES = 512
+_MAX_PREFETCH = 16
+_RETRY_AFTER_S = 30.0
+_DRIFT, _DRIFT_FLOOR_S = 1.5, 0.001
+_WINDOWS_BEFORE_SHRINKING = 3
+_MARGIN = 0.03
+
+
+class Change(NamedTuple):
+    setting: Setting
+    reason: str
+
+
+@dataclass
+class _Trial:
+    previous: Setting
+    before: Profile
+    grows: bool
+
+
+@dataclass
+class _Bar:
+    """A move that was tried and lost. It is tried again after a while, or once the costs have changed."""
+
+    setting: Setting
+    seen: Profile
+    until_s: float
+
+
+class Policy:
+    def __init__(self, setting: Setting, limits: Callable[[], Limits]) -> None:
+        self.setting = setting
+        self.latest: Profile | None = None
+        self._limits = limits
+        self._trial: _Trial | None = None
+        self._window: list[Observation] = []
+        self._window_s, self._window_target_s = 0.0, _SHORTEST_WINDOW_S
+        self._skip = 0
+        self._elapsed_s = 0.0
+        self._history: deque[Profile] = deque(maxlen=_WINDOWS_BEFORE_SHRINKING)
+        self._bars: dict[str, _Bar] = {}
+        self._losses = 0
+        self._stalls_s: deque[float] = deque(maxlen=3)
+        self._pass_length = math.inf
+
+    @property
+    def settled(self) -> Setting:
+        """The setting to remember: the current one, unless it is a cut that has not been checked yet."""
+        return self._trial.previous if self._trial and not self._trial.grows else self.setting
+
+    def impose(self, setting: Setting) -> None:
+        """Take a setting that was not our choice."""
+        self._trial = None
+        self._move(setting)
+
+    def enforce(self) -> Change | None:
+        """Come within the limits now, without waiting for a measurement."""
+        if change := self._enforce(self._limits()):
+            self._move(change.setting)
+        return change
+
+    def disregard(self, batches: int) -> None:
+        """The next batches pay a one-off cost."""
+        self._skip = max(self._skip, batches)
+
+    def observe_start(self, wait_s: float, pass_length: float) -> None:
+        """The wait for the first batch of a pass, which is paid once for `pass_length` batches."""
+        self._stalls_s.append(wait_s)
+        self._pass_length = pass_length
+
+    def observe(self, seen: Observation) -> Change | None:
+        if self._skip:
+            self._skip -= 1
+            return None
+        period_s = seen.wait_s + (seen.step_s or 0.0)
+        self._window.append(seen)
+        self._window_s += period_s
+        self._elapsed_s += period_s
+        if not self._window_is_full():
+            return None
+        now = self.latest = model.profile(self._window)
+        self._window, self._window_s = [], 0.0
+        self._window_target_s = min(2 * self._window_target_s, _LONGEST_WINDOW_S)
+        self._history.append(now)
+        limits = self._limits()
+        change = self._enforce(limits) or self._judge(now, limits) or self._propose(now, limits)
+        if change:
+            self._move(change.setting)
+        return change
+
+    def _window_is_full(self) -> bool:
+        size, workers = len(self._window), self.setting.workers
+        if size >= _MAX_WINDOW_BATCHES:
+            return True
+        if workers == 0:  # A wait that dwarfs the step needs no second look.
+            last = self._window[-1]
+            obvious = last.wait_s > max(4 * (last.step_s or 0.0), _SHORTEST_WINDOW_S)
+            return (obvious and not self._trial) or (size >= 4 and self._window_s >= self._window_target_s)
+        if self._window_s < self._window_target_s:
+            return False
+        crowded = (
+            not self._trial and size >= 2 and all(seen.load.queued_s > 2 * seen.load.cpu_s for seen in self._window)
+        )
+        # Workers tend to finish together, so only whole rounds of them give a fair mean.
+        return (crowded and self._window_s > _LONGEST_WINDOW_S / 4) or (
+            size >= max(6, 2 * workers) and size % workers == 0
+        )
+
+    def _move(self, setting: Setting) -> None:
+        # Batches that were loaded ahead under the old setting say nothing about the new one, nor do first batches.
+        old = self.setting
+        self._skip = setting.workers + (old.workers * old.prefetch if setting < old else old.workers)
+        self.setting = setting
+        self._window, self._window_s, self._window_target_s = [], 0.0, 2 * _SHORTEST_WINDOW_S
+        self._history.clear()
+        self._stalls_s.clear()
+
+    def _enforce(self, limits: Limits) -> Change | None:
+        allowed = within(self.setting, limits)
+        if allowed == self.setting:
+            return None
+        self._trial = None
+        return Change(allowed, f"limited by {limits.bound_by if allowed < self.setting else 'min_workers'}")
+
+    def _judge(self, now: Profile, limits: Limits) -> Change | None:
+        trial, self._trial = self._trial, None
+        if trial is None:
+            return None
+        before = trial.before
+        margin_s = _MARGIN * before.period_s + 2 * math.hypot(before.noise_s, now.noise_s)
+        lost_s = now.period_s - before.period_s
+        if trial.grows:
+            # Under DDP a rank that stops waiting for data may wait for other ranks instead. That is still progress.
+            keep = lost_s < -_MARGIN * before.period_s or (now.wait_s < before.wait_s / 2 and lost_s < margin_s)
+        else:
+            extra_wait = now.wait_s - before.wait_s > _MARGIN * before.period_s
+            keep = not extra_wait or lost_s < margin_s
+        if keep:
+            return self._trim_saturated(trial, now, limits)
+        self._bar(_direction(trial.previous, self.setting), self.setting, before)
+        times = f"{duration(now.period_s)} a step against {duration(before.period_s)} before"
+        return Change(trial.previous, f"reverted: {times}")
+
+    def _trim_saturated(self, trial: _Trial, now: Profile, limits: Limits) -> Change | None:
+        """If more workers mostly made each read slower, the storage is the limit, and fewer keep it as busy."""
+        if not trial.grows or now.wait_share < model.WORTH_FIXING or now.blocked_s < _DRIFT * trial.before.load_s:
+            return None
+        fewer = max(math.ceil(model.HEADROOM * trial.before.load_s / now.period_s), trial.previous.workers, 1)
+        if fewer >= self.setting.workers:
+            return None
+        self._bar("more", Setting(fewer + 1), replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
+        reason = f"the storage is saturated: a batch now waits {duration(now.blocked_s)} for it"
+        return self._try(self.setting._replace(workers=fewer), now, reason, limits)
+
+    def _propose(self, now: Profile, limits: Limits) -> Change | None:
+        workers = self.setting.workers
+        needed = model.workers_needed(now, limits, workers > 0)
+        costs = (
+            f"a batch takes {duration(now.cpu_s)} of CPU and {duration(now.blocked_s)} of I/O wait, "
+            f"a step {duration(now.step_s)}, on {limits.cores:g} {'core' if limits.cores == 1 else 'cores'}"
+        )
+        if workers and len(self._stalls_s) > 1:
+            stall_s = min(self._stalls_s) / self._pass_length
+            if now.step_s + now.load_s < (1 - _MARGIN) * (now.period_s + stall_s) and stall_s > now.wait_s:
+                reason = f"starting workers for each short epoch costs more than they save; {costs}"
+                if change := self._try(self.setting._replace(workers=0), now, reason, limits):
+                    self._bar("more", Setting(1), now)
+                    assert self._trial is not None
+                    self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
+                    return change
+        predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now, limits)))
+        waiting = now.wait_share >= model.WORTH_FIXING
+        if waiting and needed > workers:
+            reason = f"data wait is {now.wait_share:.0%} of the step; {costs}"
+            return self._try(predicted, now, reason, limits)
+        return self._shrink(now, limits, costs, waiting) or (self._smooth(now, limits) if waiting else None)
+
+    def _shrink(self, now: Profile, limits: Limits, costs: str, waiting: bool) -> Change | None:
+        workers, prefetch = self.setting
+        needed = max(model.workers_needed(seen, limits, True) for seen in self._history)
+        sure = len(self._history) == _WINDOWS_BEFORE_SHRINKING
+        if needed < 0.85 * workers and (sure or needed <= workers / 3):
+            if waiting and now.queued_s > now.cpu_s:
+                # Crowded workers finish in bursts that no short window can average, so hold the cut to the forecast.
+                now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * now.fastest_s(limits.cores) - now.step_s))
+            reason = f"{count(needed, 'worker')} can keep up" if needed else "a worker would save nothing"
+            fewer = Setting(needed, max(prefetch, model.least_prefetch(now, limits)))
+            return self._try(fewer, now, f"{reason}; {costs}", limits)
+        if sure and workers and prefetch > model.least_prefetch(now, limits) and not waiting:
+            shallower = max(prefetch // 2, model.least_prefetch(now, limits))
+            if all(seen.slowest_load_s < shallower * workers * seen.step_s / 2 for seen in self._history):
+                return self._try(Setting(workers, shallower), now, "batches arrive evenly", limits)
+        return None
+
+    def _smooth(self, now: Profile, limits: Limits) -> Change | None:
+        """There are enough workers on average, and still a wait: one slow batch holds up those behind it."""
+        workers, prefetch = self.setting
+        if workers and prefetch < model.least_prefetch(now, limits):
+            reason = "batches load so quickly that handing them over one at a time is the wait"
+            return self._try(Setting(workers, model.least_prefetch(now, limits)), now, reason, limits)
+        if not workers or now.slowest_load_s < 2 * (now.load_s + now.queued_s):
+            return None
+        pace_s = max(now.step_s, now.fastest_s(limits.cores))
+        depth = min(math.ceil(model.HEADROOM * now.slowest_load_s / pace_s / workers), _MAX_PREFETCH)
+        reason = (
+            f"data wait is {now.wait_share:.0%} of the step; the slowest batch takes {duration(now.slowest_load_s)} "
+            f"against a mean of {duration(now.load_s)}"
+        )
+        if workers == 1 and model.workers_for_cores(now, limits.cores) > 1:
+            return self._try(Setting(2, max(depth // 2, prefetch)), now, reason, limits)
+        return self._try(Setting(workers, depth), now, reason, limits) if depth > prefetch else None
+
+    def _try(self, wanted: Setting, now: Profile, reason: str, limits: Limits) -> Change | None:
+        setting = within(wanted, limits)
+        if setting == self.setting or setting.workers == self.setting.workers != wanted.workers:
+            return None
+        if setting.workers < wanted.workers:
+            reason += f"; {wanted.workers} would help, but the count is limited by {limits.bound_by}"
+        direction = _direction(self.setting, setting)
+        if (bar := self._bars.get(direction)) and self._elapsed_s < bar.until_s and not _drifted(bar.seen, now):
+            # A long jump that lost leaves the ground halfway untried.
+            halfway = (self.setting.workers + bar.setting.workers) // 2
+            if direction not in ("more", "fewer") or abs(halfway - self.setting.workers) < 2 + self.setting.workers / 4:
+                return None
+            low, high = sorted((self.setting.workers, halfway))
+            setting = setting._replace(workers=min(max(setting.workers, low), high))
+        self._trial = _Trial(self.setting, now, grows=setting > self.setting)
+        return Change(setting, reason)
+
+    def _bar(self, direction: str, setting: Setting, seen: Profile) -> None:
+        self._bars[direction] = _Bar(setting, seen, self._elapsed_s + _RETRY_AFTER_S * 2 ** min(self._losses, 7))
+        self._losses += 1
+
+
+def within(setting: Setting, limits: Limits) -> Setting:
+    workers = max(min(setting.workers, limits.max_workers, limits.max_batches), limits.min_workers)
+    if workers == 0:
+        return Setting(0, setting.prefetch)
+    return Setting(workers, max(min(setting.prefetch, limits.max_batches // workers), 1))
+
+
+def _direction(old: Setting, new: Setting) -> str:
+    if new.workers != old.workers:
+        return "more" if new.workers > old.workers else "fewer"
+    return "deeper" if new.prefetch > old.prefetch else "shallower"
+
+
+def _drifted(old: Profile, new: Profile) -> bool:
+    pairs = ((old.load_s, new.load_s), (old.step_s, new.step_s))
+    return any(
+        max(pair) > _DRIFT * min(pair) and abs(pair[0] - pair[1]) > max(0.1 * new.period_s, _DRIFT_FLOOR_S)
+        for pair in pairs
+    )

@@ -1,0 +1,144 @@
+"""One loader's settings over a whole run: the policy, and the record of what it decided."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from lightning_dataperf.loader.planned import PlannedSampler
+from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
+from lightning_dataperf.loader.tuning.policy import Policy, within
+from lightning_dataperf.report.schema import Decision
+from lightning_dataperf.util.log import count, describe, say, warn_fallback
+
+MAX_DECISIONS = 1000
+
+
+class Steering:
+    """Outlives the loader when Lightning builds a new one for each epoch."""
+
+    def __init__(self, name: str, min_workers: int, max_workers: int | None, keep: Callable[[Decision], None]) -> None:
+        self.name, self.min_workers, self.max_workers = name, min_workers, max_workers
+        self.rank = 0
+        self.local_ranks: int | None = None
+        self.step: Callable[[], int] = lambda: self.batches
+        self.batches = 0
+        self._keep = keep
+        self.remembered: Setting | None = None
+        self.policy: Policy | None = None
+        self.pauses = 0
+        """Goes up when the time between two batches was no step, as around validation."""
+        self.left_alone: str | None = None
+        self.handed_back = False
+        self._concluded_at = 0
+        self._told: set[str] = set()
+        self._limits: Callable[[], Limits] | None = None
+
+    @property
+    def setting(self) -> Setting:
+        assert self.policy is not None
+        return self.policy.setting
+
+    def attach(self, users: Setting, limits: Callable[[], Limits]) -> None:
+        """Begin steering a new engine, from what is known so far."""
+        self._limits = limits
+        if self.policy is None:
+            self.policy = Policy(users, self._current_limits)
+            if self.remembered is not None:
+                self.impose(within(self.remembered, limits()), "resuming from what was learned before")
+        self.enforce()
+
+    def enforce(self) -> None:
+        assert self.policy is not None
+        before = self.setting
+        if change := self.policy.enforce():
+            self._record(before, change.reason)
+
+    def impose(self, setting: Setting, reason: str) -> None:
+        assert self.policy is not None
+        before = self.setting
+        if setting != before and (setting.workers or before.workers):
+            self.policy.impose(setting)
+            self._record(before, reason)
+
+    def retreat(self, workers: int, reason: str) -> None:
+        """Go down to `workers`, because more would fail or change the data."""
+        assert self.policy is not None
+        if self.setting.workers > workers:
+            self.policy.impose(self.setting._replace(workers=workers))
+            self._keep(Decision(self.step(), workers, reason, self.setting.prefetch, self.name))
+        if workers:
+            self.tell_once(reason, f"staying at {count(workers, 'worker')}, because {reason}.")
+        else:
+            self.leave_alone(reason)
+
+    def disregard(self, batches: int) -> None:
+        assert self.policy is not None
+        self.policy.disregard(batches)
+
+    def observe_start(self, wait_s: float, pass_length: float) -> None:
+        assert self.policy is not None
+        self.policy.observe_start(wait_s, pass_length)
+
+    def observe(self, seen: Observation) -> None:
+        assert self.policy is not None
+        before = self.setting
+        if change := self.policy.observe(seen):
+            self._record(before, change.reason)
+
+    def tell(self, message: str, level: int = logging.INFO) -> None:
+        say(f"{self.name}: {message}", self.rank, level)
+
+    def tell_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self.tell(message, level)
+
+    def leave_alone(self, reason: str) -> None:
+        self.left_alone = reason
+        self.tell_once("left alone", f"not tuned, because {reason}.")
+
+    def fail(self, error: Exception) -> None:
+        self.left_alone = f"tuning failed ({describe(error)})"
+        if "failed" not in self._told:
+            self._told.add("failed")
+            warn_fallback(f"tuning of {self.name} failed, so it goes on with your own settings", error)
+
+    def hand_back(self, users_workers: int) -> None:
+        """Stock loading has taken over, for good."""
+        self.handed_back = True
+        if self.policy is not None and self.setting.workers != users_workers:
+            self._keep(Decision(self.step(), users_workers, self.left_alone or "", DEFAULT_PREFETCH, self.name))
+        self.policy = None
+
+    def conclude(self, loader: Any) -> None:
+        """Give the `DataLoader` arguments that match what we settled on."""
+        if self.policy is None or self.left_alone or self._concluded_at == self.batches:
+            return
+        self._concluded_at = self.batches
+        workers, prefetch = self.policy.settled
+        arguments = [f"num_workers={workers}"]
+        if workers:
+            arguments.append(f"prefetch_factor={prefetch}")
+            if loader.persistent_workers:
+                arguments.append("persistent_workers=True")
+        if loader.pin_memory:
+            arguments.append("pin_memory=True")
+        lead = "to start here next time, use" if self.policy.latest else "too few batches to tune, so it ran as"
+        planned = isinstance(getattr(loader, "sampler", None), PlannedSampler)
+        call = f"the datamodule with `{arguments[0]}`" if planned else f"DataLoader(..., {', '.join(arguments)})"
+        self.tell(f"{lead} {call}")
+
+    def _current_limits(self) -> Limits:
+        assert self._limits is not None
+        return self._limits()
+
+    def _record(self, before: Setting, reason: str) -> None:
+        now = self.setting
+        if now.workers:
+            self.left_alone = None
+        decision = Decision(self.step(), now.workers, reason, now.prefetch, self.name)
+        self._keep(decision)
+        moves = [f"{before.workers} -> {count(now.workers, 'worker')}"] if now.workers != before.workers else []
+        if now.workers and now.prefetch != before.prefetch:
+            moves.append(f"prefetch {before.prefetch} -> {now.prefetch}")
+        self.tell(f"step {decision.step}, {', '.join(moves)}: {reason}")

@@ -1,0 +1,113 @@
+"""What is measured, as data classes. They are part of the stored report, so a new field needs a default."""
+
+from dataclasses import dataclass, field
+
+LOOPS = ("train", "val", "test", "predict")
+PHASES = (
+    *("imports", "dataset", "script", "prepare_data", "setup"),
+    *("trainer", "sanity_check", "worker_start", "first_batch"),
+)
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean_s: float
+    p50_s: float
+    p95_s: float
+    max_s: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Totals over consecutive bins of steps. The last bin may hold fewer."""
+
+    steps_per_bin: int = 1
+    data_s: list[float] = field(default_factory=list)
+    step_s: list[float] = field(default_factory=list)
+    epoch_start_s: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopReport:
+    steps: int
+    samples: int = 0
+    wall_s: float
+    data_s: float
+    data_fraction: float
+    samples_per_sec: float = 0.0
+    epochs: int = 0
+    epoch_start_s: float = 0.0
+    data_time: Spread
+    step_time: Spread
+    first_batch_s: float = 0.0
+    timeline: Timeline = field(default_factory=Timeline)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code, and the time that was spent on it."""
+
+    stage: str
+    where: str | None = None
+    call: str | None = None
+    caller: str | None = None
+    in_worker: bool = False
+    starts_epoch: bool = False
+    cpu_s: float = 0.0
+    blocked_s: float = 0.0
+    queued_s: float = 0.0
+
+    @property
+    def wall_s(self) -> float:
+        return self.cpu_s + self.blocked_s + self.queued_s
+
+
+@dataclass(frozen=True)
+class SlowSample:
+    index: int | str
+    load_s: float
+    site: Site
+
+
+@dataclass(frozen=True)
+class Workers:
+    """What a loop's worker processes saw of themselves."""
+
+    count: int = 0
+    started: int = 0
+    start_s: float = 0.0
+    threads: int = 1
+    on_one_core: bool = False
+    memory_growth_bytes: int = 0
+    copied_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where one loop's batches were loaded, from sampled stacks."""
+
+    stacks: int = 0
+    sites: list[Site] = field(default_factory=list)
+    sample_s: float = 0.0
+    slow_s: float = 0.0
+    slow_samples: list[SlowSample] = field(default_factory=list)
+    iterable: bool = False
+    workers: Workers = field(default_factory=Workers)
+    cached: bool = False
+    length: int = 0
+    decoded_bytes: int = 0
+    datamodule: str = ""
+
+
+@dataclass(frozen=True)
+class Phase:
+    cpu_s: float = 0.0
+    read_bytes: int = 0
+    sites: list[Site] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Startup:
+    total_s: float = 0.0
+    phases: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Phase] = field(default_factory=dict)

@@ -1,0 +1,62 @@
+"""Work that comes before training, spread over processes that die with us."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from typing import Any, TypeVar
+
+from lightning_dataperf.process import child
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+def can_fork() -> bool:
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+def results(
+    function: Callable[[_T], _R],
+    tasks: Iterable[_T],
+    workers: int,
+    *,
+    in_order: bool = False,
+    fork: bool = False,
+    prepare: Callable[[], None] | None = None,
+) -> Generator[_R, None, None]:
+    """Tasks are drawn only a little ahead of their results. `prepare` runs once in each process."""
+    arguments = (os.getpid(), threading.current_thread() is threading.main_thread(), prepare)
+    context = multiprocessing.get_context("fork") if fork else None
+    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=arguments)
+    running: deque[Future[Any]] = deque()
+
+    def take() -> Any:
+        done = running[0] if in_order else wait(running, return_when=FIRST_COMPLETED).done.pop()
+        running.remove(done)
+        return done.result()
+
+    try:
+        for task in tasks:
+            running.append(pool.submit(function, task))
+            if len(running) > 2 * workers:
+                yield take()
+        while running:
+            yield take()
+    except BaseException:
+        for process in list(pool._processes.values()):  # Ctrl-C must not wait for a stuck read.
+            process.kill()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(parent_pid: int, from_main_thread: bool, prepare: Callable[[], None] | None) -> None:
+    child.leave_signals_to_parent()
+    child.die_with_parent(parent_pid, from_main_thread)
+    child.keep_sharing_pages()
+    if prepare is not None:
+        prepare()

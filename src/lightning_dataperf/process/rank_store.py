@@ -1,0 +1,24 @@
+"""Passing short texts between ranks with no collective, so that a rank which stops early hangs nobody."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+
+class RankStore:
+    """On the process group's key-value store, which every node reaches, with a shared file system or without."""
+
+    def __init__(self, topic: str) -> None:
+        self._store: Any = dist.distributed_c10d._get_default_store()
+        self._prefix = f"dataperf/{topic}/"
+
+    def post(self, name: str, text: str) -> None:
+        self._store.set(self._prefix + name, text)
+
+    def read(self, names: list[str]) -> dict[str, str]:
+        """Those that have been posted. A plain `get` would wait for the others."""
+        keys = [self._prefix + name for name in names]
+        if not self._store.check(keys):
+            keys = [key for key in keys if self._store.check([key])]
+        texts = self._store.multi_get(keys) if keys else []
+        return {key.removeprefix(self._prefix): text.decode() for key, text in zip(keys, texts, strict=True)}

@@ -1,0 +1,1 @@
+"""A run's report: its schema, its files, the diagnosis and the rendering."""

@@ -1,0 +1,102 @@
+"""Sharing a loop's wait out among the lines that it was waiting for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from lightning_dataperf.measure.records import LoopReport, Profile, Site
+from lightning_dataperf.measure.sampling.tally import DATASET_STAGES
+
+MIN_STACKS = 5
+
+
+class Culprit(NamedTuple):
+    site: Site
+    """The function's heaviest line."""
+    seconds: float
+    """In all the lines of its function."""
+
+
+def total(sites: Iterable[Site]) -> float:
+    return sum(site.wall_s for site in sites)
+
+
+def scaled(sites: Iterable[Site], seconds: float) -> list[Site]:
+    """In the same proportions, and adding up to `seconds`."""
+    sites = [site for site in sites if site.wall_s]
+    factor = seconds / total(sites) if sites else 0.0
+    return [
+        replace(site, cpu_s=site.cpu_s * factor, blocked_s=site.blocked_s * factor, queued_s=site.queued_s * factor)
+        for site in sites
+    ]
+
+
+def loading_sites(profile: Profile) -> list[Site]:
+    """The work that every batch takes, wherever it is done."""
+    return [site for site in profile.sites if site.stage not in ("workers", "start")]
+
+
+def load_s(loop: LoopReport, profile: Profile) -> float:
+    """What one batch takes to load on a free core, as far as workers could take that over."""
+    sites = [site for site in loading_sites(profile) if site.stage not in ("sampler", "transfer")]
+    return sum(site.cpu_s + site.blocked_s for site in sites) / max(loop.steps, 1)
+
+
+def behind(waits: list[Site], profile: Profile, seconds: float, starting: bool = False) -> list[Site]:
+    """`waits` from the main process, scaled to `seconds`. Time spent waiting for workers goes to the workers' lines."""
+    waits = scaled(waits, seconds)
+    in_workers = [site for site in profile.sites if site.in_worker and (site.stage == "start") == starting]
+    waited_s = total(site for site in waits if site.stage == "workers")
+    if not total(in_workers):
+        return waits
+    return [site for site in waits if site.stage != "workers"] + scaled(in_workers, waited_s if waits else seconds)
+
+
+def steady(profile: Profile, seconds: float, workers_busy: bool) -> list[Site]:
+    """The wait outside the first step of each epoch. With too few stacks of that, those of first steps stand in."""
+    main = [site for site in profile.sites if not site.in_worker]
+    if workers_busy:  # Then a quicker hand-over would only mean a longer wait for the next batch.
+        main = [replace(site, stage="workers") if site.stage == "transport" else site for site in main]
+    later = [site for site in main if not site.starts_epoch]
+    if total(later) < seconds / 4:
+        later += [site for site in main if site.starts_epoch and site.stage not in ("start", "sampler")]
+    return behind(later, profile, seconds)
+
+
+def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
+    """A line that wakes from a read queues for a core too, so its queueing goes with whichever it mostly does."""
+    asleep_s: dict[object, float] = defaultdict(float)
+    for site in sites:
+        asleep_s[site.where, site.call] += site.blocked_s - site.cpu_s
+    asleep, computing = [], []
+    for site in sites:
+        waking_s = site.queued_s if asleep_s[site.where, site.call] > 0 else 0.0
+        stage = "read" if waking_s and site.stage in DATASET_STAGES else site.stage
+        asleep.append(replace(site, stage=stage, cpu_s=0.0, queued_s=waking_s))
+        computing.append(replace(site, blocked_s=0.0, queued_s=site.queued_s - waking_s))
+    return asleep, computing
+
+
+def culprit(sites: list[Site], weight: Callable[[Site], float] = lambda site: site.wall_s) -> Culprit | None:
+    """The function with the most time. One that has a name wins over as much time that has none."""
+    functions: dict[object, list[Site]] = defaultdict(list)
+    for site in sites:
+        functions[_function(site.where) if site.where else (site.stage,)].append(site)
+    if not functions:
+        return None
+    heaviest = max(functions.values(), key=lambda lines: sum(map(weight, lines)) * (1 + bool(lines[0].where)))
+    lines: dict[tuple[object, ...], list[Site]] = defaultdict(list)
+    for site in heaviest:
+        lines[site.where, site.call, site.stage].append(site)
+    line = max(lines.values(), key=lambda same: sum(map(weight, same)))
+    return Culprit(max(line, key=weight), sum(map(weight, heaviest)))
+
+
+def same_function(one: Site, other: Site) -> bool:
+    return _function(one.where or "") == _function(other.where or "")
+
+
+def _function(where: str) -> tuple[str, str]:
+    position, _, function = where.rpartition(" ")
+    return position.rpartition(":")[0], function

@@ -1,0 +1,115 @@
+"""Which rank holds the others up."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from lightning_dataperf.report.diagnosis import blame
+from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
+from lightning_dataperf.report.schema import Finding, Rank, Report
+from lightning_dataperf.util.log import duration
+
+_SLOWER_LOAD = 1.3
+_MIN_SYNC_GAP, _SIGMAS = 0.25, 4
+_LISTED_RANKS = 8
+_NO_WAIT = ("compute_bound", "slow_startup", "worker_memory", "slow_rank")
+
+
+def summarise(report: Report, host: str, step_stacks: dict[str | None, int], syncing: int) -> Rank:
+    stacks = sum(step_stacks.values()) + syncing
+    profiled = [(report.loops[name], profile) for name, profile in report.profiles.items()]
+    return Rank(
+        rank=report.rank,
+        host=host,
+        steps=sum(loop.steps for loop in report.loops.values()),
+        wall_s=report.wall_s,
+        data_s=report.data_s,
+        load_s=sum(blame.total(blame.loading_sites(profile)) for _, profile in profiled),
+        startup_s=report.startup.total_s,
+        cause=next((finding for finding in report.findings if finding.code not in _NO_WAIT), None),
+        step_stacks=stacks,
+        sync_share=syncing / stacks if stacks else 0.0,
+        step_where=max(filter(None, step_stacks), key=step_stacks.__getitem__, default=None),
+    )
+
+
+def across(report: Report, ranks: list[Rank]) -> Report:
+    """`report` with what the other ranks add. A rank that waits in a collective sees no wait for data."""
+    ranks = sorted(ranks, key=lambda rank: rank.rank)
+    own = [finding for finding in report.findings if "rank" not in finding.evidence]
+    stepped = [rank for rank in ranks if rank.steps and rank.wall_s]
+    finding = None
+    if len(stepped) > 1:
+        finding = _slow_loader(stepped) or _shared_cause(report, stepped) or _slow_step(report, stepped)
+    if finding is None:
+        return replace(report, ranks=ranks, findings=own or report.findings)
+    others = [each for each in own if each.code != "compute_bound"]
+    return replace(report, ranks=ranks, findings=sorted([finding, *others], key=lambda each: -each.lost_s))
+
+
+def _slow_loader(ranks: list[Rank]) -> Finding | None:
+    usual_wait_s = statistics.median_low(rank.data_s / rank.steps for rank in ranks)
+    usual_load_s = statistics.median_low(rank.load_s / rank.steps for rank in ranks)
+    # Of two equally slow loaders, one ends up with all the wait, since the other loads ahead during the all-reduce.
+    slow = [
+        rank
+        for rank in ranks
+        if rank.cause is not None
+        and rank.data_s / rank.steps
+        >= max(2 * usual_wait_s, usual_wait_s + HEALTHY_FRACTION * rank.wall_s / rank.steps)
+        and (not rank.load_s or rank.load_s / rank.steps >= _SLOWER_LOAD * usual_load_s)
+    ]
+    if not slow:
+        return None
+    worst = max(slow, key=lambda rank: rank.data_s)
+    assert worst.cause is not None
+    also = [str(rank.rank) for rank in slow if rank is not worst]
+    message = (
+        f"The slow one is rank {worst.rank}, on {worst.host}: it waits {duration(worst.data_s / worst.steps)} a step "
+        f"for data where the others wait {duration(usual_wait_s)}, and they then wait for it. "
+        + (f"Also slow: {', '.join(also[:_LISTED_RANKS])}{' and more' * (len(also) > _LISTED_RANKS)}. " if also else "")
+        + worst.cause.message
+    )
+    return replace(
+        worst.cause,
+        code="slow_rank",
+        message=message,
+        advice=f"Compare that rank's share of the data, its disk and its cores with the others'. {worst.cause.advice}",
+        lost_s=worst.data_s,
+        max_gain_s=worst.data_s - usual_wait_s * worst.steps,
+        evidence={
+            "rank": worst.rank,
+            "host": worst.host,
+            "slow_ranks": [rank.rank for rank in slow],
+            "cause": worst.cause.code,
+        },
+    )
+
+
+def _shared_cause(report: Report, ranks: list[Rank]) -> Finding | None:
+    """Where this rank shows no wait of its own."""
+    worst = max(ranks, key=lambda rank: rank.data_s)
+    if worst.cause is None or any(rank.cause for rank in ranks if rank.rank == report.rank):
+        return None
+    message = f"The ranks load equally slowly, and the wait shows on rank {worst.rank}. {worst.cause.message}"
+    return replace(worst.cause, message=message, evidence={**worst.cause.evidence, "rank": worst.rank})
+
+
+def _slow_step(report: Report, ranks: list[Rank]) -> Finding | None:
+    """On a device, the host's stacks do not show where the device's time goes."""
+    if report.clock != "host" or any(rank.cause or not rank.step_stacks for rank in ranks):
+        return None
+    worst = min(ranks, key=lambda rank: rank.sync_share)
+    usual = statistics.median_high(rank.sync_share for rank in ranks)
+    noise = math.sqrt(0.5 / min(rank.step_stacks for rank in ranks))
+    if (gap := usual - worst.sync_share) < max(_MIN_SYNC_GAP, _SIGMAS * noise):
+        return None
+    message = (
+        f"The slow one is rank {worst.rank}, on {worst.host}, and not for want of data: the others spend {usual:.0%} "
+        f"of a step in the backward pass or a collective, and it spends {worst.sync_share:.0%}."
+        + (f" Most of its time is at {worst.step_where}." if worst.step_where else "")
+    )
+    step = "Look for work that only this rank does in each step, such as logging, or for larger batches on it."
+    lost_s = gap * (worst.wall_s - worst.data_s)
+    evidence = {"rank": worst.rank, "host": worst.host, "slow_ranks": [worst.rank], "cause": "step"}
+    return Finding("slow_rank", message, step, worst.step_where, lost_s=lost_s, max_gain_s=lost_s, evidence=evidence)

@@ -1,0 +1,106 @@
+"""Whether start-up was slow, and in which function."""
+
+from dataclasses import replace
+
+from lightning_dataperf.measure.records import PHASES, Phase, Profile, Site, Startup
+from lightning_dataperf.report.diagnosis import blame, wording
+from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
+from lightning_dataperf.report.schema import Finding, Report
+from lightning_dataperf.util.log import duration, size
+
+PHASE_NAMES = {
+    "imports": "imports",
+    "dataset": "building the dataset",
+    "script": "the script's other code",
+    "prepare_data": "prepare_data",
+    "setup": "setup",
+    "trainer": "the Trainer's own set-up",
+    "sanity_check": "sanity check",
+    "worker_start": "worker start",
+    "first_batch": "first batch",
+}
+_SLOW_S, _SLOW_IN_LIBRARIES_S, _SLOW_IN_ANY_RUN_S = 1.0, 20.0, 30.0
+
+
+def with_workers(startup: Startup, profile: Profile) -> Startup:
+    """The main process saw only that it waited for its first batch. The workers know how much was their start."""
+    if not startup.total_s:
+        return startup
+    phases = {"worker_start": 0.0, "first_batch": 0.0, **startup.phases}
+    details = {"worker_start": Phase(), "first_batch": Phase(), **startup.details}
+    sites = details["first_batch"].sites
+    waits = [site for site in sites if site.stage == "workers"]
+    if waits and profile.workers.count:
+        waited_s = min(blame.total(waits), phases["first_batch"])
+        starting_s = min(max(profile.workers.start_s - phases["worker_start"], 0.0), waited_s)
+        phases["worker_start"] += starting_s
+        phases["first_batch"] -= starting_s
+        inside_s = blame.total(site for site in profile.sites if site.in_worker and site.stage == "start")
+        inside_s = min(inside_s / max(profile.workers.started, 1), starting_s)
+        # The rest passed before the worker could be sampled: under `spawn`, its imports.
+        booting = [Site("import", call="a new Python process", cpu_s=starting_s - inside_s, in_worker=True)]
+        starting = details["worker_start"].sites + blame.behind(waits, profile, inside_s, starting=True) + booting
+        loading = [site for site in sites if site.stage != "workers"] + blame.behind(
+            waits, profile, waited_s - starting_s
+        )
+        for name, kept in (("worker_start", starting), ("first_batch", loading)):
+            kept = sorted((site for site in kept if site.wall_s), key=lambda site: -site.wall_s)
+            in_workers_s = sum(site.cpu_s for site in kept if site.in_worker)
+            details[name] = replace(details[name], cpu_s=details[name].cpu_s + in_workers_s, sites=kept)
+    names = [name for name in PHASES if name in phases]
+    return Startup(startup.total_s, {name: phases[name] for name in names}, {name: details[name] for name in names})
+
+
+def slow_startup(report: Report) -> list[Finding]:
+    startup, found = report.startup, []
+    first = next(iter(report.loops), None)
+    usual_s = 0.0
+    if first is not None and (loop := report.loops[first]).steps > 1:
+        profile = report.profiles.get(first, Profile())
+        usual_s = (loop.data_s - loop.first_batch_s) / (loop.steps - 1) * max(profile.workers.count, 1)
+    for name, phase in startup.details.items():
+        seconds = startup.phases[name]
+        # Every job imports torch and waits for its other ranks. A few seconds of that are no finding.
+        own = [site for site in phase.sites if site.where and site.stage != "import"]
+        sites = own if blame.total(phase.sites) - blame.total(own) < _SLOW_IN_LIBRARIES_S else phase.sites
+        lost_s = min(blame.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
+        worth_s = min(HEALTHY_FRACTION * (startup.total_s + report.wall_s), _SLOW_IN_ANY_RUN_S)
+        if lost_s >= max(_SLOW_S, worth_s) and (top := blame.culprit(sites)):
+            found.append(_finding(startup, name, top, lost_s))
+    return found
+
+
+def _finding(startup: Startup, name: str, top: blame.Culprit, lost_s: float) -> Finding:
+    phase, seconds, site = startup.details[name], startup.phases[name], top.site
+    share = min(top.seconds / seconds, 1.0)
+    asleep = site.blocked_s > site.cpu_s + site.queued_s
+    doing = "asleep" if asleep else "computing" if site.stage == "transform" else wording.doing(site)
+    message = (
+        f"Start-up takes {duration(startup.total_s)}, and {duration(seconds)} of it is {PHASE_NAMES[name]}: "
+        f"{share:.0%} of that is {doing}{wording.at(site)}. "
+        f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
+    )
+    evidence = {"phase": name, "wall_s": seconds, "cpu_s": phase.cpu_s, "read_bytes": phase.read_bytes}
+    step = _advice(name, site, asleep)
+    return Finding(
+        "slow_startup", message, step, site.where, site.call, site.stage, share, None, lost_s, lost_s, evidence
+    )
+
+
+def _advice(phase: str, site: Site, asleep: bool) -> str:
+    function = wording.name(site)
+    if site.stage == "import":
+        if asleep:
+            return "Imports wait for storage. Put the Python environment on a local disk."
+        return "Import heavy packages inside the functions that use them; `python -X importtime` lists them."
+    if phase == "sanity_check":
+        return "Pass `num_sanity_val_steps=0` once the validation code is known to work."
+    if phase == "worker_start":
+        return f"Do the work of {function} once, before the workers start, and pass `persistent_workers=True`."
+    if not site.where:
+        return "This is outside your code: look at how long the other ranks take to arrive, and at checkpoint loading."
+    if asleep:
+        return f"Save what {function} reads or lists in one local file, and load that on later starts."
+    if site.stage == "decode":
+        return "Faster storage will not help. Decode in `__getitem__`, under a `CachedDataset`, which starts at once."
+    return f"Faster storage will not help. Save the result of {function} to a file once, and load that on later starts."

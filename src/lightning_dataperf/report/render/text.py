@@ -1,0 +1,70 @@
+"""A report, and a run in progress, as lines for a terminal."""
+
+import datetime
+from collections.abc import Sequence
+
+from lightning_dataperf.report.diagnosis.comparison import Cell, Row
+from lightning_dataperf.report.diagnosis.findings import main_loop
+from lightning_dataperf.report.render import tables
+from lightning_dataperf.report.schema import Report
+from lightning_dataperf.util.log import duration, printable, table
+
+
+def summary(report: Report, path: str | None, recent_fraction: dict[str, float]) -> str:
+    """What a run prints as it ends. `recent_fraction` is each loop's data fraction over its latest steps."""
+    lines = [tables.headline(report)]
+    if report.tuned and (worst := main_loop(report.loops)) in recent_fraction:
+        lines[0] += f" In its latest steps: {recent_fraction[worst]:.0%}."
+    if report.loops:
+        lines += table(tables.loops(report))
+    lines += _findings(report)
+    if unwatched := tables.unwatched_startup(report):
+        lines.append(unwatched)
+    if path is not None:
+        lines.append(f"Report: {printable(path)}")
+    return "\n  ".join([f"[dataperf] {printable(lines[0])}", *lines[1:]])
+
+
+def whole(report: Report, notes: Sequence[str] = ()) -> str:
+    """A saved run: the verdict, then the evidence."""
+    parts = [[printable(tables.headline(report)), *map(printable, notes)], _findings(report)]
+    for title, rows, left in tables.sections(report):
+        parts.append([printable(title), *(f"  {line}" for line in table(rows, left))])
+    if unwatched := tables.unwatched_startup(report):
+        parts.append([unwatched])
+    return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def comparison(names: Sequence[str], rows: Sequence[Row], notes: Sequence[str]) -> str:
+    cells = [["", *names], *([row.label, *map(_cell, row.cells)] for row in rows)]
+    return "\n".join([*table(cells, left=range(len(names) + 1)), "", *map(printable, notes)])
+
+
+def _cell(cell: Cell | None) -> str:
+    if cell is None:
+        return "-"
+    shown = {"s": duration, "share": "{:.0%}".format, "rate": "{:.1f}".format}[cell.unit](cell.value)
+    change = "" if cell.change is None else f" ({cell.change:+.0%})"
+    return f"{shown}{change} {cell.verdict}".rstrip()
+
+
+def _findings(report: Report) -> list[str]:
+    lines = []
+    for finding in report.findings:
+        if finding.code == "compute_bound":
+            lines.append(f"{finding.code}: {finding.message} {finding.advice}")
+        else:
+            lines += [f"{finding.code}: {finding.message}", f"  Next: {finding.advice} {tables.gain(report, finding)}"]
+    return [printable(line).rstrip() for line in lines]
+
+
+def progress_line(
+    loop: str, done: int, total: int | None, rates: list[float], means: dict[str, float], memory_bytes: int
+) -> str:
+    parts = [f"[dataperf] {loop} iter {done}" + (f"/{total}" if total else "")]
+    if rates:
+        parts.append("lr: " + " ".join(f"{rate:.3e}" for rate in dict.fromkeys(rates)))
+    if total:
+        parts.append(f"eta: {datetime.timedelta(seconds=round(max(total - done, 0) * means['step_time']))}")
+    parts += [f"time: {means['step_time']:.4f}", f"data_time: {means['data_time']:.4f}"]
+    return "  ".join([*parts, f"memory: {memory_bytes >> 20} MB"])

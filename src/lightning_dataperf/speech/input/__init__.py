@@ -1,0 +1,1 @@
+"""Reading and indexing the user's manifests and streams."""

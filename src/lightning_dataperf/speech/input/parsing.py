@@ -1,0 +1,154 @@
+"""A cut's text, as the few facts that we plan with, or as a whole lhotse cut."""
+
+import functools
+import json
+from collections.abc import Sequence
+from types import GenericAlias
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from lightning_dataperf.speech.input import rows
+from lightning_dataperf.speech.input.rows import Facts, Labels
+from lightning_dataperf.util.log import describe
+
+_SUPERVISION_FIELDS = ("language", "speaker", "gender")
+_NOT_CUTS = {"sources": "a recording", "recording_id": "a supervision", "audio_filepath": "a line of a NeMo manifest"}
+
+
+class Malformed(Exception):
+    """Its message is the fault and the fix. `number` is the text's place among those given."""
+
+    number = 0
+
+
+def cut_from(text: bytes) -> Any:
+    from lhotse.cut.set import deserialize_cut
+
+    try:
+        fields = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        try:
+            fields = json.loads(text.decode())  # It takes NaN, which Python writes, and says where a fault is.
+        except json.JSONDecodeError as error:
+            raise Malformed(f"it is not JSON ({error.msg}, column {error.colno}). Write one cut a line.") from None
+        except UnicodeDecodeError:
+            raise Malformed("it is not UTF-8. Save the file as UTF-8.") from None
+        except RecursionError:
+            raise Malformed("it is nested too deeply to be a cut. Remove it.") from None
+    if not isinstance(fields, dict):
+        raise Malformed(f"it holds a {type(fields).__name__}, not a cut. Write one cut a line.")
+    name = f"cut {fields['id']!r:.100}" if "id" in fields else "the cut"
+    if "type" not in fields:
+        if what := next((what for field, what in _NOT_CUTS.items() if field in fields), None):
+            raise Malformed(f"it is {what}, not a cut. Make cuts with `CutSet.from_manifests(...)` and save those.")
+        raise Malformed(f'{name} has no "type", such as "MonoCut". Save the cuts with `CutSet.to_file`.')
+    try:
+        return deserialize_cut(fields)
+    except Exception as error:
+        raise Malformed(f"lhotse cannot read {name} ({describe(error)}). Mend or remove it.") from None
+
+
+def is_stored(field: str) -> bool:
+    """Whether a label stands in the text as it is. Others are computed by lhotse's classes."""
+    from lhotse import MonoCut, MultiCut, SupervisionSegment
+
+    kinds = (MonoCut, MultiCut, SupervisionSegment)
+    built_in = any(hasattr(kind, field) or field in kind.__dataclass_fields__ for kind in kinds)
+    return field in _SUPERVISION_FIELDS or not built_in
+
+
+def parse(texts: Sequence[bytes], field: str | None, labels: Labels) -> np.ndarray:
+    """A typed decoder reads ordinary cuts twenty times faster than lhotse does. Anything else goes through lhotse."""
+    decode = decoder(field).decode
+    try:
+        cuts = list(map(decode, texts))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        ids, durations, rates, names = zip(*(_facts(texts, number, field) for number in range(len(texts))), strict=True)
+        return rows.tabulate(ids, durations, rates, names, labels)
+    return rows.tabulate(
+        [cut.id for cut in cuts],
+        [cut.duration for cut in cuts],
+        [cut.recording.sampling_rate if cut.recording else 0 for cut in cuts],
+        _labels(cuts, field),
+        labels,
+    )
+
+
+def _facts(texts: Sequence[bytes], number: int, field: str | None) -> Facts:
+    try:
+        cut = decoder(field).decode(texts[number])
+        return Facts(cut.id, cut.duration, cut.recording.sampling_rate if cut.recording else 0, _label(cut, field))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass
+    try:
+        cut = cut_from(texts[number])
+        try:
+            facts = rows.facts_of(cut, field)
+            np.uint32(facts.rate)
+        except Exception as error:
+            raise Malformed(f"cut {cut.id!r:.100} is not sound ({describe(error)}). Mend or remove it.") from None
+    except Malformed as error:
+        error.number = number
+        raise
+    return facts
+
+
+def _labels(cuts: list[Any], field: str | None) -> list[str]:
+    if field is None:
+        return [rows.NO_LABEL] * len(cuts)
+    if field in _SUPERVISION_FIELDS:
+        first = [cut.supervisions[0].label if cut.supervisions else None for cut in cuts]
+        if all(type(label) is str and label.strip() for label in set(first)):
+            return first  # type: ignore[return-value]
+    return [_label(cut, field) for cut in cuts]
+
+
+def _label(cut: Any, field: str | None) -> str:
+    if field is None:
+        return rows.NO_LABEL
+    own = field in _SUPERVISION_FIELDS
+    holders = [*(each if own else each.custom for each in cut.supervisions), cut.custom]
+    return next(filter(None, (rows.as_label(holder.label) for holder in holders if holder)), rows.NO_LABEL)
+
+
+@functools.cache
+def decoder(field: str | None) -> "msgspec.json.Decoder[Any]":
+    """It accepts nothing that lhotse's classes would refuse in a worker, hours into a run."""
+    label: Any = str | int | None
+    unread = msgspec.Raw
+
+    def struct(needed: dict[str, Any], optional: dict[str, Any], closed: bool = True) -> Any:
+        fields: list[Any] = [*needed.items(), *((name, kind, None) for name, kind in optional.items())]
+        return msgspec.defstruct("Part", fields, rename={"label": field or ""}, forbid_unknown_fields=closed, gc=False)
+
+    custom = struct({}, {"label": label}, closed=False) | None
+    named = {"label" if name == field else name: label for name in _SUPERVISION_FIELDS}
+    timed = {"id": str, "start": float, "duration": Annotated[float, msgspec.Meta(ge=0)]}
+    supervision = struct(
+        {**timed, "recording_id": str},
+        {**named, "channel": int | list[int], "text": str | None, "custom": custom, "alignment": unread},
+    )
+    source = struct({"type": str, "channels": list[int], "source": str}, {"video": unread})
+    rate = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+    recording = struct(
+        {
+            "id": str,
+            "sources": GenericAlias(list, source),
+            "sampling_rate": rate,
+            "num_samples": int,
+            "duration": float,
+        },
+        {"channel_ids": list[int], "transforms": unread},
+    )
+    cut = struct(
+        {
+            **timed,
+            "type": Literal["MonoCut", "MultiCut"],
+            "channel": int | list[int],
+            "supervisions": GenericAlias(list, supervision),
+        },
+        {"recording": recording, "features": unread, "custom": custom},
+    )
+    return msgspec.json.Decoder(cut)

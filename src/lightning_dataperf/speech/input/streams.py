@@ -1,0 +1,92 @@
+"""Reading sources that cannot seek: checked as they flow, with few of them open at once."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_dataperf.speech.input import checks, rows
+from lightning_dataperf.speech.input.sources import Source
+from lightning_dataperf.speech.planning.groups import ONE_GROUP
+
+MAX_OPEN = 64
+MAX_MISSES = 200_000
+_CUTS_AT_ONCE = 32
+_ADVICE = "Copy the files with its number again, the .tar ones above all."
+
+
+class Reader:
+    def __init__(self, checker: checks.Checker, weights: Mapping[str, float]) -> None:
+        self._checker, self._weights = checker, weights
+        self._unlabelled = ONE_GROUP if list(weights) == [ONE_GROUP] else rows.NO_LABEL
+        self._open: dict[object, Iterator[Any]] = {}
+
+    def cuts_of(self, group: str, source: Source) -> Iterator[Any]:
+        """Those of this group that pass the filters."""
+        options, misses = self._checker.options, 0
+        for cuts in self._chunks(source):
+            kept = options.keeps(np.array([cut.duration for cut in cuts]))
+            if source.group is None:
+                labels = np.array([rows.label_of(cut, options.group_by) or self._unlabelled for cut in cuts], object)
+                self._checker.labelled(kept & (labels == rows.NO_LABEL), _namer(source, cuts))
+                checks.weights_match((), sorted(set(labels[kept]) - self._weights.keys()))
+                kept &= labels == group
+            self._check(source, cuts, kept)
+            yield from itertools.compress(cuts, kept)
+            misses = 0 if kept.any() else misses + len(cuts)
+            if misses >= MAX_MISSES:
+                raise ValueError(
+                    f"{source.title} has given {MAX_MISSES:,} cuts in a row with none for the group {group!r}, which "
+                    "may be empty. Check its name and the filters, or give it a source of its own."
+                )
+
+    def all_of(self, source: Source, longest: float) -> Iterator[Any]:
+        """For evaluation."""
+        for cuts in self._chunks(source):
+            kept = np.array([cut.duration <= longest for cut in cuts])
+            self._check(source, cuts, kept)
+            yield from itertools.compress(cuts, kept)
+
+    def _check(self, source: Source, cuts: list[Any], kept: np.ndarray) -> None:
+        self._checker.durations(np.array([cut.duration for cut in cuts], float), kept, _namer(source, cuts))
+        self._checker.rates(np.array([rows.rate_of(cut) for cut in cuts]), kept, _namer(source, cuts))
+
+    def _chunks(self, source: Source) -> Iterator[list[Any]]:
+        """One that had to be closed for the others' sake is read again up to its place."""
+        assert source.cuts is not None
+        token, done = object(), 0
+        while True:
+            cuts = self._open.pop(token, None) or itertools.islice(source.cuts, done, None)
+            try:
+                chunk = list(itertools.islice(cuts, _CUTS_AT_ONCE))
+            except Exception as error:
+                if source.manifest is None:  # It may be the user's own code.
+                    raise
+                raise ValueError(
+                    f"A file of the Shar shard {source.title} cannot be read ({error}). {_ADVICE}"
+                ) from error
+            done += len(chunk)
+            if len(chunk) == _CUTS_AT_ONCE:
+                self._open[token] = cuts
+                if len(self._open) > MAX_OPEN:
+                    del self._open[next(iter(self._open))]
+            del cuts
+            # lhotse stops without a word at the end of a shard's shortest file.
+            if len(chunk) < _CUTS_AT_ONCE and source.manifest is not None and done < _lines(source.manifest):
+                raise ValueError(f"The Shar shard {source.title} has data for only {done} cuts. {_ADVICE}")
+            if chunk:
+                yield chunk
+            if len(chunk) < _CUTS_AT_ONCE:
+                return
+
+
+def _lines(manifest: str) -> int:
+    from lhotse.serialization import open_best
+
+    with open_best(manifest, "rb") as file:
+        return sum(1 for _ in file)
+
+
+def _namer(source: Source, cuts: list[Any]) -> checks.Name:
+    return lambda number: f"{source.title}: cut {cuts[number].id!r}"

@@ -1,0 +1,110 @@
+"""From a planned batch to a loaded one, in a worker."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from lightning_dataperf.loader import seeding
+from lightning_dataperf.speech.input.rows import label_of, rate_of
+from lightning_dataperf.speech.input.stores import Stores
+from lightning_dataperf.speech.loading import audio, ids
+from lightning_dataperf.speech.loading.draws import Draws
+from lightning_dataperf.util.log import describe
+
+
+class Job(NamedTuple):
+    """Rows of an index, or the cuts themselves if they came from a stream."""
+
+    place: int
+    groups: np.ndarray
+    sources: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    cuts: list[Any] | None = None
+    seed: tuple[object, ...] = ()
+
+
+class Parcel(NamedTuple):
+    place: int
+    batch: Any
+    skipped: dict[str, str]
+    empty: bool = False
+
+
+class JobDataset(Dataset[Parcel]):
+    def __init__(
+        self, stores: Stores | None, names: Sequence[str] | None, dataset: Any, sampling_rate: int | None, skips: bool
+    ) -> None:
+        """`names` are the groups' names, if they may stand in for a missing language."""
+        self.dataset, self._stores, self._names = dataset, stores, names
+        self._sampling_rate, self._skips = sampling_rate, skips
+        self._draws = Draws()
+
+    def __getitem__(self, job: Job) -> Parcel:
+        cuts = job.cuts
+        if cuts is None:
+            assert self._stores is not None and job.sources is not None and job.rows is not None
+            cuts = self._stores.read(job.sources, job.rows)
+        cuts = ids.made_distinct([self._resampled(cut) for cut in cuts])
+        try:
+            return Parcel(job.place, self._load(job, cuts, range(len(cuts))), {})
+        except Exception as error:
+            # Whoever's dataset it is, its error need not say which cut is at fault, or be about audio at all.
+            faults = {number: fault for number, cut in enumerate(cuts) if (fault := self._fault(cut))}
+            if not faults:
+                raise
+            skipped = {self._name(job, number, cuts[number]): fault for number, fault in faults.items()}
+            if not self._skips:
+                name, fault = next(iter(skipped.items()))
+                advice = 'Mend or remove it, or pass `on_error="skip"`.'
+                raise RuntimeError(f"{name} has unreadable audio ({fault}). {advice}") from error
+        rest = [number for number in range(len(cuts)) if number not in faults]
+        return Parcel(job.place, self._load(job, cuts, rest) if rest else None, skipped, empty=not rest)
+
+    def _load(self, job: Job, cuts: list[Any], chosen: Sequence[int]) -> Any:
+        cuts = [cuts[number] for number in chosen]
+        if self.dataset is None:
+            return _default_batch(cuts, [self._names and self._names[job.groups[number]] for number in chosen])
+        return self._draws.load(self.dataset, cuts, seeding.batch_key(*job.seed, job.place))
+
+    def _resampled(self, cut: Any) -> Any:
+        return (
+            cut
+            if self._sampling_rate is None or rate_of(cut) in (0, self._sampling_rate)
+            else cut.resample(self._sampling_rate)
+        )
+
+    def _fault(self, cut: Any) -> str | None:
+        if not cut.has_recording:
+            return "it has no recording" if self.dataset is None else None
+        try:
+            cut.load_audio()
+        except Exception as error:
+            sources = getattr(getattr(cut, "recording", None), "sources", ())
+            files = [str(source.source) for source in sources if source.type == "file"]
+            if absent := [file for file in files if not os.path.exists(file)]:
+                return f"{absent[0]} does not exist"
+            # lhotse tries each of its decoders, and lists their errors after a line of its own.
+            lines = describe(error).splitlines()
+            detail = next((line for line in lines if line.startswith("Exception #")), lines[0])
+            return ": ".join([*files, detail.rpartition(">): ")[2][:300]])
+        return None
+
+    def _name(self, job: Job, number: int, cut: Any) -> str:
+        if self._stores is None or job.sources is None or job.rows is None:
+            return f"{getattr(cut, 'shard_origin', 'a stream')}: cut {cut.id!r}"
+        return f"{self._stores.where(job.sources[number], job.rows[number])}: cut {cut.id!r}"
+
+
+def _default_batch(cuts: list[Any], group_names: list[Any]) -> dict[str, Any]:
+    padded, lengths = audio.load_padded(cuts)
+    return {
+        "audio": torch.from_numpy(padded),
+        "audio_lens": torch.tensor(lengths),
+        "text": [" ".join(each.text for each in cut.supervisions if each.text) for cut in cuts],
+        "language": [label_of(cut, "language") or name for cut, name in zip(cuts, group_names, strict=True)],
+        "cut_ids": [cut.id for cut in cuts],
+    }

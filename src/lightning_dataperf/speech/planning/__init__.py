@@ -1,0 +1,1 @@
+"""Which cuts go into which batch, on which rank."""

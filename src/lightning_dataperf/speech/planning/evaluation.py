@@ -1,0 +1,90 @@
+"""A validation, test or prediction set: every cut once, shared out among the ranks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_dataperf.speech.input import checks
+from lightning_dataperf.speech.input.corpus import Corpus
+from lightning_dataperf.speech.input.sources import Source
+from lightning_dataperf.speech.input.streams import Reader
+from lightning_dataperf.speech.loading.dataset import Job
+from lightning_dataperf.speech.planning import packing, stream_plan
+from lightning_dataperf.util.log import count
+
+
+class Evaluation:
+    def __init__(self, split: str, found: Sequence[Source], checker: checks.Checker, cache_root: Path) -> None:
+        self._split, self._checker, self._cap = split, checker, checker.options.max_duration
+        self.names = list(dict.fromkeys(source.group or "" for source in found))
+        found = [replace(source, group=source.group or "") for source in found]
+        self._streams = [source for source in found if source.stream]
+        self._batches: dict[int, list[np.ndarray]] = {}
+        self.corpus: Corpus | None = None
+        self._kept = np.zeros(0, np.int64)
+        self.doubts: list[str] = []
+        if seekable := [source for source in found if not source.stream]:
+            self.corpus = Corpus(seekable, None, cache_root)
+            self._kept = self._checked(self.corpus)
+        size = len(self._kept)
+        if listed := [source for source in self._streams if source.manifest is not None]:
+            size += len(self._checked(Corpus(listed, None, cache_root)))
+        self._size = size if len(listed) == len(self._streams) else None
+
+    def length(self, rank: int, world_size: int) -> int | None:
+        if self._size is not None and self._size < world_size:
+            raise ValueError(
+                f"`{self._split}_cuts` has {count(self._size, 'cut')} for {count(world_size, 'rank')}, and a rank with "
+                "none would hang the others. Add cuts, or use fewer devices."
+            )
+        return None if self._streams else len(self._planned(world_size)[rank::world_size])
+
+    def jobs(self, rank: int, world_size: int) -> Iterator[Job]:
+        if self._streams:
+            jobs = stream_plan.for_evaluation(self._labelled(), self._cap, rank, world_size)
+        else:
+            jobs = (self._job(*each) for each in list(enumerate(self._planned(world_size)))[rank::world_size])
+        return (job._replace(seed=(self._split,)) for job in jobs)
+
+    def _checked(self, corpus: Corpus) -> np.ndarray:
+        """The duration filters are for training. Here they drop only a cut that no batch could hold."""
+        durations = corpus.rows["duration"]
+        kept = ~(durations > max(self._cap, self._checker.options.max_cut_duration))
+        if not kept.all():
+            self.doubts.append(
+                f"`{self._split}_cuts` loses {count(int((~kept).sum()), 'cut')} longer than both `max_duration` "
+                f"and `max_cut_duration`. The first is {corpus.name(int(kept.argmin()))}."
+            )
+        self._checker.durations(durations, kept, corpus.name)
+        self._checker.rates(corpus.rows["rate"], kept, corpus.name)
+        # In an order of their own, since ranks may have shuffled a CutSet each in its own way.
+        numbers = np.flatnonzero(kept)
+        return numbers[np.argsort(corpus.rows["key"][numbers], kind="stable")]
+
+    def _planned(self, world_size: int) -> list[np.ndarray]:
+        if world_size not in self._batches:
+            assert self.corpus is not None
+            twins = self.corpus.twins()
+            durations, twins = self.corpus.rows["duration"][self._kept], None if twins is None else twins[self._kept]
+            batches = packing.for_evaluation(durations, self._cap, twins, world_size)
+            self._batches[world_size] = [self._kept[batch.members] for batch in batches]
+        return self._batches[world_size]
+
+    def _job(self, place: int, numbers: np.ndarray) -> Job:
+        assert self.corpus is not None
+        rows = self.corpus.rows[numbers]
+        return Job(place, rows["label"], self.corpus.sources_of(numbers), rows)
+
+    def _labelled(self) -> Iterator[tuple[Any, int]]:
+        groups = {name: number for number, name in enumerate(self.names)}
+        if (corpus := self.corpus) is not None:
+            labels = (groups[corpus.labels[label]] for label in corpus.rows["label"][self._kept])
+            yield from zip(corpus.cuts(self._kept), labels, strict=True)
+        longest = max(self._cap, self._checker.options.max_cut_duration)
+        for source in self._streams:
+            for cut in Reader(self._checker, {}).all_of(source, math.inf if source.manifest is None else longest):
+                yield cut, groups[source.group or ""]

@@ -1,0 +1,153 @@
+"""lhotse's own `mux` over `repeat`, guarded."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.speech.input import checks
+from lightning_dataperf.speech.input.corpus import Corpus
+from lightning_dataperf.speech.input.sources import Source
+from lightning_dataperf.speech.input.streams import Reader
+from lightning_dataperf.speech.options import Options
+from lightning_dataperf.speech.planning import groups, shares
+
+_SHUFFLED_CUTS, _LEAST_SHUFFLED = 2000, 8
+_PLACES_AT_ONCE = 64
+
+
+class Draw(NamedTuple):
+    cut: Any
+    group: int
+    pass_number: int
+
+
+class Mix:
+    def __init__(self, found: Sequence[Source], checker: checks.Checker, cache_root: Path) -> None:
+        asked, self._checker = checker.options, checker
+        seekable, streams = ([source for source in found if source.stream == stream] for stream in (False, True))
+        self._weights = _weights_for_streams(found, asked, cache_root) if streams else {}
+        self._corpus = Corpus(seekable, asked.group_by, cache_root) if seekable else None
+        self._members: dict[str, np.ndarray] = {}
+        self.digests: list[object] = []
+        """What we can tell of the data without reading it all."""
+        if self._corpus is not None:
+            indexed = self._gather(self._corpus, whole=not streams)
+            self._members = indexed.by_name()
+            self._weights = self._weights or dict(zip(indexed.names, shares.wanted(indexed, asked), strict=True))
+        self.names = sorted(name for name, weight in self._weights.items() if weight)
+        self.shares = shares.normalised(np.array([self._weights[name] for name in self.names]))
+        self._streams = self._streams_by_group(streams, cache_root, whole=not seekable)
+        for name in self._streams:  # An empty or unreadable one is found now.
+            self.digests.append(next(self._cuts_of(name, self._reader(), random.Random(0))).id)
+
+    def draws(self, seed: int) -> Iterator[Draw]:
+        from lhotse import CutSet
+
+        reader = self._reader()
+        passes = (_Passes(self, reader, group, seed) for group in range(len(self.names)))
+        cycles = [CutSet(each).repeat(preserve_id=True) for each in passes]
+        yield from (CutSet.mux(*cycles, weights=self.shares.tolist(), seed=seed) if len(cycles) > 1 else cycles[0])
+
+    def one_pass(self, group: int, reader: Reader, order: random.Random) -> Iterable[Any]:
+        cuts = self._cuts_of(self.names[group], reader, order)
+        held = max(int(_SHUFFLED_CUTS * self.shares[group]), _LEAST_SHUFFLED)
+        return _shuffled(cuts, held, order) if self.names[group] in self._streams else cuts
+
+    def _reader(self) -> Reader:
+        return Reader(self._checker, self._weights)
+
+    def _gather(self, corpus: Corpus, whole: bool) -> groups.Groups:
+        found = groups.gather(corpus, self._checker, whole)
+        self.digests.append(found.digest(corpus))
+        if not whole and (absent := [name for name in found.by_name() if name not in self._weights]):
+            checks.weights_match((), absent)
+        return found
+
+    def _streams_by_group(self, streams: list[Source], cache_root: Path, whole: bool) -> dict[str, list[Source]]:
+        """Shar shards on this machine list their cuts, so we check those now, and a group reads only its own."""
+        group_by, found = self._checker.options.group_by, {name: list[Source]() for name in self.names}
+        listed = []
+        for source in streams:
+            if source.manifest is not None and (source.group is not None or group_by in ("language", "speaker", None)):
+                listed.append(source)
+            else:
+                for name in self.names if source.group is None else found.keys() & {source.group}:
+                    found[name].append(source)
+        if listed:
+            corpus = Corpus(listed, group_by, cache_root)
+            for name, members in self._gather(corpus, whole and len(listed) == len(streams)).by_name().items():
+                found[name] += [listed[number] for number in np.unique(corpus.sources_of(members))]
+        return {name: own for name, own in found.items() if own or name not in self._members}
+
+    def _cuts_of(self, name: str, reader: Reader, order: random.Random) -> Iterator[Any]:
+        parts = [reader.cuts_of(name, source) for source in self._streams.get(name, ())]
+        if name in self._members:
+            parts.append(self._indexed(self._members[name], order.getrandbits(64)))
+        order.shuffle(parts)
+        empty = True
+        for cut in itertools.chain.from_iterable(parts):
+            empty = False
+            yield cut
+        if empty:
+            raise ValueError(
+                f"The group {name!r} is empty: no source gives a cut of it that passes the filters. "
+                "Check its name and the filters, or leave it out."
+            )
+
+    def _indexed(self, members: np.ndarray, key: int) -> Iterator[Any]:
+        assert self._corpus is not None
+        for first in range(0, len(members), _PLACES_AT_ONCE):
+            places = np.arange(first, min(first + _PLACES_AT_ONCE, len(members)))
+            yield from self._corpus.cuts(members[shuffle.permute(key, places, len(members))])
+
+
+class _Passes:
+    """Each iteration is the group's next pass."""
+
+    def __init__(self, mix: Mix, reader: Reader, group: int, seed: int) -> None:
+        self._mix, self._reader, self._group, self._seed = mix, reader, group, seed
+        self._numbers = itertools.count()
+
+    def __iter__(self) -> Iterator[Draw]:
+        number = next(self._numbers)
+        order = random.Random(shuffle.key_for(self._seed, self._group, number))
+        for cut in self._mix.one_pass(self._group, self._reader, order):
+            yield Draw(cut, self._group, number)
+
+
+def _shuffled(cuts: Iterable[Any], held: int, order: random.Random) -> Iterator[Any]:
+    """Unlike lhotse's buffer, this also shuffles a group that fits into it."""
+    source = iter(cuts)
+    buffer = list(itertools.islice(source, held))
+    for cut in source:
+        place = order.randrange(held)
+        yield buffer[place]
+        buffer[place] = cut
+    order.shuffle(buffer)
+    yield from buffer
+
+
+def _weights_for_streams(found: Sequence[Source], asked: Options, cache_root: Path) -> dict[str, float]:
+    named = sorted({source.group for source in found if source.group is not None})
+    title = next(source.title for source in found if source.stream)
+    if asked.by_duration:
+        raise ValueError(f'{title} is a stream, whose cuts\' lengths are not known ahead. Use `weight_by="cuts"`.')
+    if asked.weights is not None:
+        if named:
+            checks.weights_match(asked.weights, named)
+        return dict(asked.weights)
+    if len(named) == 1 or (not named and asked.group_by is None):
+        return {named[0] if named else groups.ONE_GROUP: 1.0}
+    if not named and asked.group_by == "language" and all(source.manifest for source in found):
+        labels = Corpus(found, asked.group_by, cache_root).labels
+        if len(labels) == 1:
+            return {labels[0] or groups.ONE_GROUP: 1.0}
+    raise ValueError(
+        f"{title} is a stream, whose size is not known ahead. Pass `weights`, as in {{'en': 2, 'de': 1}}, or "
+        "`group_by=None` for one group."
+    )

@@ -1,0 +1,172 @@
+"""Packing a window of cuts into batches.
+
+Each batch is given a time in [0, 1), and batches are served in order of time. Each pass of a group owns a span of
+that time, and its cuts go only into batches inside the span. So passes never overlap and no batch holds a cut twice,
+however often a small group cycles, while the window stays long enough to sort well by length.
+"""
+
+import heapq
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_dataperf.datamodule import shuffle
+
+PADDING_AIM, PADDING_LIMIT = 0.044, 0.049
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of this size cover every span evenly, with batches of every length.
+_JITTER = 0.01  # So that neighbours in length do not share a batch in every pass.
+_LEAD = 1.3
+_LEAST_SPAN_BATCHES = 4
+
+_Queued = tuple[int, float, float, float, int, float]
+"""A cut's number, duration, the start and end of its span, its twin, and the batch by which it is due."""
+
+
+class Spans(NamedTuple):
+    starts: np.ndarray
+    ends: np.ndarray
+
+
+class Batch(NamedTuple):
+    time: float
+    members: list[int]
+    padded_s: float
+    audio_s: float
+
+
+def spans(groups: np.ndarray, passes: np.ndarray, batches: float) -> Spans:
+    """For cuts in order of group, then pass. A span goes by its number of cuts, but is wide enough to meet a batch."""
+    begins = np.ones(len(groups), bool)
+    begins[1:] = (groups[1:] != groups[:-1]) | (passes[1:] != passes[:-1])
+    span = np.cumsum(begins) - 1
+    cuts, owner = np.bincount(span), groups[begins]
+    least = np.minimum(_LEAST_SPAN_BATCHES / batches, 1 / np.bincount(owner)[owner])
+    widths = np.maximum(cuts / np.bincount(owner, cuts)[owner], least)
+    ends = np.cumsum(widths)
+    first = np.append(True, owner[1:] != owner[:-1])
+    before = np.maximum.accumulate(np.where(first, np.append(0, ends[:-1]), 0))
+    ends = np.where(np.append(first[1:], True), 1.0, (ends - before) / np.bincount(owner, widths)[owner])
+    return Spans(np.where(first, 0.0, np.append(0, ends[:-1]))[span], ends[span])
+
+
+def pack(durations: np.ndarray, cap: float, key: int, within: Spans | None, twins: np.ndarray | None) -> list[Batch]:
+    """Longest first. Cuts with equal `twins` are kept apart.
+
+    Most cuts may go into any batch, and are taken a slice at a time. The others queue for one that suits them.
+    """
+    count = len(durations)
+    starts, ends = within or (np.zeros(count), np.ones(count))
+    noise = shuffle.uniform(key, np.arange(count + 1))
+    order = np.argsort(durations * (-1 - _JITTER * noise[1:]))
+    # A narrow span comes round only every few batches, so its cuts are due that much earlier. One that is early pads
+    # only itself, and one that is late would pad a whole batch.
+    widths = (ends - starts)[order]
+    due = np.cumsum(durations[order]) / cap - np.where(widths < 1, _LEAD / widths - 1, 0)
+    bound = widths < 1
+    if twins is not None:
+        _, twins, copies = np.unique(twins, return_inverse=True, return_counts=True)
+        bound |= copies[twins[order]] > 1
+    turns = np.flatnonzero(bound)[np.argsort(due[bound], kind="stable")[::-1]]
+    queued = order[turns]
+    columns = (queued, durations[queued], starts[queued], ends[queued], queued if twins is None else twins[queued])
+    queue: list[_Queued] = list(zip(*(column.tolist() for column in (*columns, due[turns])), strict=True))
+    free, lengths, free_due = order[~bound].tolist(), durations[order[~bound]], np.append(due[~bound], math.inf)
+    tops, free_s = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), np.append(0, np.cumsum(lengths))
+
+    batches, time, at, last_few = [], float(noise[0]), 0, False
+    while queue or at < len(free):
+        time = math.nextafter(min(cut[3] for cut in queue), 0) if last_few else (time + _GOLDEN) % 1
+        top = tops.item(at)
+        members, taken, ran_out = _take(queue, time, free_due.item(at) + 1, top, cap)
+        longest_s, audio_s = max(taken, default=0.0), math.fsum(taken)
+        if at < len(free):
+            longest_s = max(longest_s, top)
+            end = min(at + _fitting(longest_s, cap) - len(members), len(free))
+            members += free[at:end]
+            audio_s, at = audio_s + (free_s.item(end) - free_s.item(at)), end
+        else:
+            last_few |= ran_out
+        if members:
+            batches.append(Batch(time, members, len(members) * longest_s, audio_s))
+    return batches
+
+
+def _take(
+    queue: list[_Queued], time: float, due_by: float, longest_s: float, cap: float
+) -> tuple[list[int], list[float], bool]:
+    """The queued cuts for one batch, their durations, and whether that was all that suit it."""
+    members: dict[int, int] = {}
+    taken: list[float] = []
+    passed: list[_Queued] = []
+    while queue and queue[-1][5] <= due_by:
+        member, duration, start, end, twin, _ = queue[-1]
+        if not start <= time < end or twin in members:
+            passed.append(queue.pop())
+            continue
+        if duration > longest_s:
+            longest_s = duration
+        if (len(taken) + 1) * longest_s > cap:
+            break
+        queue.pop()
+        members[twin] = member
+        taken.append(duration)
+    ran_out = not queue
+    queue += passed[::-1]
+    return list(members.values()), taken, ran_out
+
+
+def _fitting(longest_s: float, cap: float) -> int:
+    size = int(cap / longest_s) + 1
+    while size * longest_s > cap:
+        size -= 1
+    return size
+
+
+def padding(batches: list[Batch]) -> float:
+    """As a fraction of the padded seconds."""
+    return 1 - sum(batch.audio_s for batch in batches) / sum(batch.padded_s for batch in batches)
+
+
+def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padding: float = 1.0) -> list[Batch]:
+    """Cut the most padded batches in two, until there are `least` and they pad no more than `most_padding`.
+
+    For padding's sake their number at most triples: past that, small batches waste more than padding does.
+    """
+    audio_s = sum([batch.audio_s for batch in batches])
+    padding_s = sum([batch.padded_s for batch in batches]) - audio_s
+    if len(batches) >= least and padding_s <= most_padding * (audio_s + padding_s):
+        return sorted(batches)
+    heap = [_by_waste(batch) for batch in batches]
+    heapq.heapify(heap)
+    while len(heap) < least or (padding_s > most_padding * (audio_s + padding_s) and len(heap) < 3 * len(batches)):
+        if len(heap[0][-1].members) == 1:
+            break
+        worst = heapq.heappop(heap)[-1]
+        padding_s -= worst.padded_s
+        for half in _halves(worst, durations):
+            heapq.heappush(heap, _by_waste(half))
+            padding_s += half.padded_s
+    return sorted(entry[-1] for entry in heap)
+
+
+def _by_waste(batch: Batch) -> tuple[float, int, Batch]:
+    return -int((batch.padded_s - batch.audio_s) * 1e6), -len(batch.members), batch
+
+
+def _halves(batch: Batch, durations: np.ndarray) -> list[Batch]:
+    members = np.array(batch.members)
+    members = members[np.argsort(-durations[members], kind="stable")]
+    lengths, size = durations[members].tolist(), len(members)
+    at = max(range(1, size), key=lambda at: ((size - at) * (lengths[0] - lengths[at]), -abs(2 * at - size)))
+    parts = (slice(at), slice(at, None))
+    return [
+        Batch(batch.time, members[part].tolist(), len(lengths[part]) * lengths[part][0], math.fsum(lengths[part]))
+        for part in parts
+    ]
+
+
+def for_evaluation(durations: np.ndarray, cap: float, twins: np.ndarray | None, world_size: int) -> list[Batch]:
+    """Every cut once. Where there are cuts enough, the ranks get equal numbers of batches."""
+    batches = split(pack(durations, cap, 0, None, twins), durations, most_padding=PADDING_LIMIT)
+    return split(batches, durations, least=math.ceil(len(batches) / world_size) * world_size)

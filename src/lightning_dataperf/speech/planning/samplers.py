@@ -1,0 +1,106 @@
+"""Which batches a rank takes, and what happens as each one reaches the loop."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from lightning_dataperf.datamodule.base import check_not_idle
+from lightning_dataperf.datamodule.position import Position
+from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
+from lightning_dataperf.speech.loading.dataset import Job, JobDataset, Parcel
+from lightning_dataperf.speech.loading.tally import Tally
+from lightning_dataperf.speech.planning.plan import IndexPlan
+from lightning_dataperf.speech.planning.stream_plan import StreamPlan
+
+Plan = IndexPlan | StreamPlan
+_MOST_EMPTY_BATCHES = 100
+
+
+class TrainingSampler(PlannedSampler):
+    """In each step, the ranks take the stream's next batches in turn."""
+
+    def __init__(
+        self, plan: Plan, dataset: JobDataset, position: Position, tally: Tally, steps: int, ranks: tuple[int, int]
+    ) -> None:
+        super().__init__(*ranks)
+        self._plan, self._dataset, self._position, self._tally, self._steps = plan, dataset, position, tally, steps
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._plan.seed != self._position.seed:
+            self._plan.reseed(self._position.seed)
+        start = self._position.next
+        self._plan.release(start)
+        return map(self._job, range(start + self.rank, start + self._steps * self.num_replicas, self.num_replicas))
+
+    def set_epoch(self, epoch: int) -> None:
+        """The stream simply carries on, unless a run resumes at a later epoch with no state of ours."""
+        if epoch and not self._position.next and not self._position.restored:
+            self._position.restart(self._position.seed, epoch * self._steps * self.num_replicas)
+
+    def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
+        self._tally.begin_epoch()
+        for parcel in loaded:
+            start = parcel.place - self.rank
+            self._tally.note_skipped(parcel.skipped)
+            batch = self._stand_in(parcel.place) if parcel.empty else parcel.batch
+            for place in range(start, start + self.num_replicas) if self._tally.wanted else ():
+                self._tally.add(*self._plan.contents(place))
+            self._position.advance(start, start + self.num_replicas)
+            self._plan.release(self._position.next)
+            yield batch
+
+    def _job(self, place: int) -> Job:
+        return self._plan.job(place)._replace(seed=(self._plan.seed, "train"))
+
+    def _stand_in(self, place: int) -> Any:
+        """The other ranks count on this step, so a batch with no readable cut gives way to a later one."""
+        for ahead in range(1, _MOST_EMPTY_BATCHES):
+            parcel = self._dataset[self._job(place + ahead * self.num_replicas)]
+            if not parcel.empty:
+                return parcel.batch
+        name, fault = next(iter(parcel.skipped.items()))
+        raise RuntimeError(
+            f"{_MOST_EMPTY_BATCHES} batches in a row had no readable audio. Check the paths; a relative one starts "
+            f"from the working directory. One of them is {name} ({fault})."
+        )
+
+
+class OnceSampler(PlannedSampler):
+    """The same batches in every pass."""
+
+    def __init__(
+        self, jobs: Callable[[], Iterable[Job]], length: int | None, tally: Tally, ranks: tuple[int, int]
+    ) -> None:
+        super().__init__(*ranks)
+        self._jobs, self._length, self._tally = jobs, length, tally
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("A stream has no known length.")
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._jobs())
+
+    def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
+        delivered = 0
+        for parcel in loaded:
+            self._tally.note_skipped(parcel.skipped)
+            if not parcel.empty:
+                delivered += 1
+                yield parcel.batch
+        check_not_idle(delivered, self.num_replicas)
+
+
+class TrainingLoader(PlannedLoader):
+    """Its state is its datamodule's, for those who hand Lightning the loader alone."""
+
+    owner: Any
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.owner.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.owner.load_state_dict(state_dict)

@@ -1,0 +1,1 @@
+"""Reading the user's list of videos, and indexing the videos."""

@@ -1,0 +1,117 @@
+"""One split's rows, joined with the index: what is sound, and everything that is not."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from xxhash import xxh3_64
+
+from lightning_dataperf.datamodule import indexes
+from lightning_dataperf.util.log import count, printable
+from lightning_dataperf.video.input import index
+from lightning_dataperf.video.input.container import BadVideo
+from lightning_dataperf.video.input.info import Video
+from lightning_dataperf.video.input.listing import Listing
+from lightning_dataperf.video.input.locate import locate
+from lightning_dataperf.video.input.probe import probe
+from lightning_dataperf.video.planning import clips
+from lightning_dataperf.video.planning.clips import Rules
+
+MAX_FAULTS_SHOWN = 1000
+
+
+@dataclass
+class Catalogue:
+    listing: Listing
+    paths: list[str]
+    stamps: list[list[int] | str]
+    videos: list[Video]
+    files: np.ndarray
+    labels: np.ndarray
+    lines: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    """These five have an entry for each sound row."""
+    faults: dict[str, str]
+    probed: int
+
+    def name(self, row: int) -> str:
+        return self.listing.where(self.lines[row]) + self.paths[int(self.files[row])]
+
+    @contextlib.contextmanager
+    def open(self, row: int) -> Iterator[tuple[BinaryIO, Video]]:
+        """A file that was only touched or copied over with the same frames is still good."""
+        number = int(self.files[row])
+        with open(self.paths[number], "rb", buffering=0) as file:
+            if (stamp := indexes.stamp(os.fstat(file.fileno()))) != self.stamps[number]:
+                if probe(self.paths[number]).video != self.videos[number]:
+                    raise BadVideo("has changed since set-up")
+                self.stamps[number] = stamp
+            yield file, self.videos[number]
+
+    def digest(self) -> str:
+        """The videos may move, so only their own names count."""
+        digest = xxh3_64(os.fsencode("\0".join(path.rpartition(os.sep)[2] for path in self.paths)))
+        for column in (self.files, self.labels, self.starts, self.ends):
+            digest.update(column.astype("<i8").data)
+        return digest.hexdigest()
+
+    def fault_lines(self) -> list[str]:
+        lines = [printable(f"{name} {fault}.") for name, fault in list(self.faults.items())[:MAX_FAULTS_SHOWN]]
+        return lines + [f"And {len(self.faults) - len(lines):,} more."] * (len(self.faults) > len(lines))
+
+
+def build(listing: Listing, rules: Rules | None, cache_root: Path, progress: bool) -> Catalogue:
+    """With no `rules`, ranges are not looked at."""
+    located = locate(list(listing.names), listing.base)
+    present = {path: stamp for path, stamp in located if not isinstance(stamp, str)}
+    indexed, probed = index.lookup(list(present), list(present.values()), cache_root, progress)
+    by_path = dict(zip(present, indexed, strict=True))
+    paths = [path for path, _ in located]
+    videos = [Video(fault=stamp) if isinstance(stamp, str) else by_path[path] for path, stamp in located]
+
+    files, labels, lines = (np.array(column, np.int64) for column in (listing.files, listing.labels, listing.lines))
+    frames = np.array([video.frames for video in videos], np.int64)[files]
+    ranges = np.array(listing.ranges).reshape(-1, 2) * (frames > 0)[:, None]
+    starts, ends, wrong = np.zeros_like(frames), frames, frames == 0
+    if rules is not None and ranges.any():
+        places = _places(ranges, files, frames, videos, rules)
+        starts, ends = rules.rounded(places[:, 0], places[:, 1])
+        wrong |= (starts < 0) | (starts > frames) | (ends > frames) | (places[:, 0] > places[:, 1])
+
+    faults = list(listing.faults)
+    for row in np.flatnonzero(wrong).tolist():
+        video = videos[files[row]]
+        fault = video.fault or _range_fault(ranges[row], video, bool(rules and rules.in_frames))
+        faults.append((int(lines[row]), paths[files[row]], fault))
+    named = {listing.where(line) + name: fault for line, name, fault in sorted(faults)}
+    columns = (column[~wrong] for column in (files, labels, lines, starts, ends))
+    return Catalogue(listing, paths, [stamp for _, stamp in located], videos, *columns, faults=named, probed=probed)  # type: ignore[misc]
+
+
+def _places(ranges: np.ndarray, files: np.ndarray, frames: np.ndarray, videos: list[Video], rules: Rules) -> np.ndarray:
+    rates = np.ones(len(files)) if rules.in_frames else np.array([video.rate for video in videos])[files]
+    places = clips.at_steady_rate(ranges, frames, rates)
+    varying = np.flatnonzero((rates == 0) & ranges.any(axis=1))
+    varying = varying[np.argsort(files[varying], kind="stable")]
+    for rows in np.split(varying, np.flatnonzero(np.diff(files[varying])) + 1) if len(varying) else ():
+        places[rows] = clips.at_times(ranges[rows], _times_s(videos[files[rows[0]]]))
+    return places
+
+
+def _times_s(video: Video) -> np.ndarray:
+    tick_s, times, _ = video.timeline()
+    seconds: np.ndarray = (times - times[0]) * tick_s
+    return seconds
+
+
+def _range_fault(asked: np.ndarray, video: Video, in_frames: bool) -> str:
+    hint = "" if in_frames or asked[0] > asked[1] > 0 else ". If these are frames, pass `file_list_frame_num=True`"
+    return (
+        f"has {count(video.frames, 'frame')} ({_times_s(video)[-1]:.6g} s), so no range from {asked[0]:.10g} to "
+        f"{asked[1]:.10g}{'' if in_frames else ' s'}{hint}"
+    )

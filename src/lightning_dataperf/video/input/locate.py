@@ -1,0 +1,75 @@
+"""Finding the files that rows name. A warm start is mostly this, so each file gets one `stat`."""
+
+import os
+import re
+import stat
+import time
+import unicodedata
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from lightning_dataperf.datamodule import indexes
+from lightning_dataperf.util import garbage, text_files
+
+_AT_ONCE, _SLOW_S, _THREADS = 32, 200e-6, 32
+_NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
+
+Found = tuple[str, list[int] | str]
+"""The absolute path, and its stamp or what is wrong."""
+
+
+@garbage.paused()
+def locate(names: Sequence[str], base: str) -> list[Found]:
+    bases = list(dict.fromkeys((base, os.getcwd())))
+    find = partial(_find_all, [os.path.join(each, "") for each in bases])
+    found: list[Found] = []
+    began, slow = time.perf_counter(), 0
+    while len(found) < len(names) and slow < 2:  # Twice running, since anything may hold us up once.
+        found += find(names[len(found) : len(found) + _AT_ONCE])
+        last, began = began, time.perf_counter()
+        slow = slow + 1 if began - last > _SLOW_S * _AT_ONCE else 0
+    if len(found) < len(names):
+        with ThreadPoolExecutor(_THREADS) as threads:
+            for some in threads.map(
+                find, (names[at : at + _AT_ONCE] for at in range(len(found), len(names), _AT_ONCE))
+            ):
+                found += some
+    return found
+
+
+def _find_all(bases: list[str], names: Sequence[str]) -> list[Found]:
+    return [_find(bases, name) for name in names]
+
+
+def _find(bases: list[str], name: str) -> Found:
+    path = _joined(bases[0], name)
+    try:
+        return _stamped(path)
+    except (FileNotFoundError, NotADirectoryError):
+        for other in _spellings(bases, name):
+            if other != path and os.path.exists(other):
+                return _stamped(other)
+        spare = ". A row has at most a label, a start and an end" if _NUMBERS_AFTER_NAME.search(name) else ""
+        return path, f"does not exist{spare}"
+    except (OSError, ValueError) as error:
+        return path, f"cannot be read ({getattr(error, 'strerror', error)})"
+
+
+def _stamped(path: str) -> Found:
+    found = os.stat(path)
+    return path, indexes.stamp(found) if stat.S_ISREG(found.st_mode) else "is not a file"
+
+
+def _joined(base: str, name: str) -> str:
+    path = name if name.startswith(os.sep) else base + name
+    if "/../" in path:  # Through a link, the parent is not the one that the name shows.
+        return os.path.realpath(path)
+    return os.path.normpath(path) if "/./" in path or "//" in path else path
+
+
+def _spellings(bases: list[str], name: str) -> Iterator[str]:
+    """A list from macOS spells accents another way, and one from Windows those and its separators."""
+    plain = os.path.expanduser(text_files.as_windows_meant(name).replace("\\", os.sep))
+    for spelling in dict.fromkeys((name, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD")))):
+        yield from (_joined(base, spelling) for base in bases)

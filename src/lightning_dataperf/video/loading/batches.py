@@ -1,0 +1,197 @@
+"""Loading planned batches ahead of the loop, in threads that end with the pass."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.video.input.catalogue import Catalogue
+from lightning_dataperf.video.input.container import BadVideo, reason
+from lightning_dataperf.video.loading import graphs
+from lightning_dataperf.video.loading.decoding import Decoders
+from lightning_dataperf.video.loading.graphs import Graph, Size
+from lightning_dataperf.video.loading.memory import HostMemory
+from lightning_dataperf.video.planning.clips import BLANK, Rules
+
+_READERS_A_DECODER = 3
+_STEPS_A_SEED = 32
+_MOST_STAND_INS = 100
+
+Clip = tuple[int, int]
+"""Its row and first frame."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    rules: Rules
+    batch_size: int
+    size: Size | None
+    transform: Callable[[Any], Any] | None
+    skips: bool
+    dali_failures: dict[str, int] = field(default_factory=dict)
+
+
+class Order(NamedTuple):
+    step: int
+    clips: list[Clip]
+    stand_ins: Iterable[Clip] | None = None
+    """For clips that cannot be decoded. With none, the batch goes without those."""
+
+
+class Loaded(NamedTuple):
+    batch: dict[str, Any] | None
+    faults: dict[str, str]
+
+
+class Batches:
+    """One pass."""
+
+    def __init__(
+        self, catalogue: Catalogue, settings: Settings, shape: Size | None, memory: HostMemory, threads: int, key: int
+    ) -> None:
+        """`shape` is that of every frame before `transform`, if they have one."""
+        self._catalogue, self._settings, self._shape, self._memory = catalogue, settings, shape, memory
+        self._threads, self._key = threads, key
+        self._decoders = Decoders(threads, settings.size, memory.gpu, settings.dali_failures)
+        self._transform: Graph | None = None
+
+    def load(self, orders: Iterator[Order]) -> Generator[Loaded, None, None]:
+        readers = ThreadPoolExecutor(self._threads * _READERS_A_DECODER, "dataperf-video")
+        finisher = ThreadPoolExecutor(1, "dataperf-batch")
+
+        def begin(order: Order) -> Future[Loaded]:
+            slots = self._slots(order.clips)
+            parts = [readers.submit(self._fill, order.clips, slots, run) for run in self._runs(order.clips)]
+            return finisher.submit(self._finish, order, slots, parts)
+
+        try:
+            # The first batch has the cores to itself, since the loop is waiting for it.
+            ahead = deque(map(begin, itertools.islice(orders, 1)))
+            depth = 1 + math.ceil(self._threads * _READERS_A_DECODER / self._settings.batch_size)
+            while ahead:
+                loaded = ahead.popleft().result()
+                ahead.extend(map(begin, itertools.islice(orders, depth - len(ahead))))
+                if loaded.batch is not None:
+                    loaded.batch["frames"] = self._memory.hand_over(loaded.batch["frames"])
+                yield loaded
+        finally:
+            for threads in (finisher, readers):
+                threads.shutdown(wait=False, cancel_futures=True)
+            for threads in (finisher, readers):
+                threads.shutdown()
+            self._decoders.close()
+            if self._transform is not None:
+                self._transform.close()
+
+    def _slots(self, clips: Sequence[Clip]) -> Any:
+        length = self._settings.rules.length
+        if self._shape is not None:
+            return self._memory.empty((len(clips), length, *self._shape, 3))
+        sizes = (self._catalogue.videos[self._catalogue.files[row]].upright_size for row, _ in clips)
+        return [self._memory.empty((length, *size, 3)) for size in sizes]
+
+    def _runs(self, clips: Sequence[Clip]) -> list[list[int]]:
+        """Clips that follow closely in one row are decoded together."""
+        runs: list[list[int]] = []
+        for place, (row, first) in enumerate(clips):
+            if place and row == clips[place - 1][0] and 0 <= first - clips[place - 1][1] <= self._settings.rules.span:
+                runs[-1].append(place)
+            else:
+                runs.append([place])
+        return runs
+
+    def _fill(self, clips: Sequence[Clip], slots: Any, run: list[int]) -> dict[int, str]:
+        """Returns what is wrong with each clip that could not be decoded."""
+        import av
+
+        catalogue, row = self._catalogue, clips[run[0]][0]
+        each = [self._settings.rules.frames(clips[place][1], int(catalogue.ends[row])) for place in run]
+        numbers = sorted(set(itertools.chain(*each)) - {BLANK})
+        at = {number: place for place, number in enumerate(numbers)}
+
+        def scatter(frames: Any) -> None:
+            for place, wanted in zip(run, each, strict=True):
+                for time, number in enumerate(wanted):
+                    slots[place][time] = 0 if number == BLANK else frames[at[number]]
+
+        def use(frames: Any) -> None:
+            self._memory.finished(lambda: scatter(self._memory.view(frames)))
+
+        try:
+            with catalogue.open(row) as (file, video):
+                self._decoders.decode(file, video, numbers, use)
+        except (BadVideo, av.FFmpegError, OSError) as error:
+            if len(run) == 1:
+                return {run[0]: reason(error)}
+            return {place: fault for one in run for place, fault in self._fill(clips, slots, [one]).items()}
+        return {}
+
+    def _finish(self, order: Order, slots: Any, parts: list[Future[dict[int, str]]]) -> Loaded:
+        clips, failed = list(order.clips), {place: fault for part in parts for place, fault in part.result().items()}
+        faults = {self._name(clips[place]): fault for place, fault in failed.items()}
+        if faults and not self._settings.skips:
+            name, fault = next(iter(faults.items()))
+            raise RuntimeError(f'{name} {fault}. Mend or remove the video, or pass `on_error="skip"`.')
+        if faults and order.stand_ins is not None:
+            for place in failed:
+                self._stand_in(clips, slots, place, iter(order.stand_ins), faults)
+        elif faults:
+            kept = [place for place in range(len(clips)) if place not in failed]
+            if not kept:
+                return Loaded(None, faults)
+            clips = [clips[place] for place in kept]
+            slots = (
+                [slots[place] for place in kept] if self._shape is None else self._memory.finished(lambda: slots[kept])
+            )
+        rows, firsts = np.array(clips).T
+        batch = {
+            "frames": slots if self._settings.transform is None else self._transformed(order.step, slots, clips),
+            "label": torch.from_numpy(self._catalogue.labels[rows]),
+            "frame_num": torch.from_numpy(firsts.copy()),
+            "path": [self._catalogue.paths[file] for file in self._catalogue.files[rows]],
+        }
+        return Loaded(batch, faults)
+
+    def _stand_in(
+        self, clips: list[Clip], slots: Any, place: int, others: Iterator[Clip], faults: dict[str, str]
+    ) -> None:
+        for clips[place] in itertools.islice(others, _MOST_STAND_INS):
+            if self._shape is None:
+                slots[place] = self._slots([clips[place]])[0]
+            if not (failed := self._fill(clips, slots, [place])):
+                return
+            faults[self._name(clips[place])] = failed[place]
+        name, fault = next(iter(faults.items()))
+        raise RuntimeError(f"{_MOST_STAND_INS} clips in a row could not be decoded. The first: {name} {fault}.")
+
+    def _transformed(self, step: int, slots: Any, clips: list[Clip]) -> Any:
+        """DALI seeds a pipeline only as it is built. So we build one every few steps, and a resume replays no more."""
+        assert self._settings.transform is not None
+        block, done = divmod(step, _STEPS_A_SEED)
+        if self._transform is None or not done:
+            if self._transform is not None:
+                self._transform.close()
+            settings, seed = self._settings, shuffle.key_for(self._key, block) >> 2
+            self._transform = graphs.for_transform(
+                self._settings.transform, settings.batch_size, self._threads, self._memory.gpu, seed
+            )
+            for _ in range(done):
+                self._transform.run(frames=[slots[0]] * settings.batch_size)
+        result = self._transform.run(frames=list(slots))
+        if len(shapes := list(dict.fromkeys(result.shape()))) > 1:
+            other = self._name(clips[result.shape().index(shapes[1])])
+            raise ValueError(
+                f"After `transform`, {self._name(clips[0])} has the shape {shapes[0]}, and {other} {shapes[1]}. "
+                "Pass `size`, or resize in `transform`."
+            )
+        return self._memory.copy(result.as_tensor())
+
+    def _name(self, clip: Clip) -> str:
+        return f"{self._catalogue.name(clip[0])}, from frame {clip[1]},"

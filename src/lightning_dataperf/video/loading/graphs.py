@@ -1,0 +1,79 @@
+"""The DALI pipelines. Each is fed by hand and run at once, so it holds nothing between batches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning_dataperf.video.input.info import Turn
+
+Size = tuple[int, int]
+
+
+class Graph:
+    def __init__(
+        self, define: Callable[[], Any], batch_size: int, threads: int, gpu: int | None, seed: int = 0
+    ) -> None:
+        from nvidia.dali import Pipeline
+
+        settings = {"prefetch_queue_depth": 1, "exec_dynamic": True}
+        self._pipeline = Pipeline(batch_size, threads, gpu, seed, **settings)
+        with self._pipeline:
+            self._pipeline.set_outputs(define())
+        self._pipeline.build()
+
+    def run(self, **inputs: Sequence[Any]) -> Any:
+        for name, samples in inputs.items():
+            self._pipeline.feed_input(name, samples)
+        return self._pipeline.run()[0]
+
+    def close(self) -> None:
+        """Its threads end now, even if a traceback still holds this object."""
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is not None and hasattr(pipeline, "_shutdown"):
+            pipeline._shutdown()
+
+
+def for_clips(encoded: bool, turn: int, size: Size | None, gpu: int | None) -> Graph:
+    """For one clip at a time: clips differ too much in cost to share a batch's threads well."""
+    from nvidia.dali import fn, types
+
+    def define() -> Any:
+        if encoded:
+            data, numbers = (fn.external_source(name=name, no_copy=True) for name in ("data", "numbers"))
+            device = {"device": "cpu"} if gpu is None else {"device": "mixed", "affine": False}
+            frames = fn.decoders.video(data, frames=numbers, pad_mode="none", **device)
+        else:
+            frames = fn.external_source(name="frames", layout="FHWC", dtype=types.UINT8, no_copy=True)
+            frames = frames if gpu is None else frames.gpu()
+        if size is not None:
+            frames = fn.resize(frames, size=size[::-1] if turn & Turn.TRANSPOSE else size)
+        if turn & Turn.TRANSPOSE:
+            frames = fn.transpose(frames, perm=[0, 2, 1, 3], transpose_layout=False)
+        if turn & ~Turn.TRANSPOSE:
+            across, down = (int(bool(turn & flip)) for flip in (Turn.FLIP_ACROSS, Turn.FLIP_DOWN))
+            frames = fn.flip(frames, horizontal=across, vertical=down)
+        return frames
+
+    return Graph(define, 1, 1, gpu)
+
+
+def for_transform(transform: Callable[[Any], Any], batch_size: int, threads: int, gpu: int | None, seed: int) -> Graph:
+    from nvidia.dali import fn, types
+    from nvidia.dali.data_node import DataNode
+
+    def define() -> Any:
+        device = "cpu" if gpu is None else "gpu"
+        frames = fn.external_source(name="frames", layout="FHWC", dtype=types.UINT8, device=device, no_copy=gpu is None)
+        try:
+            result = transform(frames)
+        except (AttributeError, TypeError) as error:
+            if "DataNode" not in str(error):
+                raise
+            raise TypeError(f"`transform` gets no tensor, so it must use DALI's operators (`fn`): {error}") from error
+        if not isinstance(result, DataNode):
+            raise TypeError(
+                f"`transform` must return the output of one DALI operator, as `lambda frames: fn.flip(frames)` does; "
+                f"got {type(result).__name__}."
+            )
+        return result
+
+    return Graph(define, batch_size, threads, gpu, seed)

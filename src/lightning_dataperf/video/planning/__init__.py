@@ -1,0 +1,1 @@
+"""Which clips go into which batch, on which rank."""

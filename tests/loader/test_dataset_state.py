@@ -1,0 +1,406 @@
+"""Promises 4 and 5: changes reach the workers, and what workers would corrupt stays out of them."""
+
+import argparse
+import functools
+import itertools
+import multiprocessing
+import os
+import socket
+import sqlite3
+import sys
+import types
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from lightning_dataperf import TunedLoader
+from lightning_dataperf.loader.safety import survey
+from tests.support import Located, Numbers, column, retune
+
+OFFSET = 0
+config = types.SimpleNamespace(offset=0)
+
+
+class Shift:
+    def __init__(self):
+        self.by = 0
+
+
+class Editable(Numbers):
+    shared = 0
+
+    def __init__(self):
+        super().__init__(24)
+        self.offset, self.transform, self.function = 0, Shift(), lambda: 0
+        self.labels, self.table = [0] * 5000, {"rows": [{"value": 0}]}
+        self.array, self.tensor = np.zeros(50_000), torch.zeros(50_000)
+
+    def sample(self, index):
+        parts = [self.offset, self.transform.by, self.function(), self.labels[4000], self.table["rows"][0]["value"]]
+        parts += [self.array[40_000], self.tensor[40_000], self.shared, OFFSET, config.offset]
+        return int(sum(parts)) + int(os.environ.get("TEST_OFFSET", 0)), os.getpid()
+
+
+EDITS = {
+    "attribute": lambda data, patch: setattr(data, "offset", 1),
+    "transform": lambda data, patch: setattr(data.transform, "by", 1),
+    "function": lambda data, patch: setattr(data, "function", lambda: 1),
+    "list": lambda data, patch: data.labels.__setitem__(4000, 1),
+    "nested": lambda data, patch: data.table["rows"][0].update(value=1),
+    "array": lambda data, patch: data.array.__setitem__(40_000, 1),
+    "tensor": lambda data, patch: data.tensor.add_(1),
+    "tensor behind its back": lambda data, patch: data.tensor.numpy().fill(1),
+    "class attribute": lambda data, patch: patch.setattr(Editable, "shared", 1),
+    "global": lambda data, patch: patch.setitem(globals(), "OFFSET", 1),
+    "global object": lambda data, patch: patch.setattr(config, "offset", 1),
+    "environment": lambda data, patch: patch.setenv("TEST_OFFSET", "1"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_between_epochs_reaches_the_workers(monkeypatch, edit):
+    dataset = Editable()
+    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+        first, second = list(loader), list(loader)
+        EDITS[edit](dataset, monkeypatch)
+        third = list(loader)
+    assert set(column(first + second, 0)) == {0}
+    assert set(column(third, 0)) == {1}
+    assert os.getpid() not in column(first + second + third, 1)
+    assert len(set(column(first + second, 1))) <= 2, "unchanged, so the workers were kept"
+
+
+def test_workers_start_afresh_when_the_dataset_is_too_large_to_prove_unchanged(monkeypatch):
+    monkeypatch.setattr(survey, "MAX_CONTENT_BYTES", 1000)
+    dataset = Editable()
+    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+        list(loader)
+        dataset.array[40_000] = 1
+        assert set(column(loader, 0)) == {1}
+
+
+def test_persistent_workers_are_kept_without_proof(monkeypatch):
+    monkeypatch.setattr(survey, "MAX_CONTENT_BYTES", 1000)
+    with TunedLoader(DataLoader(Editable(), 4, num_workers=1, persistent_workers=True), 1, 1) as loader:
+        assert len({pid for _ in range(3) for pid in column(loader, 1)}) == 1
+
+
+@pytest.mark.parametrize("how", ["imported inside", "by a computed name", "held"])
+def test_a_change_to_the_users_own_module_reaches_the_workers(tmp_path, monkeypatch, how):
+    class Inside(Numbers):
+        def sample(self, index):
+            import my_settings
+
+            return my_settings.SIZE
+
+    class Computed(Numbers):
+        def sample(self, index):
+            return getattr(module, "size".upper())
+
+    class Held(Numbers):
+        def sample(self, index):
+            return self.settings.SIZE
+
+    module = types.ModuleType("my_settings")
+    monkeypatch.setitem(sys.modules, "my_settings", module)
+    dataset, module.SIZE = {"imported inside": Inside, "by a computed name": Computed, "held": Held}[how](), 0
+    if how == "held":
+        dataset.settings = module
+    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+        for module.SIZE in range(3):
+            assert set(column(loader)) == {module.SIZE}
+
+
+@pytest.mark.parametrize("opened_by", ["first use", "worker_init_fn"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_file_that_workers_opened_is_opened_again_as_it_would_have_been(tmp_path, workers, opened_by):
+    class Lazy(Numbers):
+        def sample(self, index):
+            if self.labels is None:
+                self.labels = np.load(tmp_path / "labels.npy", mmap_mode="r")
+            return int(self.labels[index])
+
+    def epochs(wrap):
+        dataset, seen = Lazy(), []
+        init = None if opened_by == "first use" else lambda worker_id: dataset.sample(0)
+        loader = wrap(DataLoader(dataset, 4, num_workers=workers, worker_init_fn=init))
+        for epoch in range(3):
+            np.save(tmp_path / "new.npy", np.full(48, epoch))
+            os.replace(tmp_path / "new.npy", tmp_path / "labels.npy")
+            dataset.labels = None
+            seen.append(set(column(loader)))
+        return seen
+
+    assert epochs(lambda loader: TunedLoader(loader, 2, 2)) == epochs(lambda loader: loader) == [{0}, {1}, {2}]
+
+
+@pytest.mark.parametrize("kind", ["tensor", "value"])
+def test_shared_memory_that_the_loop_writes_is_never_read_early(kind):
+    class Following(Numbers):
+        def sample(self, index):
+            return int(self.step) if kind == "tensor" else self.step.value
+
+    dataset, seen = Following(), []
+    dataset.step = torch.zeros(()).share_memory_() if kind == "tensor" else multiprocessing.Value("i")
+    with TunedLoader(DataLoader(dataset), 2, 2) as loader:
+        for batch in loader:
+            seen.append(batch.item())
+            dataset.step.add_(1) if kind == "tensor" else setattr(dataset.step, "value", len(seen))
+    assert seen == list(range(48))
+
+
+def test_a_shared_counter_that_loading_writes_is_no_obstacle():
+    class Counting(Located):
+        def sample(self, index):
+            with self.loads.get_lock():
+                self.loads.value += 1
+            return super().sample(index)
+
+    dataset = Counting()
+    dataset.loads = multiprocessing.Value("i")
+    with TunedLoader(DataLoader(dataset, 2), 2, 2) as loader:
+        assert os.getpid() not in column(loader, 1)
+    assert dataset.loads.value == 48
+
+
+def test_a_cache_inside_very_many_records_is_kept(monkeypatch):
+    class Caching(Numbers):
+        def sample(self, index):
+            return self.records[index].setdefault("decoded", [index])[0]
+
+    dataset = Caching(400)
+    dataset.records = [{"path": str(number)} for number in range(30_000)]
+    retune(monkeypatch, schedule=[(2, 2)])
+    with TunedLoader(DataLoader(dataset, 4)) as loader:
+        assert column(loader) == list(range(400))
+    assert sum("decoded" in record for record in dataset.records) == 400
+
+
+def test_a_file_rewritten_between_epochs_is_read_again(tmp_path):
+    class FromFile(Numbers):
+        def sample(self, index):
+            return int((tmp_path / "value").read_text())
+
+    with TunedLoader(DataLoader(FromFile(), 4), 2, 2) as loader:
+        for value in range(3):
+            (tmp_path / "value").write_text(str(value))
+            assert set(column(loader)) == {value}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_change_within_an_epoch_shows_when_it_would_with_the_users_loader(workers):
+    def values(wrap):
+        dataset, seen = Editable(), []
+        dataset.length = 120
+        loader = wrap(DataLoader(dataset, 4, num_workers=workers))
+        for _ in range(2):
+            for position, batch in enumerate(loader):
+                seen += batch[0].tolist()
+                dataset.offset += position == 9
+        return seen
+
+    assert values(lambda loader: TunedLoader(loader, 2, 2)) == values(lambda loader: loader)
+
+
+CALLS = []
+
+
+class Mutating(Numbers):
+    def __init__(self, how):
+        super().__init__(80)
+        self.how, self.count, self.log, self.cache = how, 0, [], {}
+        self.visits, self.tensor, self.nested = np.zeros(80), torch.zeros(80), Shift()
+        CALLS.clear()
+
+    def sample(self, index):
+        getattr(self, f"by_{self.how}")(index)
+        return index + 1000 * self.state()
+
+    def state(self):
+        total = self.count + len(self.log) + len(self.cache) + self.nested.by + len(CALLS)
+        return int(total + self.visits.sum() + self.tensor.sum())
+
+    def by_counter(self, index):
+        self.count += 1
+
+    def by_log(self, index):
+        self.log.append(index)
+
+    def by_rare_log(self, index):
+        if index == 57:
+            self.log.append(index)
+
+    def by_cache(self, index):
+        self.cache[index] = torch.zeros(1)
+
+    def by_array(self, index):
+        self.visits[index] += 1
+
+    def by_tensor(self, index):
+        self.tensor[index] += 1
+
+    def by_nested(self, index):
+        self.nested.by += 1
+
+    def by_global(self, index):
+        CALLS.append(index)
+
+
+@pytest.mark.parametrize("min_workers", [0, 2])
+@pytest.mark.parametrize("how", ["counter", "log", "rare_log", "cache", "array", "tensor", "nested", "global"])
+def test_state_that_loading_changes_is_neither_lost_nor_repeated(monkeypatch, said, how, min_workers):
+    retune(monkeypatch, schedule=[(2, 2)], every=1)
+    stock = Mutating(how)
+    expected = [column(DataLoader(stock, 4)) for _ in range(2)], stock.state()
+    dataset = Mutating(how)
+    with TunedLoader(DataLoader(dataset, 4), min_workers) as loader:
+        assert ([column(loader) for _ in range(2)], dataset.state()) == expected
+    assert len(said("keeps changing")) == (how != "rare_log")
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_state_in_the_users_own_workers_keeps_their_count(said, persistent):
+    def epochs(wrap):
+        torch.manual_seed(0)
+        loader = wrap(DataLoader(Mutating("counter"), 4, True, num_workers=3, persistent_workers=persistent))
+        return [column(loader) for _ in range(3)]
+
+    assert epochs(TunedLoader) == epochs(lambda loader: loader)
+    assert len(said("loading changes `Mutating.count`")) == 1
+
+
+def test_a_memoised_dataset_keeps_its_cache():
+    @functools.cache
+    def decode(index):
+        return index
+
+    class Memoised(Numbers):
+        def sample(self, index):
+            return decode(index)
+
+    with TunedLoader(DataLoader(Memoised(), 4), min_workers=2) as loader:
+        assert column(loader) == list(range(48))
+    assert decode.cache_info().currsize == 48
+
+
+def test_files_that_are_already_open_are_read_without_mixing_positions(tmp_path):
+    (tmp_path / "rows").write_bytes(b"".join(index.to_bytes(4, "little") * 1024 for index in range(600)))
+    with zipfile.ZipFile(tmp_path / "rows.zip", "w") as archive:
+        for index in range(600):
+            archive.writestr(str(index), str(index))
+
+    class Seeking(Numbers):
+        def sample(self, index):
+            self.file.seek(4096 * index)
+            os.sched_yield()
+            return int.from_bytes(self.file.read(4), "little"), int(self.archive.read(str(index))), os.getpid()
+
+    dataset = Seeking(600)
+    with (
+        open(tmp_path / "rows", "rb", 0) as dataset.file,
+        zipfile.ZipFile(tmp_path / "rows.zip") as dataset.archive,
+        TunedLoader(DataLoader(dataset, 20), 4, 4) as loader,
+    ):
+        batches = list(loader)
+    assert column(batches, 0) == column(batches, 1) == list(range(600))
+    assert os.getpid() not in column(batches, 2)
+
+
+def test_a_file_that_is_read_in_sequence_stays_in_the_main_process(tmp_path):
+    (tmp_path / "lines").write_text("".join(f"{index}\n" for index in range(48)))
+
+    class Sequential(Numbers):
+        def sample(self, index):
+            return int(self.file.readline())
+
+    dataset = Sequential()
+    with open(tmp_path / "lines") as dataset.file, TunedLoader(DataLoader(dataset, 4), 2) as loader:
+        assert column(loader) == list(range(48))
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: sqlite3.connect(":memory:"), "database connection"),
+        (socket.socket, "network connection"),
+        (lambda: open("log.txt", "w"), "open for writing"),  # noqa: SIM115
+        (lambda: torch.zeros(1, device="meta"), "tensor on meta"),
+        (itertools.count, "iterator"),
+    ],
+)
+def test_what_workers_cannot_share_is_left_alone_and_named_once(said, make, reason):
+    dataset = Located()
+    dataset.resource = make()
+    with TunedLoader(DataLoader(dataset, 4), min_workers=2) as loader:
+        assert set(column([*loader, *loader], 1)) == {os.getpid()}
+    assert len(said()) == 1
+    assert reason in said("`Located.resource`")[0]
+    getattr(dataset.resource, "close", int)()
+
+
+def test_a_connection_that_a_library_object_opens_on_first_use_is_noticed(monkeypatch, said):
+    class Connecting(Located):
+        def sample(self, index):
+            if not hasattr(self.client, "socket"):
+                self.client.socket = socket.socket()
+            return super().sample(index)
+
+    dataset = Connecting()
+    dataset.client = argparse.Namespace()
+    retune(monkeypatch)
+    with TunedLoader(DataLoader(dataset, 2)) as loader:
+        assert set(column(loader, 1)) == {os.getpid()}
+    assert len(said("`Connecting.client.socket` is an open network connection")) == 1
+    dataset.client.socket.close()
+
+
+def test_an_iterable_dataset_keeps_its_worker_count_and_is_measured(said):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(20))
+
+    with TunedLoader(DataLoader(Stream(), 4), min_workers=2) as loader:
+        assert column(loader) == column(loader) == list(range(20))
+        assert loader.report().loops["train"].steps == 10
+        assert not loader.decisions
+    assert len(said("get_worker_info()")) == 1
+
+
+def test_a_loader_with_its_own_iteration_is_left_alone(said):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    with TunedLoader(Doubling(Numbers(), 4), min_workers=2) as loader:
+        assert column(loader) == list(range(0, 96, 2))
+    assert said("its own `__iter__`")
+
+
+def set_up_worker(worker_id):
+    get_worker_info().dataset.ready = True
+
+
+class NeedsSetUp(Numbers):
+    def sample(self, index):
+        assert self.ready
+        return index
+
+
+def test_a_dataset_that_counts_on_its_worker_init_fn_always_has_a_worker(monkeypatch):
+    retune(monkeypatch)
+    with TunedLoader(DataLoader(NeedsSetUp(), 2, num_workers=2, worker_init_fn=set_up_worker)) as loader:
+        assert column(loader) == column(loader) == list(range(48))
+        assert {decision.workers for decision in loader.decisions} == {1, 2, 3}
+
+
+def test_a_table_with_a_row_for_each_of_the_users_workers_caps_the_count(said):
+    class PerWorker(Numbers):
+        def sample(self, index):
+            return index + [0, 0][get_worker_info().id]
+
+    with TunedLoader(DataLoader(PerWorker(96, 0.005), 2, num_workers=2), min_workers=4) as loader:
+        assert column(loader) == list(range(96))
+    assert said("staying at 2 workers")

@@ -1,0 +1,272 @@
+"""Promises 1 and 2: the stock loader's order and draws, and augmentation that no decision changes."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Sampler, SequentialSampler, WeightedRandomSampler
+
+from lightning_dataperf import TunedLoader
+from lightning_dataperf.loader import seeding
+from tests.support import Draws, Located, Numbers, column, retune, seed
+
+
+class LazyRandom(Sampler):
+    """Draws from the global state for every index, so asking it early would change everything after."""
+
+    def __len__(self):
+        return 48
+
+    def __iter__(self):
+        return (int(torch.randint(48, ())) for _ in range(48))
+
+
+class Endless(Sampler):
+    def __iter__(self):
+        while True:
+            yield from random.sample(range(48), 48)
+
+
+class ReusesItsList(Sampler):
+    def __iter__(self):
+        batch = []
+        for index in range(48):
+            batch.append(index)
+            if len(batch) == 4:
+                yield batch
+                batch.clear()
+
+
+SAMPLING = {
+    "sequential": lambda: {"batch_size": 5},
+    "shuffled": lambda: {"batch_size": 5, "shuffle": True, "drop_last": True},
+    "own generator": lambda: {"batch_size": 4, "shuffle": True, "generator": torch.Generator().manual_seed(3)},
+    "weighted": lambda: {"batch_size": 4, "sampler": WeightedRandomSampler([1.0] * 48, 40)},
+    "lazy draws": lambda: {"batch_size": 4, "sampler": LazyRandom()},
+    "endless": lambda: {"batch_size": 7, "sampler": Endless()},
+    "unbatched": lambda: {"batch_size": None, "shuffle": True},
+    "tensor indices": lambda: {"batch_sampler": list(torch.arange(48).split(4))},
+}
+WORKERS = {"none": {}, "two": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
+
+
+def trace(loader, limits=(100, 11, 100)):
+    """Every batch, with a draw from each global generator after it, as a model would take."""
+    seed()
+    events = []
+    for limit in limits:
+        for batch in itertools.islice(loader, min(limit, 30)):
+            events.append((torch.as_tensor(batch).tolist(), torch.rand(()).item(), random.random(), np.random.rand()))
+    return events
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("sampling", SAMPLING)
+def test_batches_and_main_draws_are_the_stock_loaders(monkeypatch, sampling, workers):
+    retune(monkeypatch)
+    expected = trace(DataLoader(Numbers(), **SAMPLING[sampling](), **WORKERS[workers]))
+    with TunedLoader(DataLoader(Numbers(), **SAMPLING[sampling](), **WORKERS[workers])) as tuned:
+        assert trace(tuned) == expected
+        assert tuned.decisions
+
+
+def test_nothing_is_drawn_before_iter():
+    before = torch.get_rng_state()
+    loader = TunedLoader(DataLoader(Numbers(), 4, shuffle=True), min_workers=2)
+    loader.set_epoch(3)
+    assert len(loader) == 12
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_custom_sampler_is_loaded_ahead_and_asked_on_time():
+    class Counting(Sampler):
+        asked = 0
+
+        def __iter__(self):
+            for index in range(60):
+                self.asked += 1
+                yield index
+
+    sampler = Counting()
+    with TunedLoader(DataLoader(Located(60, 0.005), sampler=sampler), 3, 3) as loader:
+        seen = [(sampler.asked, pid.item()) for _, pid in loader]
+    assert [asked for asked, _ in seen] == list(range(1, 61))
+    assert len({pid for _, pid in seen}) == 3
+
+
+def test_a_sampler_that_follows_the_model_still_decides(said):
+    class Feedback(Sampler):
+        wanted = 0
+
+        def __iter__(self):
+            for _ in range(40):
+                yield self.wanted
+
+    sampler, seen = Feedback(), []
+    with TunedLoader(DataLoader(Numbers(delay_s=0.03), sampler=sampler), min_workers=2) as loader:
+        for batch in loader:
+            seen.append(batch.item())
+            sampler.wanted += 1
+    assert seen == list(range(40))
+    assert len(said("sampler")) == 1
+
+
+def test_a_sampler_may_reuse_its_list():
+    with TunedLoader(DataLoader(Numbers(), batch_sampler=ReusesItsList()), min_workers=2) as loader:
+        assert column(loader) == list(range(48))
+
+
+def test_a_sampler_of_batches_with_no_batching():
+    sampler = BatchSampler(SequentialSampler(range(10)), 4, False)
+    with TunedLoader(DataLoader(torch.arange(10), sampler=sampler, batch_size=None), min_workers=1) as loader:
+        assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_two_live_iterators_do_not_disturb_each_other():
+    with TunedLoader(DataLoader(Numbers(), 4), min_workers=2) as loader:
+        first = iter(loader)
+        head = [next(first) for _ in range(3)]
+        assert column(loader) == list(range(48))
+        assert column([*head, *first]) == list(range(48))
+
+
+class OwnGenerators(Numbers):
+    def __init__(self):
+        super().__init__()
+        self.generators = np.random.default_rng(), np.random.RandomState(1), random.Random(), torch.Generator()
+
+    def sample(self, index):
+        modern, legacy, python, of_torch = self.generators
+        draws = [
+            modern.random(),
+            legacy.rand(),
+            python.random(),
+            torch.rand((), generator=of_torch, dtype=torch.double),
+        ]
+        return torch.tensor(draws, dtype=torch.float64)
+
+
+MODULE_GENERATOR = np.random.default_rng()
+
+
+class GlobalGenerator(Numbers):
+    def sample(self, index):
+        return torch.tensor([MODULE_GENERATOR.random()], dtype=torch.float64)
+
+
+class ImportsAsItGoes(Numbers):
+    def sample(self, index):
+        from random import choice as pick
+
+        return torch.tensor([pick(range(10**15))])
+
+
+class ManyParts(torch.utils.data.ConcatDataset):
+    def __init__(self):
+        super().__init__([OwnGenerators() for _ in range(2)])
+
+
+def draws(dataset, epochs=2, workers=0, **options):
+    with TunedLoader(DataLoader(dataset, 4, num_workers=workers), **options) as loader:
+        return [torch.cat(list(loader)).flatten().tolist() for _ in range(epochs)]
+
+
+@pytest.mark.parametrize("kind", [Draws, OwnGenerators, GlobalGenerator, ImportsAsItGoes, ManyParts])
+def test_one_seed_gives_one_result_and_no_draw_repeats(monkeypatch, kind):
+    expected = draws(kind(), max_workers=0)
+    flat = [value for epoch in expected for value in epoch]
+    assert len(set(flat)) == len(flat)
+    assert draws(kind(), min_workers=3) == expected
+    assert draws(kind(), workers=2) == expected
+    retune(monkeypatch)
+    assert draws(kind()) == expected
+
+
+def test_a_generator_made_on_first_use_repeats_nothing():
+    class Lazy(Numbers):
+        generator = None
+
+        def sample(self, index):
+            self.generator = self.generator or np.random.default_rng(0)
+            return torch.tensor([self.generator.random()], dtype=torch.float64)
+
+    for workers in (0, 2):
+        flat = sum(draws(Lazy(), workers=workers, min_workers=2), [])
+        assert len(set(flat)) == len(flat)
+
+
+def test_the_seed_in_worker_info_follows_the_batch():
+    class FromInfo(Numbers):
+        def sample(self, index):
+            return torch.tensor([np.random.default_rng(torch.utils.data.get_worker_info().seed + index).random()])
+
+    one, three = (draws(FromInfo(), workers=1, min_workers=count, max_workers=count) for count in (1, 3))
+    assert one == three
+    assert len({*one[0], *one[1]}) == 96
+
+
+def test_wrapping_a_loader_again_for_each_epoch_is_pointed_out(said):
+    stock = DataLoader(Draws(), 4)
+    for wraps in range(2):
+        with TunedLoader(stock) as loader:
+            list(loader)
+        assert len(said("wrapped before")) == wraps
+
+
+def test_the_seed_is_the_argument_then_seed_everything_then_zero(monkeypatch):
+    assert draws(Draws()) == draws(Draws(), seed=0) != draws(Draws(), seed=7)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    assert draws(Draws()) == draws(Draws(), seed=7)
+
+
+def test_set_epoch_selects_the_draws_of_that_epoch():
+    with TunedLoader(DataLoader(Draws(), 4)) as loader:
+        for _ in range(2):
+            loader.set_epoch(1)
+            assert torch.cat(list(loader)).flatten().tolist() == draws(Draws())[1]
+
+
+def test_loading_in_the_main_process_leaves_its_random_state_alone():
+    def after(dataset):
+        seed()
+        np.random.randn()  # Leaves a second value cached.
+        with TunedLoader(DataLoader(dataset, 4), max_workers=0) as loader:
+            list(loader)
+        return random.random(), np.random.randn(), torch.rand(()).item()
+
+    assert after(Draws()) == after(Numbers())
+
+
+def test_torch_streams_do_not_collide_where_32_bit_seeds_would():
+    firsts = set()
+    for position in range(150_000):
+        seeding._seed(torch.default_generator, seeding.hashlib.shake_128(seeding.batch_key(position)))
+        firsts.add(torch.rand((), dtype=torch.float64).item())
+    assert len(firsts) == 150_000
+
+
+class Standardised(Numbers):
+    def sample(self, index):
+        image = torch.arange(300_000.0).mul(index + 1).sin()
+        return image.sum()
+
+
+@pytest.mark.parametrize("min_workers", [0, 2])
+def test_a_sum_that_rounds_by_thread_count_keeps_the_stock_value(monkeypatch, said, min_workers):
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        single = column(DataLoader(Standardised(), 4))
+        torch.set_num_threads(2)
+        expected = column(DataLoader(Standardised(), 4))
+        assert expected != single
+        retune(monkeypatch)
+        with TunedLoader(DataLoader(Standardised(), 4), min_workers) as loader:
+            assert column(loader) == expected
+        assert len(said("would round differently")) == 1
+        with TunedLoader(DataLoader(Standardised(), 4, num_workers=1), min_workers) as loader:
+            assert column(loader) == single
+    finally:
+        torch.set_num_threads(threads)
