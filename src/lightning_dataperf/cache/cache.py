@@ -21,6 +21,7 @@ from lightning_dataperf.cache.samples import Samples, UnknownClass
 from lightning_dataperf.cache.settings import Settings, confirm_all
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import Store
+from lightning_dataperf.measure import labels
 from lightning_dataperf.util.log import say, size, warn_fallback
 
 _PATIENCE_S = 5.0
@@ -35,6 +36,7 @@ class Filled(enum.Enum):
     FULL = enum.auto()
 
 
+@labels.cache
 class Cache:
     _store: Store | None
     _settings: Settings | None

@@ -20,9 +20,12 @@ from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
 from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.cli.photographs import decode
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import LoopReport
 from lightning_dataperf.report.schema import Finding
 from lightning_dataperf.util.log import count, duration, table
+
+labels.user_modules.add(__name__)
 
 _CLASSES, _BATCH_SIZE, _SIDE = 8, 8, 48
 _SAMPLES = 50_000

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lightning_dataperf.measure import labels
 from lightning_dataperf.util.log import BadInput, count, printable
+
+labels.user_modules.add(__name__)
 
 if TYPE_CHECKING:
     from PIL.Image import Image

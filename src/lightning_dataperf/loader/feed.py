@@ -14,6 +14,7 @@ from torch.utils import data
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.scout import Scout
+from lightning_dataperf.measure import labels
 
 UNKNOWN = object()
 _MISSES_BEFORE_GIVING_UP = 3
@@ -42,6 +43,7 @@ def can_ask_early(sampler: Any) -> bool:
     )
 
 
+@labels.stage("sampler")
 class Feed:
     """Made in `iter()`, where it takes from the random state what a stock iterator takes."""
 

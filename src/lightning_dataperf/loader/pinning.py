@@ -13,6 +13,7 @@ from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.cuda import Cuda, Event
 from lightning_dataperf.loader.feed import can_ask_early, index_sampler
 from lightning_dataperf.loader.proxy import LoaderProxy
+from lightning_dataperf.measure import labels
 from lightning_dataperf.util.batch import map_tensors
 from lightning_dataperf.util.log import warn_fallback
 
@@ -60,6 +61,7 @@ class Stager:
             self._helper = ThreadPoolExecutor(1, thread_name_prefix="dataperf-pin")
         return self._helper.submit(self._stage, batch, mode)
 
+    @labels.stage("transfer")
     def finish(self, batch: Any, mode: Mode, begun: "Future[_Staged] | None") -> Any:
         try:
             staged = begun.result() if begun else self._stage(batch, mode)
@@ -70,6 +72,7 @@ class Stager:
             return batch
         return staged.batch
 
+    @labels.stage("transfer")
     def _stage(self, batch: Any, mode: Mode) -> _Staged:
         if mode == Mode.PLAIN:
             return _Staged(batch)

@@ -9,6 +9,7 @@ from lightning_dataperf.loader import seeding
 from lightning_dataperf.loader.safety.rounding import LongSums
 from lightning_dataperf.loader.safety.survey import survey
 from lightning_dataperf.loader.transport.collate import Allocate, CollatingInto
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.probe import BRIEF_S, LoadCost, Probe
 from lightning_dataperf.util import generators
 
@@ -63,6 +64,7 @@ class Reader:
             if one_thread:
                 torch.set_num_threads(threads)
 
+    @labels.stage("collate")
     def _read(self, indices: Any, allocate: Allocate) -> Loaded:
         probe = Probe(brief=self._last_wall_s < BRIEF_S)
         batch, error = None, None
@@ -75,10 +77,13 @@ class Reader:
         self._last_wall_s = cost.wall_s
         return Loaded(batch, error, cost)
 
+    @labels.stage("dataset")
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset
         if not self._batched:
-            return dataset[indices]
-        if getattr(dataset, "__getitems__", None):
-            return dataset.__getitems__(indices)
-        return [dataset[index] for index in indices]
+            with labels.Fetch(1, indices):
+                return dataset[indices]
+        with labels.Fetch(len(indices) if isinstance(indices, (list, tuple)) else 1) as fetch:
+            if getattr(dataset, "__getitems__", None):
+                return dataset.__getitems__(indices)
+            return [dataset[index] for index in fetch.each(indices)]

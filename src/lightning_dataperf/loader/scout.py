@@ -13,9 +13,11 @@ import torch
 
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.packing import pack, unpack
+from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
 
 
+@labels.stage("sampler")
 class Scout:
     """A forked copy of the sampler's iterator that runs ahead.
 

@@ -18,6 +18,7 @@ from lightning_dataperf.loader.stream import Stream
 from lightning_dataperf.loader.tuning.model import Observation
 from lightning_dataperf.loader.tuning.steering import Steering
 from lightning_dataperf.loader.workers.pipeline import WorkerError
+from lightning_dataperf.measure import labels
 
 
 def manage(loader: Any, steering: Steering) -> "Session | None":
@@ -101,6 +102,7 @@ class Pass(Iterator[Any]):
         self._first_indices: list[Any] = []
         self._returned: tuple[float, float, int] | None = None
 
+    @labels.stage("other")
     def __next__(self) -> Any:
         if self._stock is not None:
             return next(self._stock)

@@ -20,6 +20,7 @@ from lightning_dataperf.loader.safety import eligibility
 from lightning_dataperf.loader.session import Session, manage
 from lightning_dataperf.loader.stream import Stream
 from lightning_dataperf.loader.tuning.steering import MAX_DECISIONS, Steering
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.process import host
 from lightning_dataperf.report.schema import Decision, Report
@@ -69,6 +70,7 @@ def stage(loader: ManagedLoader, stager: Stager | None) -> None:
     loader._stager = stager
 
 
+@labels.tuned_loader
 class TunedLoader(ManagedLoader):
     """A `DataLoader` that finds its own worker count as it runs, for plain loops, Fabric and other frameworks.
 

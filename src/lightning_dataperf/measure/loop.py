@@ -28,7 +28,7 @@ class LoopTimer:
             self.clock, self._clock = "cuda", step_clock(self._stats, device)
         self._clock.begin_wait()
         try:
-            return _TimedPass(self, begin(), length)
+            return TimedPass(self, begin(), length)
         finally:
             self._clock.end_wait()
 
@@ -57,7 +57,7 @@ class LoopTimer:
         return self._stats.report()
 
 
-class _TimedPass(Iterator[Any]):
+class TimedPass(Iterator[Any]):
     def __init__(self, timer: LoopTimer, batches: Iterator[Any], length: Callable[[], int]) -> None:
         self._timer, self._batches, self._length = timer, batches, length
         self._started = False

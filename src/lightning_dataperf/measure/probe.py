@@ -4,6 +4,8 @@ import os
 import time
 from typing import NamedTuple
 
+from lightning_dataperf.measure import labels
+
 BRIEF_S = 0.001
 
 
@@ -19,6 +21,7 @@ class LoadCost(NamedTuple):
         return self.cpu_s + self.blocked_s + self.queued_s
 
 
+@labels.stage("other")
 class Probe:
     def __init__(self, brief: bool = False) -> None:
         """For a `brief` load we skip the run queue, which takes a good part of such a load's time to read."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.cli.run.exit_code import ExitCode
 from lightning_dataperf.cli.run.settings import Settings
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling.startup import process
 from lightning_dataperf.util.log import say, warn_fallback
 
@@ -28,14 +29,14 @@ class PlainLoops:
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._exit_code = ExitCode()
         process.on_claim = self._give_way
+        self._tuned_classes: list[type] = []
+        labels.on_tuned_loader.append(self._patch_tuned)
 
     def patches(self) -> dict[str, Callable[[ModuleType], None]]:
         """What to do to each of these modules once it is imported."""
         return {
             "torch.utils.data.dataloader": lambda module: self._patch(module.DataLoader, module._BaseDataLoaderIter),
             "torchdata.stateful_dataloader.stateful_dataloader": lambda module: self._patch(module.StatefulDataLoader),
-            "lightning_dataperf.loader.tuned_loader": lambda module: self._patch(module.TunedLoader),
-            "lightning_dataperf.measure.loop": lambda module: self._patch(None, module._TimedPass),
         }
 
     def conclude(self) -> None:
@@ -61,6 +62,12 @@ class PlainLoops:
         if run is not None and os.getpid() == self._pid:
             run.discard()
 
+    def _patch_tuned(self, loader_class: type) -> None:
+        from lightning_dataperf.measure.loop import TimedPass
+
+        self._tuned_classes.append(loader_class)
+        self._patch(loader_class, TimedPass)
+
     def _patch(self, loader_class: Any, iterator_class: Any = None) -> None:
         for name in ("__iter__", "_get_iterator"):  # A subclass with its own `__iter__` may call only the second.
             if hasattr(loader_class, name):
@@ -70,6 +77,7 @@ class PlainLoops:
 
     def _timed(self, inner: Callable[[Any], Any], before: str, after: str) -> Callable[[Any], Any]:
         @functools.wraps(inner)
+        @labels.plain_loop
         def timed(subject: Any) -> Any:
             if not (self._applies() and self._ours(before, subject)):
                 return inner(subject)
@@ -99,7 +107,7 @@ class PlainLoops:
             if self._run is None:
                 from lightning_dataperf.cli.run.plain_run import PlainRun
 
-                self._run = PlainRun(self._told)
+                self._run = PlainRun(self._told, self._tuned_classes)
             return getattr(self._run, method)(*arguments)
         except Exception as error:
             self._over = True

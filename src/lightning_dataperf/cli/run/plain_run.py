@@ -31,8 +31,8 @@ _A_LOOK = 2
 
 
 class PlainRun:
-    def __init__(self, told: Settings) -> None:
-        self._told, self._record = told, Record()
+    def __init__(self, told: Settings, tuned_classes: list[type]) -> None:
+        self._told, self._tuned_classes, self._record = told, tuned_classes, Record()
         self._cuda = cuda_api.cuda() if torch.cuda.is_initialized() else None
         self._clocks: dict[str, StepClock] = {}
         self._watched: dict[str, Watched] = {}
@@ -57,7 +57,7 @@ class PlainRun:
         if self._name not in self._clocks:
             self._begin_loop(self._name)
         self._record.evidence.of(self._name).note_loader(0, loader)
-        if type(loader).__name__ == "TunedLoader" and self._name == "train":
+        if type(loader) in self._tuned_classes and self._name == "train":
             self._tuned = [loader]
         self._clocks[self._name].begin_wait()
         return True

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from lightning_dataperf.measure import labels
+
 _HEADER = struct.Struct("<Q")
 _CHUNK_BYTES = 1 << 16
 _parent_ends: "weakref.WeakSet[Channel]" = weakref.WeakSet()
@@ -80,6 +82,7 @@ def pair() -> tuple[Channel, Channel]:
     return channel, Channel(child)
 
 
+@labels.parked
 def wait(channels: Iterable[Channel], timeout_s: float) -> set[int]:
     """The descriptors of the channels that have something to read. Sends what was waiting to go out."""
     poller = select.poll()

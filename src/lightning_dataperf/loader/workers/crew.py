@@ -24,6 +24,7 @@ from lightning_dataperf.loader.reader import Reader
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.arena import Arena
 from lightning_dataperf.loader.workers import worker
+from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
 from lightning_dataperf.util.log import describe
 
@@ -48,6 +49,7 @@ class Worker:
     retiring: bool = False
 
 
+@labels.stage("start")
 class Crew:
     def __init__(self, loader: DataLoader[Any], reader: Reader, arena: Arena) -> None:
         self._loader, self._reader, self._arena = loader, reader, arena

@@ -19,6 +19,7 @@ from lightning_dataperf.loader.tuning.model import BULK_PREFETCH, QUICK_LOAD_S, 
 from lightning_dataperf.loader.workers.crew import CannotStart, Crew, Worker
 from lightning_dataperf.loader.workers.failure import Failure
 from lightning_dataperf.loader.workers.messages import Cancel, Order, Ready, Reply, Unfit
+from lightning_dataperf.measure import labels
 from lightning_dataperf.util.log import duration
 
 NEW_WORKER_PATIENCE_S = 5.0
@@ -45,6 +46,7 @@ class Task:
     dropped: bool = False
 
 
+@labels.stage("receive")
 class Pipeline:
     def __init__(self, loader: DataLoader[Any], crew: Crew, arena: Arena, tell: Callable[[str, int], None]) -> None:
         self._loader, self.crew, self._arena, self._tell = loader, crew, arena, tell

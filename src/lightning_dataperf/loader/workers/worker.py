@@ -18,6 +18,7 @@ from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.loader.tuning.model import QUICK_LOAD_S
 from lightning_dataperf.loader.workers.failure import Failure
 from lightning_dataperf.loader.workers.messages import Cancel, Order, Ready, Reply, Unfit
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.probe import Probe
 from lightning_dataperf.process import child
 from lightning_dataperf.util.log import describe
@@ -42,6 +43,8 @@ class Brief:
     set_up: bool = False
 
 
+@labels.worker_target
+@labels.stage("start")
 def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread: bool) -> None:
     child.leave_signals_to_parent()
     child.die_with_parent(parent_pid, from_main_thread)
@@ -109,6 +112,7 @@ class _Server:
         # A `collate_fn` that keeps what it made must not find it overwritten, so one of the user's proves itself first.
         self._in_place = brief.reader.collate_fn is default_collate
 
+    @labels.stage("idle")
     def serve(self) -> None:
         orders: deque[Order] = deque()
         while True:
@@ -124,6 +128,7 @@ class _Server:
             if orders:
                 self._channel.send(self._fill(orders.popleft()), block=True)
 
+    @labels.stage("transport")
     def _fill(self, order: Order) -> Reply:
         probe = Probe()
         mapping, first = self._brief.mapping, self._served == 0

@@ -8,15 +8,15 @@ from types import FrameType
 from typing import Generic, NamedTuple, TypeVar
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling import footprint, frames, source
 from lightning_dataperf.measure.sampling.meter import is_running
 from lightning_dataperf.measure.sampling.sampler import THREAD_NAME
 from lightning_dataperf.measure.sampling.source import Frame, Place
+from lightning_dataperf.util import locks
 
 _T = TypeVar("_T")
 _MAX_KNOWN = 4096
-_OURS, _CACHE = "lightning_dataperf.loader.", "lightning_dataperf.cache.cache"
-_VIDEO, _VIDEO_READER = "lightning_dataperf.video.loading.batches", "lightning_dataperf.video.loading.packets"
 _IN_VIDEO = Place(call="DALIVideoDataModule")
 
 # The innermost of these in a stack says which stage it is in. "dataset" and "receive" are refined further down.
@@ -33,17 +33,6 @@ _BY_CALL: dict[str, tuple[dict[str | None, str], str]] = {
     "fetch": ({"self.collate_fn": "collate"}, "dataset"),
     "_worker_loop": ({"index_queue.get": "idle", "data_queue.put": "transport", None: "transport"}, "start"),
 }
-_OUR_MODULES = {"feed": "sampler", "scout": "sampler", "workers.crew": "start", "workers.pipeline": "receive"}
-_OUR_FUNCTIONS = {
-    ("reader", "_read"): "collate",
-    ("reader", "_samples"): "dataset",
-    ("session", "__next__"): "other",
-    ("pinning", "finish"): "transfer",
-    ("pinning", "_stage"): "transfer",
-    ("workers.worker", "run"): "start",
-    ("workers.worker", "serve"): "idle",
-    ("workers.worker", "_fill"): "transport",
-}
 _PARKED_MODULES = frozenset(
     {"threading", "queue", "selectors", "subprocess", "concurrent.futures._base", "concurrent.futures.thread"}
     | {"multiprocessing.pool", "multiprocessing.popen_fork", "multiprocessing.synchronize"}
@@ -58,6 +47,8 @@ _READERS = re.compile(
     r"(^|\.)(open|read(into|lines?|_bytes|_text)?|pread|l?stat|listdir|scandir|walk|r?glob|fromfile)$"
     r"|^(socket|ssl|http|urllib3?|requests|botocore|fsspec|sqlite3|lmdb|h5py)\."
 )
+
+labels.stage("idle")(locks.lock)  # Another process is loading this sample, and is sampled there.
 
 
 class Activity(NamedTuple):
@@ -102,8 +93,8 @@ def loading(stack: list[Frame]) -> Activity:
         return Activity("workers", parked=True) if parked else Activity("transport", source.place(below))
     if stage == "idle":
         return Activity("idle", parked=True)
-    if _VIDEO in (modules := {frame.module for frame in below}):
-        return Activity("read" if _VIDEO_READER in modules else "decode", _IN_VIDEO, parked)
+    if stage in ("video_read", "video_decode"):
+        return Activity(stage.removeprefix("video_"), _IN_VIDEO, parked)
     place = source.place(below)
     if stage == "dataset" or (stage in ("other", None) and place.where):
         stage = work_in(below, place)
@@ -128,8 +119,8 @@ def is_parked(stack: list[Frame]) -> bool:
     if not stack:
         return True
     module, function = stack[-1].module, stack[-1].function
-    if module == _OURS + "transport.channel":
-        return function == "wait"
+    if stack[-1].code in labels.parked:
+        return True
     return module in _PARKED_MODULES or (module == "multiprocessing.connection" and function in ("wait", "_poll"))
 
 
@@ -182,39 +173,44 @@ class Sample(NamedTuple):
     decoded_bytes: int = 0
 
 
-def sample_in(live: list[FrameType], weigh: bool) -> Sample | None:
-    """Which sample a stack is loading, from the variables of the loader's own frames."""
+def sample_in(live: list[FrameType], fetch: labels.Fetch | None, weigh: bool) -> Sample | None:
+    """Which sample a stack is loading: as our loader publishes in `fetch`, or from the variables of torch's fetcher."""
     inner = list(itertools.takewhile(lambda frame: not _fetches(frame), live))
     if len(inner) == len(live):
         return None
-    names = frames.variables(frame := live[len(inner)])
-    if "Iterable" in type(names.get("self")).__name__:
-        return Sample(None, 1, True)
-    index = indices = names.get("possibly_batched_index", names.get("indices"))
-    batched = getattr(names.get("self"), "auto_collation", getattr(names.get("self"), "_batched", False))
-    if batched:
+    frame = live[len(inner)]
+    if labels.stage_of(frame.f_code):
+        if fetch is None:
+            return None
+        index, size = fetch.index, fetch.batch_size
+    else:
+        names = frames.variables(frame)
+        if "Iterable" in type(names.get("self")).__name__:
+            return Sample(None, 1, True)
+        index, size = names.get("possibly_batched_index"), 1
+        if getattr(names.get("self"), "auto_collation", False):
+            index, size = None, len(index) if isinstance(index, (list, tuple)) else 1
+    if index is None:
         index = _index_within([frame, *inner[::-1]])
-    cached = any(other.f_globals.get("__name__") == _CACHE for other in inner)
-    size = len(indices) if batched and isinstance(indices, (list, tuple)) else 1
+    cached = any(other.f_code in labels.cache for other in inner)
     return Sample(_plain(index), size, False, cached, footprint.decoded_bytes(inner) if weigh else 0)
 
 
 def _fetches(frame: FrameType) -> bool:
-    function = frame.f_code.co_name
-    if function == "fetch":
-        return bool(frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch")
-    return function == "_samples" and frame.f_globals.get("__name__") == _OURS + "reader"
+    if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+        return True
+    return labels.stage_of(frame.f_code) == "dataset"
 
 
 def _index_within(live: list[FrameType]) -> object:
     """The loop variable of the loader, or of a `Subset`. The user's own parameter may have been assigned to."""
     for caller, frame in itertools.pairwise(live):
-        if not str(frame.f_globals.get("__name__")).startswith(("torch.utils.data.", _OURS)) or (
+        if not str(frame.f_globals.get("__name__")).startswith("torch.utils.data.") or (
             frame.f_code.co_name == "__getitem__"
         ):
             if frame.f_code.co_name != "__getitems__":
                 names = frames.variables(caller)
-                return names.get("idx", names.get("index"))
+                return names.get("idx")
             inner = (other for other in live if other.f_code.co_name == "__getitem__" and other.f_code.co_argcount > 1)
             return next((frames.variables(other).get(other.f_code.co_varnames[1]) for other in inner), None)
     return None
@@ -230,6 +226,8 @@ def _plain(index: object) -> int | str | None:
 
 def _stage_of(frame: Frame) -> str | None:
     module, function = frame.module, frame.function
+    if labelled := labels.stage_of(frame.code):
+        return labelled
     if module.startswith(_TORCH_MODULES):
         if function in _BY_CALL:
             by_call, otherwise = _BY_CALL[function]
@@ -237,13 +235,6 @@ def _stage_of(frame: Frame) -> str | None:
         if function in ("__init__", "_reset") and source.call_in(frame) == "iter" and "_utils" not in module:
             return "sampler"
         return _TORCH.get(function)
-    if module.startswith(_OURS):
-        module = module.removeprefix(_OURS)
-        return _OUR_MODULES.get(module) or _OUR_FUNCTIONS.get((module, function))
-    if module == "lightning_dataperf.util.locks":  # Another process is loading this sample, and is sampled there.
-        return "idle"
-    if module == "lightning_dataperf.measure.probe":
-        return "other"
     if (module, function) == ("multiprocessing.queues", "_feed"):
         return "transport"
     return lightning.LOADING_STAGES.get(function) if frame.package in lightning.PACKAGES else None

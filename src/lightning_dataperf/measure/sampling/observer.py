@@ -1,5 +1,6 @@
 """One look at a thread that may be loading. The main process and the workers run this same code."""
 
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling import activity, frames, source
 from lightning_dataperf.measure.sampling.activity import Activity, Helpers, Known
 from lightning_dataperf.measure.sampling.sampler import Sampler
@@ -18,7 +19,8 @@ class Observer:
         """Add to `tally`, and return what the watched thread itself was doing."""
         meter = self._sampler.meter
         live = frames.of(self._sampler.target)
-        stack, sample = source.frozen(live), activity.sample_in(live, weigh=self._looks < _WEIGHED_LOOKS)
+        sample = activity.sample_in(live, labels.fetch_of(self._sampler.target), weigh=self._looks < _WEIGHED_LOOKS)
+        stack = source.frozen(live)
         self._looks += 1
         del live  # Before the GIL is given up, or a batch could be freed late and on this thread.
         meter.read()

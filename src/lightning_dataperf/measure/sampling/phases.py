@@ -3,13 +3,13 @@
 import re
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling import activity, source
 from lightning_dataperf.measure.sampling.activity import Activity
 from lightning_dataperf.measure.sampling.source import Frame
 
 _DATASET_NAME = re.compile(r"data_?(set|module)|load_data", re.IGNORECASE)
-_PLAIN_LOOPS = "lightning_dataperf.cli.run.plain_loops"
-_LOADER_MODULES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader", "lightning_dataperf.loader")
+_LOADER_MODULES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
 
 
 def describe(stack: list[Frame]) -> tuple[str, Activity]:
@@ -37,7 +37,7 @@ def _phase(stack: list[Frame]) -> tuple[str, int]:
                 return named, number + 1
             if frame.function == lightning.RUN_FUNCTION:
                 phase, inside = "trainer", number + 1
-        if frame.module == _PLAIN_LOOPS and phase == "script":
+        if frame.code in labels.plain_loop and phase == "script":
             phase, inside = "first_batch", number + 1
     waits_for_ranks = any(frame.function == "barrier" for frame in stack[inside:])
     if phase != "script" and not waits_for_ranks and any(map(_loads, stack[inside:])):
@@ -48,7 +48,7 @@ def _phase(stack: list[Frame]) -> tuple[str, int]:
 def _loads(frame: Frame) -> bool:
     if frame.package in lightning.PACKAGES:
         return frame.function in lightning.LOADING_STAGES
-    return frame.module.startswith(_LOADER_MODULES)
+    return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle")
 
 
 def _imports(frame: Frame) -> bool:

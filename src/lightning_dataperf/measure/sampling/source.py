@@ -8,12 +8,14 @@ import sysconfig
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from lightning_dataperf.measure import labels
+
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
+_OUR_PACKAGE = __name__.partition(".")[0]
 _FRAMEWORKS = frozenset(
-    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_dataperf", "tqdm"}
+    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "tqdm", _OUR_PACKAGE}
 )
-_ACTS_AS_USER = "lightning_dataperf.cli.photographs", "lightning_dataperf.cli.demo"
 
 
 class Frame(NamedTuple):
@@ -47,11 +49,11 @@ class Frame(NamedTuple):
 
     @property
     def in_framework(self) -> bool:
-        return self.package in _FRAMEWORKS and self.module not in _ACTS_AS_USER
+        return self.package in _FRAMEWORKS and self.module not in labels.user_modules
 
     @property
     def is_users(self) -> bool:
-        if self.module in _ACTS_AS_USER:
+        if self.module in labels.user_modules:
             return True
         generated = self.code.co_filename.startswith("<") and self.module != "__main__"
         return not (self.in_stdlib or self._installed or self.in_framework or generated)
@@ -153,7 +155,7 @@ def _is_expression(frame: Frame) -> bool:
 
 def _where(frame: Frame, function: str) -> str:
     path = frame.code.co_filename
-    if frame.is_users and frame.module not in _ACTS_AS_USER:
+    if frame.is_users and frame.module not in labels.user_modules:
         folder = _working_folder()
         shown = path.removeprefix(folder) if path.startswith(folder) else os.path.basename(path)
     else:

@@ -1,7 +1,6 @@
 """Sampling a run from its main process: the waits that happen here, and what the workers send."""
 
 import contextlib
-import re
 import socket
 import threading
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import Profile
 from lightning_dataperf.measure.sampling import sampler, source
 from lightning_dataperf.measure.sampling.activity import Known, stack_of
@@ -19,7 +19,6 @@ from lightning_dataperf.measure.sampling.tally import Tally
 from lightning_dataperf.measure.sampling.workers import Post, Roll
 
 _RESTING_S = 0.05
-_DATAMODULE = re.compile(r"lightning_dataperf\.(speech|video)\.")
 _SYNCING = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
 
 
@@ -48,8 +47,7 @@ class LoopEvidence:
 
     def note_loader(self, number: int, loader: Any) -> None:
         with contextlib.suppress(Exception):  # It need not have a dataset, nor that a length.
-            if ours := _DATAMODULE.match(type(getattr(loader, "sampler", loader)).__module__):
-                self.datamodule = ours[1]
+            self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
             self.lengths[number] = len(loader.dataset)
 
     def profile(self, steps: int) -> Profile:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import Workers
 from lightning_dataperf.measure.sampling.in_worker import MAX_LETTER_BYTES, Letter, Sampled
 from lightning_dataperf.measure.sampling.vitals import Vitals
 
-_WORKER_TARGETS = ("_worker_loop", "lightning_dataperf.loader.workers.worker.run")
 _REMEMBERED = 256
 _posts: list["Post"] = []
 
@@ -111,8 +111,8 @@ class _Hook:
 
 
 def _is_worker(target: Any) -> bool:
-    name = getattr(target, "__name__", None)
-    return name in _WORKER_TARGETS or f"{getattr(target, '__module__', None)}.{name}" in _WORKER_TARGETS
+    is_stock = getattr(target, "__name__", None) == "_worker_loop"
+    return is_stock or getattr(target, "__code__", None) in labels.worker_target
 
 
 _hook = _Hook()

@@ -6,6 +6,7 @@ from typing import Any
 from lightning_dataperf.datamodule.base import check_not_idle
 from lightning_dataperf.datamodule.position import Position
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
+from lightning_dataperf.measure import labels
 from lightning_dataperf.speech.loading.dataset import Job, JobDataset, Parcel
 from lightning_dataperf.speech.loading.tally import Tally
 from lightning_dataperf.speech.planning.plan import IndexPlan
@@ -15,6 +16,7 @@ Plan = IndexPlan | StreamPlan
 _MOST_EMPTY_BATCHES = 100
 
 
+@labels.datamodule("speech")
 class TrainingSampler(PlannedSampler):
     """In each step, the ranks take the stream's next batches in turn."""
 
@@ -67,6 +69,7 @@ class TrainingSampler(PlannedSampler):
         )
 
 
+@labels.datamodule("speech")
 class OnceSampler(PlannedSampler):
     """The same batches in every pass."""
 

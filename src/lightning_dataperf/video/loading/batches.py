@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.measure import labels
 from lightning_dataperf.video.input.catalogue import Catalogue
 from lightning_dataperf.video.input.container import BadVideo, reason
 from lightning_dataperf.video.loading import graphs
@@ -50,6 +51,7 @@ class Loaded(NamedTuple):
     faults: dict[str, str]
 
 
+@labels.stage("video_decode")
 class Batches:
     """One pass."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
+from lightning_dataperf.measure import labels
 from lightning_dataperf.video.input.info import Timeline, Video
 
 _SEEK_BACK_S = (0, 1, 30)
@@ -13,6 +14,7 @@ _IDR = 5
 _TICK = Fraction(1, 25)
 
 
+@labels.stage("video_read")
 def needed(stream: Any, timeline: Timeline, wanted: Sequence[int]) -> list[Any] | None:
     """From the keyframe before the first of these times. `None` if seeking does not lead there."""
     number = int(timeline.keyframes.searchsorted(wanted[0], "right")) - 1
@@ -40,6 +42,7 @@ def _gather(packets: Iterator[Any], keyframe: int, wanted: set[int]) -> list[Any
     return None
 
 
+@labels.stage("video_read")
 def remuxed(stream: Any, video: Video, packets: list[Any], wanted: Sequence[int]) -> tuple[bytes, list[int]] | None:
     """A small Matroska file, and the wanted frames' numbers in it. `None` if these packets cannot stand alone."""
     import av

@@ -12,6 +12,7 @@ import numpy as np
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.datamodule.base import check_not_idle
 from lightning_dataperf.datamodule.position import Position
+from lightning_dataperf.measure import labels
 from lightning_dataperf.video.loading.batches import Clip, Loaded, Order
 from lightning_dataperf.video.planning import clips
 from lightning_dataperf.video.planning.clips import Clips
@@ -34,6 +35,7 @@ class Supply:
         return list(zip(rows.tolist(), firsts.tolist(), strict=True))
 
 
+@labels.datamodule("video")
 class EvaluationLoader:
     """Every pass begins at the first clip of this rank's shard."""
 
@@ -56,6 +58,7 @@ class EvaluationLoader:
         check_not_idle(delivered, supply.world_size)
 
 
+@labels.datamodule("video")
 class TrainingLoader:
     """Every pass is a new epoch, except the first after a resume. A place is `epoch * (clips + 1) + clips done`."""
 

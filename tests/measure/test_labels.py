@@ -1,0 +1,63 @@
+import contextlib
+import sys
+import threading
+
+from lightning_dataperf.measure import labels
+from lightning_dataperf.measure.sampling import activity, frames, source
+
+
+def stack():
+    return source.frozen(frames.of(threading.get_ident()))
+
+
+@labels.stage("sampler")
+class Labelled:
+    def method(self):
+        return stack()
+
+    @property
+    def attribute(self):
+        return stack()
+
+    @contextlib.contextmanager
+    def decorated(self):
+        yield stack()
+
+    def nested(self):
+        return lambda: stack()
+
+    @labels.stage("collate")
+    def overridden(self):
+        return stack()
+
+
+def test_a_label_on_a_class_covers_its_methods_and_nothing_that_decorates_them():
+    with Labelled().decorated() as inside:
+        stacks = [inside, Labelled().method(), Labelled().attribute, Labelled().nested()()]
+    assert {activity.loading(each).stage for each in stacks} == {"sampler"}
+    assert activity.loading(Labelled().overridden()).stage == "collate"
+    assert labels.stage_of(Labelled.decorated.__code__) is None
+
+
+def test_the_sampler_reads_the_index_that_a_loader_publishes():
+    thread = threading.get_ident()
+
+    def look():
+        return activity.sample_in(frames.of(thread), labels.fetch_of(thread), weigh=False)
+
+    @labels.stage("dataset")
+    def load(indices):
+        with labels.Fetch(len(indices)) as fetch:
+            return [look()[:2] for _ in fetch.each(indices)]
+
+    assert load([7, 3]) == [(7, 2), (3, 2)]
+    assert (look(), labels.fetch_of(thread)) == (None, None)
+
+
+def test_a_parked_function_waits_for_workers():
+    @labels.parked
+    @labels.stage("receive")
+    def wait():
+        return source.frozen([sys._getframe()])
+
+    assert activity.loading(wait()) == activity.Activity("workers", parked=True)
