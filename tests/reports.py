@@ -4,7 +4,7 @@ import random
 
 from lightning_dataperf.measure.records import Startup
 from lightning_dataperf.measure.stats import LoopStats
-from lightning_dataperf.report import report_file
+from lightning_dataperf.report import files as report_files
 from lightning_dataperf.report.schema import Report
 
 
@@ -22,5 +22,5 @@ def report(name="train", setup_s=1.0, imports_s=5.0, status="finished", **timing
 
 
 def saved(path, **options):
-    report_file.save(report(**options), path)
+    report_files.save(report(**options), path)
     return path

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.loader.workers import pipeline
-from lightning_dataperf.report.report_reader import load
+from lightning_dataperf.report.files import load
 from tests import interpreter, support
 from tests.ecosystem.support import EVERY_KIND, KINDS, callbacks, fit
 

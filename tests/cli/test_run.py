@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.report import report_reader
+from lightning_dataperf.report import files as report_files
 from tests import support
 
 DATAPERF = str(Path(sys.executable).with_name("dataperf"))
@@ -23,7 +23,7 @@ def run(*words, **options):
 
 
 def saved(version=0):
-    return report_reader.load(f"lightning_logs/version_{version}/dataperf.json")
+    return report_files.load(f"lightning_logs/version_{version}/dataperf.json")
 
 
 def functions(part):
@@ -50,7 +50,7 @@ def test_the_script_keeps_its_arguments_output_and_exit_code_and_is_diagnosed():
 def test_tune_adds_the_tuner_to_a_module():
     done = run("--tune", "--dirpath", "out", "-m", "tests.scripts.unedited", "fit")
     assert done.stdout == "['fit'] ['DataTimeMonitor', 'WorkerTuner', 'AutoPinMemory']\n"
-    assert report_reader.load("out/dataperf.json").decisions[-1].workers > 0
+    assert report_files.load("out/dataperf.json").decisions[-1].workers > 0
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_spawned_ranks_report_the_launchers_start_up_too():
 def test_a_script_with_no_trainer_gets_start_up_data_time_and_cause():
     done = run("--tune", SCRIPT, "plain")
     assert (done.returncode, done.stdout) == (0, "validated 160 True\n")
-    report = report_reader.load("dataperf.json")
+    report = report_files.load("dataperf.json")
     assert "scan" in functions(report.startup.details["dataset"]) and "read" in functions(report.profiles["train"])
     assert {name: loop.samples for name, loop in report.loops.items()} == {"train": 160, "val": 160}
     assert "TunedLoader(loader)" in done.stderr and "WorkerTuner" not in done.stderr
@@ -95,7 +95,7 @@ def test_a_script_with_no_trainer_gets_start_up_data_time_and_cause():
 @pytest.mark.slow
 def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_exit_code_is_a_failure():
     assert run(SCRIPT, "untidy").returncode == 3
-    report = report_reader.load("dataperf.json")
+    report = report_files.load("dataperf.json")
     assert "read" in functions(report.startup.details["script"])
     assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 39, 39 * 8)
 
@@ -103,27 +103,27 @@ def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_e
 @pytest.mark.slow
 def test_a_loader_with_its_own_iter_is_measured_and_a_raised_exit_is_a_failure():
     assert run(SCRIPT, "subclassed").returncode == 4
-    report = report_reader.load("dataperf.json")
+    report = report_files.load("dataperf.json")
     assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 10, 160)
 
 
 @pytest.mark.slow
 def test_an_iterator_that_is_never_used_costs_no_step():
     assert run(SCRIPT, "prefetching").returncode == 0
-    assert report_reader.load("dataperf.json").loops["train"].steps == 10
+    assert report_files.load("dataperf.json").loops["train"].steps == 10
 
 
 @pytest.mark.slow
 def test_a_new_iterator_in_each_step_is_named():
     assert run(SCRIPT, "restarting").returncode == 0
-    assert any("`iter(loader)` once" in each.advice for each in report_reader.load("dataperf.json").findings)
+    assert any("`iter(loader)` once" in each.advice for each in report_files.load("dataperf.json").findings)
 
 
 @pytest.mark.slow
 def test_plain_ranks_under_torchrun():
     done = run("torchrun", "--standalone", "--nproc-per-node", "2", "--local-addr", "127.0.0.1", SCRIPT, "plain-ranks")
     assert done.returncode == 0 and "no report" not in done.stderr, done.stderr
-    assert slow_rank(report_reader.load("dataperf.json")) == (1, "io_bound")
+    assert slow_rank(report_files.load("dataperf.json")) == (1, "io_bound")
     assert sorted(path.name for path in Path().glob("*.json")) == ["dataperf.json", "dataperf.rank1.json"]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.report import report_file, report_reader
+from lightning_dataperf.report import files as report_files
 from lightning_dataperf.report.schema import Finding, Rank
 from tests import reports, support
 
@@ -28,7 +29,7 @@ def within(stored, opened):
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
 def test_a_report_from_each_release_opens_whole(path, capsys):
-    assert within(json.loads(path.read_text()), report_reader.load(str(path)).to_dict())
+    assert within(json.loads(path.read_text()), report_files.load(str(path)).to_dict())
     assert main(["report", str(path)]) == main(["report", str(path), "--html", "page.html"]) == 0
     assert main(["compare", str(path), str(path), "--fail-on-regression"]) == 0
     assert "train waited for data" in capsys.readouterr().out
@@ -36,22 +37,62 @@ def test_a_report_from_each_release_opens_whole(path, capsys):
 
 def test_a_forked_childs_report_from_release_0_3_0_opens_without_its_negative_phase():
     path = support.ROOT / "tests/stored/forked-report-0.3.0.json"
-    stored, opened = json.loads(path.read_text()), report_reader.load(str(path)).to_dict()
+    stored, opened = json.loads(path.read_text()), report_files.load(str(path)).to_dict()
     phases = stored["startup"]["phases"]
     assert phases["script"] < -1
     phases |= {"imports": 0, "script": phases["imports"] + phases["script"]}
     assert within(stored, opened) and main(["report", str(path), "--html", "page.html"]) == 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
 def test_a_report_reads_the_same_after_windows_has_saved_it(encoding):
     Path("run.JSON").write_bytes(f"\r\n{LATEST}\r\n".replace("\n", "\r\n").encode(encoding))
-    assert report_reader.load("run.JSON") == report_reader.load(str(STORED[-1]))
+    assert report_files.load("run.JSON") == report_files.load(str(STORED[-1]))
 
 
 def test_sorted_keys_leave_the_phases_in_their_order():
     Path("run.json").write_text(json.dumps(json.loads(LATEST), sort_keys=True))
-    assert list(report_reader.load("run.json").startup.phases) == list(json.loads(LATEST)["startup"]["phases"])
+    assert list(report_files.load("run.json").startup.phases) == list(json.loads(LATEST)["startup"]["phases"])
+
+
+def test_keys_from_a_later_release_are_ignored():
+    Path("run.json").write_text(LATEST.replace('"steps": ', '"later": [-1, NaN], "steps": '))
+    assert report_files.load("run.json") == report_files.load(str(STORED[-1]))
+
+
+@pytest.mark.parametrize("folder", ["a::b", "run*", "run[1]", "~nobody here", "file:a", "~/logs", "memory://b/run[1]"])
+def test_reports_are_claimed_saved_and_found_in_any_folder(folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    paths = [report_files.claim(f"{folder}/version_0") for _ in range(2)]
+    assert [os.path.basename(path) for path in paths] == ["dataperf.json", "dataperf-1.json"]
+    report_files.save(report := reports.report(), paths[1])
+    found = report_files.find(folder)
+    assert len(found) == 2 and report_files.load(found[0]) == report
+    assert "://" in folder or os.path.isfile(os.path.expanduser(f"{folder}/version_0/dataperf-1.json"))
+    assert main(["report", folder]) == main(["report", folder, "--html"]) == 0
+
+
+def test_runs_that_start_together_claim_a_name_each():
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(report_files.claim, ["logs"] * 40))) == len(os.listdir("logs")) == 40
+
+
+def test_a_reader_keeps_the_whole_of_a_report_that_is_saved_again():
+    with open(reports.saved("run.json", steps=9)) as file:
+        reports.saved("run.json", steps=10)
+        assert json.load(file)["loops"]["train"]["steps"] == 9
+
+
+def test_a_report_is_found_through_a_link_and_read_from_a_pipe():
+    reports.saved("elsewhere/dataperf.json")
+    os.mkdir("logs")
+    os.symlink("../elsewhere", "logs/latest")
+    os.symlink("gone", "logs/broken")
+    assert report_files.find("logs") == ["logs/latest/dataperf.json"]
+    os.mkfifo("pipe")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(Path("pipe").write_text, LATEST)
+        assert main(["report", "pipe"]) == 0
 
 
 def test_a_folder_stands_for_its_latest_report(capsys):
@@ -72,6 +113,10 @@ def test_a_folder_stands_for_its_latest_report(capsys):
         (LATEST.replace('"format": 1', '"format": 2'), "newer format 2, and this release reads format 1. Upgrade"),
         (LATEST.replace('"steps": ', '"steps": -', 1), "`loops.train.steps` must be a number from 0 up"),
         (LATEST.replace('"wall_s"', '"other"', 1), "`loops.train.wall_s` is missing"),
+        (LATEST.replace('"wall_s": ', '"wall_s": NaN, "x": ', 1), "`loops.train.wall_s` must be a number from 0 up"),
+        (LATEST.replace('"wall_s": ', '"wall_s": 1e30, "x": ', 1), "`loops.train.wall_s` must be a number from 0 up"),
+        (LATEST.replace('"steps": ', '"steps": "9", "x": ', 1), "`loops.train.steps` is invalid (Expected `int`"),
+        (LATEST.replace('"imports": ', '"imports": null, "x": ', 1), "`startup.phases.imports` is invalid"),
         ("epoch,step\n0,1\n", "line 1, column 1"),
         ("[1]", "not a dataperf report"),
         ("[" * 100_000, "not a dataperf report"),
@@ -120,7 +165,7 @@ def test_the_ranks_of_a_killed_run_are_read_from_their_own_files(capsys):
     for rank, data_s, cause in ((0, 1.0, None), (1, 15.0, slow)):
         ranks = [Rank(rank, f"node{rank}", 200, 20.0, data_s, data_s, 6.0, cause)]
         report = replace(reports.report(status="running"), rank=rank, world_size=2, ranks=ranks)
-        report_file.save(report, report_file.for_rank("dataperf.json", rank))
+        report_files.save(report, report_files.for_rank("dataperf.json", rank))
     assert main(["report", "."]) == 0
     assert "slow_rank: The slow one is rank 1, on node1" in capsys.readouterr().out
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf import DataTimeMonitor
 from lightning_dataperf.measure.sampling.startup import process
-from lightning_dataperf.report import report_reader
+from lightning_dataperf.report import files as report_files
 from tests import support
 
 MEASURE = """
@@ -45,4 +45,4 @@ def test_a_trainer_in_a_forked_child_counts_from_the_fork(monkeypatch):
     with open("dataperf.json") as file:
         phases = json.load(file)["startup"]["phases"]
     assert min(phases.values()) == phases["imports"] == 0
-    assert 0 < report_reader.load("dataperf.json").startup.total_s <= time.time() - began + 0.02
+    assert 0 < report_files.load("dataperf.json").startup.total_s <= time.time() - began + 0.02

@@ -12,12 +12,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 from torch.utils.data import Subset
 
 from lightning_dataperf import CachedDataset, DataTimeMonitor, WorkerTuner
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.schema import Report
-from lightning_dataperf.util import schema
 from tests import planted
 from tests.planted import Job, Model, Samples, loader
 
@@ -105,7 +105,7 @@ def recordings():
 
 def recorded(name):
     """With the findings of today's code."""
-    report = schema.build(Report, recordings()[name])
+    report = msgspec.convert(recordings()[name], Report)
     return replace(report, findings=findings(report))
 
 

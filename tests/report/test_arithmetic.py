@@ -1,5 +1,6 @@
 """The arithmetic behind findings and comparisons, with no run."""
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,6 @@ from lightning_dataperf.report.diagnosis import comparison
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.diagnosis.wording import DOING
 from lightning_dataperf.report.schema import Report
-from lightning_dataperf.util import schema
 from tests import reports
 
 seconds = st.just(0.0) | st.floats(1e-6, 10)
@@ -36,7 +36,7 @@ def test_findings_never_explain_more_than_the_wait_and_survive_saving(steps, sit
     assert report.findings
     assert sum(finding.lost_s for finding in report.findings) <= report.data_s * 1.0001
     assert all(0 <= finding.max_gain_s <= report.data_s * 1.0001 for finding in report.findings)
-    assert schema.build(Report, report.to_dict()) == report
+    assert msgspec.convert(report.to_dict(), Report) == report
 
 
 @given(st.integers(1, 3000))

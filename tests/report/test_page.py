@@ -10,7 +10,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.report import report_file
+from lightning_dataperf.report import files as report_files
 from tests import support
 from tests.report.runs import recorded
 from tests.stages.support import scripted
@@ -43,7 +43,7 @@ def show():
 
 
 def test_a_tuned_run_shows_its_verdict_first_and_its_decisions_on_the_timeline(show):
-    report_file.save(report := recorded("slow storage, tuned"), "dataperf.json")
+    report_files.save(report := recorded("slow storage, tuned"), "dataperf.json")
     page = show("dataperf.json")
     sections = sorted(page.find_elements(By.TAG_NAME, "section"), key=lambda section: section.rect["y"])
     assert [each.get_attribute("id") for each in sections][:4] == ["verdict", "timeline", "startup", "loader-train"]

@@ -6,23 +6,25 @@ import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from lightning_dataperf.util import schema
+import msgspec
 
 FORMAT = 1
 MANIFEST, INDEX, PACK = "dataperf-cache.json", "dataperf-index", "dataperf-pack"
 _MAX_MANIFEST_BYTES = 1 << 20
 _FOLDER = re.compile(r"(samples|job-[0-9a-f]{12})-[0-9a-f]{20}")
 _SHELF, _ENTRY = re.compile(r"\d+k"), re.compile(r"\d+\.(sample|draft)")
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 
 
 @dataclass(frozen=True)
 class Manifest:
     """For people, and for `dataperf cache list`. Nothing that a read relies on is in here."""
 
-    format: int = FORMAT
+    format: _Count = FORMAT
     dataset: str = "?"
-    length: int = 0
+    length: _Count = 0
     checks_files: bool = False
     key: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
@@ -44,8 +46,8 @@ def folders(root: Path) -> list[Path]:
 def describe(folder: Path) -> Manifest:
     try:
         with open(folder / MANIFEST, "rb") as file:
-            return schema.build(Manifest, json.loads(file.read(_MAX_MANIFEST_BYTES)))
-    except (OSError, ValueError, RecursionError):
+            return msgspec.convert(json.loads(file.read(_MAX_MANIFEST_BYTES)), Manifest)
+    except (OSError, ValueError, msgspec.ValidationError, RecursionError):
         return Manifest()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_dataperf.cli import pages
-from lightning_dataperf.report import report_file, report_reader
+from lightning_dataperf.report import files
 from lightning_dataperf.report.diagnosis import comparison, ranks
 from lightning_dataperf.report.render import page, text
 from lightning_dataperf.report.schema import Report
@@ -66,20 +66,20 @@ def _describe(name: str, saved: _Saved, baseline: _Saved, strict: bool) -> list[
 
 
 def _open(run: str) -> _Saved:
-    paths = report_reader.find(run)
+    paths = files.find(run)
     path, notes = paths[0], []
     if len(paths) > 1:
         notes.append(f"This is the latest of {count(len(paths), 'report')} in {run}. Name a file to see another.")
-    opened = report_reader.load(path)
+    opened = files.load(path)
     if opened.rank == 0 and opened.ranks and (opened.status != "finished" or len(opened.ranks) < opened.world_size):
         # Rank 0 had not heard from all the others when it last saved.
         known = {rank.rank: rank for rank in opened.ranks}
         for number in range(1, min(opened.world_size, _MOST_RANK_FILES)):
-            if report_reader.exists(other := report_file.for_rank(path, number)):
-                known |= {rank.rank: rank for rank in report_reader.load(other).ranks}
+            if files.exists(other := files.for_rank(path, number)):
+                known |= {rank.rank: rank for rank in files.load(other).ranks}
         opened = ranks.across(opened, list(known.values()))
     return _Saved(path, opened, notes)
 
 
 def _page_beside(path: str) -> Path:
-    return Path(os.path.basename(path) if report_file.is_url(path) else path).with_suffix(".html")
+    return Path(os.path.basename(path) if "://" in path else path).with_suffix(".html")

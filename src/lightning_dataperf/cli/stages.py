@@ -1,5 +1,6 @@
 """`dataperf report` and `dataperf compare`, for the folders of `StageReport.save`."""
 
+import os
 from pathlib import Path
 
 from lightning_dataperf.cli import pages
@@ -11,7 +12,7 @@ from lightning_dataperf.util.log import BadInput, printable
 
 def find(run: str) -> Path | None:
     """A folder stands for the latest stages in it, unless it holds a run's report too."""
-    path = Path(run).expanduser()
+    path = Path(os.path.expanduser(run))
     if path.suffix.lower() == ".csv" and path.is_file() and not folder.find(path):
         raise BadInput(f"{run} is no saved attempt. Make one with `StageReport.from_csv(...).save(FOLDER)`.")
     if (found := folder.find(path)) or not path.is_dir() or any(path.glob("**/dataperf*.json")):

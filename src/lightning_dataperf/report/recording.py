@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
+import msgspec
+
 from lightning_dataperf.measure.records import Startup
 from lightning_dataperf.measure.sampling.watch import Evidence, Watch, Watched
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.rank_store import RankStore
-from lightning_dataperf.report import report_file
+from lightning_dataperf.report import files
 from lightning_dataperf.report.diagnosis import ranks, startup
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.schema import Rank, Report
-from lightning_dataperf.util import schema
 from lightning_dataperf.util.log import logger, warn_fallback
 
 _FIRST_SAVE_S, _SAVE_EVERY_S = 5.0, 60.0
@@ -37,7 +38,7 @@ class Record:
 
     def claim(self, folder: str) -> str | None:
         try:
-            return report_file.claim(folder)
+            return files.claim(folder)
         except Exception as error:
             self._warn("file", f"the report cannot be saved in {folder}; pass another `dirpath`", error)
             return None
@@ -45,9 +46,9 @@ class Record:
     def save(self, report: Report) -> str | None:
         if self.path is None:
             return None
-        path = report_file.for_rank(self.path, report.rank)
+        path = files.for_rank(self.path, report.rank)
         try:
-            report_file.save(report, path)
+            files.save(report, path)
         except Exception as error:
             self._warn("file", f"the report cannot be saved as {path}; pass another `dirpath`", error)
             return None
@@ -142,5 +143,5 @@ class Recording:
             heard = [json.loads(text) for text in board.read(names).values()]
             done = sum(status == "finished" for status, _ in heard) == len(names)
             if done or report.status == "running" or time.monotonic() > deadline:
-                return [schema.build(Rank, rank) for _, rank in heard]
+                return [msgspec.convert(rank, Rank) for _, rank in heard]
             time.sleep(_POLL_S)

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from lightning_dataperf.report import report_reader
+from lightning_dataperf.report import files as report_files
 from lightning_dataperf.stages.rows import Attempt, Sample, StageRow, total
-from lightning_dataperf.util import folders, schema
+from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput, describe, printable
 
 FORMAT = 1
@@ -96,7 +96,7 @@ def save(attempt: Attempt, folder: Path) -> Path:
 def load(path: Path) -> Attempt:
     if (folder := latest(path)) is None:
         raise BadInput(f"there is no {NAME} in {path}. Name a folder that `StageReport.save` wrote.")
-    stored = report_reader.load_as(_Stored, str(folder / NAME), FORMAT, "rows", _check)
+    stored = report_files.load_as(_Stored, str(folder / NAME), FORMAT, "rows", _check)
     try:
         groups = _samples(stored, (folder / _SAMPLES).read_bytes())
     except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
@@ -111,12 +111,12 @@ def load(path: Path) -> Attempt:
 
 def _check(stored: _Stored) -> None:
     if not stored.rows or not all(row.batch_size for row in (*stored.rows, *stored.backward)):
-        raise schema.Mismatch("it needs `rows`, each with a `batch_size` above 0")
+        raise ValueError("it needs `rows`, each with a `batch_size` above 0")
 
 
 def _samples(stored: _Stored, content: bytes) -> dict[str, list[Sample]]:
     if xxh3_64_hexdigest(content) != stored.samples_digest:
-        raise schema.Mismatch(f"it is not the file that was saved with {NAME}")
+        raise ValueError(f"it is not the file that was saved with {NAME}")
     numbers = itertools.count()
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
         return {

@@ -17,6 +17,11 @@ _NETWORK = re.compile(
 )
 
 
+def absolute(path: str) -> str:
+    """A path that still holds once the working directory has changed. A URL stays as it is."""
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
 def cache_root(cache_dir: object = None) -> Path:
     """`cache_dir` as an absolute path. Nothing is created."""
     if cache_dir is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from lightning_dataperf.cli.run import settings
-from lightning_dataperf.report import report_file
+from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput
 
 _SITE = str(Path(__file__).parent / "site")
@@ -24,8 +24,8 @@ def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
         words = ["-m", "torch.distributed.run", *words[1:]]
     elif words[0] != "-m":
         words = [_script(words[0]), *words[1:]]
-    if dirpath is not None and not report_file.is_url(dirpath):
-        dirpath = os.path.abspath(os.path.expanduser(dirpath))
+    if dirpath is not None:
+        dirpath = folders.absolute(dirpath)
         if os.path.isfile(dirpath):
             raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
     told = settings.Settings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix)
