@@ -34,6 +34,7 @@ def read(content, *args, **options):
         CLEAN.replace("1500000", '"1,500,000"').replace("500000", "5.0E+05"),
         CLEAN.replace("1500000", "1.5 ms").replace("500000", "500µs"),
         CLEAN.replace("Halo", HEADING + "Hâlo").encode("cp1252"),
+        CLEAN.encode("utf-8-sig").replace(b"Halo", b"H\xe2lo\x81"),
         CLEAN + "Total,,,2000000\ntorch.add,python_fallback,,\n",
         CLEAN + "Halo,tt_dnn_device,1,400000\nMatmul,tt_dnn_device,1,1000000\n",
     ],

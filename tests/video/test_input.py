@@ -68,6 +68,16 @@ def test_a_list_from_a_spreadsheet(text):
     assert (batch["label"].tolist(), batch["frame_num"].tolist()) == ([3], [4])
 
 
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("other", ["日本à".encode(), "сад".encode(), "動画、".encode("shift_jis"), b"th\xe9"])
+def test_a_list_in_several_encodings_finds_names_by_their_bytes(mark, other):
+    shutil.copy(video := videos(8)[0], "café.mp4")
+    os.rename(video, os.fsdecode(other + b".mp4"))
+    Path("list.txt").write_bytes(mark + other + b".mp4 1\ncaf\xe9.mp4 2\n")
+    found = {(name, label) for name, label, _ in rows_of("list.txt")}
+    assert found == {(os.fsdecode(other + b".mp4"), 1), ("café.mp4", 2)}
+
+
 def test_a_header_in_another_unit_and_a_folder_with_no_classes_are_named():
     with pytest.raises(ValueError, match="Pass `file_list_frame_num=True`"):
         module(file_list([["path,label,start_frame,end_frame"], [videos(40, folder="flat")[0], 0, 0, 1]])).setup()

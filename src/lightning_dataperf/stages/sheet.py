@@ -1,34 +1,20 @@
 """A CSV file as people and spreadsheets save it: its heading, its rows and its numbers."""
 
-import importlib.util
-import io
+import itertools
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from lightning_dataperf.util.text_files import as_windows_meant
+from lightning_dataperf.util import csv_files
 
 _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE = 100
-_MOST_CHARACTERS_A_CELL = 64 << 20
 _FORMS = {
     ".": re.compile(r"\+?([1-9]\d{0,2}([, '_]\d{3})+(\.\d*)?|\d+\.?\d*|\.\d+)(e[+-]?\d+)?"),
     ",": re.compile(r"\+?([1-9]\d{0,2}([. '_]\d{3})+(,\d*)?|\d+,?\d*|,\d+)(e[+-]?\d+)?"),
 }
-
-
-def _private_csv() -> Any:
-    """The `csv` module's parser, loaded again. Its limit on a cell's size is the module's, and the user's must stay."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(_MOST_CHARACTERS_A_CELL)
-    return module
-
-
-_csv = _private_csv()
 
 
 class Sheet(NamedTuple):
@@ -46,12 +32,12 @@ def plain(cell: str) -> str:
 def read(file: TextIO, path: str, is_heading: Callable[[list[str]], bool], wanted: str) -> Sheet:
     """The heading is the first line that has the wanted columns, by any separator."""
     widest: list[str] = []
-    for line in range(1, _MOST_LINES_ABOVE + 2):
-        text = as_windows_meant(file.readline(_MOST_CHARACTERS_A_CELL).replace("\0", ""))
+    for line, text in enumerate(itertools.islice(file, _MOST_LINES_ABOVE + 1), 1):
         for separator in _SEPARATORS:
-            cells: list[str] = next(_csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), [])
+            cells = csv_files.split(text.replace("\0", ""), separator)
             if is_heading(headings := list(map(plain, cells))):
-                return Sheet(headings, separator, _rows(file, path, line, separator, headings))
+                rows = csv_files.rows(file, path, separator, line, len(headings))
+                return Sheet(headings, separator, (row for row in rows if not _repeats(row[1], headings)))
             widest = widest if line > 1 and len(widest) > 1 else max(widest, cells, key=len)
     found = f"Its columns are: {', '.join(widest)!r:.600}." if any(widest) else "It is empty."
     raise ValueError(
@@ -59,21 +45,9 @@ def read(file: TextIO, path: str, is_heading: Callable[[list[str]], bool], wante
     )
 
 
-def _rows(file: TextIO, path: str, above: int, separator: str, headings: list[str]) -> Iterator[tuple[int, list[str]]]:
-    reader = _csv.reader(map(as_windows_meant, file), delimiter=separator, skipinitialspace=True)
-    line = following = above + 1  # An unclosed quote runs on, so a row goes by its first line.
-    try:
-        for cells in reader:
-            line, following = following, above + reader.line_num + 1
-            if not any(map(str.strip, cells)) or cells[0].startswith("#"):
-                continue
-            if plain(cells[0]) == headings[0] and list(map(plain, cells)) == headings:  # Files that were joined.
-                continue
-            if any(map(str.strip, cells[len(headings) :])):
-                raise _csv.Error(f"it has {len(cells)} cells under {len(headings)} headings")
-            yield line, cells + [""] * (len(headings) - len(cells))
-    except _csv.Error as error:
-        raise ValueError(f"{path}, line {line}: {error}. Quote cells that hold {separator!r}.") from error
+def _repeats(cells: list[str], headings: list[str]) -> bool:
+    """Files that were joined have the heading more than once."""
+    return plain(cells[0]) == headings[0] and list(map(plain, cells)) == headings
 
 
 def number(text: str, decimal: str) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lightning_dataperf.stages import sheet, units
 from lightning_dataperf.stages.kinds import is_matmul_conv
 from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, merged
-from lightning_dataperf.util import arguments, text_files
+from lightning_dataperf.util import arguments, csv_files
 from lightning_dataperf.util.log import count, listing
 
 _OP_COLUMNS, _TIME_COLUMNS = ("op code", "op"), ("device kernel duration [ns]", "time_ns")
@@ -76,7 +76,7 @@ def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
     ]
     if not os.path.isfile(path):
         raise FileNotFoundError(f"`paths`: there is no file {path}.")
-    with text_files.opened(path, "Save it as CSV.") as file:
+    with csv_files.open_text(path, "Save it as CSV.") as file:
         described = " and ".join(repr(names[0]) for names in wanted)
         table = sheet.read(file, path, lambda cells: all(set(names) & set(cells) for names in wanted), described)
         op_column, time_column = (next(name for name in names if name in table.headings) for names in wanted)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_dataperf.util import text_files
+from lightning_dataperf.util import csv_files
 from lightning_dataperf.util.log import count, listing
 from lightning_dataperf.video.input import rows
 
@@ -125,7 +125,7 @@ def _walk(folder: str) -> Iterator[tuple[str, str]]:
 
 def _from_file(argument: str, path: str) -> Listing:
     found = Listing(path, os.path.dirname(path), "line")
-    with text_files.opened(path, f"For one video, pass `{argument}` a list.") as file:
+    with csv_files.open_text(path, f"For one video, pass `{argument}` a list.") as file:
         header = None
         for line, whole in enumerate(file, 1):
             if not (text := whole.strip()) or text.startswith("# "):

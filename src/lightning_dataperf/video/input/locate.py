@@ -1,5 +1,6 @@
 """Finding the files that rows name. A warm start is mostly this, so each file gets one `stat`."""
 
+import contextlib
 import os
 import re
 import stat
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from lightning_dataperf.datamodule import indexes
-from lightning_dataperf.util import garbage, text_files
+from lightning_dataperf.util import garbage
 
 _AT_ONCE, _SLOW_S, _THREADS = 32, 200e-6, 32
 _NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
@@ -69,7 +70,11 @@ def _joined(base: str, name: str) -> str:
 
 
 def _spellings(bases: list[str], name: str) -> Iterator[str]:
-    """A list from macOS spells accents another way, and one from Windows those and its separators."""
-    plain = os.path.expanduser(text_files.as_windows_meant(name).replace("\\", os.sep))
-    for spelling in dict.fromkeys((name, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD")))):
-        yield from (_joined(base, spelling) for base in bases)
+    """macOS spells accents another way, Windows uses backslashes, and a name on disk need not be UTF-8."""
+    plain = os.path.expanduser(name.replace("\\", os.sep))
+    spellings = [name, plain]
+    for encoding in ("cp1252", "latin_1"):
+        with contextlib.suppress(UnicodeError):
+            spellings.append(os.fsdecode(plain.encode(encoding)))  # The bytes that stand in the list.
+    spellings += [unicodedata.normalize(form, each) for each in spellings[1:] for form in ("NFC", "NFD")]
+    return (_joined(base, spelling) for spelling in dict.fromkeys(spellings) for base in bases)

@@ -1,11 +1,12 @@
 """One line of a file list: a row, or the header that names its columns."""
 
 import contextlib
-import csv
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from lightning_dataperf.util import csv_files
 
 _PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
 _DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?\d+(?:,\d+)?){2,3};*$")
@@ -33,7 +34,7 @@ class Header(NamedTuple):
     def parse(self, text: str) -> Row | None:
         if self.separator is None:
             return parse_row(text.strip())
-        cells = _cells(text, self.separator)
+        cells = csv_files.split(text, self.separator)
         name, *fields = ("".join(cells[place : place + 1]) if place is not None else "" for place in self.places)
         row = numbers([fields[0], *(field.replace(",", ".") or 0 for field in fields[1:])])
         return (name, *row) if name and row else None
@@ -41,7 +42,7 @@ class Header(NamedTuple):
 
 def parse_header(text: str) -> Header | None:
     for separator in ",;\t ":
-        names = [" ".join(re.findall(r"[^\W_]+", cell.lower())) for cell in _cells(text, separator)]
+        names = [" ".join(re.findall(r"[^\W_]+", cell.lower())) for cell in csv_files.split(text, separator)]
         places = [_place(column, names) for column in _COLUMNS]
         if None not in places[:2] and places[0] != places[1] and not any(name.isdigit() for name in names):
             plain = [place for place in places if place is not None] == list(range(len(names)))
@@ -55,13 +56,6 @@ def _place(column: re.Pattern[str], names: list[str]) -> int | None:
     """Of `video_id` and `video_path`, the path; of `label` and `label_name`, the label."""
     fitting = [name for name in names if column.fullmatch(name)]
     return names.index(min(fitting, key=lambda name: ("path" not in name, len(name.split())))) if fitting else None
-
-
-def _cells(text: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
-    except csv.Error:
-        return []
 
 
 def parse_row(text: str) -> Row | None:
