@@ -136,7 +136,7 @@ DAMAGE = {
 @both_sizes
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("victim", ["index", "json", ("pack", "sample"), ""], ids=str)
-@pytest.mark.filterwarnings("ignore::lightning_dataperf.core.log.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::lightning_dataperf.util.log.FallbackWarning")
 def test_a_damaged_file_is_made_again(side, damage, victim):
     paths = write_arrays(side=side)
     running = cached(paths)

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf.datamodule import shuffle
-from lightning_dataperf.speech.planning import packing, shares
+from lightning_dataperf.speech.planning import packing
+from lightning_dataperf.speech.planning.groups import draw_counts, normalised
 
 keys = st.integers(0, 2**64 - 1)
 
@@ -23,8 +24,8 @@ def test_a_computed_shuffle_puts_everything_everywhere_equally_often():
 
 @given(st.lists(st.floats(1e-6, 1), min_size=1, max_size=30), st.integers(0, 10**9), st.integers(0, 500), keys)
 def test_counts_are_within_two_cuts_of_the_share_and_never_fall(weights, total, more, key):
-    wanted, phases = shares.normalised(np.array(weights)), shuffle.uniform(key, np.arange(len(weights)))
-    before, after = (shares.counts(wanted, phases, each) for each in (total, total + more))
+    wanted, phases = normalised(np.array(weights)), shuffle.uniform(key, np.arange(len(weights)))
+    before, after = (draw_counts(wanted, phases, each) for each in (total, total + more))
     assert before.sum() == total and (after >= before).all()
     assert (np.abs(before - total * wanted) < 1 + len(weights) * wanted).all()
 
@@ -34,12 +35,12 @@ cuts = st.tuples(st.integers(0, 3), st.integers(0, 5), st.floats(0.01, 10), st.i
 
 @given(st.lists(cuts, min_size=1, max_size=200), st.floats(10, 100), keys, st.integers(0, 250))
 def test_packing_keeps_every_cut_the_cap_the_twins_and_the_order_of_passes(found, cap, key, least):
-    groups, passes, durations, twins = map(np.array, zip(*sorted(found), strict=True))
-    packed = packing.pack(durations, cap, key, packing.spans(groups, passes, durations.sum() / cap), twins)
+    groups, passes, durations, duplicates = map(np.array, zip(*sorted(found), strict=True))
+    packed = packing.pack(durations, cap, key, packing.spans(groups, passes, durations.sum() / cap), duplicates)
     batches = [batch.members for batch in packing.split(packed, durations, least, packing.PADDING_LIMIT)]
     assert sorted(sum(batches, [])) == list(range(len(found))) and len(batches) >= min(least, len(found))
     for members in batches:
-        assert len(members) * durations[members].max() <= cap and len(set(twins[members])) == len(members)
+        assert len(members) * durations[members].max() <= cap and len(set(duplicates[members])) == len(members)
     for group in set(groups):
         met = [{passes[member] for member in members if groups[member] == group} for members in batches]
         assert all(len(each) <= 1 for each in met)

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WeightedLangDataModule, WorkerTuner
 from lightning_dataperf.process import host
-from lightning_dataperf.speech.planning.plan import IndexPlan
+from lightning_dataperf.speech.planning.index_plan import IndexPlan
 from tests import support
 from tests.speech.support import Listener, corpus, cut, fit, ids, module, saved
 

@@ -10,7 +10,7 @@ from nvidia.dali import Pipeline, fn
 
 from lightning_dataperf.process import host
 from lightning_dataperf.video.planning import clips as arithmetic
-from lightning_dataperf.video.planning.clips import Clips, Rules
+from lightning_dataperf.video.planning.clips import ClipRules, Clips
 from tests.video.support import clips, file_list, module, plain, videos, write
 
 small = st.integers(1, 9)
@@ -19,7 +19,7 @@ small = st.integers(1, 9)
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 60)), min_size=1), small, small, small, st.booleans())
 def test_clips_are_those_that_a_loop_over_the_rows_finds(rows, length, step, stride, padded):
     starts, frames = np.array(rows).T
-    rules = Rules(length, step, stride, "edge" if padded else "none")
+    rules = ClipRules(length, step, stride, "edge" if padded else "none")
     found = Clips(starts, starts + frames, rules, training=True)
     expected = [
         (row, first)
@@ -43,7 +43,7 @@ def test_ranks_take_equal_steps_over_disjoint_clips_and_leave_out_the_least(tota
 
 
 def test_a_trillion_clips_are_shuffled_with_no_memory():
-    found = Clips(np.zeros(1000, np.int64), np.full(1000, 10**9), Rules(1, 1), training=True)
+    found = Clips(np.zeros(1000, np.int64), np.full(1000, 10**9), ClipRules(1, 1), training=True)
     rows, firsts = found.at(np.arange(2000), 1, shuffled=True)
     assert found.total == 10**12 and len(set(rows)) > 800 and firsts.max() > 0.99e9
 

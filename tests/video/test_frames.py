@@ -12,10 +12,9 @@ import torch
 from nvidia.dali import fn, types
 
 from lightning_dataperf.util.log import FallbackWarning
-from lightning_dataperf.video.input.container import video_stream
-from lightning_dataperf.video.input.info import Access
-from lightning_dataperf.video.input.probe import probe
-from lightning_dataperf.video.loading import graphs, packets, software
+from lightning_dataperf.video.input.metadata import Access
+from lightning_dataperf.video.input.probe import probe, video_stream
+from lightning_dataperf.video.loading import packets, pipelines, pyav
 from tests.video.support import clips, file_list, module, plain, remux, videos, write
 
 UNEVEN = [number + number // 3 * 2 for number in range(40)]
@@ -88,9 +87,9 @@ def test_every_clip_of_every_kind_of_file(kind):
     "kind", ["h264 mp4", "h264 with sound", "h264 of varying rate", "hevc mp4", "h264 ts", "h264 mkv"]
 )
 def test_ordinary_files_are_never_decoded_from_their_start(kind, monkeypatch):
-    path, read, by_time = KINDS[kind](), [], software.by_time
+    path, read, by_time = KINDS[kind](), [], pyav.by_time
     monkeypatch.setattr(
-        software, "by_time", lambda stream, some, *more: read.append(len(some)) or by_time(stream, some, *more)
+        pyav, "by_time", lambda stream, some, *more: read.append(len(some)) or by_time(stream, some, *more)
     )
     check(path, plain(path), step=1, batch_size=1)
     assert len(read) == 37 and max(read) <= 24
@@ -98,7 +97,7 @@ def test_ordinary_files_are_never_decoded_from_their_start(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["vp9 mp4", "vp8 webm", "mjpeg avi", "vp9 trimmed", "vp9 with lag"])
 def test_dali_decodes_what_it_can(kind, monkeypatch):
-    monkeypatch.delattr(software, "by_time")
+    monkeypatch.delattr(pyav, "by_time")
     path = KINDS[kind]()
     assert check(path, plain(path))
 
@@ -210,7 +209,7 @@ def test_a_batch_that_is_kept_is_never_written_over():
 
 
 def test_if_dali_fails_pyav_gives_the_same_frames_with_one_warning(monkeypatch):
-    monkeypatch.setattr(graphs, "for_clips", lambda *args: 1 / 0)
+    monkeypatch.setattr(pipelines, "for_clips", lambda *args: 1 / 0)
     path = write("a.mp4")
     with pytest.warns(FallbackWarning, match="DALI keeps failing on vp9") as warned:
         check(path, plain(path), step=1, num_threads=1)

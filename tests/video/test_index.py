@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -11,8 +12,8 @@ import pytest
 
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.util.log import FallbackWarning
-from lightning_dataperf.video.input import probe, store
-from lightning_dataperf.video.input.info import Access, Turn
+from lightning_dataperf.video.input import index, probe
+from lightning_dataperf.video.input.metadata import Access, Orientation
 from tests import support
 from tests.video.support import file_list, module, videos, write
 
@@ -52,7 +53,7 @@ def test_a_later_start_opens_no_video_and_a_changed_file_is_probed_alone(probed,
 
 def test_what_the_index_keeps():
     video = probe.probe(write("a.mp4", 25, "libx264", rotation=(90,))).video
-    assert video[:7] == (25, 48, 64, "h264", Turn.TRANSPOSE | Turn.FLIP_DOWN, 25.0, Access.PACKETS)
+    assert video[:7] == (25, 48, 64, "h264", Orientation.TRANSPOSE | Orientation.FLIP_DOWN, 25.0, Access.PACKETS)
     tick_s, times, keyframes = video.timeline()
     assert times * tick_s == pytest.approx([k / 25 for k in range(26)]) and keyframes * tick_s == pytest.approx(
         [0, 0.4, 0.8]
@@ -60,14 +61,14 @@ def test_what_the_index_keeps():
 
 
 def test_an_interrupted_build_keeps_its_work(probed, monkeypatch):
-    paths, save, saves = videos(*[4] * 40), store.Store.save, []
+    paths, save, saves = videos(*[4] * 40), index.VideoIndex.save, []
 
     def saving(self, rows):
         saves.append(save(self, rows))
         if len(saves) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(store.Store, "save", saving)
+    monkeypatch.setattr(index.VideoIndex, "save", saving)
     with pytest.raises(KeyboardInterrupt):
         total(paths)
     assert not support.children()
@@ -112,8 +113,9 @@ def test_the_command_builds_ahead_and_lists_bad_rows(probed, capsys):
 
 
 def test_an_index_from_release_0_3_0():
-    shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", "index")
-    (video,) = store.Store(Path("index")).fresh(["/videos/a.mp4"], [[1, 2, 3]])
+    shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", index.NAME)
+    with contextlib.ExitStack() as stack:
+        (video,) = index.VideoIndex(Path(), stack).fresh(["/videos/a.mp4"], [[1, 2, 3]])
     assert video[:7] == (25, 48, 64, "h264", 5, 25.0, 0) and video.timeline().keyframes.tolist() == [0, 5120, 10240]
 
 

@@ -1,6 +1,5 @@
 """The caches in a folder: what each one is, and deleting it. `docs/cache.md` describes the layout."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,17 +9,19 @@ from typing import Annotated
 
 import msgspec
 
+from lightning_dataperf.util.folders import children, delete_matching
+
 FORMAT = 1
 MANIFEST, INDEX, PACK = "dataperf-cache.json", "dataperf-index", "dataperf-pack"
 _MAX_MANIFEST_BYTES = 1 << 20
 _FOLDER = re.compile(r"(samples|job-[0-9a-f]{12})-[0-9a-f]{20}")
-_SHELF, _ENTRY = re.compile(r"\d+k"), re.compile(r"\d+\.(sample|draft)")
+_SUBFOLDER, _ENTRY = re.compile(r"\d+k"), re.compile(r"\d+\.(sample|draft)")
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """For people, and for `dataperf cache list`. Nothing that a read relies on is in here."""
+    """Describes a cache, for `dataperf cache list`. Reading a sample never depends on it."""
 
     format: _Count = FORMAT
     dataset: str = "?"
@@ -39,7 +40,7 @@ def entry_path(folder: str, index: int, suffix: str = "sample") -> str:
 
 
 def folders(root: Path) -> list[Path]:
-    found = (path for path in _children(root, _FOLDER) if path.is_dir() and not path.is_symlink())
+    found = (path for path in children(root, _FOLDER) if path.is_dir() and not path.is_symlink())
     return sorted(path for path in found if any(os.path.exists(path / name) for name in (MANIFEST, INDEX)))
 
 
@@ -56,27 +57,13 @@ def label(folder: Path, manifest: Manifest) -> None:
 
 
 def delete_entries(folder: Path) -> None:
-    """Files are unlinked and never cut short, so a job that has them mapped goes on safely."""
-    for shelf in _children(folder, _SHELF):
-        if not shelf.is_symlink():
-            for path in _children(shelf, _ENTRY):
-                path.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                shelf.rmdir()
+    """Files are unlinked and never truncated, so a job that has them mapped goes on safely."""
+    for subfolder in children(folder, _SUBFOLDER):
+        delete_matching(subfolder, _ENTRY)
 
 
 def delete(folder: Path) -> None:
     """Anything that we did not write stays, and so do the folders that hold it."""
     (folder / INDEX).unlink(missing_ok=True)  # First, which tells running jobs to stop writing.
     delete_entries(folder)
-    for name in (PACK, MANIFEST):
-        (folder / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
-def _children(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
-    try:
-        return [folder / name for name in os.listdir(folder) if pattern.fullmatch(name)]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    delete_matching(folder, re.compile(f"{PACK}|{re.escape(MANIFEST)}"))

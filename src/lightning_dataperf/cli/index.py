@@ -4,7 +4,7 @@ import sys
 import time
 
 from lightning_dataperf.datamodule import indexes
-from lightning_dataperf.util import extras, folders
+from lightning_dataperf.util import arguments, folders
 from lightning_dataperf.util.log import BadInput, count, duration, printable
 
 
@@ -14,7 +14,7 @@ def build(sources: list[str], cache_dir: str | None) -> int:
 
     code = 0
     try:
-        extras.require("`dataperf index`", "av", "video")
+        arguments.require_extra("`dataperf index`", "av", "video")
         root = folders.cache_root(cache_dir)
         listings = [listing.read("SOURCE", source) for source in sources]
     except (ModuleNotFoundError, OSError, TypeError, ValueError) as error:

@@ -1,5 +1,6 @@
-"""What our datamodules share: both namespaces, the ranks, one seed, and a place in the stream that resumes."""
+"""The datamodules' base class: both Lightning namespaces, the ranks, the seed, and resuming from a checkpoint."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from lightning_dataperf.datamodule.position import Position
 from lightning_dataperf.process import host
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import arguments, folders
-from lightning_dataperf.util.log import logger, printable, warn_fallback
+from lightning_dataperf.util.log import logger, printable, say, warn_fallback
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -22,8 +23,8 @@ STATE_FORMAT = 1
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class _Inherited:
-    """A hook as the trainer's own namespace defines it. The other's would count as ours, and silence the model's."""
+class _DefaultHook:
+    """Resolves to the default hook of the trainer's namespace. The other's would count as an override."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -33,11 +34,11 @@ class _Inherited:
 
 
 class ResumableDataModule(LightningDataModule):
-    """A subclass opens its splits, and says what its training stream depends on."""
+    """A datamodule that resumes at the exact batch. A subclass opens its splits and builds their loaders."""
 
     if not TYPE_CHECKING:
-        prepare_data, transfer_batch_to_device = _Inherited(), _Inherited()
-        on_before_batch_transfer, on_after_batch_transfer = _Inherited(), _Inherited()
+        prepare_data, transfer_batch_to_device = _DefaultHook(), _DefaultHook()
+        on_before_batch_transfer, on_after_batch_transfer = _DefaultHook(), _DefaultHook()
 
     def __init__(
         self,
@@ -50,20 +51,20 @@ class ResumableDataModule(LightningDataModule):
         super().__init__()
         self._noun, self._given = noun, dict(given)
         self._skips = arguments.choice("on_error", on_error, ("raise", "skip")) == "skip"
-        self._asked_seed = arguments.optional_whole_number("seed", seed)
+        self._given_seed = arguments.optional_whole_number("seed", seed)
         self._cache_root = folders.cache_root(cache_dir)
         self._opened: dict[str, Any] = {}
         self._position = Position()
         self._skipped: dict[str, str] = {}
         self._loaded: dict[str, Any] | None = None
-        self._unapplied = False
-        self._lacking: set[str] = set()
+        self._restore_pending = False
+        self._warned_fallbacks: set[str] = set()
         self._patches = Patches()
         self._trainer_token: str | None = None
         for split, value in given.items():
             method = f"{split}_dataloader"
             if value is None and getattr(type(self), method) is getattr(ResumableDataModule, method):
-                setattr(self, method, _Absent(self, split))
+                setattr(self, method, _MissingLoaderHook(self, split))
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -79,11 +80,12 @@ class ResumableDataModule(LightningDataModule):
         if self.trainer is not None and lightning.is_running(self.trainer):
             self._patches.remove()
             if self.trainer.world_size > 1:
-                self._ask(partial(lightning.keep_uneven_means_exact, self._patches), "synced means may be inexact")
-            if "train" in self._opened and lightning.is_fitting(self.trainer) and stage in ("fit", None):
-                self._ask(
-                    partial(lightning.count_the_saved_step, self._patches), "a resumed epoch may be a step longer"
+                self._try_lightning(
+                    partial(lightning.keep_uneven_means_exact, self._patches), "synced means may be inexact"
                 )
+            if "train" in self._opened and lightning.is_fitting(self.trainer) and stage in ("fit", None):
+                count_saved_step = partial(lightning.count_the_saved_step, self._patches)
+                self._try_lightning(count_saved_step, "a resumed epoch may be a step longer")
                 self._begin_fit(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -107,10 +109,12 @@ class ResumableDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if "train" not in self._opened:
             return dict(self._loaded or {})
-        unfinished = self.trainer and self._ask(lightning.step_is_unfinished, "a resumed run may be one batch ahead")
+        unfinished = self.trainer and self._try_lightning(
+            lightning.step_is_unfinished, "a resumed run may be one batch ahead"
+        )
         place = self._position.previous if unfinished else self._position.next
-        state = {"format": STATE_FORMAT, "seed": self._position.seed, "place": place, "terms": self._terms()}
-        return state | self._landmarks(place)
+        state = {"format": STATE_FORMAT, "seed": self._position.seed, "place": place, "terms": self._digests()}
+        return state | self._seek_hints(place)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
@@ -123,21 +127,21 @@ class ResumableDataModule(LightningDataModule):
             )
         for key in ("seed", "place"):
             arguments.whole_number(f"{name}'s saved {key}", state_dict.get(key))
-        self._loaded, self._unapplied = dict(state_dict), True
+        self._loaded, self._restore_pending = dict(state_dict), True
         if "train" in self._opened and (self.trainer is None or not lightning.is_evaluating(self.trainer)):
             self._restore()
         if self.trainer is None or not lightning.is_running(self.trainer):
-            self._trainer_token = None  # By hand, so it is meant for the next trainer.
+            self._trainer_token = None  # The user loaded it, so it is meant for the next trainer.
 
-    def _ask(self, question: Callable[[Any], Any], consequence: str, otherwise: Any = None) -> Any:
-        """For what rests on Lightning's private attributes, which a later release may move."""
+    def _try_lightning(self, function: Callable[[Any], Any], consequence: str, default: Any = None) -> Any:
+        """Call a `function` of the trainer that needs Lightning's private attributes. If they moved, warn once."""
         try:
-            return question(self.trainer)
+            return function(self.trainer)
         except AttributeError as error:
-            if consequence not in self._lacking:
-                self._lacking.add(consequence)
+            if consequence not in self._warned_fallbacks:
+                self._warned_fallbacks.add(consequence)
                 warn_fallback(f"{type(self).__name__} does not know this Lightning, so {consequence}", error)
-            return otherwise
+            return default
 
     def _end_run(self) -> None:
         self._patches.remove()
@@ -148,16 +152,16 @@ class ResumableDataModule(LightningDataModule):
     def _loader(self, split: str, opened: Any) -> Any:
         raise NotImplementedError
 
-    def _terms(self) -> dict[str, str]:
-        """A digest of each thing that the training stream depends on, by the words that tell the user it changed."""
+    def _digests(self) -> dict[str, str]:
+        """A digest of each thing that the training order depends on, keyed by its name in messages."""
         raise NotImplementedError
 
-    def _landmarks(self, place: int) -> dict[str, Any]:
-        """What makes it quick to find this place again."""
+    def _seek_hints(self, place: int) -> dict[str, Any]:
+        """More state for the checkpoint, from which `_seek` finds this place quickly."""
         return {}
 
     def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        """The place to go on from."""
+        """The place to resume from. `changed` says that the data or the settings differ from the checkpoint's."""
         return 0 if changed else int(state["place"])
 
     def _split(self, split: str) -> Any:
@@ -165,9 +169,9 @@ class ResumableDataModule(LightningDataModule):
             raise ValueError(f"`{split}_dataloader()` needs `{split}_{self._noun}`, which was not given.")
         if split not in self._opened:
             if not self._opened:
-                self._position.seed = arguments.resolve_seed(self._asked_seed)
+                self._position.seed = arguments.resolve_seed(self._given_seed)
             self._opened[split] = self._open(split, self._given[split])
-            if split == "train" and self._unapplied:
+            if split == "train" and self._restore_pending:
                 self._restore()
         return self._opened[split]
 
@@ -180,37 +184,37 @@ class ResumableDataModule(LightningDataModule):
         return host.Host(lightning.local_ranks(self.trainer) if self.trainer else None).cores()
 
     def _begin_fit(self, trainer: Any) -> None:
-        """A new trainer starts the stream afresh, or where a loaded state says, whatever has been drawn from it."""
+        """A new trainer starts the stream at its beginning or at a loaded state, whatever was read before."""
         previous, self._trainer_token = self._trainer_token, lightning.identity(trainer)
         if previous != self._trainer_token:
             if previous is None and self._loaded is not None:
                 self._restore()
             else:
-                self._position.restart(arguments.resolve_seed(self._asked_seed), 0)
-        # Ranks are often seeded apart, and would then each take their part of another stream.
-        self._position.seed, terms = trainer.strategy.broadcast((self._position.seed, self._terms()))
-        if differing := self._differences(terms):
+                self._position.restart(arguments.resolve_seed(self._given_seed), 0)
+        # Ranks often have different seeds, and would then each take their share of a different order.
+        self._position.seed, digests = trainer.strategy.broadcast((self._position.seed, self._digests()))
+        if differing := self._differences(digests):
             raise ValueError(
                 f"Rank {trainer.global_rank} and rank 0 differ in {differing}. Give every rank the same, whole "
-                f"`train_{self._noun}`: {type(self).__name__} shares it out."
+                f"`train_{self._noun}`: {type(self).__name__} shards it."
             )
 
     def _restore(self) -> None:
         assert self._loaded is not None
-        state, self._unapplied = self._loaded, False
+        state, self._restore_pending = self._loaded, False
         differing = self._differences(state.get("terms", {}))
-        if self._asked_seed not in (None, state["seed"]):
+        if self._given_seed not in (None, state["seed"]):
             differing = f"{differing} and the seed" if differing else "the seed"
         if differing:
             self._warn(
                 f"Since the checkpoint was saved, {differing} changed. Training goes on with a new order, and not with "
                 "the batch that would have come next."
             )
-        self._position.seed = state["seed"] if self._asked_seed is None else self._asked_seed
+        self._position.seed = state["seed"] if self._given_seed is None else self._given_seed
         self._position.restart(self._position.seed, self._seek(state, bool(differing)))
 
-    def _differences(self, terms: Mapping[str, str]) -> str:
-        return " and ".join(words for words, digest in self._terms().items() if terms.get(words) != digest)
+    def _differences(self, digests: Mapping[str, str]) -> str:
+        return " and ".join(words for words, digest in self._digests().items() if digests.get(words) != digest)
 
     def _warn(self, *messages: str) -> None:
         for message in messages if self._ranks()[0] == 0 else ():
@@ -221,8 +225,8 @@ class ResumableDataModule(LightningDataModule):
             logger.info("[dataperf] %s", "\n  ".join(map(printable, lines)))
 
 
-class _Absent:
-    """Stands in for the loader of a split that was not given. To Lightning, the method is then not defined."""
+class _MissingLoaderHook:
+    """Replaces `*_dataloader` for a split that was not given, so that Lightning sees it as not defined."""
 
     def __init__(self, module: ResumableDataModule, split: str) -> None:
         self._module, self._split = module, split
@@ -235,10 +239,18 @@ class _Absent:
         return self._module._split(self._split)
 
 
-def check_not_idle(batches: int, world_size: int) -> None:
-    """At the end of a rank's pass over an evaluation set."""
+def check_has_batches(batches: int, world_size: int) -> None:
+    """Fail at the end of an evaluation pass that gave this rank no batch."""
     if not batches and world_size > 1:
         raise RuntimeError(
             "This rank has nothing readable to evaluate, and the others would wait for its metrics for ever. "
-            "Mend the data, add more, or use fewer devices."
+            "Fix the data, add more, or use fewer devices."
         )
+
+
+def note_skipped(known: dict[str, str], faults: Mapping[str, str], rank: int, wording: str = "{name} {fault}") -> None:
+    """Add `faults` to `known`, and log each one once, however many epochs meet it."""
+    for name, fault in faults.items():
+        if name not in known:
+            known[name] = fault
+            say(f"skipped: {wording.format(name=name, fault=fault)}.", rank, logging.WARNING)

@@ -9,7 +9,7 @@ from pathlib import Path
 from lightning_dataperf.util import folders
 
 SPEECH, VIDEO = "speech-index", "video-index"
-_OURS = re.compile(r"[0-9a-f]{32}\.(index|draft)|dataperf\.(lock|sqlite(-journal)?)")
+_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(index|draft)|dataperf\.(lock|sqlite(-journal)?)")
 
 
 def stamp(found: os.stat_result) -> list[int]:
@@ -30,15 +30,8 @@ def lock_file(folder: Path) -> Iterator[int]:
 
 
 def files(folder: Path) -> list[Path]:
-    try:
-        return [] if folder.is_symlink() else [folder / name for name in os.listdir(folder) if _OURS.fullmatch(name)]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    return [] if folder.is_symlink() else folders.children(folder, _OUR_FILES)
 
 
 def delete(folder: Path) -> None:
-    """Anything that we did not write stays."""
-    for path in files(folder):
-        path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+    folders.delete_matching(folder, _OUR_FILES)

@@ -1,11 +1,11 @@
-"""How far the ranks have come in their one endless training stream."""
+"""The position in the training stream, which all ranks share."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Position:
-    """It moves as a batch is handed to the loop, never as one is loaded ahead."""
+    """The seed and the next place. It advances as a batch reaches the loop, and not as one is prefetched."""
 
     seed: int = 0
     next: int = 0

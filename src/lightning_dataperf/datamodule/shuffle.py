@@ -1,4 +1,4 @@
-"""Shuffles that are computed, not stored. They depend on no library's generator, so a checkpoint's place holds."""
+"""Shuffles that are computed, not stored. They use no library's RNG, so checkpoints stay valid after upgrades."""
 
 import hashlib
 
@@ -18,10 +18,10 @@ def key_for(*place: object) -> int:
 
 def mix(key: ArrayLike, values: ArrayLike) -> np.ndarray:
     """64 random bits for each value (SplitMix64's finaliser)."""
-    return _scrambled((np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * _ODD + np.asarray(key, np.uint64))
+    return _splitmix64((np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * _ODD + np.asarray(key, np.uint64))
 
 
-def _scrambled(bits: np.ndarray) -> np.ndarray:
+def _splitmix64(bits: np.ndarray) -> np.ndarray:
     for shift, factor in _STEPS:
         bits ^= bits >> shift
         bits *= factor
@@ -36,13 +36,13 @@ def uniform(key: ArrayLike, values: ArrayLike) -> np.ndarray:
 
 
 def permute(key: ArrayLike, places: ArrayLike, sizes: ArrayLike) -> np.ndarray:
-    """What stands at each place of a shuffled `range(size)`. Each place may have a key and a size of its own."""
+    """The element at each place of a shuffled `range(size)`. Each place may have a key and a size of its own."""
     given = np.broadcast_arrays(np.asarray(key, np.uint64), np.atleast_1d(places), sizes)
     keys, found, size = (array.astype(np.uint64) for array in given)
     side = np.ceil(np.sqrt(size)).astype(np.uint64)
     found = _feistel(keys, found, side)
     outside = np.flatnonzero(found >= size)
-    while len(outside):  # The square is a little larger than the range, so those that land outside go again.
+    while len(outside):  # The square is a little larger than the range, so values outside it are permuted again.
         found[outside] = _feistel(keys[outside], found[outside], side[outside])
         outside = outside[found[outside] >= size[outside]]
     return found.astype(np.int64)
@@ -51,7 +51,7 @@ def permute(key: ArrayLike, places: ArrayLike, sizes: ArrayLike) -> np.ndarray:
 def _feistel(keys: np.ndarray, values: np.ndarray, side: np.ndarray) -> np.ndarray:
     left, right = np.divmod(values, side)
     for round_keys in _ROUND_KEYS + keys:
-        total = _scrambled(right * _ODD + round_keys)
+        total = _splitmix64(right * _ODD + round_keys)
         total >>= _HALF
         total *= side
         total >>= _HALF

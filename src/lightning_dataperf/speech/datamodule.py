@@ -14,16 +14,16 @@ from lightning_dataperf.speech import options
 from lightning_dataperf.speech.input import checks, sources
 from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.loading.dataset import JobDataset
-from lightning_dataperf.speech.loading.tally import Tally
+from lightning_dataperf.speech.loading.metrics import SpeechMetrics
 from lightning_dataperf.speech.planning import groups, overview
-from lightning_dataperf.speech.planning.evaluation import Evaluation
-from lightning_dataperf.speech.planning.mix import Mix
-from lightning_dataperf.speech.planning.plan import IndexPlan
-from lightning_dataperf.speech.planning.samplers import OnceSampler, Plan, TrainingLoader, TrainingSampler
+from lightning_dataperf.speech.planning.evaluation import EvaluationPlan
+from lightning_dataperf.speech.planning.index_plan import IndexPlan
+from lightning_dataperf.speech.planning.mix import StreamMix
+from lightning_dataperf.speech.planning.samplers import FixedOrderSampler, Plan, SpeechTrainingLoader, TrainingSampler
 from lightning_dataperf.speech.planning.stream_plan import StreamPlan
-from lightning_dataperf.util import arguments, extras
+from lightning_dataperf.util import arguments
 
-_MOST_DEFAULT_WORKERS = 8
+_MAX_DEFAULT_WORKERS = 8
 
 
 class WeightedLangDataModule(ResumableDataModule):
@@ -78,10 +78,10 @@ class WeightedLangDataModule(ResumableDataModule):
         seed: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        extras.require("WeightedLangDataModule", "lhotse", "speech")
+        arguments.require_extra("WeightedLangDataModule", "lhotse", "speech")
         given = {"train": train_cuts, "val": val_cuts, "test": test_cuts, "predict": predict_cuts}
         super().__init__("cuts", given, on_error, seed, cache_dir)
-        self._options = options.Options(
+        self._options = options.MixOptions(
             options.group_by(group_by),
             *options.mix(alpha, weights),
             arguments.choice("weight_by", weight_by, ("cuts", "duration")) == "duration",
@@ -93,34 +93,34 @@ class WeightedLangDataModule(ResumableDataModule):
         self._batches_per_epoch = arguments.optional_whole_number("batches_per_epoch", batches_per_epoch, 1)
         self._dataset = options.dataset(dataset)
         self._num_workers = arguments.optional_whole_number("num_workers", num_workers)
-        self._checker = checks.Checker(self._options)
-        self._tally = Tally(self._skipped, self._skips)
+        self._checker = checks.CutChecker(self._options)
+        self._metrics = SpeechMetrics(self._skipped, self._skips)
 
     def _end_run(self) -> None:
         super()._end_run()
-        self._tally.detach()
+        self._metrics.detach()
 
-    def _open(self, split: str, given: Any) -> Plan | Evaluation:
+    def _open(self, split: str, given: Any) -> Plan | EvaluationPlan:
         found = sources.resolve(f"{split}_cuts", given)
         if split != "train":
-            evaluation = Evaluation(split, found, self._checker, self._cache_root)
-            self._warn(*evaluation.doubts)
+            evaluation = EvaluationPlan(split, found, self._checker, self._cache_root)
+            self._warn(*evaluation.warnings)
             return evaluation
         plan = self._plan(found)
         self._show(overview.lines(plan, self._steps(plan), self._ranks()[1]))
-        self._warn(*checks.doubts(found, plan.names))
+        self._warn(*checks.warnings_for(found, plan.names))
         if isinstance(plan, IndexPlan):
-            self._warn(*overview.shortfalls(plan, self._options))
+            self._warn(*overview.plan_warnings(plan, self._options))
         return plan
 
-    def _plan(self, found: list[sources.Source]) -> Plan:
+    def _plan(self, found: list[sources.CutSource]) -> Plan:
         if stream := next((source for source in found if source.stream), None):
             if self._batches_per_epoch is None:
                 raise ValueError(
                     f"{stream.title} is a stream, whose size is not known ahead. Pass `batches_per_epoch`, and for "
                     "several groups `weights`, as in {'en': 2, 'de': 1}."
                 )
-            return StreamPlan(Mix(found, self._checker, self._cache_root), self._options, self._position.seed)
+            return StreamPlan(StreamMix(found, self._checker, self._cache_root), self._options, self._position.seed)
         corpus = Corpus(found, self._options.group_by, self._cache_root)
         return IndexPlan(corpus, groups.gather(corpus, self._checker), self._options, self._position.seed)
 
@@ -132,38 +132,40 @@ class WeightedLangDataModule(ResumableDataModule):
 
     def _begin_fit(self, trainer: Any) -> None:
         super()._begin_fit(trainer)
-        self._tally.attach(trainer, self._opened["train"].names, self._opened["train"].shares)
+        self._metrics.attach(trainer, self._opened["train"].names, self._opened["train"].shares)
 
-    def _loader(self, split: str, opened: Plan | Evaluation) -> PlannedLoader:
+    def _loader(self, split: str, opened: Plan | EvaluationPlan) -> PlannedLoader:
         ranks = rank, world_size = self._ranks()
-        self._tally.rank = rank
+        self._metrics.rank = rank
         stores = None if isinstance(opened, StreamPlan) or opened.corpus is None else opened.corpus.stores
         names = opened.names if isinstance(self._given[split], Mapping) else None
         dataset = JobDataset(stores, names, self._dataset, self._options.sampling_rate, self._skips)
-        if isinstance(opened, Evaluation):
-            sampler = OnceSampler(functools.partial(opened.jobs, *ranks), opened.length(*ranks), self._tally, ranks)
+        if isinstance(opened, EvaluationPlan):
+            sampler = FixedOrderSampler(
+                functools.partial(opened.jobs, *ranks), opened.length(*ranks), self._metrics, ranks
+            )
             return PlannedLoader(dataset, **self._settings(sampler))
         steps = self._steps(opened)
         if getattr(self.trainer, "overfit_batches", 0):
             first = functools.partial(map, opened.job, range(rank, steps * world_size, world_size))
-            return PlannedLoader(dataset, **self._settings(OnceSampler(first, steps, self._tally, ranks)))
-        training = TrainingSampler(opened, dataset, self._position, self._tally, steps, ranks)
-        loader = TrainingLoader(dataset, **self._settings(training))
+            return PlannedLoader(dataset, **self._settings(FixedOrderSampler(first, steps, self._metrics, ranks)))
+        training = TrainingSampler(opened, dataset, self._position, self._metrics, steps, ranks)
+        loader = SpeechTrainingLoader(dataset, **self._settings(training))
         loader.owner = self
         return loader
 
     def _settings(self, sampler: PlannedSampler) -> dict[str, Any]:
         workers = self._num_workers
         if workers is None:
-            workers = min(math.ceil(self._cores()), _MOST_DEFAULT_WORKERS)
+            workers = min(math.ceil(self._cores()), _MAX_DEFAULT_WORKERS)
         # With a generator of its own, the loader takes nothing from the model's random state.
         return {"batch_size": None, "sampler": sampler, "num_workers": workers, "generator": torch.Generator()}
 
-    def _terms(self) -> dict[str, str]:
-        return dict(self._opened["train"].terms())
+    def _digests(self) -> dict[str, str]:
+        return dict(self._opened["train"].digests)
 
-    def _landmarks(self, place: int) -> dict[str, Any]:
-        return dict(self._seeded_plan().landmarks(place))
+    def _seek_hints(self, place: int) -> dict[str, Any]:
+        return dict(self._seeded_plan().seek_hints(place))
 
     def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
         return self._seeded_plan().seek(state, changed)

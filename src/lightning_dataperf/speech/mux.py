@@ -9,8 +9,8 @@ from typing import Any
 from lightning_dataperf.speech import options
 from lightning_dataperf.speech.input import checks, sources
 from lightning_dataperf.speech.loading import ids
-from lightning_dataperf.speech.planning.mix import Mix
-from lightning_dataperf.util import arguments, extras, folders
+from lightning_dataperf.speech.planning.mix import StreamMix
+from lightning_dataperf.util import arguments, folders
 from lightning_dataperf.util.log import printable
 
 
@@ -32,21 +32,23 @@ def safe_mux(
     Each group cycles through all of its cuts, in a new order each pass. Every cut and supervision gets an ID that never
     comes again: `ID_repeatN`. The arguments are those of `WeightedLangDataModule`.
     """
-    extras.require("safe_mux", "lhotse", "speech")
+    arguments.require_extra("safe_mux", "lhotse", "speech")
     from lhotse import CutSet
 
-    asked = options.Options(options.group_by(group_by), *options.mix(alpha, weights))
+    checked = options.MixOptions(options.group_by(group_by), *options.mix(alpha, weights))
     seed = arguments.resolve_seed(arguments.optional_whole_number("seed", seed))
     found = sources.resolve("cuts", cuts)
-    mix = Mix(found, checks.Checker(asked), folders.cache_root(cache_dir))
-    for doubt in checks.doubts(found, mix.names):
-        warnings.warn(printable(f"safe_mux: {doubt}"), stacklevel=2)
-    return CutSet(_Renamed(found, mix, seed))
+    mix = StreamMix(found, checks.CutChecker(checked), folders.cache_root(cache_dir))
+    for message in checks.warnings_for(found, mix.names):
+        warnings.warn(printable(f"safe_mux: {message}"), stacklevel=2)
+    return CutSet(_SafeMux(found, mix, seed))
 
 
 @dataclass
-class _Renamed(sources.Mixed):
-    mix: Mix
+class _SafeMux(sources.MuxedSources):
+    """The lazy iterable inside the CutSet of `safe_mux`. It gives each drawn cut a new ID."""
+
+    mix: StreamMix
     seed: int
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""How a mix is made, checked."""
+"""The speech arguments, and their checks."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,9 @@ QUOTE_HINT = "YAML reads `no`, `yes`, `on`, `off` and digits as other things: pu
 
 
 @dataclass(frozen=True)
-class Options:
+class MixOptions:
+    """The validated arguments that decide which cuts are used, and how they are mixed and batched."""
+
     group_by: GroupBy = "language"
     alpha: float = 0.3
     weights: Mapping[str, float] | None = None
@@ -40,9 +42,9 @@ def mix(alpha: object, given: object) -> tuple[float, dict[str, float] | None]:
     """`alpha` and `weights`. A sweep over an `alpha` that is ignored would run the same job each time."""
     if given is None:
         return arguments.number("alpha", alpha), None
-    if alpha not in (None, Options.alpha):
+    if alpha not in (None, MixOptions.alpha):
         raise ValueError(f"`alpha={alpha!r}` would do nothing, since `weights` sets the mix. Leave one of them out.")
-    return Options.alpha, _weights(given)
+    return MixOptions.alpha, _weights(given)
 
 
 def _weights(value: object) -> dict[str, float]:

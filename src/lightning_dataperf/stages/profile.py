@@ -127,7 +127,7 @@ def _spread(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, An
             unknown = listing([key for key in given if key not in signature.parameters])
             raise TypeError(
                 f"`example_input` has {first!r}, as `forward` does, and also {unknown}, which `forward` does not take. "
-                "Mend those names, or pass `(example_input,)` if the dict is one argument."
+                "Fix those names, or pass `(example_input,)` if the dict is one argument."
             )
         return args, kwargs
     return choices[0]

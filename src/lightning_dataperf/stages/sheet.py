@@ -65,7 +65,7 @@ def numbers(cells: Sequence[tuple[int, str]], path: str, separator: str, decimal
     if not whole:
         line, text = cells[min(readings.values(), key=lambda values: values.count(None)).index(None)]
         raise ValueError(
-            f"{path}, line {line}: the time must be a number from 0 up, and is {text!r:.60}. Mend that row."
+            f"{path}, line {line}: the time must be a number from 0 up, and is {text!r:.60}. Fix that row."
         )
     differing = [cell for at, cell in enumerate(cells) if readings[whole[0]][at] != readings[whole[-1]][at]]
     if differing and separator != "," and (separator == ";" or "," in differing[0][1]):

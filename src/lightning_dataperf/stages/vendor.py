@@ -125,7 +125,7 @@ def _lines(
         elif _SUMS.fullmatch(sheet.plain(name or cells[0])) or (kind in _HAVE_NO_DEVICE_TIME and time in ("", "-")):
             left_out[name or cells[0]] += 1
         elif not name:
-            raise ValueError(f"{path}, line {number}: the op has no name. Mend or remove that row.")
+            raise ValueError(f"{path}, line {number}: the op has no name. Fix or remove that row.")
         else:
             inputs = (
                 "x".join(row[each].strip().partition("[")[0] for each in columns) for columns in dimensions.values()

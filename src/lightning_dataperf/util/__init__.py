@@ -1,1 +1,1 @@
-"""Helpers that know nothing of the rest: logging, argument checks, files, locks, random generators, batches."""
+"""Helpers that import nothing else of ours: logging, argument checks, files, locks, random generators, batches."""

@@ -1,5 +1,6 @@
-"""Checks for the arguments of public classes."""
+"""Checks for the arguments of public classes, and for the optional libraries that they need."""
 
+import importlib.util
 import math
 import numbers
 import os
@@ -80,3 +81,15 @@ def resolve_seed(seed: int | None) -> int:
         return seed
     text = os.environ.get("PL_GLOBAL_SEED", "").strip()
     return int(text) if text.isdecimal() else 0
+
+
+def require_extra(feature: str, module: str, *extras: str) -> None:
+    try:
+        found = importlib.util.find_spec(module)
+    except ModuleNotFoundError:
+        found = None
+    if found is None:
+        commands = " or ".join(f"pip install '.[{extra}]'" for extra in extras)
+        raise ModuleNotFoundError(
+            f"{feature} needs `{module}`. In your clone of lightning-dataperf, run: {commands}", name=module
+        )

@@ -1,4 +1,4 @@
-"""Where caches and indexes live, and writing a file there whole."""
+"""Where caches and indexes live, and how files are replaced and deleted."""
 
 import contextlib
 import os
@@ -49,14 +49,31 @@ def create(root: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the old file, or the whole of the new one."""
-    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+    """Write a file atomically: readers see the old file, or the whole of the new one."""
+    temporary = path.with_name(f"{uuid.uuid4().hex}.draft")
     try:
-        with open(draft, "w+b") as file:
+        with open(temporary, "w+b") as file:
             yield file
-        os.replace(draft, path)
+        os.replace(temporary, path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
+
+
+def children(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    """The entries whose whole name matches. A missing folder has none."""
+    try:
+        return [folder / name for name in os.listdir(folder) if pattern.fullmatch(name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def delete_matching(folder: Path, pattern: re.Pattern[str]) -> None:
+    """Delete the matching files, and the folder if nothing else is in it. A linked folder is left as it is."""
+    if not folder.is_symlink():
+        for path in children(folder, pattern):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def network_file_system(folder: Path) -> str | None:
@@ -70,6 +87,5 @@ def network_file_system(folder: Path) -> str | None:
 
 
 def _default() -> Path:
-    return Path(
-        os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), "lightning-dataperf"
-    )
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.path.abspath(caches), "lightning-dataperf")

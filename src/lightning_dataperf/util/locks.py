@@ -6,24 +6,24 @@ import os
 import time
 from collections.abc import Iterator
 
-_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.00005, 0.005
+_MIN_SLEEP_S, _MAX_SLEEP_S = 0.00005, 0.005
 _held: dict[tuple[int, int, int], object] = {}
 
 
 @contextlib.contextmanager
-def lock(descriptor: int, number: int, patience_s: float) -> Iterator[bool]:
+def lock(descriptor: int, number: int, timeout_s: float) -> Iterator[bool]:
     """Yields whether we have it. The wait is bounded, since its holder may be a job that is suspended."""
     import fcntl
 
-    # The kernel's locks belong to a process, so its threads settle among themselves first.
+    # The kernel's locks belong to a process, so `_held` excludes its other threads.
     key, token = (os.getpid(), os.fstat(descriptor).st_ino, number), object()
-    deadline, nap_s, locked = time.monotonic() + patience_s, _SHORTEST_NAP_S, False
+    deadline, sleep_s, locked = time.monotonic() + timeout_s, _MIN_SLEEP_S, False
     try:
-        while not (locked := _held.setdefault(key, token) is token and _take(descriptor, number)):
+        while not (locked := _held.setdefault(key, token) is token and _try_lock(descriptor, number)):
             if time.monotonic() >= deadline:
                 break
-            time.sleep(nap_s)
-            nap_s = min(2 * nap_s, _LONGEST_NAP_S)
+            time.sleep(sleep_s)
+            sleep_s = min(2 * sleep_s, _MAX_SLEEP_S)
         yield locked
     finally:
         if _held.get(key) is token:
@@ -32,7 +32,7 @@ def lock(descriptor: int, number: int, patience_s: float) -> Iterator[bool]:
             del _held[key]
 
 
-def _take(descriptor: int, number: int) -> bool:
+def _try_lock(descriptor: int, number: int) -> bool:
     import fcntl
 
     try:

@@ -1,4 +1,4 @@
-"""How we talk to the user: one logger, and one kind of warning."""
+"""Output for the user: the logger, the fallback warning, and the formatting of numbers and tables."""
 
 import logging
 import sys
@@ -7,15 +7,15 @@ from collections.abc import Container, Sequence
 
 
 class FallbackWarning(RuntimeWarning):
-    """Something of ours failed, and the run carries on without it."""
+    """A feature of this package failed, and the run continues without it."""
 
 
 class BadInput(ValueError):
-    """Its message is all that the user of the command needs to see."""
+    """A fault in the user's input. The `dataperf` command prints the message, with no traceback."""
 
 
-class _UnlessConfigured(logging.Handler):
-    """Shows our lines in scripts that never set up logging, and stays out of those that do."""
+class _DefaultHandler(logging.Handler):
+    """Prints to stderr, unless the script has set up logging itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(logger.handlers) == 1 and not (logger.propagate and logging.getLogger().handlers):
@@ -26,7 +26,7 @@ class _UnlessConfigured(logging.Handler):
 
 
 logger = logging.getLogger("lightning_dataperf")
-logger.addHandler(_UnlessConfigured())
+logger.addHandler(_DefaultHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 

@@ -12,24 +12,26 @@ import numpy as np
 
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.datamodule import shuffle, skipped
-from lightning_dataperf.datamodule.base import ResumableDataModule
+from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.datamodule.base import ResumableDataModule, note_skipped
 from lightning_dataperf.process import host
-from lightning_dataperf.util import arguments, extras
+from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import count, say
 from lightning_dataperf.video.input import catalogue, listing
 from lightning_dataperf.video.input.catalogue import Catalogue
-from lightning_dataperf.video.loading.batches import Batches, Loaded, Order, Settings
-from lightning_dataperf.video.loading.graphs import Size
+from lightning_dataperf.video.loading.batches import BatchDecoder, BatchPlan, DecodedBatch, VideoSettings
 from lightning_dataperf.video.loading.memory import GpuMemory, HostMemory
+from lightning_dataperf.video.loading.pipelines import Size
 from lightning_dataperf.video.planning import clips
-from lightning_dataperf.video.planning.clips import Clips, Rules
-from lightning_dataperf.video.planning.loaders import EvaluationLoader, Supply, TrainingLoader
+from lightning_dataperf.video.planning.clips import ClipRules, Clips
+from lightning_dataperf.video.planning.loaders import ClipSource, VideoEvaluationLoader, VideoTrainingLoader
 
-_MOST_THREADS, _MOST_THREADS_ON_GPU = 32, 8
+_MAX_THREADS, _MAX_THREADS_ON_GPU = 32, 8
 
 
-class _Split(NamedTuple):
+class _VideoSplit(NamedTuple):
+    """One opened split: its videos, its clips, and its frame size if all have the same."""
+
     catalogue: Catalogue
     clips: Clips
     shape: Size | None
@@ -92,13 +94,13 @@ class DALIVideoDataModule(ResumableDataModule):
         cache_dir: str | os.PathLike[str] | None = None,
         num_threads: int | None = None,
     ) -> None:
-        extras.require("DALIVideoDataModule", "av", "video")
-        extras.require("DALIVideoDataModule", "nvidia.dali", "video-cuda12", "video-cuda13")
+        arguments.require_extra("DALIVideoDataModule", "av", "video")
+        arguments.require_extra("DALIVideoDataModule", "nvidia.dali", "video-cuda12", "video-cuda13")
         given = {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files}
         super().__init__("files", given, on_error, seed, cache_dir)
         length = arguments.whole_number("sequence_length", sequence_length, 1)
         stride = arguments.whole_number("stride", stride, 1)
-        rules = Rules(
+        rules = ClipRules(
             length,
             length * stride if step in (None, -1) else arguments.whole_number("step", step, 1),
             stride,
@@ -107,7 +109,7 @@ class DALIVideoDataModule(ResumableDataModule):
             arguments.flag("file_list_frame_num", file_list_frame_num),
             arguments.flag("file_list_include_preceding_frame", file_list_include_preceding_frame),
         )
-        self._settings = Settings(
+        self._settings = VideoSettings(
             rules,
             arguments.whole_number("batch_size", batch_size, 1),
             _size(size),
@@ -117,7 +119,7 @@ class DALIVideoDataModule(ResumableDataModule):
         self._shuffled = arguments.flag("random_shuffle", random_shuffle)
         self._device = arguments.choice("device", "gpu" if device == "cuda" else device, ("auto", "cpu", "gpu"))
         self._threads = arguments.optional_whole_number("num_threads", num_threads, 1)
-        self._passes: weakref.WeakSet[Generator[Loaded, None, None]] = weakref.WeakSet()
+        self._passes: weakref.WeakSet[Generator[DecodedBatch, None, None]] = weakref.WeakSet()
 
     def reader_meta(self, split: str = "train") -> dict[str, int]:
         """What DALI's `Pipeline.reader_meta` gives for a reader of these clips on this rank."""
@@ -137,30 +139,29 @@ class DALIVideoDataModule(ResumableDataModule):
         for batches in list(self._passes):
             batches.close()
 
-    def _open(self, split: str, given: Any) -> _Split:
+    def _open(self, split: str, given: Any) -> _VideoSplit:
         argument, (rank, world_size), rules = f"{split}_files", self._ranks(), self._settings.rules
         rows = listing.read(argument, given, listing.classes_in(self._given["train"]))
         if rows.in_frames not in (None, rules.in_frames):
             raise ValueError(
                 f"The header of {rows.title} says that its ranges are in {'frames' if rows.in_frames else 'seconds'}. "
-                f"Pass `file_list_frame_num={rows.in_frames}`, or mend the header."
+                f"Pass `file_list_frame_num={rows.in_frames}`, or fix the header."
             )
         if not rows.has_labels and split != "predict":
             self._warn(f"`{argument}` has no class folders, so every label is 0.")
         found = catalogue.build(rows, rules, self._cache_root, progress=host.local_rank() == 0)
         if found.faults and not self._skips:
-            heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Mend them, or pass `on_error="skip"`:'
+            heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Fix them, or pass `on_error="skip"`:'
             raise ValueError("\n  ".join([heading, *found.fault_lines()]))
         self._skipped |= found.faults
         for line in found.fault_lines() if rank == 0 else ():
             say(f"skipped: {line}", level=logging.WARNING)
-        opened = _Split(found, Clips(found.starts, found.ends, rules, split == "train"), self._shape(found))
+        opened = _VideoSplit(found, Clips(found.starts, found.ends, rules, split == "train"), self._shape(found))
         self._check_clips(argument, opened, world_size)
         summary = f"{count(opened.clips.total, 'clip')} from {count(len(found.files), 'row')}"
         self._show([f"{split}: {summary}; {count(found.probed, 'video')} probed here.", *rows.notes])
-        if split == "train" and (
-            left := clips.training_steps(opened.clips.total, self._settings.batch_size, world_size)[1]
-        ):
+        left = clips.training_steps(opened.clips.total, self._settings.batch_size, world_size)[1]
+        if split == "train" and left:
             self._warn(f"Each epoch leaves out its last {count(left, 'clip')}, so that all ranks take equal steps.")
         return opened
 
@@ -168,22 +169,18 @@ class DALIVideoDataModule(ResumableDataModule):
         if self._settings.size is not None or not len(found.files):
             return self._settings.size
         rows = np.unique(found.files, return_index=True)[1][::-1]
-        sizes = {
-            found.videos[file].upright_size: row for file, row in zip(found.files[rows].tolist(), rows, strict=True)
-        }
+        sizes = {found.videos[found.files[row]].upright_size: row for row in rows.tolist()}
         if len(sizes) > 1 and self._settings.transform is None:
             each = [f"{found.name(row)} is {size[0]}×{size[1]}" for size, row in list(sizes.items())[:2]]
             raise ValueError(f"The videos differ in size: {', and '.join(each)}. Pass `size=(height, width)`.")
         return next(iter(sizes)) if len(sizes) == 1 else None
 
-    def _check_clips(self, argument: str, opened: _Split, world_size: int) -> None:
+    def _check_clips(self, argument: str, opened: _VideoSplit, world_size: int) -> None:
         found, short, span = opened.catalogue, opened.clips.empty_rows, self._settings.rules.span
         advice = "Lower `sequence_length` or `stride`, or set `pad_mode`."
         if not opened.clips.total:
-            why = (
-                f"no row has the {span} frames that one spans. {advice}" if len(short) else "it names no usable video."
-            )
-            raise ValueError(f"`{argument}` gives no clips: {why}")
+            why = f"no row has the {span} frames that one spans. {advice}"
+            raise ValueError(f"`{argument}` gives no clips: {why if len(short) else 'it names no usable video.'}")
         if opened.clips.total < world_size:
             raise ValueError(
                 f"`{argument}` has {count(opened.clips.total, 'clip')} for {world_size} ranks, and a rank with none "
@@ -196,12 +193,12 @@ class DALIVideoDataModule(ResumableDataModule):
                 f"as in {names}. {advice}"
             )
 
-    def _loader(self, split: str, opened: _Split) -> TrainingLoader | EvaluationLoader:
+    def _loader(self, split: str, opened: _VideoSplit) -> VideoTrainingLoader | VideoEvaluationLoader:
         load = functools.partial(self._load, opened, self._cuda())
-        supply = Supply(opened.clips, self._settings.batch_size, *self._ranks(), load, self._note_skipped)
+        source = ClipSource(opened.clips, self._settings.batch_size, *self._ranks(), load, self._note_skipped)
         if split != "train" or getattr(self.trainer, "overfit_batches", False):
-            return EvaluationLoader(supply, shuffle.key_for(self._position.seed, split))
-        return TrainingLoader(supply, self._position, self._shuffled, self)
+            return VideoEvaluationLoader(source, shuffle.key_for(self._position.seed, split))
+        return VideoTrainingLoader(source, self._position, self._shuffled, self)
 
     def _cuda(self) -> cuda_api.Cuda | None:
         root = self.trainer.strategy.root_device if self.trainer is not None else None
@@ -213,25 +210,24 @@ class DALIVideoDataModule(ResumableDataModule):
         return cuda
 
     def _load(
-        self, opened: _Split, cuda: cuda_api.Cuda | None, orders: Iterator[Order], key: int
-    ) -> Generator[Loaded, None, None]:
+        self, opened: _VideoSplit, cuda: cuda_api.Cuda | None, plans: Iterator[BatchPlan], key: int
+    ) -> Generator[DecodedBatch, None, None]:
         memory = HostMemory() if cuda is None else GpuMemory(cuda)
-        threads = self._threads or min(
-            math.ceil(self._cores()), _MOST_THREADS if cuda is None else _MOST_THREADS_ON_GPU
-        )
-        batches = Batches(opened.catalogue, self._settings, opened.shape, memory, threads, key).load(orders)
+        limit = _MAX_THREADS if cuda is None else _MAX_THREADS_ON_GPU
+        threads = self._threads or min(math.ceil(self._cores()), limit)
+        batches = BatchDecoder(opened.catalogue, self._settings, opened.shape, memory, threads, key).load(plans)
         self._passes.add(batches)
         return batches
 
     def _note_skipped(self, faults: dict[str, str]) -> None:
-        skipped.note(self._skipped, faults, self._ranks()[0])
+        note_skipped(self._skipped, faults, self._ranks()[0])
 
-    def _goes_on_after(self, steps: int) -> bool:
-        """Whether a restored epoch does. With no trainer to ask, it always does."""
+    def _resumes_epoch_after(self, steps: int) -> bool:
+        """Whether a resumed run finishes the epoch that stopped after `steps`. With no trainer, it does."""
         trainer = self.trainer
         if trainer is None or not lightning.is_fitting(trainer):
             return True
-        if self._ask(lightning.batches_into_epoch, "a resumed run may begin with a short epoch", True):
+        if self._try_lightning(lightning.batches_into_epoch, "a resumed run may begin with a short epoch", True):
             return True
         if steps < trainer.num_training_batches:
             self._warn(
@@ -240,12 +236,12 @@ class DALIVideoDataModule(ResumableDataModule):
             )
         return False
 
-    def _terms(self) -> dict[str, str]:
+    def _digests(self) -> dict[str, str]:
         rules = self._settings.rules
         cut = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, self._shuffled)
         return {"the training data": self._opened["train"].catalogue.digest(), "the clip settings": repr(cut)}
 
-    def _landmarks(self, place: int) -> dict[str, Any]:
+    def _seek_hints(self, place: int) -> dict[str, Any]:
         return {"epoch": place // (self._opened["train"].clips.total + 1)}
 
     def _seek(self, state: Mapping[str, Any], changed: bool) -> int:

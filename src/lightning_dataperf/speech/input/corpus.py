@@ -1,4 +1,4 @@
-"""The seekable sources of one split, as one table with a row for each cut."""
+"""Joining the indexes of a split's sources."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,25 +8,27 @@ import numpy as np
 
 from lightning_dataperf.process import host
 from lightning_dataperf.speech.input import index, parsing, rows
-from lightning_dataperf.speech.input.rows import Labels
-from lightning_dataperf.speech.input.sources import Source
+from lightning_dataperf.speech.input.rows import LabelNumbers
+from lightning_dataperf.speech.input.sources import CutSource
 from lightning_dataperf.speech.input.stores import ListStore, ManifestStore, Stores
 from lightning_dataperf.speech.options import GroupBy
 from lightning_dataperf.util.log import warn_fallback
 
 _CUTS_AT_ONCE = 256
-_MOST_KEPT_APART = 16
+_MAX_KEPT_APART = 16
 
 
 class Corpus:
-    def __init__(self, sources: Sequence[Source], group_by: GroupBy, cache_root: Path) -> None:
+    """The seekable sources of one split, as one table with a row for each cut."""
+
+    def __init__(self, sources: Sequence[CutSource], group_by: GroupBy, cache_root: Path) -> None:
         self._cache_root, self._warned = cache_root, False
         # Each rank starts at its own share of the manifests, and finds the rest indexed by the others.
         ranks = host.local_rank_count()
         first = len(sources) * (host.local_rank() % ranks) // ranks
         tables = [self._table(source, group_by) for source in (*sources[first:], *sources[:first])]
         tables = tables[len(sources) - first :] + tables[: len(sources) - first]
-        labels = Labels()
+        labels = LabelNumbers()
         for source, (_, table, names) in zip(sources, tables, strict=True):
             if not len(table):
                 raise ValueError(f"{source.title} is empty: it gives no cuts. Fill it, or leave it out.")
@@ -50,23 +52,22 @@ class Corpus:
     def name(self, number: int) -> str:
         """The file, line and ID of a cut."""
         numbers = np.array([number])
-        return (
-            f"{self.stores.where(self.sources_of(numbers)[0], self.rows[number])}: cut {next(self.cuts(numbers)).id!r}"
-        )
+        where = self.stores.where(self.sources_of(numbers)[0], self.rows[number])
+        return f"{where}: cut {next(self.cuts(numbers)).id!r}"
 
-    def twins(self) -> np.ndarray | None:
-        """A number that is the same for cuts that must not meet in a batch; `None` if every ID is unique."""
+    def duplicates(self) -> np.ndarray | None:
+        """For each cut, a key that it shares with those it must not be batched with. `None` if every ID is unique."""
         keys = np.sort(self.rows["key"])
         if (keys[1:] != keys[:-1]).all():
             return None
         # Where each of many sources numbers its cuts from 0, keeping all those apart would leave batches nearly empty.
-        common = np.isin(self.rows["key"], keys[_MOST_KEPT_APART:][keys[_MOST_KEPT_APART:] == keys[:-_MOST_KEPT_APART]])
-        twins: np.ndarray = self.rows["key"] ^ (self.rows["duration"].view(np.uint64) * common)
-        return twins
+        common = np.isin(self.rows["key"], keys[_MAX_KEPT_APART:][keys[_MAX_KEPT_APART:] == keys[:-_MAX_KEPT_APART]])
+        duplicates: np.ndarray = self.rows["key"] ^ (self.rows["duration"].view(np.uint64) * common)
+        return duplicates
 
-    def _table(self, source: Source, group_by: GroupBy) -> tuple[ListStore | ManifestStore, np.ndarray, list[str]]:
+    def _table(self, source: CutSource, group_by: GroupBy) -> tuple[ListStore | ManifestStore, np.ndarray, list[str]]:
         group_by = None if source.group is not None else group_by
-        labels = Labels()
+        labels = LabelNumbers()
         if source.manifest is None:
             assert source.cuts is not None
             cuts = list(iter(source.cuts))  # `list` alone would ask for a length, which costs lhotse a pass.
@@ -75,9 +76,8 @@ class Corpus:
         found = index.load(self._cache_root, source.manifest, field)
         if found.unsaved and not self._warned:
             self._warned = True
-            warn_fallback(
-                "the index cannot be saved, so each start reads the manifests. Set `cache_dir`", found.unsaved
-            )
+            consequence = "the index cannot be saved, so each start reads the manifests. Set `cache_dir`"
+            warn_fallback(consequence, found.unsaved)
         store = ManifestStore(source.manifest, field, self._cache_root, found.text)
         if field == group_by:
             return store, found.rows, found.labels
@@ -87,11 +87,11 @@ class Corpus:
         return store, found.rows, list(labels)
 
 
-def _tabulate(title: str, cuts: list[Any], group_by: GroupBy, labels: Labels) -> np.ndarray:
+def _tabulate(title: str, cuts: list[Any], group_by: GroupBy, labels: LabelNumbers) -> np.ndarray:
     from lhotse.cut import Cut
 
-    if strays := [kind for kind in set(map(type, cuts)) if not issubclass(kind, Cut)]:
-        raise TypeError(f"{title} holds a {strays[0].__name__}, not a cut. Use `CutSet.from_manifests(...)`.")
+    if wrong_types := [kind for kind in set(map(type, cuts)) if not issubclass(kind, Cut)]:
+        raise TypeError(f"{title} holds a {wrong_types[0].__name__}, not a cut. Use `CutSet.from_manifests(...)`.")
     if not cuts:
         return np.zeros(0, rows.ROW)
     ids, durations, rates, names = zip(*(rows.facts_of(cut, group_by) for cut in cuts), strict=True)

@@ -1,4 +1,4 @@
-"""A manifest's scan, kept for later runs and shared among ranks. `docs/speech.md` describes the format."""
+"""A manifest's index file, kept for later runs and shared among ranks. `docs/speech.md` describes the format."""
 
 import contextlib
 import io
@@ -17,11 +17,13 @@ from lightning_dataperf.speech.input.scan import scan
 from lightning_dataperf.util import folders, locks
 
 FORMAT = 1
-_PATIENCE_S = 600.0
+_LOCK_TIMEOUT_S = 600.0
 _TAIL_BYTES = 16
 
 
-class Index(NamedTuple):
+class ManifestIndex(NamedTuple):
+    """A row for each cut of one manifest. `unsaved` is the error, if the index could not be written."""
+
     rows: np.ndarray
     labels: list[str]
     text: str | bytes
@@ -29,54 +31,50 @@ class Index(NamedTuple):
     unsaved: OSError | None = None
 
 
-def load(root: Path, manifest: str, field: str | None) -> Index:
+def load(root: Path, manifest: str, field: str | None) -> ManifestIndex:
     path = root / indexes.SPEECH / f"{xxh3_128_hexdigest(ascii((os.path.realpath(manifest), field)).encode())}.index"
     with open(manifest, "rb") as file:  # So that any later OSError is the cache's.
         stamp = indexes.stamp(os.fstat(file.fileno()))
     if found := _read(path, manifest, stamp):
         return found
     try:
-        with indexes.lock_file(path.parent) as descriptor, _turn(descriptor, path):
+        with indexes.lock_file(path.parent) as descriptor, contextlib.ExitStack() as stack:
+            if sys.platform != "win32":
+                stack.enter_context(locks.lock(descriptor, int(path.stem[:12], 16), _LOCK_TIMEOUT_S))
             return _read(path, manifest, stamp) or _write(path, manifest, field, stamp)
     except OSError as error:
         text = io.BytesIO()
         rows, labels, copied = scan(manifest, field, text)
-        return Index(rows, labels, text.getvalue() if copied else manifest, error)
+        return ManifestIndex(rows, labels, text.getvalue() if copied else manifest, error)
 
 
-def _turn(descriptor: int, path: Path) -> contextlib.AbstractContextManager[object]:
-    if sys.platform == "win32":
-        return contextlib.nullcontext()
-    return locks.lock(descriptor, int(path.stem[:12], 16), _PATIENCE_S)
-
-
-def _write(path: Path, manifest: str, field: str | None, stamp: list[int]) -> Index:
+def _write(path: Path, manifest: str, field: str | None, stamp: list[int]) -> ManifestIndex:
     with folders.replacing(path) as file:
         rows, labels, copied = scan(manifest, field, file)
         about = {"format": FORMAT, "manifest": manifest, "field": field, "stamp": stamp, "text_bytes": file.tell()}
         footer = json.dumps(about | {"copied": copied, "cuts": len(rows), "labels": labels}).encode()
         file.write(rows.data)
         file.write(footer + len(footer).to_bytes(8, "little") + _checksum(rows, footer))
-    return Index(rows, labels, str(path) if copied else manifest)
+    return ManifestIndex(rows, labels, str(path) if copied else manifest)
 
 
-def _read(path: Path, manifest: str, stamp: list[int]) -> Index | None:
-    """`None` for one that is absent, stale or damaged."""
+def _read(path: Path, manifest: str, stamp: list[int]) -> ManifestIndex | None:
+    """`None` if the index file is absent, stale or damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError), open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
-        tail = _before(file, size, _TAIL_BYTES)
-        footer = _before(file, size - _TAIL_BYTES, int.from_bytes(tail[:8], "little"))
+        tail = _read_before(file, size, _TAIL_BYTES)
+        footer = _read_before(file, size - _TAIL_BYTES, int.from_bytes(tail[:8], "little"))
         about = json.loads(footer)
         whole = about["text_bytes"] + about["cuts"] * ROW.itemsize + len(footer) + _TAIL_BYTES == size
         if about["format"] == FORMAT and about["stamp"] == stamp and whole:
             file.seek(about["text_bytes"])
             rows = np.fromfile(file, ROW, about["cuts"])
             if _checksum(rows, footer) == tail[8:]:
-                return Index(rows, about["labels"], str(path) if about["copied"] else manifest)
+                return ManifestIndex(rows, about["labels"], str(path) if about["copied"] else manifest)
     return None
 
 
-def _before(file: BinaryIO, end: int, length: int) -> bytes:
+def _read_before(file: BinaryIO, end: int, length: int) -> bytes:
     file.seek(max(end - length, 0))
     return file.read(length) if length <= end else b""
 

@@ -1,5 +1,6 @@
-"""A cut's text, as the few facts that we plan with, or as a whole lhotse cut."""
+"""Parsing a cut's JSON: quickly into the few fields that planning needs, or into a whole lhotse cut."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -10,15 +11,16 @@ import msgspec
 import numpy as np
 
 from lightning_dataperf.speech.input import rows
-from lightning_dataperf.speech.input.rows import Facts, Labels
+from lightning_dataperf.speech.input.rows import CutFacts, LabelNumbers
 from lightning_dataperf.util.log import describe
 
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _SUPERVISION_FIELDS = ("language", "speaker", "gender")
 _NOT_CUTS = {"sources": "a recording", "recording_id": "a supervision", "audio_filepath": "a line of a NeMo manifest"}
 
 
-class Malformed(Exception):
-    """Its message is the fault and the fix. `number` is the text's place among those given."""
+class MalformedCut(Exception):
+    """A cut's JSON cannot be used. The message has the fault and the fix, and `number` says which text."""
 
     number = 0
 
@@ -28,30 +30,30 @@ def cut_from(text: bytes) -> Any:
 
     try:
         fields = msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except _DECODE_ERRORS:
         try:
             fields = json.loads(text.decode())  # It takes NaN, which Python writes, and says where a fault is.
         except json.JSONDecodeError as error:
-            raise Malformed(f"it is not JSON ({error.msg}, column {error.colno}). Write one cut a line.") from None
+            raise MalformedCut(f"it is not JSON ({error.msg}, column {error.colno}). Write one cut a line.") from None
         except UnicodeDecodeError:
-            raise Malformed("it is not UTF-8. Save the file as UTF-8.") from None
+            raise MalformedCut("it is not UTF-8. Save the file as UTF-8.") from None
         except RecursionError:
-            raise Malformed("it is nested too deeply to be a cut. Remove it.") from None
+            raise MalformedCut("it is nested too deeply to be a cut. Remove it.") from None
     if not isinstance(fields, dict):
-        raise Malformed(f"it holds a {type(fields).__name__}, not a cut. Write one cut a line.")
+        raise MalformedCut(f"it holds a {type(fields).__name__}, not a cut. Write one cut a line.")
     name = f"cut {fields['id']!r:.100}" if "id" in fields else "the cut"
     if "type" not in fields:
         if what := next((what for field, what in _NOT_CUTS.items() if field in fields), None):
-            raise Malformed(f"it is {what}, not a cut. Make cuts with `CutSet.from_manifests(...)` and save those.")
-        raise Malformed(f'{name} has no "type", such as "MonoCut". Save the cuts with `CutSet.to_file`.')
+            raise MalformedCut(f"it is {what}, not a cut. Make cuts with `CutSet.from_manifests(...)` and save those.")
+        raise MalformedCut(f'{name} has no "type", such as "MonoCut". Save the cuts with `CutSet.to_file`.')
     try:
         return deserialize_cut(fields)
     except Exception as error:
-        raise Malformed(f"lhotse cannot read {name} ({describe(error)}). Mend or remove it.") from None
+        raise MalformedCut(f"lhotse cannot read {name} ({describe(error)}). Fix or remove it.") from None
 
 
 def is_stored(field: str) -> bool:
-    """Whether a label stands in the text as it is. Others are computed by lhotse's classes."""
+    """Whether a field can be read straight from the JSON. Others are computed by lhotse's classes."""
     from lhotse import MonoCut, MultiCut, SupervisionSegment
 
     kinds = (MonoCut, MultiCut, SupervisionSegment)
@@ -59,12 +61,12 @@ def is_stored(field: str) -> bool:
     return field in _SUPERVISION_FIELDS or not built_in
 
 
-def parse(texts: Sequence[bytes], field: str | None, labels: Labels) -> np.ndarray:
+def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np.ndarray:
     """A typed decoder reads ordinary cuts twenty times faster than lhotse does. Anything else goes through lhotse."""
     decode = decoder(field).decode
     try:
         cuts = list(map(decode, texts))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except _DECODE_ERRORS:
         ids, durations, rates, names = zip(*(_facts(texts, number, field) for number in range(len(texts))), strict=True)
         return rows.tabulate(ids, durations, rates, names, labels)
     return rows.tabulate(
@@ -76,20 +78,18 @@ def parse(texts: Sequence[bytes], field: str | None, labels: Labels) -> np.ndarr
     )
 
 
-def _facts(texts: Sequence[bytes], number: int, field: str | None) -> Facts:
-    try:
+def _facts(texts: Sequence[bytes], number: int, field: str | None) -> CutFacts:
+    with contextlib.suppress(*_DECODE_ERRORS):
         cut = decoder(field).decode(texts[number])
-        return Facts(cut.id, cut.duration, cut.recording.sampling_rate if cut.recording else 0, _label(cut, field))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        pass
+        return CutFacts(cut.id, cut.duration, cut.recording.sampling_rate if cut.recording else 0, _label(cut, field))
     try:
         cut = cut_from(texts[number])
         try:
             facts = rows.facts_of(cut, field)
             np.uint32(facts.rate)
         except Exception as error:
-            raise Malformed(f"cut {cut.id!r:.100} is not sound ({describe(error)}). Mend or remove it.") from None
-    except Malformed as error:
+            raise MalformedCut(f"cut {cut.id!r:.100} is not valid ({describe(error)}). Fix or remove it.") from None
+    except MalformedCut as error:
         error.number = number
         raise
     return facts
@@ -132,23 +132,14 @@ def decoder(field: str | None) -> "msgspec.json.Decoder[Any]":
     )
     source = struct({"type": str, "channels": list[int], "source": str}, {"video": unread})
     rate = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+    sources = GenericAlias(list, source)
     recording = struct(
-        {
-            "id": str,
-            "sources": GenericAlias(list, source),
-            "sampling_rate": rate,
-            "num_samples": int,
-            "duration": float,
-        },
+        {"id": str, "sources": sources, "sampling_rate": rate, "num_samples": int, "duration": float},
         {"channel_ids": list[int], "transforms": unread},
     )
+    supervisions = GenericAlias(list, supervision)
     cut = struct(
-        {
-            **timed,
-            "type": Literal["MonoCut", "MultiCut"],
-            "channel": int | list[int],
-            "supervisions": GenericAlias(list, supervision),
-        },
+        {**timed, "type": Literal["MonoCut", "MultiCut"], "channel": int | list[int], "supervisions": supervisions},
         {"recording": recording, "features": unread, "custom": custom},
     )
     return msgspec.json.Decoder(cut)

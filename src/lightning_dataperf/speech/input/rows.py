@@ -1,4 +1,4 @@
-"""What we keep of each cut."""
+"""The index's row for each cut."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,14 +23,16 @@ ROW = np.dtype(
 NO_LABEL = ""
 
 
-class Facts(NamedTuple):
+class CutFacts(NamedTuple):
+    """The fields of a cut that its row is made from."""
+
     id: str
     duration: float
     rate: int
     label: str
 
 
-class Labels(dict[str, int]):
+class LabelNumbers(dict[str, int]):
     """Numbers each label as it is first seen."""
 
     def __missing__(self, label: str) -> int:
@@ -58,26 +60,27 @@ def rate_of(cut: Any) -> int:
     return int(cut.sampling_rate) if cut.has_recording else 0
 
 
-def facts_of(cut: Any, group_by: GroupBy) -> Facts:
+def facts_of(cut: Any, group_by: GroupBy) -> CutFacts:
     duration = cut.duration
     if not isinstance(duration, (int, float, np.number)) or not 0 <= duration < math.inf:
-        duration = math.nan  # Refused once we know where it stands.
-    return Facts(str(cut.id), float(duration), rate_of(cut), label_of(cut, group_by))
+        duration = math.nan  # `CutChecker` refuses it, with its file and line.
+    return CutFacts(str(cut.id), float(duration), rate_of(cut), label_of(cut, group_by))
 
 
 def tabulate(
-    ids: Sequence[str], durations: Iterable[float], rates: Iterable[int], names: Iterable[str], labels: Labels
+    ids: Sequence[str], durations: Iterable[float], rates: Iterable[int], names: Iterable[str], labels: LabelNumbers
 ) -> np.ndarray:
     rows = np.zeros(len(ids), ROW)
     try:
         keys = list(map(xxh3_64_intdigest, map(str.encode, ids)))
     except UnicodeEncodeError:
         keys = list(map(key_of, ids))
-    for name, values in (
-        ("key", keys),
-        ("duration", durations),
-        ("rate", rates),
-        ("label", map(labels.__getitem__, names)),
-    ):
+    columns: dict[str, Iterable[Any]] = {
+        "key": keys,
+        "duration": durations,
+        "rate": rates,
+        "label": map(labels.__getitem__, names),
+    }
+    for name, values in columns.items():
         rows[name] = np.fromiter(values, ROW[name], len(rows))
     return rows

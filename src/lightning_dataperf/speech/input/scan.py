@@ -1,4 +1,4 @@
-"""One pass over a manifest: where each cut's text lies, and its row."""
+"""One pass over a manifest, which gives each cut's row and the offset of its JSON."""
 
 import codecs
 import contextlib
@@ -18,50 +18,50 @@ import numpy as np
 
 from lightning_dataperf.process import host, pool
 from lightning_dataperf.speech.input import parsing
-from lightning_dataperf.speech.input.rows import ROW, Labels
+from lightning_dataperf.speech.input.rows import ROW, LabelNumbers
 
 MAX_LINE_BYTES = 256 << 20
 _BLOCK_BYTES = 1 << 19
-_LEAST_BLOCKS_FOR_WORKERS, _MOST_WORKERS = 16, 4
+_MIN_BLOCKS_FOR_WORKERS, _MAX_WORKERS = 16, 4
 _CUTS_AT_ONCE = 1000
 _GZIP = b"\x1f\x8b"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-class Scan(NamedTuple):
+class ManifestScan(NamedTuple):
+    """The rows and labels. `copied` says that the file cannot seek, so the offsets are into a copy of its text."""
+
     rows: np.ndarray
     labels: list[str]
     copied: bool
-    """Whether the offsets are into a copy of the text, since the file itself cannot seek."""
 
 
-class _Part(NamedTuple):
-    """Some consecutive lines. It counts lines and labels from its own start."""
+class _ParsedBlock(NamedTuple):
+    """The rows of consecutive lines, with lines and labels numbered from its start. `fault` is in its last line."""
 
     rows: np.ndarray
     labels: list[str]
     lines: int
     fault: str | None = None
-    """Of its last line."""
 
 
-def scan(path: str, field: str | None, copy: BinaryIO) -> Scan:
+def scan(path: str, field: str | None, copy: BinaryIO) -> ManifestScan:
     """`copy` must be open for reading too."""
-    unpacker, damage = _gzip()
+    gzip_module, gzip_error = _gzip()
     with contextlib.ExitStack() as stack:
         raw = stack.enter_context(open(path, "rb"))
-        packed = raw.peek(2)[:2] == _GZIP
-        file = stack.enter_context(unpacker.open(raw)) if packed else raw
+        compressed = raw.peek(2)[:2] == _GZIP
+        file = stack.enter_context(gzip_module.open(raw)) if compressed else raw
         try:
-            wide = file.peek(2)[:2] in _UTF16
+            is_utf16 = file.peek(2)[:2] in _UTF16
             blocks: Iterator[bytes] = iter(lambda: file.read(_BLOCK_BYTES), b"")
-            if wide:
+            if is_utf16:
                 blocks = (text.encode() for text in codecs.iterdecode(blocks, "utf-16"))
-            if copied := packed or wide:
+            if copied := compressed or is_utf16:
                 blocks = _copying(blocks, copy)
             parts = _parts(path, blocks, field, copy if copied else raw)
-            return Scan(*_joined(path, stack.enter_context(contextlib.closing(parts))), copied)
-        except (EOFError, gzip.BadGzipFile, damage, UnicodeDecodeError) as error:
+            return ManifestScan(*_joined(path, stack.enter_context(contextlib.closing(parts))), copied)
+        except (EOFError, gzip.BadGzipFile, gzip_error, UnicodeDecodeError) as error:
             raise ValueError(f"{path} is damaged or cut short ({error}). Copy or write it again.") from None
 
 
@@ -80,8 +80,8 @@ def _copying(blocks: Iterator[bytes], copy: BinaryIO) -> Iterator[bytes]:
         yield block
 
 
-def _joined(path: str, parts: Iterator[_Part]) -> tuple[np.ndarray, list[str]]:
-    table, labels, lines = bytearray(), Labels(), 0
+def _joined(path: str, parts: Iterator[_ParsedBlock]) -> tuple[np.ndarray, list[str]]:
+    table, labels, lines = bytearray(), LabelNumbers(), 0
     for part in parts:
         part.rows["line"] += lines
         lines += part.lines
@@ -92,15 +92,17 @@ def _joined(path: str, parts: Iterator[_Part]) -> tuple[np.ndarray, list[str]]:
     return np.frombuffer(table, ROW), list(labels)
 
 
-def _parts(path: str, blocks: Iterator[bytes], field: str | None, text: BinaryIO) -> Generator[_Part, None, None]:
+def _parts(
+    path: str, blocks: Iterator[bytes], field: str | None, text: BinaryIO
+) -> Generator[_ParsedBlock, None, None]:
     first = next(blocks, b"")
     offset = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
     if first[offset:].lstrip().startswith(b"["):
         yield from _array(path, b"".join([first, *blocks]), offset, field)
         return
     runs = _whole_lines(path, itertools.chain([first[offset:]], blocks), offset)
-    opening = list(itertools.islice(runs, _LEAST_BLOCKS_FOR_WORKERS))
-    workers = min(math.ceil(host.Host().cores()), _MOST_WORKERS) if len(opening) == _LEAST_BLOCKS_FOR_WORKERS else 0
+    opening = list(itertools.islice(runs, _MIN_BLOCKS_FOR_WORKERS))
+    workers = min(math.ceil(host.Host().cores()), _MAX_WORKERS) if len(opening) == _MIN_BLOCKS_FOR_WORKERS else 0
     runs = itertools.chain(opening, runs)
     if isinstance(text, io.BytesIO):
         yield from (_lines(bytes(text.getbuffer()[start:end]), start, field) for start, end in runs)
@@ -128,33 +130,33 @@ def _whole_lines(path: str, blocks: Iterator[bytes], start: int) -> Iterator[tup
         yield start, end
 
 
-def _read_lines(descriptor: int, field: str | None, run: tuple[int, int]) -> _Part:
+def _read_lines(descriptor: int, field: str | None, run: tuple[int, int]) -> _ParsedBlock:
     return _lines(os.pread(descriptor, run[1] - run[0], run[0]), run[0], field)
 
 
-def _lines(block: bytes, offset: int, field: str | None) -> _Part:
+def _lines(block: bytes, offset: int, field: str | None) -> _ParsedBlock:
     texts = block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
     offsets, kept = np.cumsum([offset, *map(len, texts)]), np.flatnonzero([not text.isspace() for text in texts])
     filled = texts if len(kept) == len(texts) else [texts[number] for number in kept]
     return _parsed(filled, offsets[kept], kept + 1, len(texts), field)
 
 
-def _parsed(texts: list[bytes], offsets: np.ndarray, lines: np.ndarray, length: int, field: str | None) -> _Part:
-    labels = Labels()
+def _parsed(texts: list[bytes], offsets: np.ndarray, lines: np.ndarray, length: int, field: str | None) -> _ParsedBlock:
+    labels = LabelNumbers()
     try:
         rows = parsing.parse(texts, field, labels)
-    except parsing.Malformed as error:
-        return _Part(np.zeros(0, ROW), [], int(lines[error.number]), str(error))
+    except parsing.MalformedCut as error:
+        return _ParsedBlock(np.zeros(0, ROW), [], int(lines[error.number]), str(error))
     rows["offset"], rows["line"], rows["length"] = offsets, lines, list(map(len, texts))
-    return _Part(rows, list(labels), length)
+    return _ParsedBlock(rows, list(labels), length)
 
 
-def _array(path: str, whole: bytes, offset: int, field: str | None) -> Iterator[_Part]:
+def _array(path: str, whole: bytes, offset: int, field: str | None) -> Iterator[_ParsedBlock]:
     """A `.json` manifest, which has to be in memory whole."""
     try:
         items: list[Any] = msgspec.json.decode(memoryview(whole)[offset:], type=list[msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
-        items = _array_by_python(path, whole[offset:].decode(errors="replace"))
+        items = _array_with_stdlib(path, whole[offset:].decode(errors="replace"))
     line, counted = 1, 0
     for first in range(0, len(items), _CUTS_AT_ONCE):
         texts, offsets, lines = list(map(bytes, items[first : first + _CUTS_AT_ONCE])), [], []
@@ -167,7 +169,7 @@ def _array(path: str, whole: bytes, offset: int, field: str | None) -> Iterator[
         yield _parsed(texts, np.array(offsets), np.array(lines), 0, field)
 
 
-def _array_by_python(path: str, text: str) -> list[bytes]:
+def _array_with_stdlib(path: str, text: str) -> list[bytes]:
     """Python's parser takes NaN, which it also writes, and knows the line of a fault."""
     try:
         items, at = [], text.index("[")
@@ -178,7 +180,7 @@ def _array_by_python(path: str, text: str) -> list[bytes]:
             at = text.find(",", end)
     except json.JSONDecodeError as error:
         fault = f"it is not JSON ({error.msg}, column {error.colno})"
-        raise ValueError(f"{path}, line {error.lineno}: {fault}. Mend it, or write the file again.") from None
+        raise ValueError(f"{path}, line {error.lineno}: {fault}. Fix it, or write the file again.") from None
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply to be a manifest of cuts.") from None
     return items

@@ -15,6 +15,8 @@ from lightning_dataperf.speech.input.rows import key_of
 
 @dataclass
 class ListStore:
+    """Looks up rows in a list of cuts that is in memory."""
+
     title: str
     cuts: Sequence[Any]
 
@@ -27,6 +29,8 @@ class ListStore:
 
 @dataclass
 class ManifestStore:
+    """Reads and parses the rows' cuts from a manifest, or from the index's copy of its text."""
+
     manifest: str
     field: str | None
     cache_root: Path
@@ -40,7 +44,7 @@ class ManifestStore:
                 cut, fault = None, ""
                 try:
                     cut = parsing.cut_from(file.read(length))
-                except parsing.Malformed as error:
+                except parsing.MalformedCut as error:
                     fault = f" If it has not: {error}"
                 if cut is None or key_of(str(cut.id)) != key:
                     raise RuntimeError(
@@ -62,6 +66,8 @@ class ManifestStore:
 
 
 class Stores:
+    """Reads rows from all the sources of a split, in the order given."""
+
     def __init__(self, stores: Sequence[ListStore | ManifestStore]) -> None:
         self._stores = stores
 

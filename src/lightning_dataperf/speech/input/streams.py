@@ -1,4 +1,4 @@
-"""Reading sources that cannot seek: checked as they flow, with few of them open at once."""
+"""Reading sources that cannot seek."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dataperf.speech.input import checks, rows
-from lightning_dataperf.speech.input.sources import Source
+from lightning_dataperf.speech.input.sources import CutSource
 from lightning_dataperf.speech.planning.groups import ONE_GROUP
 
 MAX_OPEN = 64
@@ -16,14 +16,16 @@ _CUTS_AT_ONCE = 32
 _ADVICE = "Copy the files with its number again, the .tar ones above all."
 
 
-class Reader:
-    def __init__(self, checker: checks.Checker, weights: Mapping[str, float]) -> None:
+class StreamReader:
+    """Filters and checks cuts as they are read, and keeps at most `MAX_OPEN` streams open."""
+
+    def __init__(self, checker: checks.CutChecker, weights: Mapping[str, float]) -> None:
         self._checker, self._weights = checker, weights
         self._unlabelled = ONE_GROUP if list(weights) == [ONE_GROUP] else rows.NO_LABEL
         self._open: dict[object, Iterator[Any]] = {}
 
-    def cuts_of(self, group: str, source: Source) -> Iterator[Any]:
-        """Those of this group that pass the filters."""
+    def cuts_of(self, group: str, source: CutSource) -> Iterator[Any]:
+        """The source's cuts that are in this group and pass the filters."""
         options, misses = self._checker.options, 0
         for cuts in self._chunks(source):
             kept = options.keeps(np.array([cut.duration for cut in cuts]))
@@ -41,19 +43,19 @@ class Reader:
                     "may be empty. Check its name and the filters, or give it a source of its own."
                 )
 
-    def all_of(self, source: Source, longest: float) -> Iterator[Any]:
-        """For evaluation."""
+    def all_of(self, source: CutSource, longest: float) -> Iterator[Any]:
+        """Every cut up to `longest` seconds, for evaluation."""
         for cuts in self._chunks(source):
             kept = np.array([cut.duration <= longest for cut in cuts])
             self._check(source, cuts, kept)
             yield from itertools.compress(cuts, kept)
 
-    def _check(self, source: Source, cuts: list[Any], kept: np.ndarray) -> None:
+    def _check(self, source: CutSource, cuts: list[Any], kept: np.ndarray) -> None:
         self._checker.durations(np.array([cut.duration for cut in cuts], float), kept, _namer(source, cuts))
         self._checker.rates(np.array([rows.rate_of(cut) for cut in cuts]), kept, _namer(source, cuts))
 
-    def _chunks(self, source: Source) -> Iterator[list[Any]]:
-        """One that had to be closed for the others' sake is read again up to its place."""
+    def _chunks(self, source: CutSource) -> Iterator[list[Any]]:
+        """A stream that was closed to make room for others is opened again, and skips what was read."""
         assert source.cuts is not None
         token, done = object(), 0
         while True:
@@ -63,16 +65,15 @@ class Reader:
             except Exception as error:
                 if source.manifest is None:  # It may be the user's own code.
                     raise
-                raise ValueError(
-                    f"A file of the Shar shard {source.title} cannot be read ({error}). {_ADVICE}"
-                ) from error
+                fault = f"A file of the Shar shard {source.title} cannot be read ({error})."
+                raise ValueError(f"{fault} {_ADVICE}") from error
             done += len(chunk)
             if len(chunk) == _CUTS_AT_ONCE:
                 self._open[token] = cuts
                 if len(self._open) > MAX_OPEN:
                     del self._open[next(iter(self._open))]
             del cuts
-            # lhotse stops without a word at the end of a shard's shortest file.
+            # lhotse stops silently at the end of a shard's shortest file.
             if len(chunk) < _CUTS_AT_ONCE and source.manifest is not None and done < _lines(source.manifest):
                 raise ValueError(f"The Shar shard {source.title} has data for only {done} cuts. {_ADVICE}")
             if chunk:
@@ -88,5 +89,5 @@ def _lines(manifest: str) -> int:
         return sum(1 for _ in file)
 
 
-def _namer(source: Source, cuts: list[Any]) -> checks.Name:
+def _namer(source: CutSource, cuts: list[Any]) -> checks.Name:
     return lambda number: f"{source.title}: cut {cuts[number].id!r}"

@@ -1,4 +1,4 @@
-"""A batch's samples, one channel for each cut."""
+"""Loading a batch's audio into one padded array, with one channel for each cut."""
 
 import contextlib
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ import numpy as np
 _EXACT_SEEKS = (".wav", ".flac")
 
 
-class _Stretch(NamedTuple):
+class _FileSegment(NamedTuple):
+    """The samples of a cut within a mono WAV or FLAC file, which can be read without lhotse."""
+
     path: str
     rate: int
     first: int
@@ -18,11 +20,11 @@ class _Stretch(NamedTuple):
 
 def load_padded(cuts: Sequence[Any]) -> tuple[np.ndarray, list[int]]:
     """lhotse takes longer to choose a decoder than to read a short file, so plain ones go straight into the batch."""
-    parts = [_stretch(cut) or _through_lhotse(cut) for cut in cuts]
-    lengths = [part.length if isinstance(part, _Stretch) else len(part) for part in parts]
+    parts = [_segment_of(cut) or _through_lhotse(cut) for cut in cuts]
+    lengths = [part.length if isinstance(part, _FileSegment) else len(part) for part in parts]
     padded = np.zeros((len(cuts), max(lengths)), np.float32)
     for cut, part, row, length in zip(cuts, parts, padded, lengths, strict=True):
-        if not isinstance(part, _Stretch):
+        if not isinstance(part, _FileSegment):
             row[:length] = part
         elif not _read_into(row[:length], part):
             row[:length] = _through_lhotse(cut)
@@ -35,7 +37,7 @@ def _through_lhotse(cut: Any) -> np.ndarray:
     return signal
 
 
-def _stretch(cut: Any) -> _Stretch | None:
+def _segment_of(cut: Any) -> _FileSegment | None:
     from lhotse import MonoCut
     from lhotse.audio.backend import CompositeAudioBackend, get_current_audio_backend
     from lhotse.utils import compute_num_samples
@@ -47,15 +49,17 @@ def _stretch(cut: Any) -> _Stretch | None:
     plain = source.type == "file" and source.channels == [cut.channel] and str(source.source).endswith(_EXACT_SEEKS)
     if not plain or type(get_current_audio_backend()) is not CompositeAudioBackend:
         return None
-    return _Stretch(source.source, rate, compute_num_samples(cut.start, rate), compute_num_samples(cut.duration, rate))
+    return _FileSegment(
+        source.source, rate, compute_num_samples(cut.start, rate), compute_num_samples(cut.duration, rate)
+    )
 
 
-def _read_into(row: np.ndarray, stretch: _Stretch) -> bool:
-    """False if the file is not quite what its manifest says. lhotse then mends that, or says what is wrong."""
+def _read_into(row: np.ndarray, segment: _FileSegment) -> bool:
+    """False if the file differs from its manifest. lhotse then corrects for that, or says what is wrong."""
     import soundfile
 
-    with contextlib.suppress(OSError, RuntimeError), soundfile.SoundFile(stretch.path) as file:
-        if file.channels == 1 and file.samplerate == stretch.rate and 0 <= stretch.first <= file.frames - len(row):
-            file.seek(stretch.first)
+    with contextlib.suppress(OSError, RuntimeError), soundfile.SoundFile(segment.path) as file:
+        if file.channels == 1 and file.samplerate == segment.rate and 0 <= segment.first <= file.frames - len(row):
+            file.seek(segment.first)
             return len(file.read(out=row)) == len(row)
     return False

@@ -8,12 +8,12 @@ Rename = Callable[[str], str]
 
 
 def made_distinct(cuts: list[Any]) -> list[Any]:
-    """Only an ID that has already come in this batch changes, as a supervision's does when cuts share it."""
+    """Rename only the IDs that repeat within this batch, as a supervision's does when cuts share it."""
     cut_ids = [cut.id for cut in cuts]
     supervision_ids = [each.id for cut in cuts for each in cut.supervisions]
     if all(len(set(found)) == len(found) for found in (cut_ids, supervision_ids)):
         return cuts
-    for_cuts, for_supervisions = _on_second_use(set(cut_ids)), _on_second_use(set(supervision_ids))
+    for_cuts, for_supervisions = _rename_repeats(set(cut_ids)), _rename_repeats(set(supervision_ids))
     return [renamed(cut, for_cuts, for_supervisions) for cut in cuts]
 
 
@@ -28,7 +28,7 @@ def renamed(cut: Any, for_cuts: Rename, for_supervisions: Rename) -> Any:
     return fastcopy(cut, id=for_cuts(cut.id), **({"supervisions": supervisions} if supervisions else {}))
 
 
-def _on_second_use(taken: set[str]) -> Rename:
+def _rename_repeats(taken: set[str]) -> Rename:
     seen = set()
 
     def rename(name: str) -> str:

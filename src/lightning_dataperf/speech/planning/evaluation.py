@@ -1,4 +1,4 @@
-"""A validation, test or prediction set: every cut once, shared out among the ranks."""
+"""Planning a validation, test or prediction set."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,17 @@ import numpy as np
 
 from lightning_dataperf.speech.input import checks
 from lightning_dataperf.speech.input.corpus import Corpus
-from lightning_dataperf.speech.input.sources import Source
-from lightning_dataperf.speech.input.streams import Reader
+from lightning_dataperf.speech.input.sources import CutSource
+from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.planning import packing, stream_plan
 from lightning_dataperf.util.log import count
 
 
-class Evaluation:
-    def __init__(self, split: str, found: Sequence[Source], checker: checks.Checker, cache_root: Path) -> None:
+class EvaluationPlan:
+    """Batches that hold every cut once, sharded among the ranks."""
+
+    def __init__(self, split: str, found: Sequence[CutSource], checker: checks.CutChecker, cache_root: Path) -> None:
         self._split, self._checker, self._cap = split, checker, checker.options.max_duration
         self.names = list(dict.fromkeys(source.group or "" for source in found))
         found = [replace(source, group=source.group or "") for source in found]
@@ -26,7 +28,7 @@ class Evaluation:
         self._batches: dict[int, list[np.ndarray]] = {}
         self.corpus: Corpus | None = None
         self._kept = np.zeros(0, np.int64)
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         if seekable := [source for source in found if not source.stream]:
             self.corpus = Corpus(seekable, None, cache_root)
             self._kept = self._checked(self.corpus)
@@ -55,7 +57,7 @@ class Evaluation:
         durations = corpus.rows["duration"]
         kept = ~(durations > max(self._cap, self._checker.options.max_cut_duration))
         if not kept.all():
-            self.doubts.append(
+            self.warnings.append(
                 f"`{self._split}_cuts` loses {count(int((~kept).sum()), 'cut')} longer than both `max_duration` "
                 f"and `max_cut_duration`. The first is {corpus.name(int(kept.argmin()))}."
             )
@@ -68,9 +70,12 @@ class Evaluation:
     def _planned(self, world_size: int) -> list[np.ndarray]:
         if world_size not in self._batches:
             assert self.corpus is not None
-            twins = self.corpus.twins()
-            durations, twins = self.corpus.rows["duration"][self._kept], None if twins is None else twins[self._kept]
-            batches = packing.for_evaluation(durations, self._cap, twins, world_size)
+            duplicates = self.corpus.duplicates()
+            durations, duplicates = (
+                self.corpus.rows["duration"][self._kept],
+                None if duplicates is None else duplicates[self._kept],
+            )
+            batches = packing.for_evaluation(durations, self._cap, duplicates, world_size)
             self._batches[world_size] = [self._kept[batch.members] for batch in batches]
         return self._batches[world_size]
 
@@ -86,5 +91,5 @@ class Evaluation:
             yield from zip(corpus.cuts(self._kept), labels, strict=True)
         longest = max(self._cap, self._checker.options.max_cut_duration)
         for source in self._streams:
-            for cut in Reader(self._checker, {}).all_of(source, math.inf if source.manifest is None else longest):
+            for cut in StreamReader(self._checker, {}).all_of(source, math.inf if source.manifest is None else longest):
                 yield cut, groups[source.group or ""]

@@ -1,4 +1,4 @@
-"""A corpus's training cuts, filtered, checked and put into groups."""
+"""The training cuts in groups: filtered and checked, with each group's share of the mix."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,14 @@ from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.speech.input import checks
 from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.input.rows import NO_LABEL
+from lightning_dataperf.speech.options import MixOptions
 
 ONE_GROUP = "all"
 
 
 @dataclass
 class Groups:
-    """In an order that depends on the cuts alone, not on how they were listed or stored."""
+    """The kept cuts of each group, in an order that does not depend on how they were listed or stored."""
 
     names: list[str]
     sizes: np.ndarray
@@ -35,13 +36,13 @@ class Groups:
         return {name: members for name, members in parts if len(members)}
 
     def digest(self, corpus: Corpus) -> str:
-        """Of each cut's ID, duration and group. Audio may move, and text may be corrected."""
+        """A hash of each cut's ID, duration and group. Audio may move, and text may be corrected."""
         cuts = shuffle.mix(corpus.rows["key"], corpus.rows["duration"].view(np.uint64))[self.members]
         return xxh3_64_hexdigest(cuts.data, shuffle.key_for(self.names, self.sizes.tolist()))
 
 
-def gather(corpus: Corpus, checker: checks.Checker, whole: bool = True) -> Groups:
-    """`whole` says that there are no other sources, so a group that is empty here is empty."""
+def gather(corpus: Corpus, checker: checks.CutChecker, whole: bool = True) -> Groups:
+    """Filter, check and group the cuts. `whole` says that there is no other source, so no group may be empty."""
     options = checker.options
     durations, labels = (np.ascontiguousarray(corpus.rows[name]) for name in ("duration", "label"))
     kept = options.keeps(durations)
@@ -90,3 +91,65 @@ def _in_order(group: np.ndarray, durations: np.ndarray, keys: np.ndarray) -> np.
     ordered = order.take(members)
     # The quick sort puts equal ones in an order that depends on the processor.
     return np.argsort(order, kind="stable") if (ordered[1:] == ordered[:-1]).any() else members
+
+
+def wanted_shares(groups: Groups, options: MixOptions) -> np.ndarray:
+    """Each group's requested share of the cuts, even where the user's weights count audio."""
+    if options.weights is None:
+        sizes = groups.seconds if options.by_duration else groups.sizes
+        weights = (sizes / sizes.max()) ** options.alpha
+    else:
+        weights = np.array([options.weights[name] for name in groups.names])
+        weights = weights / weights.max()
+    weights = np.maximum(weights, 1e-12)
+    return normalised(weights * groups.sizes / groups.seconds if options.by_duration else weights)
+
+
+def audio_shares(shares: np.ndarray, groups: Groups) -> np.ndarray:
+    return normalised(shares * groups.seconds / groups.sizes)
+
+
+def normalised(weights: np.ndarray) -> np.ndarray:
+    shares: np.ndarray = weights / weights.sum()
+    return shares
+
+
+def cuts_per_batch(shares: np.ndarray, groups: Groups, cap: float) -> float:
+    return float(min(cap / (shares * groups.seconds / groups.sizes).sum(), groups.sizes.sum()))
+
+
+def reachable_shares(shares: np.ndarray, groups: Groups, cap: float) -> np.ndarray:
+    """A batch holds no cut twice, which caps a small group's share. The other groups take the rest."""
+    found = shares
+    for _ in range(8):  # The limits follow the batch's size, which follows the shares.
+        found = _capped(shares, groups.sizes / cuts_per_batch(found, groups, cap))
+    return found
+
+
+def _capped(shares: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    full = np.zeros(len(shares), bool)
+    found = shares
+    while (over := ~full & (found > limits)).any():
+        full |= over
+        if full.all():
+            return normalised(limits)
+        found = np.where(full, limits, shares * (1 - limits[full].sum()) / shares[~full].sum())
+    return found
+
+
+def draw_counts(shares: np.ndarray, phases: np.ndarray, total: int) -> np.ndarray:
+    """How many of the stream's first `total` cuts each group gives. Its k-th is due at `(k + phase) / share`."""
+    slack = len(shares) + 1
+    least = np.ceil(max(total - slack, 0) * shares - phases).astype(np.int64)
+    most = np.ceil((total + slack) * shares - phases).astype(np.int64)
+    group, draw = expand_ranges(least, most)
+    first = np.argsort((draw + phases[group]) / shares[group], kind="stable")[: total - least.sum()]
+    found: np.ndarray = least + np.bincount(group[first], minlength=len(shares))
+    return found
+
+
+def expand_ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For ranges laid end to end: the range that each element is from, and the element."""
+    lengths = ends - starts
+    owner = np.repeat(np.arange(len(starts)), lengths)
+    return owner, np.arange(len(owner)) + (starts - (np.cumsum(lengths) - lengths))[owner]

@@ -1,4 +1,4 @@
-"""lhotse's own `mux` over `repeat`, guarded."""
+"""Mixing sources that cannot seek, with lhotse's `mux` over `repeat`."""
 
 import itertools
 import random
@@ -11,66 +11,70 @@ import numpy as np
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.speech.input import checks
 from lightning_dataperf.speech.input.corpus import Corpus
-from lightning_dataperf.speech.input.sources import Source
-from lightning_dataperf.speech.input.streams import Reader
-from lightning_dataperf.speech.options import Options
-from lightning_dataperf.speech.planning import groups, shares
+from lightning_dataperf.speech.input.sources import CutSource
+from lightning_dataperf.speech.input.streams import StreamReader
+from lightning_dataperf.speech.options import MixOptions
+from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, gather, normalised, wanted_shares
 
-_SHUFFLED_CUTS, _LEAST_SHUFFLED = 2000, 8
+_SHUFFLED_CUTS, _MIN_SHUFFLED = 2000, 8
 _PLACES_AT_ONCE = 64
 
 
-class Draw(NamedTuple):
+class DrawnCut(NamedTuple):
+    """A cut from the mix, with its group and the number of that group's pass."""
+
     cut: Any
     group: int
     pass_number: int
 
 
-class Mix:
-    def __init__(self, found: Sequence[Source], checker: checks.Checker, cache_root: Path) -> None:
-        asked, self._checker = checker.options, checker
+class StreamMix:
+    """An endless weighted mix of groups, each of which is reshuffled in every pass."""
+
+    def __init__(self, found: Sequence[CutSource], checker: checks.CutChecker, cache_root: Path) -> None:
+        options, self._checker = checker.options, checker
         seekable, streams = ([source for source in found if source.stream == stream] for stream in (False, True))
-        self._weights = _weights_for_streams(found, asked, cache_root) if streams else {}
-        self._corpus = Corpus(seekable, asked.group_by, cache_root) if seekable else None
+        self._weights = _weights_for_streams(found, options, cache_root) if streams else {}
+        self._corpus = Corpus(seekable, options.group_by, cache_root) if seekable else None
         self._members: dict[str, np.ndarray] = {}
         self.digests: list[object] = []
         """What we can tell of the data without reading it all."""
         if self._corpus is not None:
             indexed = self._gather(self._corpus, whole=not streams)
             self._members = indexed.by_name()
-            self._weights = self._weights or dict(zip(indexed.names, shares.wanted(indexed, asked), strict=True))
+            self._weights = self._weights or dict(zip(indexed.names, wanted_shares(indexed, options), strict=True))
         self.names = sorted(name for name, weight in self._weights.items() if weight)
-        self.shares = shares.normalised(np.array([self._weights[name] for name in self.names]))
+        self.shares = normalised(np.array([self._weights[name] for name in self.names]))
         self._streams = self._streams_by_group(streams, cache_root, whole=not seekable)
         for name in self._streams:  # An empty or unreadable one is found now.
             self.digests.append(next(self._cuts_of(name, self._reader(), random.Random(0))).id)
 
-    def draws(self, seed: int) -> Iterator[Draw]:
+    def draws(self, seed: int) -> Iterator[DrawnCut]:
         from lhotse import CutSet
 
         reader = self._reader()
-        passes = (_Passes(self, reader, group, seed) for group in range(len(self.names)))
+        passes = (_GroupPasses(self, reader, group, seed) for group in range(len(self.names)))
         cycles = [CutSet(each).repeat(preserve_id=True) for each in passes]
         yield from (CutSet.mux(*cycles, weights=self.shares.tolist(), seed=seed) if len(cycles) > 1 else cycles[0])
 
-    def one_pass(self, group: int, reader: Reader, order: random.Random) -> Iterable[Any]:
+    def one_pass(self, group: int, reader: StreamReader, order: random.Random) -> Iterable[Any]:
         cuts = self._cuts_of(self.names[group], reader, order)
-        held = max(int(_SHUFFLED_CUTS * self.shares[group]), _LEAST_SHUFFLED)
+        held = max(int(_SHUFFLED_CUTS * self.shares[group]), _MIN_SHUFFLED)
         return _shuffled(cuts, held, order) if self.names[group] in self._streams else cuts
 
-    def _reader(self) -> Reader:
-        return Reader(self._checker, self._weights)
+    def _reader(self) -> StreamReader:
+        return StreamReader(self._checker, self._weights)
 
-    def _gather(self, corpus: Corpus, whole: bool) -> groups.Groups:
-        found = groups.gather(corpus, self._checker, whole)
+    def _gather(self, corpus: Corpus, whole: bool) -> Groups:
+        found = gather(corpus, self._checker, whole)
         self.digests.append(found.digest(corpus))
         if not whole and (absent := [name for name in found.by_name() if name not in self._weights]):
             checks.weights_match((), absent)
         return found
 
-    def _streams_by_group(self, streams: list[Source], cache_root: Path, whole: bool) -> dict[str, list[Source]]:
+    def _streams_by_group(self, streams: list[CutSource], cache_root: Path, whole: bool) -> dict[str, list[CutSource]]:
         """Shar shards on this machine list their cuts, so we check those now, and a group reads only its own."""
-        group_by, found = self._checker.options.group_by, {name: list[Source]() for name in self.names}
+        group_by, found = self._checker.options.group_by, {name: list[CutSource]() for name in self.names}
         listed = []
         for source in streams:
             if source.manifest is not None and (source.group is not None or group_by in ("language", "speaker", None)):
@@ -84,7 +88,7 @@ class Mix:
                 found[name] += [listed[number] for number in np.unique(corpus.sources_of(members))]
         return {name: own for name, own in found.items() if own or name not in self._members}
 
-    def _cuts_of(self, name: str, reader: Reader, order: random.Random) -> Iterator[Any]:
+    def _cuts_of(self, name: str, reader: StreamReader, order: random.Random) -> Iterator[Any]:
         parts = [reader.cuts_of(name, source) for source in self._streams.get(name, ())]
         if name in self._members:
             parts.append(self._indexed(self._members[name], order.getrandbits(64)))
@@ -106,18 +110,18 @@ class Mix:
             yield from self._corpus.cuts(members[shuffle.permute(key, places, len(members))])
 
 
-class _Passes:
-    """Each iteration is the group's next pass."""
+class _GroupPasses:
+    """An iterable for lhotse's `repeat`. Each iteration is the group's next pass."""
 
-    def __init__(self, mix: Mix, reader: Reader, group: int, seed: int) -> None:
+    def __init__(self, mix: StreamMix, reader: StreamReader, group: int, seed: int) -> None:
         self._mix, self._reader, self._group, self._seed = mix, reader, group, seed
         self._numbers = itertools.count()
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[DrawnCut]:
         number = next(self._numbers)
         order = random.Random(shuffle.key_for(self._seed, self._group, number))
         for cut in self._mix.one_pass(self._group, self._reader, order):
-            yield Draw(cut, self._group, number)
+            yield DrawnCut(cut, self._group, number)
 
 
 def _shuffled(cuts: Iterable[Any], held: int, order: random.Random) -> Iterator[Any]:
@@ -132,21 +136,21 @@ def _shuffled(cuts: Iterable[Any], held: int, order: random.Random) -> Iterator[
     yield from buffer
 
 
-def _weights_for_streams(found: Sequence[Source], asked: Options, cache_root: Path) -> dict[str, float]:
+def _weights_for_streams(found: Sequence[CutSource], options: MixOptions, cache_root: Path) -> dict[str, float]:
     named = sorted({source.group for source in found if source.group is not None})
     title = next(source.title for source in found if source.stream)
-    if asked.by_duration:
+    if options.by_duration:
         raise ValueError(f'{title} is a stream, whose cuts\' lengths are not known ahead. Use `weight_by="cuts"`.')
-    if asked.weights is not None:
+    if options.weights is not None:
         if named:
-            checks.weights_match(asked.weights, named)
-        return dict(asked.weights)
-    if len(named) == 1 or (not named and asked.group_by is None):
-        return {named[0] if named else groups.ONE_GROUP: 1.0}
-    if not named and asked.group_by == "language" and all(source.manifest for source in found):
-        labels = Corpus(found, asked.group_by, cache_root).labels
+            checks.weights_match(options.weights, named)
+        return dict(options.weights)
+    if len(named) == 1 or (not named and options.group_by is None):
+        return {named[0] if named else ONE_GROUP: 1.0}
+    if not named and options.group_by == "language" and all(source.manifest for source in found):
+        labels = Corpus(found, options.group_by, cache_root).labels
         if len(labels) == 1:
-            return {labels[0] or groups.ONE_GROUP: 1.0}
+            return {labels[0] or ONE_GROUP: 1.0}
     raise ValueError(
         f"{title} is a stream, whose size is not known ahead. Pass `weights`, as in {{'en': 2, 'de': 1}}, or "
         "`group_by=None` for one group."

@@ -1,11 +1,11 @@
-"""The mix in words, at set-up."""
+"""The table of the training mix and the warnings about it, shown at set-up."""
 
 import numpy as np
 
-from lightning_dataperf.speech.options import Options
-from lightning_dataperf.speech.planning import packing, shares
-from lightning_dataperf.speech.planning.groups import ONE_GROUP
-from lightning_dataperf.speech.planning.plan import IndexPlan
+from lightning_dataperf.speech.options import MixOptions
+from lightning_dataperf.speech.planning import packing
+from lightning_dataperf.speech.planning.groups import ONE_GROUP, audio_shares
+from lightning_dataperf.speech.planning.index_plan import IndexPlan
 from lightning_dataperf.speech.planning.stream_plan import StreamPlan
 from lightning_dataperf.util.log import count, table
 
@@ -20,18 +20,11 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
         rows = [[plan.names[group], "?", "?", f"{plan.shares[group]:.1%}", "?", "?"] for group in order[:MAX_ROWS]]
         notes = []
     else:
-        groups, audio = plan.groups, shares.of_audio(plan.shares, plan.groups)
-        passes = plan.shares * plan.cuts_a_batch * steps * world_size / groups.sizes
-        figures = (
-            (groups.sizes, ","),
-            (groups.seconds / 3600, ",.2f"),
-            (plan.shares, ".1%"),
-            (audio, ".1%"),
-            (passes, ",.2f"),
-        )
-        rows = [
-            [plan.names[group], *(format(each[group], style) for each, style in figures)] for group in order[:MAX_ROWS]
-        ]
+        groups, audio = plan.groups, audio_shares(plan.shares, plan.groups)
+        passes = plan.shares * plan.cuts_per_batch * steps * world_size / groups.sizes
+        figures = (groups.sizes, groups.seconds / 3600, plan.shares, audio, passes)
+        styles = (",", ",.2f", ".1%", ".1%", ",.2f")
+        rows = [[plan.names[at], *map(format, (each[at] for each in figures), styles)] for at in order[:MAX_ROWS]]
         notes = [f"The duration filters left out {count(groups.filtered, 'cut')}."] * bool(groups.filtered)
         notes += ["No cut has a group of its own, so all are in one."] * (plan.names == [ONE_GROUP])
     if len(order) > MAX_ROWS:
@@ -40,11 +33,11 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
     return [f"The training mix, in epochs of {count(steps, 'step')}{ranks}:", *table([_HEADER, *rows]), *notes]
 
 
-def shortfalls(plan: IndexPlan, options: Options) -> list[str]:
-    """The promises that this data does not allow."""
+def plan_warnings(plan: IndexPlan, options: MixOptions) -> list[str]:
+    """Warnings about shares that cannot be reached, high padding and duplicate cuts."""
     found, wanted, reached = [], plan.wanted, plan.shares
     if options.by_duration:
-        wanted, reached = shares.of_audio(wanted, plan.groups), shares.of_audio(reached, plan.groups)
+        wanted, reached = audio_shares(wanted, plan.groups), audio_shares(reached, plan.groups)
     short = np.flatnonzero(plan.shares < plan.wanted * _NOTICEABLE)
     if len(short):
         each = [
@@ -60,7 +53,7 @@ def shortfalls(plan: IndexPlan, options: Options) -> list[str]:
         found.append(
             f"Padding is about {plan.padding:.0%}, since few cuts are alike in length. A lower `max_duration` helps."
         )
-    if plan.twins is not None and (twice := _listed_twice(plan)):
+    if plan.duplicates is not None and (twice := _listed_twice(plan)):
         found.append(
             f"{count(len(twice), 'cut')} came with the ID and duration of another in the same group, as in "
             f"{plan.corpus.name(twice[0])}. Each is used, and never in one batch. Is a manifest listed twice?"

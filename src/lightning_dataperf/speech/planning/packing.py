@@ -17,18 +17,17 @@ PADDING_AIM, PADDING_LIMIT = 0.044, 0.049
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of this size cover every span evenly, with batches of every length.
 _JITTER = 0.01  # So that neighbours in length do not share a batch in every pass.
 _LEAD = 1.3
-_LEAST_SPAN_BATCHES = 4
+_MIN_SPAN_BATCHES = 4
 
 _Queued = tuple[int, float, float, float, int, float]
-"""A cut's number, duration, the start and end of its span, its twin, and the batch by which it is due."""
+"""A cut's number, duration, the start and end of its span, its duplicate key, and the batch by which it is due."""
+Spans = tuple[np.ndarray, np.ndarray]
+"""The start and end of each cut's span."""
 
 
-class Spans(NamedTuple):
-    starts: np.ndarray
-    ends: np.ndarray
+class PackedBatch(NamedTuple):
+    """The numbers of a batch's cuts, its time in the window, and its seconds with and without padding."""
 
-
-class Batch(NamedTuple):
     time: float
     members: list[int]
     padded_s: float
@@ -41,17 +40,19 @@ def spans(groups: np.ndarray, passes: np.ndarray, batches: float) -> Spans:
     begins[1:] = (groups[1:] != groups[:-1]) | (passes[1:] != passes[:-1])
     span = np.cumsum(begins) - 1
     cuts, owner = np.bincount(span), groups[begins]
-    least = np.minimum(_LEAST_SPAN_BATCHES / batches, 1 / np.bincount(owner)[owner])
+    least = np.minimum(_MIN_SPAN_BATCHES / batches, 1 / np.bincount(owner)[owner])
     widths = np.maximum(cuts / np.bincount(owner, cuts)[owner], least)
     ends = np.cumsum(widths)
     first = np.append(True, owner[1:] != owner[:-1])
     before = np.maximum.accumulate(np.where(first, np.append(0, ends[:-1]), 0))
     ends = np.where(np.append(first[1:], True), 1.0, (ends - before) / np.bincount(owner, widths)[owner])
-    return Spans(np.where(first, 0.0, np.append(0, ends[:-1]))[span], ends[span])
+    return np.where(first, 0.0, np.append(0, ends[:-1]))[span], ends[span]
 
 
-def pack(durations: np.ndarray, cap: float, key: int, within: Spans | None, twins: np.ndarray | None) -> list[Batch]:
-    """Longest first. Cuts with equal `twins` are kept apart.
+def pack(
+    durations: np.ndarray, cap: float, key: int, within: Spans | None, duplicates: np.ndarray | None
+) -> list[PackedBatch]:
+    """Longest first. Cuts with equal `duplicates` keys are kept apart.
 
     Most cuts may go into any batch, and are taken a slice at a time. The others queue for one that suits them.
     """
@@ -64,12 +65,18 @@ def pack(durations: np.ndarray, cap: float, key: int, within: Spans | None, twin
     widths = (ends - starts)[order]
     due = np.cumsum(durations[order]) / cap - np.where(widths < 1, _LEAD / widths - 1, 0)
     bound = widths < 1
-    if twins is not None:
-        _, twins, copies = np.unique(twins, return_inverse=True, return_counts=True)
-        bound |= copies[twins[order]] > 1
+    if duplicates is not None:
+        _, duplicates, copies = np.unique(duplicates, return_inverse=True, return_counts=True)
+        bound |= copies[duplicates[order]] > 1
     turns = np.flatnonzero(bound)[np.argsort(due[bound], kind="stable")[::-1]]
     queued = order[turns]
-    columns = (queued, durations[queued], starts[queued], ends[queued], queued if twins is None else twins[queued])
+    columns = (
+        queued,
+        durations[queued],
+        starts[queued],
+        ends[queued],
+        queued if duplicates is None else duplicates[queued],
+    )
     queue: list[_Queued] = list(zip(*(column.tolist() for column in (*columns, due[turns])), strict=True))
     free, lengths, free_due = order[~bound].tolist(), durations[order[~bound]], np.append(due[~bound], math.inf)
     tops, free_s = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), np.append(0, np.cumsum(lengths))
@@ -88,7 +95,7 @@ def pack(durations: np.ndarray, cap: float, key: int, within: Spans | None, twin
         else:
             last_few |= ran_out
         if members:
-            batches.append(Batch(time, members, len(members) * longest_s, audio_s))
+            batches.append(PackedBatch(time, members, len(members) * longest_s, audio_s))
     return batches
 
 
@@ -100,8 +107,8 @@ def _take(
     taken: list[float] = []
     passed: list[_Queued] = []
     while queue and queue[-1][5] <= due_by:
-        member, duration, start, end, twin, _ = queue[-1]
-        if not start <= time < end or twin in members:
+        member, duration, start, end, duplicate, _ = queue[-1]
+        if not start <= time < end or duplicate in members:
             passed.append(queue.pop())
             continue
         if duration > longest_s:
@@ -109,7 +116,7 @@ def _take(
         if (len(taken) + 1) * longest_s > cap:
             break
         queue.pop()
-        members[twin] = member
+        members[duplicate] = member
         taken.append(duration)
     ran_out = not queue
     queue += passed[::-1]
@@ -123,12 +130,14 @@ def _fitting(longest_s: float, cap: float) -> int:
     return size
 
 
-def padding(batches: list[Batch]) -> float:
+def padding(batches: list[PackedBatch]) -> float:
     """As a fraction of the padded seconds."""
     return 1 - sum(batch.audio_s for batch in batches) / sum(batch.padded_s for batch in batches)
 
 
-def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padding: float = 1.0) -> list[Batch]:
+def split(
+    batches: list[PackedBatch], durations: np.ndarray, least: int = 0, most_padding: float = 1.0
+) -> list[PackedBatch]:
     """Cut the most padded batches in two, until there are `least` and they pad no more than `most_padding`.
 
     For padding's sake their number at most triples: past that, small batches waste more than padding does.
@@ -137,7 +146,7 @@ def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padd
     padding_s = sum([batch.padded_s for batch in batches]) - audio_s
     if len(batches) >= least and padding_s <= most_padding * (audio_s + padding_s):
         return sorted(batches)
-    heap = [_by_waste(batch) for batch in batches]
+    heap = [_by_padding(batch) for batch in batches]
     heapq.heapify(heap)
     while len(heap) < least or (padding_s > most_padding * (audio_s + padding_s) and len(heap) < 3 * len(batches)):
         if len(heap[0][-1].members) == 1:
@@ -145,28 +154,30 @@ def split(batches: list[Batch], durations: np.ndarray, least: int = 0, most_padd
         worst = heapq.heappop(heap)[-1]
         padding_s -= worst.padded_s
         for half in _halves(worst, durations):
-            heapq.heappush(heap, _by_waste(half))
+            heapq.heappush(heap, _by_padding(half))
             padding_s += half.padded_s
     return sorted(entry[-1] for entry in heap)
 
 
-def _by_waste(batch: Batch) -> tuple[float, int, Batch]:
+def _by_padding(batch: PackedBatch) -> tuple[float, int, PackedBatch]:
     return -int((batch.padded_s - batch.audio_s) * 1e6), -len(batch.members), batch
 
 
-def _halves(batch: Batch, durations: np.ndarray) -> list[Batch]:
+def _halves(batch: PackedBatch, durations: np.ndarray) -> list[PackedBatch]:
     members = np.array(batch.members)
     members = members[np.argsort(-durations[members], kind="stable")]
     lengths, size = durations[members].tolist(), len(members)
     at = max(range(1, size), key=lambda at: ((size - at) * (lengths[0] - lengths[at]), -abs(2 * at - size)))
     parts = (slice(at), slice(at, None))
     return [
-        Batch(batch.time, members[part].tolist(), len(lengths[part]) * lengths[part][0], math.fsum(lengths[part]))
+        PackedBatch(batch.time, members[part].tolist(), len(lengths[part]) * lengths[part][0], math.fsum(lengths[part]))
         for part in parts
     ]
 
 
-def for_evaluation(durations: np.ndarray, cap: float, twins: np.ndarray | None, world_size: int) -> list[Batch]:
+def for_evaluation(
+    durations: np.ndarray, cap: float, duplicates: np.ndarray | None, world_size: int
+) -> list[PackedBatch]:
     """Every cut once. Where there are cuts enough, the ranks get equal numbers of batches."""
-    batches = split(pack(durations, cap, 0, None, twins), durations, most_padding=PADDING_LIMIT)
+    batches = split(pack(durations, cap, 0, None, duplicates), durations, most_padding=PADDING_LIMIT)
     return split(batches, durations, least=math.ceil(len(batches) / world_size) * world_size)

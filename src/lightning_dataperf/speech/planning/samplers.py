@@ -3,28 +3,34 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from lightning_dataperf.datamodule.base import check_not_idle
+from lightning_dataperf.datamodule.base import check_has_batches
 from lightning_dataperf.datamodule.position import Position
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.measure import labels
 from lightning_dataperf.speech.loading.dataset import Job, JobDataset, Parcel
-from lightning_dataperf.speech.loading.tally import Tally
-from lightning_dataperf.speech.planning.plan import IndexPlan
+from lightning_dataperf.speech.loading.metrics import SpeechMetrics
+from lightning_dataperf.speech.planning.index_plan import IndexPlan
 from lightning_dataperf.speech.planning.stream_plan import StreamPlan
 
 Plan = IndexPlan | StreamPlan
-_MOST_EMPTY_BATCHES = 100
+_MAX_EMPTY_BATCHES = 100
 
 
 @labels.datamodule("speech")
 class TrainingSampler(PlannedSampler):
-    """In each step, the ranks take the stream's next batches in turn."""
+    """Yields this rank's training batches. In each step, the ranks take the stream's next batches in turn."""
 
     def __init__(
-        self, plan: Plan, dataset: JobDataset, position: Position, tally: Tally, steps: int, ranks: tuple[int, int]
+        self,
+        plan: Plan,
+        dataset: JobDataset,
+        position: Position,
+        metrics: SpeechMetrics,
+        steps: int,
+        ranks: tuple[int, int],
     ) -> None:
         super().__init__(*ranks)
-        self._plan, self._dataset, self._position, self._tally, self._steps = plan, dataset, position, tally, steps
+        self._plan, self._dataset, self._position, self._metrics, self._steps = plan, dataset, position, metrics, steps
 
     def __len__(self) -> int:
         return self._steps
@@ -42,13 +48,13 @@ class TrainingSampler(PlannedSampler):
             self._position.restart(self._position.seed, epoch * self._steps * self.num_replicas)
 
     def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
-        self._tally.begin_epoch()
+        self._metrics.begin_epoch()
         for parcel in loaded:
             start = parcel.place - self.rank
-            self._tally.note_skipped(parcel.skipped)
-            batch = self._stand_in(parcel.place) if parcel.empty else parcel.batch
-            for place in range(start, start + self.num_replicas) if self._tally.wanted else ():
-                self._tally.add(*self._plan.contents(place))
+            self._metrics.note_skipped(parcel.skipped)
+            batch = self._replacement(parcel.place) if parcel.empty else parcel.batch
+            for place in range(start, start + self.num_replicas) if self._metrics.active else ():
+                self._metrics.add(*self._plan.contents(place))
             self._position.advance(start, start + self.num_replicas)
             self._plan.release(self._position.next)
             yield batch
@@ -56,28 +62,28 @@ class TrainingSampler(PlannedSampler):
     def _job(self, place: int) -> Job:
         return self._plan.job(place)._replace(seed=(self._plan.seed, "train"))
 
-    def _stand_in(self, place: int) -> Any:
-        """The other ranks count on this step, so a batch with no readable cut gives way to a later one."""
-        for ahead in range(1, _MOST_EMPTY_BATCHES):
+    def _replacement(self, place: int) -> Any:
+        """Every rank must take this step, so a batch with no readable cut is replaced by a later one."""
+        for ahead in range(1, _MAX_EMPTY_BATCHES):
             parcel = self._dataset[self._job(place + ahead * self.num_replicas)]
             if not parcel.empty:
                 return parcel.batch
         name, fault = next(iter(parcel.skipped.items()))
         raise RuntimeError(
-            f"{_MOST_EMPTY_BATCHES} batches in a row had no readable audio. Check the paths; a relative one starts "
+            f"{_MAX_EMPTY_BATCHES} batches in a row had no readable audio. Check the paths; a relative one starts "
             f"from the working directory. One of them is {name} ({fault})."
         )
 
 
 @labels.datamodule("speech")
-class OnceSampler(PlannedSampler):
-    """The same batches in every pass."""
+class FixedOrderSampler(PlannedSampler):
+    """Yields the same batches in every pass, for evaluation and `overfit_batches`."""
 
     def __init__(
-        self, jobs: Callable[[], Iterable[Job]], length: int | None, tally: Tally, ranks: tuple[int, int]
+        self, jobs: Callable[[], Iterable[Job]], length: int | None, metrics: SpeechMetrics, ranks: tuple[int, int]
     ) -> None:
         super().__init__(*ranks)
-        self._jobs, self._length, self._tally = jobs, length, tally
+        self._jobs, self._length, self._metrics = jobs, length, metrics
 
     def __len__(self) -> int:
         if self._length is None:
@@ -90,15 +96,15 @@ class OnceSampler(PlannedSampler):
     def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
         delivered = 0
         for parcel in loaded:
-            self._tally.note_skipped(parcel.skipped)
+            self._metrics.note_skipped(parcel.skipped)
             if not parcel.empty:
                 delivered += 1
                 yield parcel.batch
-        check_not_idle(delivered, self.num_replicas)
+        check_has_batches(delivered, self.num_replicas)
 
 
-class TrainingLoader(PlannedLoader):
-    """Its state is its datamodule's, for those who hand Lightning the loader alone."""
+class SpeechTrainingLoader(PlannedLoader):
+    """Exposes its datamodule's state, so that it resumes even if it is given to Lightning alone."""
 
     owner: Any
 

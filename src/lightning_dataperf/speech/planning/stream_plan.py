@@ -1,4 +1,4 @@
-"""Batches from sources that cannot seek. Every rank reads the same stream, and an earlier place is a replay."""
+"""Batches from sources that cannot seek."""
 
 import itertools
 from collections import deque
@@ -10,16 +10,18 @@ import numpy as np
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.speech.input import rows
 from lightning_dataperf.speech.loading.dataset import Job
-from lightning_dataperf.speech.options import Options
+from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning import packing
-from lightning_dataperf.speech.planning.mix import Mix
+from lightning_dataperf.speech.planning.mix import StreamMix
 
 _T = TypeVar("_T")
 _WINDOW_BATCHES = 32  # A window's audio is in memory.
 
 
 class StreamPlan:
-    def __init__(self, mix: Mix, options: Options, seed: int) -> None:
+    """Plans training batches as a stream is read. Every rank reads all of it, and going back replays it."""
+
+    def __init__(self, mix: StreamMix, options: MixOptions, seed: int) -> None:
         self._mix, self._options, self.names, self.shares = mix, options, mix.names, mix.shares
         self.reseed(seed)
 
@@ -50,13 +52,14 @@ class StreamPlan:
         return job.groups, np.array([cut.duration for cut in job.cuts or ()])
 
     def release(self, place: int) -> None:
-        """Batches that were loaded ahead stay, since the next epoch begins with them."""
+        """Free the batches before `place`. Prefetched ones stay, since the next epoch begins with them."""
         self._needed_from = place
         while self._held and self._first < place:
             self._held.popleft()
             self._first += 1
 
-    def terms(self) -> dict[str, str]:
+    @property
+    def digests(self) -> dict[str, str]:
         options = self._options
         data = (self.names, self._mix.digests, options.min_cut_duration, options.max_cut_duration)
         return {
@@ -65,7 +68,7 @@ class StreamPlan:
             "`max_duration`": repr(options.max_duration),
         }
 
-    def landmarks(self, place: int) -> dict[str, Any]:
+    def seek_hints(self, place: int) -> dict[str, Any]:
         return {}
 
     def seek(self, state: Mapping[str, Any], changed: bool) -> int:
@@ -77,9 +80,9 @@ class StreamPlan:
         for number, draws in enumerate(_windows(timed, cap)):
             draws.sort(key=lambda draw: draw.group)
             cuts, groups = [draw.cut for draw in draws], np.array([draw.group for draw in draws])
-            durations, twins = _measure(cuts)
+            durations, duplicates = _measure(cuts)
             within = packing.spans(groups, np.array([draw.pass_number for draw in draws]), durations.sum() / cap)
-            batches = packing.pack(durations, cap, shuffle.key_for(self.seed, number), within, twins)
+            batches = packing.pack(durations, cap, shuffle.key_for(self.seed, number), within, duplicates)
             for batch in packing.split(batches, durations, most_padding=packing.PADDING_LIMIT):
                 yield Job(next(places), groups[batch.members], cuts=[cuts[member] for member in batch.members])
 
@@ -89,8 +92,8 @@ def for_evaluation(labelled: Iterable[tuple[Any, int]], cap: float, rank: int, w
     places = itertools.count()
     for window in _windows(((cut.duration, (cut, group)) for cut, group in labelled), cap):
         cuts, groups = zip(*window, strict=True)
-        durations, twins = _measure(cuts)
-        for batch in packing.for_evaluation(durations, cap, twins, world_size):
+        durations, duplicates = _measure(cuts)
+        for batch in packing.for_evaluation(durations, cap, duplicates, world_size):
             if (place := next(places)) % world_size == rank:
                 yield Job(place, np.array(groups)[batch.members], cuts=[cuts[member] for member in batch.members])
 

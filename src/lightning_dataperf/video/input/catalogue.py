@@ -1,4 +1,4 @@
-"""One split's rows, joined with the index: what is sound, and everything that is not."""
+"""Joining a split's rows with the index."""
 
 import contextlib
 import os
@@ -13,19 +13,20 @@ from xxhash import xxh3_64
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util.log import count, printable
 from lightning_dataperf.video.input import index
-from lightning_dataperf.video.input.container import BadVideo
-from lightning_dataperf.video.input.info import Video
 from lightning_dataperf.video.input.listing import Listing
 from lightning_dataperf.video.input.locate import locate
-from lightning_dataperf.video.input.probe import probe
+from lightning_dataperf.video.input.metadata import Video
+from lightning_dataperf.video.input.probe import BadVideo, probe
 from lightning_dataperf.video.planning import clips
-from lightning_dataperf.video.planning.clips import Rules
+from lightning_dataperf.video.planning.clips import ClipRules
 
 MAX_FAULTS_SHOWN = 1000
 
 
 @dataclass
 class Catalogue:
+    """A split's videos, its valid rows as columns, and the fault of each other row."""
+
     listing: Listing
     paths: list[str]
     stamps: list[list[int] | str]
@@ -35,7 +36,7 @@ class Catalogue:
     lines: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
-    """These five have an entry for each sound row."""
+    """These five have an entry for each valid row."""
     faults: dict[str, str]
     probed: int
 
@@ -54,7 +55,7 @@ class Catalogue:
             yield file, self.videos[number]
 
     def digest(self) -> str:
-        """The videos may move, so only their own names count."""
+        """A hash of the rows. It takes file names without their folders, so the videos may move."""
         digest = xxh3_64(os.fsencode("\0".join(path.rpartition(os.sep)[2] for path in self.paths)))
         for column in (self.files, self.labels, self.starts, self.ends):
             digest.update(column.astype("<i8").data)
@@ -65,7 +66,7 @@ class Catalogue:
         return lines + [f"And {len(self.faults) - len(lines):,} more."] * (len(self.faults) > len(lines))
 
 
-def build(listing: Listing, rules: Rules | None, cache_root: Path, progress: bool) -> Catalogue:
+def build(listing: Listing, rules: ClipRules | None, cache_root: Path, progress: bool) -> Catalogue:
     """With no `rules`, ranges are not looked at."""
     located = locate(list(listing.names), listing.base)
     present = {path: stamp for path, stamp in located if not isinstance(stamp, str)}
@@ -93,9 +94,11 @@ def build(listing: Listing, rules: Rules | None, cache_root: Path, progress: boo
     return Catalogue(listing, paths, [stamp for _, stamp in located], videos, *columns, faults=named, probed=probed)  # type: ignore[misc]
 
 
-def _places(ranges: np.ndarray, files: np.ndarray, frames: np.ndarray, videos: list[Video], rules: Rules) -> np.ndarray:
+def _places(
+    ranges: np.ndarray, files: np.ndarray, frames: np.ndarray, videos: list[Video], rules: ClipRules
+) -> np.ndarray:
     rates = np.ones(len(files)) if rules.in_frames else np.array([video.rate for video in videos])[files]
-    places = clips.at_steady_rate(ranges, frames, rates)
+    places = clips.at_constant_rate(ranges, frames, rates)
     varying = np.flatnonzero((rates == 0) & ranges.any(axis=1))
     varying = varying[np.argsort(files[varying], kind="stable")]
     for rows in np.split(varying, np.flatnonzero(np.diff(files[varying])) + 1) if len(varying) else ():

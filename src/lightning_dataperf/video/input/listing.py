@@ -21,6 +21,8 @@ _FORM = "Write `path label [start [end]]`, with a whole number from 0 as the lab
 
 @dataclass
 class Listing:
+    """The rows of one split as the user gave them, in columns, before any video is opened."""
+
     title: str
     base: str
     """The folder that relative paths are tried in first."""
@@ -92,9 +94,8 @@ def _from_folder(folder: str, known: Sequence[str] | None) -> Listing:
     found, own, others = Listing(folder, folder), classes_in(folder) or [], 0
     labels = {name: number for number, name in enumerate(known or own)}
     if unknown := [name for name in own if name not in labels]:
-        raise ValueError(
-            f"{folder} has classes that the training folder lacks: {listing(unknown)}. Rename or add them."
-        )
+        fault = f"{folder} has classes that the training folder lacks: {listing(unknown)}."
+        raise ValueError(f"{fault} Rename or add them.")
     for top, name in _walk(folder):
         if not name.lower().endswith(EXTENSIONS):
             others += 1

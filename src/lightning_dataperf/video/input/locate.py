@@ -1,6 +1,7 @@
 """Finding the files that rows name. A warm start is mostly this, so each file gets one `stat`."""
 
 import contextlib
+import itertools
 import os
 import re
 import stat
@@ -8,7 +9,6 @@ import time
 import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import garbage
@@ -22,25 +22,22 @@ Found = tuple[str, list[int] | str]
 
 @garbage.paused()
 def locate(names: Sequence[str], base: str) -> list[Found]:
-    bases = list(dict.fromkeys((base, os.getcwd())))
-    find = partial(_find_all, [os.path.join(each, "") for each in bases])
+    bases = [os.path.join(each, "") for each in dict.fromkeys((base, os.getcwd()))]
+
+    def find(some: Sequence[str]) -> list[Found]:
+        return [_find(bases, name) for name in some]
+
     found: list[Found] = []
     began, slow = time.perf_counter(), 0
-    while len(found) < len(names) and slow < 2:  # Twice running, since anything may hold us up once.
+    while len(found) < len(names) and slow < 2:  # One slow chunk may be chance. Two mean slow storage.
         found += find(names[len(found) : len(found) + _AT_ONCE])
         last, began = began, time.perf_counter()
         slow = slow + 1 if began - last > _SLOW_S * _AT_ONCE else 0
     if len(found) < len(names):
         with ThreadPoolExecutor(_THREADS) as threads:
-            for some in threads.map(
-                find, (names[at : at + _AT_ONCE] for at in range(len(found), len(names), _AT_ONCE))
-            ):
-                found += some
+            chunks = (names[at : at + _AT_ONCE] for at in range(len(found), len(names), _AT_ONCE))
+            found += itertools.chain.from_iterable(threads.map(find, chunks))
     return found
-
-
-def _find_all(bases: list[str], names: Sequence[str]) -> list[Found]:
-    return [_find(bases, name) for name in names]
 
 
 def _find(bases: list[str], name: str) -> Found:
@@ -64,7 +61,7 @@ def _stamped(path: str) -> Found:
 
 def _joined(base: str, name: str) -> str:
     path = name if name.startswith(os.sep) else base + name
-    if "/../" in path:  # Through a link, the parent is not the one that the name shows.
+    if "/../" in path:  # After a symlink, `..` is the parent of its target.
         return os.path.realpath(path)
     return os.path.normpath(path) if "/./" in path or "//" in path else path
 

@@ -23,13 +23,15 @@ _COLUMNS = [
 Row = tuple[str, int, float, float]
 
 
-class Header(NamedTuple):
+class ListHeader(NamedTuple):
+    """The columns that a file list's header names, by which its rows are parsed."""
+
     separator: str | None
     """`None` if the columns are just those of a plain row."""
     places: list[int | None]
-    """Of the path, label, start and end."""
+    """The columns of the path, label, start and end."""
     in_frames: bool | None
-    """If it says."""
+    """`None` unless the headings name the unit of ranges."""
 
     def parse(self, text: str) -> Row | None:
         if self.separator is None:
@@ -40,7 +42,7 @@ class Header(NamedTuple):
         return (name, *row) if name and row else None
 
 
-def parse_header(text: str) -> Header | None:
+def parse_header(text: str) -> ListHeader | None:
     for separator in ",;\t ":
         names = [" ".join(re.findall(r"[^\W_]+", cell.lower())) for cell in csv_files.split(text, separator)]
         places = [_place(column, names) for column in _COLUMNS]
@@ -48,7 +50,7 @@ def parse_header(text: str) -> Header | None:
             plain = [place for place in places if place is not None] == list(range(len(names)))
             ranges = " ".join(names[place] for place in places[2:] if place is not None)
             in_frames = True if "frame" in ranges else False if re.search(r"sec|time|\bs\b", ranges) else None
-            return Header(None if plain and None not in places[: len(names)] else separator, places, in_frames)
+            return ListHeader(None if plain and None not in places[: len(names)] else separator, places, in_frames)
     return None
 
 

@@ -14,24 +14,26 @@ import torch
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.measure import labels
 from lightning_dataperf.video.input.catalogue import Catalogue
-from lightning_dataperf.video.input.container import BadVideo, reason
-from lightning_dataperf.video.loading import graphs
-from lightning_dataperf.video.loading.decoding import Decoders
-from lightning_dataperf.video.loading.graphs import Graph, Size
+from lightning_dataperf.video.input.probe import BadVideo, reason
+from lightning_dataperf.video.loading import pipelines
+from lightning_dataperf.video.loading.decoding import DecoderPool
 from lightning_dataperf.video.loading.memory import HostMemory
-from lightning_dataperf.video.planning.clips import BLANK, Rules
+from lightning_dataperf.video.loading.pipelines import DaliPipeline, Size
+from lightning_dataperf.video.planning.clips import BLANK, ClipRules
 
-_READERS_A_DECODER = 3
-_STEPS_A_SEED = 32
-_MOST_STAND_INS = 100
+_READERS_PER_DECODER = 3
+_STEPS_PER_SEED = 32
+_MAX_REPLACEMENTS = 100
 
 Clip = tuple[int, int]
 """Its row and first frame."""
 
 
 @dataclass(frozen=True)
-class Settings:
-    rules: Rules
+class VideoSettings:
+    """The validated arguments that loading needs, and DALI's failures so far for each codec."""
+
+    rules: ClipRules
     batch_size: int
     size: Size | None
     transform: Callable[[Any], Any] | None
@@ -39,49 +41,59 @@ class Settings:
     dali_failures: dict[str, int] = field(default_factory=dict)
 
 
-class Order(NamedTuple):
+class BatchPlan(NamedTuple):
+    """The clips that one batch should hold."""
+
     step: int
     clips: list[Clip]
-    stand_ins: Iterable[Clip] | None = None
-    """For clips that cannot be decoded. With none, the batch goes without those."""
+    replacements: Iterable[Clip] | None = None
+    """For clips that cannot be decoded. If `None`, such clips are dropped from the batch."""
 
 
-class Loaded(NamedTuple):
+class DecodedBatch(NamedTuple):
+    """A batch, or `None` if none of its clips could be decoded, and the fault of each skipped clip."""
+
     batch: dict[str, Any] | None
     faults: dict[str, str]
 
 
 @labels.stage("video_decode")
-class Batches:
-    """One pass."""
+class BatchDecoder:
+    """Decodes the batches of one pass ahead of the loop, and applies `transform`."""
 
     def __init__(
-        self, catalogue: Catalogue, settings: Settings, shape: Size | None, memory: HostMemory, threads: int, key: int
+        self,
+        catalogue: Catalogue,
+        settings: VideoSettings,
+        shape: Size | None,
+        memory: HostMemory,
+        threads: int,
+        key: int,
     ) -> None:
         """`shape` is that of every frame before `transform`, if they have one."""
         self._catalogue, self._settings, self._shape, self._memory = catalogue, settings, shape, memory
         self._threads, self._key = threads, key
-        self._decoders = Decoders(threads, settings.size, memory.gpu, settings.dali_failures)
-        self._transform: Graph | None = None
+        self._decoders = DecoderPool(threads, settings.size, memory.gpu, settings.dali_failures)
+        self._transform: DaliPipeline | None = None
 
-    def load(self, orders: Iterator[Order]) -> Generator[Loaded, None, None]:
-        readers = ThreadPoolExecutor(self._threads * _READERS_A_DECODER, "dataperf-video")
+    def load(self, plans: Iterator[BatchPlan]) -> Generator[DecodedBatch, None, None]:
+        readers = ThreadPoolExecutor(self._threads * _READERS_PER_DECODER, "dataperf-video")
         finisher = ThreadPoolExecutor(1, "dataperf-batch")
 
-        def begin(order: Order) -> Future[Loaded]:
-            slots = self._slots(order.clips)
-            parts = [readers.submit(self._fill, order.clips, slots, run) for run in self._runs(order.clips)]
-            return finisher.submit(self._finish, order, slots, parts)
+        def begin(plan: BatchPlan) -> Future[DecodedBatch]:
+            slots = self._slots(plan.clips)
+            parts = [readers.submit(self._fill, plan.clips, slots, run) for run in self._runs(plan.clips)]
+            return finisher.submit(self._finish, plan, slots, parts)
 
         try:
-            # The first batch has the cores to itself, since the loop is waiting for it.
-            ahead = deque(map(begin, itertools.islice(orders, 1)))
-            depth = 1 + math.ceil(self._threads * _READERS_A_DECODER / self._settings.batch_size)
+            # The first batch loads alone, since the loop is waiting for it.
+            ahead = deque(map(begin, itertools.islice(plans, 1)))
+            depth = 1 + math.ceil(self._threads * _READERS_PER_DECODER / self._settings.batch_size)
             while ahead:
                 loaded = ahead.popleft().result()
-                ahead.extend(map(begin, itertools.islice(orders, depth - len(ahead))))
+                ahead.extend(map(begin, itertools.islice(plans, depth - len(ahead))))
                 if loaded.batch is not None:
-                    loaded.batch["frames"] = self._memory.hand_over(loaded.batch["frames"])
+                    loaded.batch["frames"] = self._memory.to_tensor(loaded.batch["frames"])
                 yield loaded
         finally:
             for threads in (finisher, readers):
@@ -123,65 +135,64 @@ class Batches:
                 for time, number in enumerate(wanted):
                     slots[place][time] = 0 if number == BLANK else frames[at[number]]
 
-        def use(frames: Any) -> None:
-            self._memory.finished(lambda: scatter(self._memory.view(frames)))
+        def consume(frames: Any) -> None:
+            self._memory.run_synchronised(lambda: scatter(self._memory.view(frames)))
 
         try:
             with catalogue.open(row) as (file, video):
-                self._decoders.decode(file, video, numbers, use)
+                self._decoders.decode(file, video, numbers, consume)
         except (BadVideo, av.FFmpegError, OSError) as error:
             if len(run) == 1:
                 return {run[0]: reason(error)}
             return {place: fault for one in run for place, fault in self._fill(clips, slots, [one]).items()}
         return {}
 
-    def _finish(self, order: Order, slots: Any, parts: list[Future[dict[int, str]]]) -> Loaded:
-        clips, failed = list(order.clips), {place: fault for part in parts for place, fault in part.result().items()}
+    def _finish(self, plan: BatchPlan, slots: Any, parts: list[Future[dict[int, str]]]) -> DecodedBatch:
+        clips, failed = list(plan.clips), {place: fault for part in parts for place, fault in part.result().items()}
         faults = {self._name(clips[place]): fault for place, fault in failed.items()}
         if faults and not self._settings.skips:
             name, fault = next(iter(faults.items()))
-            raise RuntimeError(f'{name} {fault}. Mend or remove the video, or pass `on_error="skip"`.')
-        if faults and order.stand_ins is not None:
+            raise RuntimeError(f'{name} {fault}. Fix or remove the video, or pass `on_error="skip"`.')
+        if faults and plan.replacements is not None:
             for place in failed:
-                self._stand_in(clips, slots, place, iter(order.stand_ins), faults)
+                self._replace_clip(clips, slots, place, iter(plan.replacements), faults)
         elif faults:
             kept = [place for place in range(len(clips)) if place not in failed]
             if not kept:
-                return Loaded(None, faults)
+                return DecodedBatch(None, faults)
             clips = [clips[place] for place in kept]
-            slots = (
-                [slots[place] for place in kept] if self._shape is None else self._memory.finished(lambda: slots[kept])
-            )
+            is_list = self._shape is None
+            slots = [slots[place] for place in kept] if is_list else self._memory.run_synchronised(lambda: slots[kept])
         rows, firsts = np.array(clips).T
         batch = {
-            "frames": slots if self._settings.transform is None else self._transformed(order.step, slots, clips),
+            "frames": slots if self._settings.transform is None else self._transformed(plan.step, slots, clips),
             "label": torch.from_numpy(self._catalogue.labels[rows]),
             "frame_num": torch.from_numpy(firsts.copy()),
             "path": [self._catalogue.paths[file] for file in self._catalogue.files[rows]],
         }
-        return Loaded(batch, faults)
+        return DecodedBatch(batch, faults)
 
-    def _stand_in(
+    def _replace_clip(
         self, clips: list[Clip], slots: Any, place: int, others: Iterator[Clip], faults: dict[str, str]
     ) -> None:
-        for clips[place] in itertools.islice(others, _MOST_STAND_INS):
+        for clips[place] in itertools.islice(others, _MAX_REPLACEMENTS):
             if self._shape is None:
                 slots[place] = self._slots([clips[place]])[0]
             if not (failed := self._fill(clips, slots, [place])):
                 return
             faults[self._name(clips[place])] = failed[place]
         name, fault = next(iter(faults.items()))
-        raise RuntimeError(f"{_MOST_STAND_INS} clips in a row could not be decoded. The first: {name} {fault}.")
+        raise RuntimeError(f"{_MAX_REPLACEMENTS} clips in a row could not be decoded. The first: {name} {fault}.")
 
     def _transformed(self, step: int, slots: Any, clips: list[Clip]) -> Any:
         """DALI seeds a pipeline only as it is built. So we build one every few steps, and a resume replays no more."""
         assert self._settings.transform is not None
-        block, done = divmod(step, _STEPS_A_SEED)
+        block, done = divmod(step, _STEPS_PER_SEED)
         if self._transform is None or not done:
             if self._transform is not None:
                 self._transform.close()
             settings, seed = self._settings, shuffle.key_for(self._key, block) >> 2
-            self._transform = graphs.for_transform(
+            self._transform = pipelines.for_transform(
                 self._settings.transform, settings.batch_size, self._threads, self._memory.gpu, seed
             )
             for _ in range(done):

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from lightning_dataperf.measure import labels
-from lightning_dataperf.video.input.info import Timeline, Video
+from lightning_dataperf.video.input.metadata import FrameTimes, Video
 
 _SEEK_BACK_S = (0, 1, 30)
 _IDR = 5
@@ -15,7 +15,7 @@ _TICK = Fraction(1, 25)
 
 
 @labels.stage("video_read")
-def needed(stream: Any, timeline: Timeline, wanted: Sequence[int]) -> list[Any] | None:
+def needed(stream: Any, timeline: FrameTimes, wanted: Sequence[int]) -> list[Any] | None:
     """From the keyframe before the first of these times. `None` if seeking does not lead there."""
     number = int(timeline.keyframes.searchsorted(wanted[0], "right")) - 1
     keyframe = int(timeline.keyframes[number])
@@ -48,7 +48,7 @@ def remuxed(stream: Any, video: Video, packets: list[Any], wanted: Sequence[int]
     import av
 
     codec, keyframe = video.codec, packets[0].pts
-    if codec == "hevc":  # Frames that lead a keyframe lean on the group before, and nothing later leans on them.
+    if codec == "hevc":  # Leading frames refer to the previous group, and no later frame refers to them.
         packets = [packet for packet in packets if packet.pts >= keyframe]
     numbers = {time: number for number, time in enumerate(sorted(packet.pts for packet in packets))}
     if numbers[keyframe] or (codec == "h264" and not _is_idr(bytes(packets[0]), stream.codec_context.extradata)):

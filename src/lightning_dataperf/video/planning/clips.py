@@ -23,7 +23,9 @@ _EXACT = 1e-6  # Of a frame. 0.1 s at 30 frames a second is frame 3, whatever fl
 
 
 @dataclass(frozen=True)
-class Rules:
+class ClipRules:
+    """How a row is cut into clips: the datamodule's arguments of that kind, validated."""
+
     length: int
     step: int
     stride: int = 1
@@ -57,7 +59,7 @@ class Rules:
         return np.ceil(starts - _EXACT).astype(np.int64), np.floor(ends + _EXACT).astype(np.int64)
 
 
-def at_steady_rate(ranges: np.ndarray, frames: np.ndarray, rates: np.ndarray) -> np.ndarray:
+def at_constant_rate(ranges: np.ndarray, frames: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """Starts and ends as places in frames. Negative ones, and an end of 0, count from the end."""
     places: np.ndarray = ranges * rates[:, None] + frames[:, None] * _from_end(ranges)
     return places
@@ -78,7 +80,7 @@ def _from_end(ranges: np.ndarray) -> np.ndarray:
 class Clips:
     """The clips of one epoch, numbered row after row."""
 
-    def __init__(self, starts: np.ndarray, ends: np.ndarray, rules: Rules, training: bool) -> None:
+    def __init__(self, starts: np.ndarray, ends: np.ndarray, rules: ClipRules, training: bool) -> None:
         self._starts, self._rules, self._training = starts, rules, training
         self._held = rules.counts(ends - starts)
         self._taken = self._held

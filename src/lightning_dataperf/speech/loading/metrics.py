@@ -1,4 +1,4 @@
-"""What the loaders have really delivered, and telling the logger."""
+"""Logging the mix that training really gets."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.datamodule import skipped
+from lightning_dataperf.datamodule.base import note_skipped
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import printable, warn_fallback
 
 MAX_LOGGED_GROUPS = 200
 
 
-class Tally:
+class SpeechMetrics:
+    """Counts the delivered cuts and seconds of each group, and logs their shares and the skipped cuts."""
+
     def __init__(self, known: dict[str, str], skips: bool) -> None:
         self._skipped, self._skips = known, skips
         self._patches = Patches()
@@ -23,7 +25,7 @@ class Tally:
         self.rank = 0
 
     @property
-    def wanted(self) -> bool:
+    def active(self) -> bool:
         return bool(self._keys)
 
     def attach(self, trainer: Any, names: Sequence[str], shares: np.ndarray) -> None:
@@ -49,7 +51,7 @@ class Tally:
         np.add.at(self._seconds, groups, durations)
 
     def note_skipped(self, faults: dict[str, str]) -> None:
-        skipped.note(self._skipped, faults, self.rank, "{name} has unreadable audio ({fault})")
+        note_skipped(self._skipped, faults, self.rank, "{name} has unreadable audio ({fault})")
 
     def _log(self, trainer: Any, inner: Callable[[], None]) -> None:
         inner()

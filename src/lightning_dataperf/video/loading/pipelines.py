@@ -1,14 +1,16 @@
-"""The DALI pipelines. Each is fed by hand and run at once, so it holds nothing between batches."""
+"""The DALI pipelines that decode clips and transform batches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_dataperf.video.input.info import Turn
+from lightning_dataperf.video.input.metadata import Orientation
 
 Size = tuple[int, int]
 
 
-class Graph:
+class DaliPipeline:
+    """A pipeline that is fed and run synchronously, so it holds no data between calls."""
+
     def __init__(
         self, define: Callable[[], Any], batch_size: int, threads: int, gpu: int | None, seed: int = 0
     ) -> None:
@@ -32,7 +34,7 @@ class Graph:
             pipeline._shutdown()
 
 
-def for_clips(encoded: bool, turn: int, size: Size | None, gpu: int | None) -> Graph:
+def for_clips(encoded: bool, turn: int, size: Size | None, gpu: int | None) -> DaliPipeline:
     """For one clip at a time: clips differ too much in cost to share a batch's threads well."""
     from nvidia.dali import fn, types
 
@@ -45,18 +47,20 @@ def for_clips(encoded: bool, turn: int, size: Size | None, gpu: int | None) -> G
             frames = fn.external_source(name="frames", layout="FHWC", dtype=types.UINT8, no_copy=True)
             frames = frames if gpu is None else frames.gpu()
         if size is not None:
-            frames = fn.resize(frames, size=size[::-1] if turn & Turn.TRANSPOSE else size)
-        if turn & Turn.TRANSPOSE:
+            frames = fn.resize(frames, size=size[::-1] if turn & Orientation.TRANSPOSE else size)
+        if turn & Orientation.TRANSPOSE:
             frames = fn.transpose(frames, perm=[0, 2, 1, 3], transpose_layout=False)
-        if turn & ~Turn.TRANSPOSE:
-            across, down = (int(bool(turn & flip)) for flip in (Turn.FLIP_ACROSS, Turn.FLIP_DOWN))
+        if turn & ~Orientation.TRANSPOSE:
+            across, down = (int(bool(turn & flip)) for flip in (Orientation.FLIP_ACROSS, Orientation.FLIP_DOWN))
             frames = fn.flip(frames, horizontal=across, vertical=down)
         return frames
 
-    return Graph(define, 1, 1, gpu)
+    return DaliPipeline(define, 1, 1, gpu)
 
 
-def for_transform(transform: Callable[[Any], Any], batch_size: int, threads: int, gpu: int | None, seed: int) -> Graph:
+def for_transform(
+    transform: Callable[[Any], Any], batch_size: int, threads: int, gpu: int | None, seed: int
+) -> DaliPipeline:
     from nvidia.dali import fn, types
     from nvidia.dali.data_node import DataNode
 
@@ -76,4 +80,4 @@ def for_transform(transform: Callable[[Any], Any], batch_size: int, threads: int
             )
         return result
 
-    return Graph(define, batch_size, threads, gpu, seed)
+    return DaliPipeline(define, batch_size, threads, gpu, seed)

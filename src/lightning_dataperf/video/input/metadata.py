@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Turn(IntFlag):
-    """What makes stored frames upright, in this order. Together these give every rotation and mirror image."""
+class Orientation(IntFlag):
+    """The operations that make stored frames upright, in this order. They cover every rotation and mirror image."""
 
     TRANSPOSE = 1
     FLIP_ACROSS = 2
@@ -16,6 +16,8 @@ class Turn(IntFlag):
 
 
 class Access(IntEnum):
+    """How a video's frames can be found."""
+
     PACKETS = 0
     """Each packet is one frame, so any decoder can be given a group of them."""
     TIMESTAMPS = 1
@@ -24,12 +26,12 @@ class Access(IntEnum):
     """Timestamps cannot be trusted, so frames are counted from the start."""
 
 
-class Timeline(NamedTuple):
+class FrameTimes(NamedTuple):
+    """In ticks: when each frame is shown and the last one ends (`times`), and when each keyframe is shown."""
+
     tick_s: float
     times: np.ndarray
-    """In ticks: when each frame is shown, and then when the last one ends."""
     keyframes: np.ndarray
-    """Their times."""
 
     def packed(self) -> bytes:
         steps = np.diff(np.concatenate([[0], self.times, self.keyframes]).astype("<i8"))
@@ -38,10 +40,11 @@ class Timeline(NamedTuple):
 
 
 class Video(NamedTuple):
+    """One entry of the index. `height` and `width` are as stored, and `fault` says why a file is unusable."""
+
     frames: int = 0
     height: int = 0
     width: int = 0
-    """As stored."""
     codec: str = ""
     turn: int = 0
     rate: float = 0.0
@@ -54,7 +57,7 @@ class Video(NamedTuple):
     def upright_size(self) -> tuple[int, int]:
         return (self.width, self.height) if self.turn & 1 else (self.height, self.width)
 
-    def timeline(self) -> Timeline:
+    def timeline(self) -> FrameTimes:
         data = zlib.decompress(self.packed)
         values = np.cumsum(np.frombuffer(data, "<i8", offset=8))
-        return Timeline(float(np.frombuffer(data, "<f8", 1)[0]), values[: self.frames + 1], values[self.frames + 1 :])
+        return FrameTimes(float(np.frombuffer(data, "<f8", 1)[0]), values[: self.frames + 1], values[self.frames + 1 :])

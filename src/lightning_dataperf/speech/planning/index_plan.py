@@ -1,5 +1,6 @@
 """The endless stream of training batches over an index. Any batch can be found without those before it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,33 +11,39 @@ from xxhash import xxh3_64_hexdigest
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.loading.dataset import Job
-from lightning_dataperf.speech.options import Options
-from lightning_dataperf.speech.planning import packing, shares
-from lightning_dataperf.speech.planning.groups import Groups
+from lightning_dataperf.speech.options import MixOptions
+from lightning_dataperf.speech.planning import packing
+from lightning_dataperf.speech.planning.groups import (
+    Groups,
+    cuts_per_batch,
+    draw_counts,
+    expand_ranges,
+    reachable_shares,
+    wanted_shares,
+)
 from lightning_dataperf.util import arguments
 
-_WINDOW_BATCHES, _MOST_WINDOW_CUTS = 128, 50_000
-_MOST_STRATA, _LEAST_STRATUM = 16, 32
+_WINDOW_BATCHES, _MAX_WINDOW_CUTS = 128, 50_000
+_MAX_STRATA, _MIN_STRATUM = 16, 32
 _KEPT_WINDOWS = 4
 
 
 class IndexPlan:
-    """The stream is a row of windows. Each has the same number of batches, and every group's exact share."""
+    """Plans batches a window at a time. Each window has the same number of them, and every group's exact share."""
 
-    def __init__(self, corpus: Corpus, groups: Groups, options: Options, seed: int) -> None:
+    def __init__(self, corpus: Corpus, groups: Groups, options: MixOptions, seed: int) -> None:
         self.corpus, self.groups, self.names, self._cap = corpus, groups, groups.names, options.max_duration
-        self.wanted = shares.wanted(groups, options)
-        self.shares = shares.reachable(self.wanted, groups, self._cap)
-        self.twins = corpus.twins()
+        self.wanted = wanted_shares(groups, options)
+        self.shares = reachable_shares(self.wanted, groups, self._cap)
+        self.duplicates = corpus.duplicates()
         self._durations, self._starts = corpus.rows["duration"], groups.starts
-        self._terms: dict[str, str] | None = None
         self._calibrate()
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self._first_window, self._drawn_before = 0, [0]
-        self._windows: dict[int, tuple[np.ndarray, np.ndarray, list[packing.Batch]]] = {}
+        self._windows: dict[int, tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]] = {}
 
     def job(self, place: int) -> Job:
         numbers, groups, members = self._batch(place)
@@ -49,31 +56,30 @@ class IndexPlan:
         return groups[members], self._durations[numbers[members]]
 
     def release(self, place: int) -> None:
-        """Nothing to let go of: a window can be planned again."""
+        """Nothing to free, since a window can be planned again."""
 
-    def terms(self) -> dict[str, str]:
-        if self._terms is None:
-            self._terms = {
-                "the training data": self.groups.digest(self.corpus),
-                "the mix": xxh3_64_hexdigest(self.shares.round(9).data),
-                "`max_duration`": repr(self._cap),
-            }
-        return self._terms
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        return {
+            "the training data": self.groups.digest(self.corpus),
+            "the mix": xxh3_64_hexdigest(self.shares.round(9).data),
+            "`max_duration`": repr(self._cap),
+        }
 
-    def landmarks(self, place: int) -> dict[str, Any]:
+    def seek_hints(self, place: int) -> dict[str, Any]:
         window = place // self.window_batches
         return {"window": window, "drawn": self._drawn(window)}
 
     def seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        """With other data, the next window is still a new one."""
+        """If the data has changed, restart the saved window, so that no earlier window's order repeats."""
         window, drawn = (arguments.whole_number(f"the saved {key}", state.get(key, 0)) for key in ("window", "drawn"))
         self._first_window, self._drawn_before, self._windows = window, [drawn], {}
         return window * self.window_batches if changed else int(state["place"])
 
     def _calibrate(self) -> None:
         """Size the windows so that a whole number of them makes about one pass, which is then an exact epoch."""
-        total, size = int(self.groups.sizes.sum()), shares.cuts_a_batch(self.shares, self.groups, self._cap)
-        windows = math.ceil(total / min(_WINDOW_BATCHES * size, _MOST_WINDOW_CUTS))
+        total, size = int(self.groups.sizes.sum()), cuts_per_batch(self.shares, self.groups, self._cap)
+        windows = math.ceil(total / min(_WINDOW_BATCHES * size, _MAX_WINDOW_CUTS))
         cuts = math.ceil(total / windows)
         trial = self._pack(0, 0, 0, cuts, packing.PADDING_AIM)[-1]
         self.padding = packing.padding(trial)
@@ -82,7 +88,7 @@ class IndexPlan:
         self.window_batches = math.ceil(needed / ranks) * ranks
         self._window_cuts = max(int(cuts * self.window_batches / needed) if windows > 1 else cuts, self.window_batches)
         self.epoch_batches = windows * self.window_batches
-        self.cuts_a_batch = self._window_cuts / self.window_batches
+        self.cuts_per_batch = self._window_cuts / self.window_batches
 
     def _batch(self, place: int) -> tuple[np.ndarray, np.ndarray, list[int]]:
         window, number = divmod(place, self.window_batches)
@@ -97,7 +103,7 @@ class IndexPlan:
             self._plan(last)
         return self._drawn_before[window - self._first_window]
 
-    def _plan(self, window: int) -> tuple[np.ndarray, np.ndarray, list[packing.Batch]]:
+    def _plan(self, window: int) -> tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]:
         drawn, cuts, wanted = self._drawn(window), self._window_cuts, self.window_batches
         while True:
             numbers, groups, batches = self._pack(self.seed, window, drawn, cuts, packing.PADDING_LIMIT)
@@ -113,24 +119,24 @@ class IndexPlan:
 
     def _pack(
         self, seed: int, window: int, drawn: int, cuts: int, most_padding: float
-    ) -> tuple[np.ndarray, np.ndarray, list[packing.Batch]]:
+    ) -> tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]:
         phases = shuffle.uniform(shuffle.key_for(seed, "phases"), np.arange(len(self.shares)))
-        groups, draws = shares.spread(*(shares.counts(self.shares, phases, total) for total in (drawn, drawn + cuts)))
+        groups, draws = expand_ranges(*(draw_counts(self.shares, phases, total) for total in (drawn, drawn + cuts)))
         passes, places = np.divmod(draws, self.groups.sizes[groups])
         numbers = self.groups.members[self._starts[groups] + self._shuffled(seed, groups, passes, places)]
         durations = self._durations[numbers]
         within = packing.spans(groups, passes, durations.sum() / self._cap)
-        twins = None if self.twins is None else self.twins[numbers]
-        batches = packing.pack(durations, self._cap, shuffle.key_for(seed, window), within, twins)
+        duplicates = None if self.duplicates is None else self.duplicates[numbers]
+        batches = packing.pack(durations, self._cap, shuffle.key_for(seed, window), within, duplicates)
         return numbers, groups, packing.split(batches, durations, most_padding=most_padding)
 
     def _shuffled(self, seed: int, groups: np.ndarray, passes: np.ndarray, places: np.ndarray) -> np.ndarray:
         """A pass draws from each band of durations in turn, so that any stretch of it has the group's mean length."""
         sizes = self.groups.sizes[groups]
-        strata = np.clip(sizes // _LEAST_STRATUM, 1, _MOST_STRATA)
+        strata = np.clip(sizes // _MIN_STRATUM, 1, _MAX_STRATA)
         place, stratum = np.divmod(places, strata)
         least, larger = np.divmod(sizes, strata)
-        keys = shuffle.mix(shuffle.mix(shuffle.key_for(seed, "order"), groups), passes * _MOST_STRATA + stratum)
+        keys = shuffle.mix(shuffle.mix(shuffle.key_for(seed, "order"), groups), passes * _MAX_STRATA + stratum)
         found: np.ndarray = shuffle.permute(keys, place, least + (stratum < larger))
         found += stratum * least + np.minimum(stratum, larger)
         return found
