@@ -6,11 +6,13 @@ import sys
 import pytest
 
 from lightning_dataperf.cli.run.exit_code import ExitCode
+from lightning_dataperf.process.patches import Patches
 
 WATCH = """
 import atexit, sys
 from lightning_dataperf.cli.run.exit_code import ExitCode
-atexit.register(lambda watch=ExitCode(): print(watch.failed))
+from lightning_dataperf.process.patches import Patches
+atexit.register(lambda watch=ExitCode(Patches()): print(watch.failed))
 """
 
 
@@ -48,5 +50,6 @@ def test_it_agrees_with_the_real_exit_code(ending):
 
 def test_removing_it_restores_python():
     before = sys.exit, SystemExit.code, vars(SystemExit)["code"]
-    ExitCode().remove()
+    with Patches() as patches:
+        ExitCode(patches)
     assert (sys.exit, SystemExit.code, vars(SystemExit)["code"]) == before

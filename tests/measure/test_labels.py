@@ -3,11 +3,11 @@ import sys
 import threading
 
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.sampling import activity, frames, source
+from lightning_dataperf.measure.sampling import activity, current_sample, frames, source
 
 
 def stack():
-    return source.frozen(frames.of(threading.get_ident()))
+    return source.stack_of(threading.get_ident())
 
 
 @labels.stage("sampler")
@@ -43,7 +43,7 @@ def test_the_sampler_reads_the_index_that_a_loader_publishes():
     thread = threading.get_ident()
 
     def look():
-        return activity.sample_in(frames.of(thread), labels.fetch_of(thread), weigh=False)
+        return current_sample.sample_in(frames.of(thread), labels.fetch_of(thread), with_size=False)
 
     @labels.stage("dataset")
     def load(indices):
@@ -58,6 +58,6 @@ def test_a_parked_function_waits_for_workers():
     @labels.parked
     @labels.stage("receive")
     def wait():
-        return source.frozen([sys._getframe()])
+        return source.snapshot([sys._getframe()])
 
     assert activity.loading(wait()) == activity.Activity("workers", parked=True)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import DataTimeMonitor
-from lightning_dataperf.measure.sampling import activity, phases, watch
+from lightning_dataperf.measure.sampling import current_sample, phases, run_sampler
 from lightning_dataperf.report import recording
 from lightning_dataperf.util.log import FallbackWarning
 from tests import planted, support
@@ -109,6 +109,37 @@ def test_nothing_of_the_sampler_outlives_the_run(ending):
     assert not [thread for thread in threading.enumerate() if "sampler" in thread.name]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_with_sampling_off_there_is_no_thread_no_patch_and_no_line(workers):
+    def state():
+        return BaseProcess.start, sys.getswitchinterval(), [t for t in threading.enumerate() if "sampler" in t.name]
+
+    class Module(support.Recorder):
+        def setup(self, stage):
+            during.append(state())
+
+    before, during, monitor = state(), [], DataTimeMonitor(sample_stacks=False)
+    data = DataLoader(support.Numbers(8, 0.02), num_workers=workers)
+    support.trainer(monitor).fit(Module(lambda: during.append(state())), data)
+    report = monitor.report()
+    assert during == [before] * 9
+    assert (report.status, report.loops["train"].steps, report.profiles, seen(report)) == ("finished", 8, {}, set())
+    assert report.startup.phases["trainer"] > 0 and not any(finding.where for finding in report.findings)
+
+
+def test_with_sampling_off_a_wait_is_not_blamed_on_a_short_run(clock):
+    monitor = DataTimeMonitor(sample_stacks=False)
+    data = DataLoader(planted.Samples(8, lambda index: clock.sleep(1)))
+    support.trainer(monitor).fit(support.Recorder(), data)
+    (finding,) = monitor.report().findings
+    assert finding.code == "data_bound" and "sample_stacks=True" in finding.advice
+
+
+def test_sample_stacks_must_be_a_bool():
+    with pytest.raises(TypeError, match="`sample_stacks` must be True or False; got 'no'"):
+        DataTimeMonitor(sample_stacks="no")
+
+
 @pytest.mark.slow
 def test_an_error_in_a_sampled_worker_reaches_the_user_as_it_was():
     with pytest.raises(ZeroDivisionError, match="Caught ZeroDivisionError in DataLoader worker"):
@@ -118,7 +149,7 @@ def test_an_error_in_a_sampled_worker_reaches_the_user_as_it_was():
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "broken",
-    [(activity, "sample_in"), (phases, "describe"), (recording, "findings"), (watch, "Post")],
+    [(current_sample, "sample_in"), (phases, "describe"), (recording, "findings"), (run_sampler, "SampleChannel")],
     ids=lambda pair: pair[1],
 )
 def test_a_fault_in_diagnosis_costs_one_warning_and_no_timing(monkeypatch, broken, workers):

@@ -35,7 +35,7 @@ def never_fatal(method: Callable[..., _T]) -> Callable[..., _T | None]:
 
 
 class RunCallback(Callback):
-    """Attaches itself to the trainer in `setup`, and lets go however the run ends."""
+    """A callback that patches the trainer in `setup`, and removes its patches however the run ends."""
 
     _LIVE: tuple[str, ...] = ()
     """Attributes that belong to a running trainer, with `None` as their idle value. Copies do not get them."""
@@ -58,10 +58,9 @@ class RunCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer, "failed")  # A run that was cut off before its teardown.
         self._patches, self._failed = Patches(), False
-        # Never removed: the launcher asks after teardown, and then this process ends.
-        lightning.send_to_launcher(
-            Patches(), trainer, self._token, lambda: RankResult(_Parcel(self._token, self._results()))
-        )
+        # Only in a spawned rank, and never removed: the launcher asks after teardown, and then this process ends.
+        deliver = functools.partial(_deliver, self._token)
+        lightning.send_to_launcher(Patches(), trainer, self._token, lambda: RankResult(deliver, self._results()))
         self._attach(trainer, self._patches)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -93,16 +92,6 @@ class RunCallback(Callback):
     def _results(self) -> dict[str, Any]:
         """Attributes to set on the user's own instance, when this one is a copy in a spawned rank."""
         return {}
-
-
-class _Parcel:
-    """Delivers itself as it is unpickled, since Lightning runs no hook in the launching process."""
-
-    def __init__(self, token: str, results: dict[str, Any]) -> None:
-        self._arguments = (token, results)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _deliver, self._arguments
 
 
 def _deliver(token: str, results: dict[str, Any]) -> None:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
-from lightning_dataperf.callbacks.loop_log import Cadence, LoopLog
+from lightning_dataperf.callbacks.loop_log import LoopLog, OutputSteps
 from lightning_dataperf.callbacks.step_hooks import StepHooks
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.measure.sampling.startup import StartupWatch, Usage, process
-from lightning_dataperf.measure.sampling.watch import Watched
+from lightning_dataperf.measure.sampling.run_sampler import SampledLoop
+from lightning_dataperf.measure.sampling.startup import ProcessUsage, StartupTimer, process
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.report.recording import Record, Recording
@@ -35,6 +35,8 @@ class DataTimeMonitor(RunCallback):
         dirpath: The folder for `dataperf.json`. By default the trainer's log folder.
         log_every_n_steps: How often the loggers get the means since the last time. By default the trainer's setting.
         print_every_n_steps: Also print a line with iteration, learning rate, ETA, time, data time and memory.
+        sample_stacks: `False` starts no sampler thread and leaves `Process.start` alone. The timings stay, but the
+            report cannot name the cause of a wait, or split start-up inside the Trainer.
     """
 
     _LIVE = ("_run", "_startup")
@@ -45,19 +47,24 @@ class DataTimeMonitor(RunCallback):
         dirpath: str | os.PathLike[str] | None = None,
         log_every_n_steps: int | None = None,
         print_every_n_steps: int | None = None,
+        *,
+        sample_stacks: bool = True,
     ) -> None:
         super().__init__()
         self.dirpath = arguments.optional_folder("dirpath", dirpath)
         self.log_every_n_steps = arguments.optional_whole_number("log_every_n_steps", log_every_n_steps, 1)
         self.print_every_n_steps = arguments.optional_whole_number("print_every_n_steps", print_every_n_steps, 1)
+        if not isinstance(sample_stacks, bool):
+            raise TypeError(f"`sample_stacks` must be True or False; got {sample_stacks!r}.")
+        self.sample_stacks = sample_stacks
         self._record = Record()
-        self._run: _Run | None = None
-        self._startup: StartupWatch | None = None
+        self._run: _MonitoredCall | None = None
+        self._startup: StartupTimer | None = None
         self._topic = ""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned rank goes on with the start-up that the launching process has watched so far."""
-        return {**super().__getstate__(), "_startup": process.watch}
+        """A spawned rank goes on with the start-up that the launching process has timed so far."""
+        return {**super().__getstate__(), "_startup": process.timer}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -109,22 +116,22 @@ class DataTimeMonitor(RunCallback):
         self._record = Record(token)
         try:
             self._startup = process.claim(self._startup)
-            self._startup.resume(self._record.diagnosis_failed)
+            self._startup.resume(self._record.diagnosis_failed, self.sample_stacks)
         except Exception as error:
             self._record.diagnosis_failed(error)
 
     def _end_startup(self, trainer: Any) -> None:
-        watch, self._startup = self._startup, None
-        if watch is not None:
+        timer, self._startup = self._startup, None
+        if timer is not None:
             try:
-                watch.stop()
-                self._record.startup = watch.result()
+                timer.stop()
+                self._record.startup = timer.result()
                 self._record.first_step = lightning.training_batches(trainer)
             except Exception as error:
                 self._record.diagnosis_failed(error)
 
     def _attach(self, trainer: Any, patches: Patches) -> None:
-        self._run = _Run(self, trainer, self._record, self._topic)
+        self._run = _MonitoredCall(self, trainer, self._record, self._topic)
         for name, loop in lightning.loops(trainer).items():
             StepHooks(name, trainer, self._run.loops[name].clock, self._fail).attach(patches, loop)
         lightning.wrap_loaders(patches, trainer, self._note_loader, outermost=False)
@@ -136,30 +143,31 @@ class DataTimeMonitor(RunCallback):
         run, self._run = self._run, None
         if run is not None:
             self._end_startup(trainer)
-            run.conclude("unmeasured" if self._failed else status)
+            run.finish("unmeasured" if self._failed else status)
 
     def _results(self) -> dict[str, Any]:
         return {"_record": self._record}
 
 
-class _Run:
-    """One `fit`, `validate`, `test` or `predict` call."""
+class _MonitoredCall:
+    """The clocks and the recording of one `fit`, `validate`, `test` or `predict` call."""
 
     def __init__(self, monitor: DataTimeMonitor, trainer: Any, record: Record, topic: str) -> None:
-        self._trainer, self._record, self._aside = trainer, record, monitor._prints_to_stderr
+        self._trainer, self._record, self._to_stderr = trainer, record, monitor._prints_to_stderr
         cuda = cuda_api.cuda(trainer.strategy.root_device)
-        every = Cadence(monitor.log_every_n_steps or trainer.log_every_n_steps, monitor.print_every_n_steps or 0)
+        every = OutputSteps(monitor.log_every_n_steps or trainer.log_every_n_steps, monitor.print_every_n_steps or 0)
         self.loops = {
-            name: LoopLog(name, trainer, record.stats.setdefault(name, LoopStats()), every, cuda, self._tick)
+            name: LoopLog(name, trainer, record.stats.setdefault(name, LoopStats()), every, cuda, self._save_if_due)
             for name in lightning.loops(trainer)
         }
         self._recording = Recording(
             record,
-            {name: Watched(loop.clock, record.stats[name].wait_matters) for name, loop in self.loops.items()},
+            {name: SampledLoop(loop.clock, record.stats[name]) for name, loop in self.loops.items()},
             partial(lightning.current_loop, trainer),
             Report(clock="cuda" if cuda else "host", rank=trainer.global_rank, world_size=trainer.world_size),
             topic,
             lightning.local_ranks(trainer),
+            monitor.sample_stacks,
         )
 
     def report(self, status: str) -> Report:
@@ -167,7 +175,7 @@ class _Run:
         decisions = [decision for tuner in tuners for decision in tuner.decisions]
         return self._recording.report(status=status, decisions=decisions, tuned=bool(tuners))
 
-    def conclude(self, status: str) -> None:
+    def finish(self, status: str) -> None:
         self._recording.stop()
         for loop in self.loops.values():
             loop.stop(wait_for_device=status == "finished")
@@ -175,11 +183,11 @@ class _Run:
         path = self._record.save(report)
         if self._trainer.is_global_zero:
             recent = {name: stats.recent_fraction() for name, stats in self._record.stats.items()}
-            print(text.summary(report, path, recent), file=sys.stderr if self._aside else sys.stdout, flush=True)
+            print(text.summary(report, path, recent), file=sys.stderr if self._to_stderr else sys.stdout, flush=True)
 
-    def _tick(self) -> None:
+    def _save_if_due(self) -> None:
         if self._recording.save_is_due():
             self._record.save(self._recording.among_ranks(self.report("running")))
 
 
-process.imported = process.imported or Usage.now()
+process.imported = process.imported or ProcessUsage.now()

@@ -14,20 +14,22 @@ from lightning_dataperf.measure.stats import Interval, LoopStats
 from lightning_dataperf.report.render import text
 
 
-class Cadence(NamedTuple):
-    """Steps between two outputs; 0 for none."""
+class OutputSteps(NamedTuple):
+    """Steps between two writes to the loggers, and between two printed lines; 0 for never."""
 
     log: int
     print: int
 
 
 class LoopLog:
+    """One loop's step clock, and the outputs that its steps go to."""
+
     def __init__(
         self,
         name: str,
         trainer: Any,
         stats: LoopStats,
-        every: Cadence,
+        every: OutputSteps,
         cuda: Cuda | None,
         after_step: Callable[[], None],
     ) -> None:
@@ -46,7 +48,7 @@ class LoopLog:
 
     def stop(self, wait_for_device: bool) -> None:
         """After an exception the loggers or the device may be what broke, so leave both alone."""
-        self._every = Cadence(0, 0)
+        self._every = OutputSteps(0, 0)
         if wait_for_device:
             self.clock.flush()
         self.clock.close()

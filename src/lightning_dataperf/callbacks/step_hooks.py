@@ -10,7 +10,7 @@ from lightning_dataperf.util.batch import batch_size
 
 
 class StepHooks:
-    """The wrappers for one loop. Only what runs through `_ours` is guarded, so the user's exceptions pass."""
+    """The wrappers that time one of Lightning's loops. Only our own calls are guarded: the user's exceptions pass."""
 
     def __init__(self, name: str, trainer: Any, clock: StepClock, fail: Callable[[Exception], None]) -> None:
         self._name, self._trainer, self._clock, self._fail = name, trainer, clock, fail
@@ -24,10 +24,10 @@ class StepHooks:
         lightning.wrap_timing_points(patches, self._name, loop, self._start, self._before_fetch, self._step)
         if self._fetches_in_step:
             lightning.wrap_fetch_end(patches, self._name, loop, self._after_fetch)
-        to_device = self._timed if self._fetches_in_step else self._to_device
+        to_device = self._to_device_in_step if self._fetches_in_step else self._to_device
         patches.wrap(self._trainer.strategy, "batch_to_device", to_device)
 
-    def _ours(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], None]) -> None:
         if self._measuring:
             try:
                 action()
@@ -38,54 +38,54 @@ class StepHooks:
     def _start(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Making the loaders and their iterators, which is where samplers and workers start."""
         self._measuring, self._starts_epoch = not self._trainer.sanity_checking, True
-        self._ours(self._clock.abandon_step)
-        self._ours(self._clock.begin_wait)
+        self._guarded(self._clock.abandon_step)
+        self._guarded(self._clock.begin_wait)
         self._starting = True
         try:
             return inner(*args, **kwargs)
         finally:
             self._starting = False
-            self._ours(self._clock.end_wait)
+            self._guarded(self._clock.end_wait)
 
     def _before_fetch(self, inner: Callable[[], None]) -> None:
         inner()
         if not self._starting:  # Else Lightning is fetching ahead, inside the wait that is already running.
-            self._ours(self._clock.begin_wait if self._in_step else self._clock.begin_fetch)
+            self._guarded(self._clock.begin_wait if self._in_step else self._clock.begin_fetch)
 
     def _after_fetch(self, inner: Callable[[], None]) -> None:
         if not self._starting:
-            self._ours(self._clock.end_wait)
+            self._guarded(self._clock.end_wait)
         inner()
 
     def _to_device(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The wait that began with the fetch ends here, after the transfer hooks and the copy."""
         batch = inner(*args, **kwargs)
         if self._measuring and self._in_step and self._samples is None:
-            self._ours(self._clock.end_wait)
+            self._guarded(self._clock.end_wait)
             self._samples = batch_size(batch)
         return batch
 
-    def _timed(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _to_device_in_step(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A step that fetches for itself may also move its batches itself."""
         if not self._in_step:
             return inner(*args, **kwargs)
-        self._ours(self._clock.begin_wait)
+        self._guarded(self._clock.begin_wait)
         try:
             return inner(*args, **kwargs)
         finally:
-            self._ours(self._clock.end_wait)
+            self._guarded(self._clock.end_wait)
 
     def _step(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._ours(self._clock.begin_step)
+        self._guarded(self._clock.begin_step)
         self._in_step, self._samples = True, None
         try:
             result = inner(*args, **kwargs)
         except BaseException:
-            self._ours(self._clock.abandon_step)
+            self._guarded(self._clock.abandon_step)
             raise
         finally:
             self._in_step = False
-        self._ours(self._end_step)
+        self._guarded(self._end_step)
         return result
 
     def _end_step(self) -> None:

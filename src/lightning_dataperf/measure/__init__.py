@@ -1,1 +1,1 @@
-"""Clocks and running statistics."""
+"""The step clock, the plain-loop timer, running statistics and the stack sampler."""

@@ -41,7 +41,7 @@ class StepClock:
 
     @property
     def starting_epoch(self) -> bool:
-        """Only as an epoch starts does a wait come before its step."""
+        """Whether this is an epoch's first step, which alone has a wait before it begins."""
         return self._step_began is None or self._waits_before_step > 0
 
     def begin_step(self) -> None:
@@ -66,14 +66,14 @@ class StepClock:
     def end_step(self, note: Any) -> None:
         waits, before, began, ended = self._waits, self._waits_before_step, self._step_began, self._mark()
         self._waits, self._step_began, self._wait_began = [], None, None
-        if self._device is None and len(waits) == 1 and not before:  # Nearly every step, and so worth a short cut.
+        if self._device is None and len(waits) == 1 and not before:  # The fast path, for nearly every step.
             self._on_step(waits[0][1] - waits[0][0], ended - began, note)
         else:
             self._unread.append((waits, before, began, ended, note))
             self._read(keep=_MAX_UNREAD_STEPS)
 
     def abandon_step(self) -> None:
-        """No step came of this one, as when the loader ran out. Its finished waits go to the next."""
+        """Drop the open step, as when the loader ran out. Its finished waits count toward the next step."""
         self._step_began = self._wait_began = None
 
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""Timing a plain loop from inside its iterator: a step lasts from one request for a batch to the next."""
+"""Timing a loop that has no Trainer, for `TunedLoader` and `dataperf run`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,61 +10,72 @@ from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.util.batch import batch_size
 
 
-def step_clock(stats: LoopStats, device: Cuda | None) -> StepClock:
-    """Its notes are each step's samples, and whether that step starts an epoch."""
-    return StepClock(lambda data_s, step_s, note: stats.add(data_s, step_s, *note), device)
-
-
 class LoopTimer:
-    def __init__(self) -> None:
-        self.clock = "host"
-        self._stats = LoopStats()
-        self._clock = step_clock(self._stats, None)
-        self._open_step: tuple[int, bool] | None = None
+    """Times a loop from its loader's side: a step lasts from one request for a batch to the next."""
+
+    def __init__(self, device: Cuda | None = None) -> None:
+        self.stats = LoopStats()
+        self.open_step: tuple[int, bool] | None = None
+        """Of the step that is running: its samples, and whether it starts an epoch."""
+        self._use(device)
 
     def time(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int], device: Cuda | None) -> Iterator[Any]:
+        """One pass over the iterator that `begin` makes."""
         self.end_step()
         if device is not None and self.clock == "host":
-            self.clock, self._clock = "cuda", step_clock(self._stats, device)
-        self._clock.begin_wait()
+            self._use(device)
+        self.step_clock.begin_wait()
         try:
             return TimedPass(self, begin(), length)
         finally:
-            self._clock.end_wait()
+            self.step_clock.end_wait()
 
-    def fetch(self, batches: Iterator[Any], starts_epoch: bool) -> Any:
-        self.end_step()
-        self._clock.begin_fetch()
-        try:
-            batch = next(batches)
-        except BaseException:
-            self._clock.end_wait()
-            self._clock.abandon_step()
-            raise
-        self._clock.end_wait()
-        self._open_step = (batch_size(batch), starts_epoch)
-        return batch
+    def add_batch(self, batch: Any, starts_epoch: bool) -> None:
+        """Ends a fetch. A step may take several batches, as from zipped loaders."""
+        self.step_clock.end_wait()
+        samples, started = self.open_step or (0, False)
+        self.open_step = (samples + batch_size(batch), started or starts_epoch)
+
+    def abandon_step(self) -> None:
+        """Ends a fetch that gave no batch: the pass is over, or the user's code has raised."""
+        self.step_clock.end_wait()
+        self.step_clock.abandon_step()
+        self.open_step = None
 
     def end_step(self) -> None:
-        if self._open_step is not None:
-            note, self._open_step = self._open_step, None
-            self._clock.end_step(note)
+        if self.open_step is not None:
+            note, self.open_step = self.open_step, None
+            self.step_clock.end_step(note)
 
     def report(self) -> LoopReport:
         """Of the steps that have ended. Within a step it does not wait for the device, which would change that step."""
-        if self._open_step is None:
-            self._clock.flush()
-        return self._stats.report()
+        if self.open_step is None:
+            self.step_clock.flush()
+        return self.stats.report()
+
+    def _use(self, device: Cuda | None) -> None:
+        stats, self.clock = self.stats, "cuda" if device else "host"
+        self.step_clock = StepClock(lambda data_s, step_s, note: stats.add(data_s, step_s, *note), device)
 
 
 class TimedPass(Iterator[Any]):
+    """A loader's iterator that tells a `LoopTimer` of each request."""
+
     def __init__(self, timer: LoopTimer, batches: Iterator[Any], length: Callable[[], int]) -> None:
         self._timer, self._batches, self._length = timer, batches, length
         self._started = False
 
     def __next__(self) -> Any:
-        starts, self._started = not self._started, True
-        return self._timer.fetch(self._batches, starts)
+        starts_epoch, self._started = not self._started, True
+        self._timer.end_step()
+        self._timer.step_clock.begin_fetch()
+        try:
+            batch = next(self._batches)
+        except BaseException:
+            self._timer.abandon_step()
+            raise
+        self._timer.add_batch(batch, starts_epoch)
+        return batch
 
     def __len__(self) -> int:
         return self._length()

@@ -11,6 +11,8 @@ PHASES = (
 
 @dataclass(frozen=True)
 class Spread:
+    """The distribution of a time over a loop's steps."""
+
     mean_s: float
     p50_s: float
     p95_s: float
@@ -29,6 +31,8 @@ class Timeline:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopReport:
+    """One loop's timings."""
+
     steps: int
     samples: int = 0
     wall_s: float
@@ -64,6 +68,8 @@ class Site:
 
 @dataclass(frozen=True)
 class SlowSample:
+    """A sample of the dataset that took long to load, and the line where it did."""
+
     index: int | str
     load_s: float
     site: Site
@@ -71,7 +77,7 @@ class SlowSample:
 
 @dataclass(frozen=True)
 class Workers:
-    """What a loop's worker processes saw of themselves."""
+    """A loop's worker processes, as measured from inside them."""
 
     count: int = 0
     started: int = 0
@@ -101,6 +107,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class Phase:
+    """What one phase of start-up used, and at which lines."""
+
     cpu_s: float = 0.0
     read_bytes: int = 0
     sites: list[Site] = field(default_factory=list)
@@ -108,6 +116,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class Startup:
+    """The time from the start of Python to the first step, by phase."""
+
     total_s: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)
     details: dict[str, Phase] = field(default_factory=dict)

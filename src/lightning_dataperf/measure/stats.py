@@ -64,14 +64,14 @@ class Bins:
 
 
 class LoopStats:
-    """Everything that the report says about one loop. Steps are added up in bulk, which is much cheaper for each."""
+    """Everything that the report says about one loop. Steps are added up in bulk, which costs much less a step."""
 
     def __init__(self) -> None:
         self.steps = 0
         self._data, self._step = Durations(), Durations()
         self._samples, self._epochs, self._epoch_start_s = 0, 0, 0.0
         self._bins, self._first_batch_s = Bins(), 0.0
-        self._lately = (0, 0.0, 0.0)
+        self._recent_totals = (0, 0.0, 0.0)
         self._new: list[tuple[float, float, int, bool]] = []
         self._recent: deque[tuple[float, float, int, bool]] = deque(maxlen=_RECENT_STEPS)
 
@@ -79,23 +79,23 @@ class LoopStats:
         self._new.append((data_s, step_s, samples, starts_epoch))
         self.steps += 1
         if self.steps % _RECENT_STEPS == 0:
-            self._add_up()
+            self._flush()
 
     def totals(self) -> tuple[int, int, float, float]:
         """Steps, samples, data time and step time."""
-        self._add_up()
+        self._flush()
         return self.steps, self._samples, self._data.total_s, self._step.total_s
 
     def wait_matters(self) -> bool:
-        """Lately enough to look closely, or too early to say. Changes nothing, so that another thread may ask."""
-        new, (steps, data_s, step_s) = self._new, self._lately
+        """Whether recent steps waited enough to sample densely. True before any step. Safe from another thread."""
+        new, (steps, data_s, step_s) = self._new, self._recent_totals
         data_s += sum([step[0] for step in new])
         step_s += sum([step[1] for step in new])
         return data_s >= max(_MATTERS_FRACTION * step_s, _MATTERS_S * (steps + len(new)))
 
     def recent_fraction(self) -> float:
         """The data fraction over the later half of the steps, or the last hundred."""
-        self._add_up()
+        self._flush()
         recent = list(self._recent)[-max(self.steps // 2, 1) :]
         return ratio(sum(step[0] for step in recent), sum(step[1] for step in recent))
 
@@ -116,7 +116,7 @@ class LoopStats:
             timeline=self._bins.timeline(),
         )
 
-    def _add_up(self) -> None:
+    def _flush(self) -> None:
         new, self._new = self._new, []
         if new:
             data_times, step_times, samples, starts = zip(*new, strict=True)
@@ -130,7 +130,7 @@ class LoopStats:
             self._epoch_start_s += sum(itertools.compress(data_times, starts))
             self._recent.extend(new)
             recent = self._recent
-            self._lately = (len(recent), sum([step[0] for step in recent]), sum([step[1] for step in recent]))
+            self._recent_totals = (len(recent), sum([step[0] for step in recent]), sum([step[1] for step in recent]))
 
 
 class Interval:

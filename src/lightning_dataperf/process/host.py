@@ -31,7 +31,7 @@ def local_rank() -> int:
 
 
 def local_rank_count() -> int:
-    """How many ranks share this node, by the launcher's word. With no word, all of them."""
+    """How many ranks share this node, from the launcher's variables. With none: all of them, or one a GPU."""
     world_size = rank_and_world_size()[1]
     for name in _LOCAL_RANK_COUNTS:
         if number := _leading_number(name):

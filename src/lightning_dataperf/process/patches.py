@@ -1,31 +1,82 @@
-"""Wrapping a method on one object, in a way that several callbacks can add and remove in any order."""
+"""Reversible patches. Every attribute that we replace in the user's process goes through here.
 
-from functools import partial
+`docs/patches.md` lists them.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from types import MethodType, ModuleType
 from typing import Any
 
 from lightning_dataperf.compat.lightning import Wrapper
 
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock as this one forks.
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-class _Chain(partial[Any]):
-    """A `partial`, so that calling it adds no Python frame to each step."""
+
+class Patches:
+    """The patches that one owner has made. Several owners may wrap one function, and remove theirs in any order.
+
+    Example::
+
+        with Patches() as patches:  # Or call `patches.remove()` later.
+            patches.wrap(DataLoader, "__iter__", lambda inner, loader: inner(loader))
+    """
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def wrap(self, target: Any, name: str, wrapper: Wrapper, outermost: bool = False) -> None:
+        """`target` is an object, a class or a module. `wrapper` gets the original function, then its arguments."""
+        with _lock:
+            chain = vars(target).get(name)
+            if not isinstance(chain, _WrapperChain):
+                chain = _WrapperChain.install(target, name)
+            chain.layers.append((outermost, wrapper))
+            chain.rebuild()
+        self.on_remove(partial(chain.remove, (outermost, wrapper)))
+
+    def on_remove(self, undo: Callable[[], object]) -> None:
+        """For a change that is not a wrapper, such as a hook."""
+        self._undo.append(undo)
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+class _WrapperChain(partial[Any]):
+    """Stands in for a patched function. It is a `partial`, so that calling it adds no Python frame to each step."""
 
     target: Any
     name: str
     __wrapped__: Any
-    shadowed: bool
+    inherited: bool
     layers: list[tuple[bool, Wrapper]]
 
     @classmethod
-    def install(cls, target: Any, name: str) -> "_Chain":
-        chain = cls(getattr(target, name))
-        chain.target, chain.name, chain.layers = target, name, []
-        chain.__wrapped__, chain.shadowed = getattr(target, name), name in vars(target)
+    def install(cls, target: Any, name: str) -> "_WrapperChain":
+        chain = cls(original := getattr(target, name))
+        update_wrapper(chain, original, updated=())
+        chain.target, chain.name, chain.layers, chain.inherited = target, name, [], name not in vars(target)
         setattr(target, name, chain)
         return chain
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return MethodType(self, instance) if instance is not None and isinstance(self.target, type) else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
         # A copy of a running trainer gets the plain method: this is looked up before the copy has attributes.
-        return getattr, (self.target, self.name)
+        return self.name if isinstance(self.target, ModuleType) else (getattr, (self.target, self.name))
 
     def rebuild(self) -> None:
         """In place, since Lightning keeps references to some of the methods that we wrap."""
@@ -33,29 +84,14 @@ class _Chain(partial[Any]):
         for _, wrapper in sorted(self.layers, key=lambda layer: layer[0]):
             call = partial(wrapper, call)
         self.__setstate__((call.func, call.args, call.keywords, vars(self)))  # type: ignore[attr-defined]
-        if not self.layers and vars(self.target).get(self.name) is self:
-            if self.shadowed:
-                setattr(self.target, self.name, self.__wrapped__)
-            else:
-                delattr(self.target, self.name)
 
-
-class Patches:
-    """The wrappers that one owner has added."""
-
-    def __init__(self) -> None:
-        self._added: list[tuple[_Chain, tuple[bool, Wrapper]]] = []
-
-    def wrap(self, target: Any, name: str, wrapper: Wrapper, outermost: bool = False) -> None:
-        chain = vars(target).get(name)
-        if not isinstance(chain, _Chain):
-            chain = _Chain.install(target, name)
-        chain.layers.append((outermost, wrapper))
-        chain.rebuild()
-        self._added.append((chain, (outermost, wrapper)))
-
-    def remove(self) -> None:
-        while self._added:
-            chain, layer = self._added.pop()
-            chain.layers.remove(layer)
-            chain.rebuild()
+    def remove(self, layer: tuple[bool, Wrapper]) -> None:
+        """If someone else has wrapped the chain since, it stays in place and only passes calls on."""
+        with _lock:
+            self.layers.remove(layer)
+            self.rebuild()
+            if not self.layers and vars(self.target).get(self.name) is self:
+                if self.inherited:
+                    delattr(self.target, self.name)
+                else:
+                    setattr(self.target, self.name, self.__wrapped__)

@@ -1,4 +1,4 @@
-"""Work that comes before training, spread over processes that die with us."""
+"""A process pool for work that comes before training. Its processes end when this one does."""
 
 import multiprocessing
 import os
@@ -28,7 +28,7 @@ def results(
     fork: bool = False,
     prepare: Callable[[], None] | None = None,
 ) -> Generator[_R, None, None]:
-    """Tasks are drawn only a little ahead of their results. `prepare` runs once in each process."""
+    """Tasks are submitted only a little ahead of their results. `prepare` runs once in each process."""
     arguments = (os.getpid(), threading.current_thread() is threading.main_thread(), prepare)
     context = multiprocessing.get_context("fork") if fork else None
     pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=arguments)

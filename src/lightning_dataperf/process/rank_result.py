@@ -4,27 +4,32 @@ import hashlib
 import os
 import pickle
 import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lightning_dataperf.util.log import warn_fallback
 
-_MOST_INLINE_BYTES = 4096
+_MAX_INLINE_BYTES = 4096
 _LOST = "a spawned rank's results stay out of the launching process"
 
 
 class RankResult:
-    """Unpickles as `value`. Lightning reads its pipe only once the rank has ended, so a large one goes by a file."""
+    """Calls `deliver(value)` in the process that unpickles it, since Lightning runs no hook in the launcher.
 
-    def __init__(self, value: Any) -> None:
+    Lightning reads its pipe only once the rank has ended, so a large value goes by a file.
+    """
+
+    def __init__(self, deliver: Callable[[Any], None], value: Any) -> None:
         self._reduced: tuple[Any, ...] = (type(None), ())
         try:
-            content = pickle.dumps(value)
-            if len(content) <= _MOST_INLINE_BYTES:
-                self._reduced = (pickle.loads, (content,))
+            content = pickle.dumps((deliver, value))
+            if len(content) <= _MAX_INLINE_BYTES:
+                self._reduced = (_deliver, (content,))
                 return
             with tempfile.NamedTemporaryFile(prefix="dataperf-", delete=False) as file:
                 file.write(content)
-            self._reduced = (_collect, (file.name, hashlib.sha256(content).digest()))
+            self._reduced = (_deliver_file, (file.name, hashlib.sha256(content).digest()))
         except Exception as error:
             warn_fallback(_LOST, error)
 
@@ -32,15 +37,19 @@ class RankResult:
         return self._reduced
 
 
-def _collect(path: str, digest: bytes) -> Any:
+def _deliver(content: bytes) -> None:
+    deliver, value = pickle.loads(content)
+    deliver(value)
+
+
+def _deliver_file(path: str, digest: bytes) -> None:
     """The digest comes through the pipe, so nothing is unpickled but what the rank itself wrote."""
     try:
-        with open(path, "rb") as file:
-            content = file.read()
+        content = Path(path).read_bytes()
         os.unlink(path)
         if hashlib.sha256(content).digest() != digest:
             raise ValueError(f"{path} has changed")
     except (OSError, ValueError) as error:
         warn_fallback(_LOST, error)
-        return None
-    return pickle.loads(content)
+    else:
+        _deliver(content)

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 import msgspec
 
 from lightning_dataperf.measure.records import Startup
-from lightning_dataperf.measure.sampling.watch import Evidence, Watch, Watched
+from lightning_dataperf.measure.sampling.run_sampler import RunSampler, RunSamples, SampledLoop
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.rank_store import RankStore
@@ -29,7 +29,7 @@ class Record:
     def __init__(self, trainer_token: str | None = None) -> None:
         self.trainer_token = trainer_token
         self.stats: dict[str, LoopStats] = {}
-        self.evidence = Evidence()
+        self.evidence = RunSamples()
         self.startup = Startup()
         self.first_step = 0
         self.final = Report()
@@ -69,23 +69,25 @@ class Recording:
     def __init__(
         self,
         record: Record,
-        loops: dict[str, Watched],
+        loops: dict[str, SampledLoop],
         current_loop: Callable[[], str | None],
         blank: Report,
         topic: str,
         local_ranks: int | None = None,
+        sample_stacks: bool = True,
     ) -> None:
         """`blank` says whose report it is. `topic` must be the same on all ranks, and new for each recording."""
         self._record = record
         self._blank = replace(blank, cores=host.Host(local_ranks).cores(), machine_cores=host.machine_cores())
-        self._watch: Watch | None = None
+        self._watch: RunSampler | None = None
         self._gap_s, self._save_due = _FIRST_SAVE_S, time.monotonic() + _FIRST_SAVE_S
         self.board: RankStore | None = None
         try:
             among_ranks = blank.world_size > 1
-            self._watch = Watch(
-                record.evidence, loops, current_loop, self._blank.cores, among_ranks, record.diagnosis_failed
-            )
+            if sample_stacks:
+                self._watch = RunSampler(
+                    record.evidence, loops, current_loop, self._blank.cores, among_ranks, record.diagnosis_failed
+                )
             if among_ranks and host.rank_and_world_size()[1] > 1:
                 self.board = RankStore(topic)
         except Exception as error:

@@ -1,1 +1,1 @@
-"""`dataperf run`: measuring a script that knows nothing of us."""
+"""`dataperf run`: measuring an unedited script."""

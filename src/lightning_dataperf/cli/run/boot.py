@@ -1,30 +1,44 @@
-"""The first thing that runs in the script's process: start the clock, and lie in wait for its loaders."""
+"""The first thing that runs in the script's process: it starts timing start-up, and patches the loader classes.
+
+Nothing here imports torch, since the script may set environment variables that torch reads as it loads.
+"""
 
 import atexit
+import contextlib
 import importlib.abc
 import importlib.util
+import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning_dataperf.cli.run import plain_loops, settings
+from lightning_dataperf.cli.run import settings
+from lightning_dataperf.cli.run.exit_code import ExitCode
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling.startup import process
-from lightning_dataperf.util.log import warn_fallback
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util.log import say, warn_fallback
+
+if TYPE_CHECKING:
+    from lightning_dataperf.cli.run.plain_run import OnResult, PlainRun
+
+_T = TypeVar("_T")
+_LAUNCHER = "torch.distributed.launcher.api"
 
 
 def boot() -> None:
-    told = settings.current()
-    if told is None:
+    options = settings.current()
+    if options is None:
         return
     try:
         # A spawned worker has no start-up of its own to report, and a spawned rank inherits its launcher's.
         if not any(word.startswith("from multiprocessing") for word in sys.orig_argv[1:]):
-            process.watch_from_the_start(_failed)
-        loops = plain_loops.PlainLoops(told)
-        sys.meta_path.insert(0, _AfterImport(loops.patches()))
-        atexit.register(loops.conclude)
+            process.sample_from_now(_failed)
+        atexit.register(_ScriptHooks(options).at_exit)
     except Exception as error:
         _failed(error)
 
@@ -33,8 +47,110 @@ def _failed(error: Exception) -> None:
     warn_fallback("`dataperf run` could not watch all of this script, which goes on as it is", error)
 
 
+class _ScriptHooks:
+    """Sends a script's calls of its loaders to a `PlainRun`, until a Trainer begins or the script exits.
+
+    It patches the loaders' classes, so the script's own objects stay as they are.
+    """
+
+    def __init__(self, options: settings.RunSettings) -> None:
+        self._options, self._patches = options, Patches()
+        self._run: PlainRun | None = None
+        self._inside, self._stopped = False, False
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._tuned_classes: list[type] = []
+        self._exit_code = ExitCode(self._patches)
+        finder = _AfterImport(
+            {
+                "torch.utils.data.dataloader": lambda m: self._patch(m.DataLoader, m._BaseDataLoaderIter),
+                "torchdata.stateful_dataloader.stateful_dataloader": lambda m: self._patch(m.StatefulDataLoader),
+            }
+        )
+        sys.meta_path.insert(0, finder)
+        self._patches.on_remove(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+        labels.on_tuned_loader.append(self._patch_tuned)
+        process.on_trainer_start = self._stop
+
+    def at_exit(self) -> None:
+        if self._stopped or os.getpid() != self._pid:
+            return
+        error = getattr(sys, "last_value", None)
+        failed = error is not None or self._exit_code.failed
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed" if failed else "finished"
+        own_process = self._pid == self._options.pid
+        # After Ctrl-C in a long start-up, the report still says what that was doing.
+        if self._run is not None or (status == "interrupted" and own_process and "torch" in sys.modules):
+            self._guarded(lambda run: run.finish(status))
+            if status == "interrupted":
+                # Any `exec`, as in importing a data class, makes Python forget that it must exit by SIGINT.
+                with contextlib.suppress(KeyboardInterrupt):
+                    exec("raise KeyboardInterrupt")
+        elif status == "finished" and own_process and not (process.has_trainer or _LAUNCHER in sys.modules):
+            say("this process has no report of its own: it made no Trainer, and its main thread used no DataLoader.")
+        self._patches.remove()
+
+    def _stop(self) -> None:
+        """With no report: a Trainer counts the loops before it as its start-up."""
+        run, self._run, self._stopped = self._run, None, True
+        self._patches.remove()
+        if run is not None and os.getpid() == self._pid:
+            run.discard()
+
+    def _patch_tuned(self, loader_class: type) -> None:
+        from lightning_dataperf.measure.loop import TimedPass
+
+        self._tuned_classes.append(loader_class)
+        self._patch(loader_class, TimedPass)
+
+    def _patch(self, loader_class: type, iterator_class: type | None = None) -> None:
+        if self._stopped:
+            return
+        for name in ("__iter__", "_get_iterator"):  # A subclass with its own `__iter__` may call only the second.
+            if hasattr(loader_class, name):
+                self._patches.wrap(loader_class, name, partial(self._timed, lambda run, it: run.begin_pass(it)))
+        if iterator_class is not None:
+            self._patches.wrap(iterator_class, "__next__", partial(self._timed, lambda run, it: run.begin_fetch(it)))
+
+    @labels.plain_loop
+    def _timed(self, begin: "Callable[[PlainRun, Any], OnResult | None]", inner: Callable[[Any], _T], it: Any) -> _T:
+        """`it` is a loader or its iterator. Only our own calls are guarded, so the user's exceptions pass."""
+        if not self._is_the_loop() or (on_result := self._guarded(lambda run: begin(run, it))) is None:
+            return inner(it)
+        self._inside = True
+        try:
+            result = inner(it)
+        except BaseException:
+            self._guarded(lambda run: run.abandon_step())
+            raise
+        finally:
+            self._inside = False
+        self._guarded(lambda run: on_result(result))
+        return result
+
+    def _is_the_loop(self) -> bool:
+        """False in a worker, a prefetching thread or another loader, since the loop does not wait there."""
+        if self._inside or threading.get_ident() != self._thread or os.getpid() != self._pid:
+            return False
+        return sys.modules["torch.utils.data"].get_worker_info() is None
+
+    def _guarded(self, action: "Callable[[PlainRun], _T]") -> _T | None:
+        if self._stopped:
+            return None
+        try:
+            if self._run is None:
+                from lightning_dataperf.cli.run.plain_run import PlainRun
+
+                self._run = PlainRun(self._options, self._tuned_classes, self._patches)
+            return action(self._run)
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                self._stop()
+            warn_fallback("timing the script's loaders failed, and it goes on untimed", error)
+            return None
+
+
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Acts on a module once the script has imported it. Importing torch first would defeat its settings."""
+    """An import hook that calls an action on a module once the script has imported it."""
 
     def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
         self._actions = actions
@@ -44,16 +160,15 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         spec = importlib.util.find_spec(name) if action else None
         if action is None or spec is None or spec.loader is None:
             return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
+        patches = Patches()
 
-        def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
+        def exec_module(inner: Callable[[ModuleType], None], module: ModuleType) -> None:
+            patches.remove()
+            inner(module)
             try:
                 action(module)
             except Exception as error:
                 _failed(error)
 
-        loader.exec_module = exec_module
+        patches.wrap(spec.loader, "exec_module", exec_module)
         return spec

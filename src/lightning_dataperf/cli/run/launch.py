@@ -1,4 +1,4 @@
-"""Becoming `python SCRIPT ARGS`, so that arguments, output, signals and the exit code are simply the script's."""
+"""Replacing this process by `python SCRIPT ARGS`, so that arguments, output, signals and exit code are the script's."""
 
 import json
 import os
@@ -28,10 +28,10 @@ def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
         dirpath = folders.absolute(dirpath)
         if os.path.isfile(dirpath):
             raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
-    told = settings.Settings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix)
+    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix)
     # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, settings.VARIABLE: json.dumps(told), "PYTHONPATH": path}
+    environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}
     if sys.platform == "win32":  # There, `exec` returns to the shell at once.
         sys.exit(subprocess.call([sys.executable, *words], env=environment))
     os.execve(sys.executable, [sys.executable, *words], environment)

@@ -1,4 +1,4 @@
-"""What the command tells the script's process, and every rank that this starts, through the environment."""
+"""Passing the command's options to the script's process, and to every rank that it starts, through the environment."""
 
 import json
 import os
@@ -7,7 +7,9 @@ from typing import NamedTuple
 VARIABLE = "LIGHTNING_DATAPERF_RUN"
 
 
-class Settings(NamedTuple):
+class RunSettings(NamedTuple):
+    """The options of `dataperf run`, and where it was started."""
+
     tune: bool
     dirpath: str | None
     folder: str
@@ -18,8 +20,8 @@ class Settings(NamedTuple):
     """The Python environment. A program that the script starts may use another."""
 
 
-def current() -> Settings | None:
+def current() -> RunSettings | None:
     try:
-        return Settings(*json.loads(os.environ[VARIABLE]))
+        return RunSettings(*json.loads(os.environ[VARIABLE]))
     except (KeyError, TypeError, ValueError):
         return None

@@ -1,1 +1,1 @@
-"""Sampling Python stacks from a thread inside each process that loads data. Importing this loads no torch."""
+"""The stack sampler, which finds the lines that loading spends its time on. Start-up's part imports no torch."""

@@ -1,25 +1,23 @@
 """What a stack is doing: which stage of loading, and in which line of the user's code."""
 
-import itertools
 import re
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Generic, NamedTuple, TypeVar
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.sampling import footprint, frames, source
-from lightning_dataperf.measure.sampling.meter import is_running
+from lightning_dataperf.measure.sampling import source
 from lightning_dataperf.measure.sampling.sampler import THREAD_NAME
-from lightning_dataperf.measure.sampling.source import Frame, Place
+from lightning_dataperf.measure.sampling.source import Frame, Location
+from lightning_dataperf.measure.sampling.thread_clock import is_running
 from lightning_dataperf.util import locks
 
 _T = TypeVar("_T")
-_MAX_KNOWN = 4096
-_IN_VIDEO = Place(call="DALIVideoDataModule")
+_MAX_MEMOISED = 4096
+_IN_VIDEO = Location(call="DALIVideoDataModule")
 
-# The innermost of these in a stack says which stage it is in. "dataset" and "receive" are refined further down.
+# The stages of torch's functions. Ours have labels. The innermost frame that has a stage gives the stack's.
 _TORCH = {
     "__next__": "other",
     "_next_index": "sampler",
@@ -29,6 +27,7 @@ _TORCH = {
     "pin_memory": "transfer",
 }
 _TORCH_MODULES = ("torch.utils.data.dataloader", "torch.utils.data._utils.", "torchdata.stateful_dataloader.")
+# For these the stage depends on the call that they are in, with a default for other calls.
 _BY_CALL: dict[str, tuple[dict[str | None, str], str]] = {
     "fetch": ({"self.collate_fn": "collate"}, "dataset"),
     "_worker_loop": ({"index_queue.get": "idle", "data_queue.put": "transport", None: "transport"}, "start"),
@@ -52,59 +51,59 @@ labels.stage("idle")(locks.lock)  # Another process is loading this sample, and 
 
 
 class Activity(NamedTuple):
+    """What a thread is doing: a stage of loading, and the line of the user's code."""
+
     stage: str
-    place: Place = Place()
+    location: Location = Location()
     parked: bool = False
     """Waiting for another thread or process."""
 
     @property
     def computes_while_asleep(self) -> bool:
         """Video is decoded by threads that have no Python stack."""
-        return self.stage == "decode" and self.place == _IN_VIDEO
+        return self.stage == "decode" and self.location == _IN_VIDEO
 
 
-class Known(Generic[_T]):
-    """Remembers what `describe` said of each stack, since the same few come up again and again."""
+class StackMemo(Generic[_T]):
+    """Memoises a function of a stack, since the same few stacks come up again and again."""
 
     def __init__(self, describe: Callable[[list[Frame]], _T]) -> None:
         self._describe = describe
-        self._known: dict[tuple[tuple[int, int], ...], tuple[_T, list[Frame]]] = {}
+        self._results: dict[tuple[tuple[int, int], ...], tuple[_T, list[Frame]]] = {}
 
     def __call__(self, stack: list[Frame]) -> _T:
+        # The value keeps the stack's code objects alive, so that their IDs stay unique.
         key = tuple([(id(frame.code), frame.offset) for frame in stack])  # Hashing code objects is slow.
-        if key not in self._known:
-            if len(self._known) >= _MAX_KNOWN:
-                self._known.clear()
-            self._known[key] = (self._describe(stack), stack)
-        return self._known[key][0]
-
-
-def stack_of(thread: int) -> list[Frame]:
-    return source.frozen(frames.of(thread))
+        if key not in self._results:
+            if len(self._results) >= _MAX_MEMOISED:
+                self._results.clear()
+            self._results[key] = (self._describe(stack), stack)
+        return self._results[key][0]
 
 
 def loading(stack: list[Frame]) -> Activity:
+    """What a stack that is fetching a batch is doing."""
     stage, below = None, stack
     for number, frame in enumerate(stack):
         if found := _stage_of(frame):
             stage, below = found, stack[number + 1 :]
     parked = is_parked(stack)
     if stage == "receive":
-        return Activity("workers", parked=True) if parked else Activity("transport", source.place(below))
+        return Activity("workers", parked=True) if parked else Activity("transport", source.locate(below))
     if stage == "idle":
         return Activity("idle", parked=True)
     if stage in ("video_read", "video_decode"):
         return Activity(stage.removeprefix("video_"), _IN_VIDEO, parked)
-    place = source.place(below)
-    if stage == "dataset" or (stage in ("other", None) and place.where):
-        stage = work_in(below, place)
-    return Activity(stage or "other", place, parked)
+    location = source.locate(below)
+    if stage == "dataset" or (stage in ("other", None) and location.where):
+        stage = dataset_stage(below, location)
+    return Activity(stage or "other", location, parked)
 
 
-def work_in(stack: list[Frame], place: Place) -> str:
+def dataset_stage(stack: list[Frame], location: Location) -> str:
     """Reading, decoding, or anything else, by the names in the user's innermost frame and below it."""
-    below = stack[(source.owners(stack) or [0])[-1] :]
-    names = [f"{frame.module}.{frame.function}" for frame in below[1:]] + [place.call or ""]
+    below = stack[(source.user_frames(stack) or [0])[-1] :]
+    names = [f"{frame.module}.{frame.function}" for frame in below[1:]] + [location.call or ""]
     if below and (innermost := source.call_in(below[-1])):
         names.append(innermost)
     if any(_READERS.search(name) for name in names[-1:]) and not _DECODERS.search(names[-1]):
@@ -124,12 +123,12 @@ def is_parked(stack: list[Frame]) -> bool:
     return module in _PARKED_MODULES or (module == "multiprocessing.connection" and function in ("wait", "_poll"))
 
 
-class Helpers:
-    """Finds the thread that does the work while the one that we watch is parked."""
+class HelperThreads:
+    """Finds the thread that does the work while the sampled one is parked, as in a thread pool."""
 
     def __init__(self, target: int) -> None:
         self._target, self._turn = target, 0
-        self._loading = Known(loading)
+        self._loading = StackMemo(loading)
 
     def behind(self, waiting: Activity) -> tuple[Activity, int | None]:
         """The helper's activity and native ID; with no helper, `waiting` itself."""
@@ -138,90 +137,34 @@ class Helpers:
         found: dict[int, list[tuple[Activity, int]]] = {}
         for thread in threading.enumerate():
             if thread.ident and thread.native_id and thread.ident != self._target and thread.name != THREAD_NAME:
-                stack = stack_of(thread.ident)
-                if stack and (fit := self._fit(waiting, stack, thread.native_id)):
-                    found.setdefault(fit[0], []).append((fit[1], thread.native_id))
+                stack = source.stack_of(thread.ident)
+                if stack and (match := self._match(waiting, stack, thread.native_id)):
+                    found.setdefault(match[0], []).append((match[1], thread.native_id))
         if not found:
             return waiting, None
         self._turn += 1
         best = found[max(found)]
         return best[self._turn % len(best)]
 
-    def _fit(self, waiting: Activity, stack: list[Frame], native_id: int) -> tuple[int, Activity] | None:
+    def _match(self, waiting: Activity, stack: list[Frame], native_id: int) -> tuple[int, Activity] | None:
+        """If `waiting` may be waiting for this thread: how likely that is, and what the thread is doing."""
         doing = self._loading(stack)
         if waiting.stage in ("workers", "idle"):
-            carries = doing.stage in ("transport", "transfer") and not doing.parked and is_running(native_id)
-            return (1, doing) if carries else None
+            moves_batches = doing.stage in ("transport", "transfer") and not doing.parked and is_running(native_id)
+            return (1, doing) if moves_batches else None
         if doing.stage == "workers":  # A prefetching thread, which has the DataLoader.
             return 1, doing
         if doing.parked or doing.stage in ("transport", "idle"):
             return None
         in_pool = any(frame.module in ("concurrent.futures.thread", "multiprocessing.pool") for frame in stack)
-        if doing.place != _IN_VIDEO and not any(frame.is_users for frame in stack):
-            if not (in_pool and doing.place.where):
+        if doing.location != _IN_VIDEO and not any(frame.is_users for frame in stack):
+            if not (in_pool and doing.location.where):
                 return None
-            doing = doing._replace(place=waiting.place._replace(call=doing.place.call or waiting.place.call))
+            doing = doing._replace(
+                location=waiting.location._replace(call=doing.location.call or waiting.location.call)
+            )
         keeps_stage = waiting.stage in ("collate", "sampler", "transfer", "start")
         return 2 + in_pool, doing._replace(stage=waiting.stage) if keeps_stage else doing
-
-
-class Sample(NamedTuple):
-    key: int | str | None
-    batch_size: int
-    iterable: bool
-    cached: bool = False
-    decoded_bytes: int = 0
-
-
-def sample_in(live: list[FrameType], fetch: labels.Fetch | None, weigh: bool) -> Sample | None:
-    """Which sample a stack is loading: as our loader publishes in `fetch`, or from the variables of torch's fetcher."""
-    inner = list(itertools.takewhile(lambda frame: not _fetches(frame), live))
-    if len(inner) == len(live):
-        return None
-    frame = live[len(inner)]
-    if labels.stage_of(frame.f_code):
-        if fetch is None:
-            return None
-        index, size = fetch.index, fetch.batch_size
-    else:
-        names = frames.variables(frame)
-        if "Iterable" in type(names.get("self")).__name__:
-            return Sample(None, 1, True)
-        index, size = names.get("possibly_batched_index"), 1
-        if getattr(names.get("self"), "auto_collation", False):
-            index, size = None, len(index) if isinstance(index, (list, tuple)) else 1
-    if index is None:
-        index = _index_within([frame, *inner[::-1]])
-    cached = any(other.f_code in labels.cache for other in inner)
-    return Sample(_plain(index), size, False, cached, footprint.decoded_bytes(inner) if weigh else 0)
-
-
-def _fetches(frame: FrameType) -> bool:
-    if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
-        return True
-    return labels.stage_of(frame.f_code) == "dataset"
-
-
-def _index_within(live: list[FrameType]) -> object:
-    """The loop variable of the loader, or of a `Subset`. The user's own parameter may have been assigned to."""
-    for caller, frame in itertools.pairwise(live):
-        if not str(frame.f_globals.get("__name__")).startswith("torch.utils.data.") or (
-            frame.f_code.co_name == "__getitem__"
-        ):
-            if frame.f_code.co_name != "__getitems__":
-                names = frames.variables(caller)
-                return names.get("idx")
-            inner = (other for other in live if other.f_code.co_name == "__getitem__" and other.f_code.co_argcount > 1)
-            return next((frames.variables(other).get(other.f_code.co_varnames[1]) for other in inner), None)
-    return None
-
-
-def _plain(index: object) -> int | str | None:
-    if type(index).__module__ == "numpy" and hasattr(index, "__index__") and not getattr(index, "shape", None):
-        return int(index.__index__())
-    if type(index) in (str, tuple) and all(type(part) in (str, int) for part in index):  # type: ignore[attr-defined]
-        return str(index)[:200]
-    return index if type(index) is int else None
 
 
 def _stage_of(frame: Frame) -> str | None:

@@ -1,7 +1,7 @@
-"""Every look at another thread's live frames.
+"""Reading another thread's live frames safely.
 
 Python 3.11 makes frame objects on demand, and may collect garbage as it does. A collection can let the other thread
-run on, and Python then deadlocks or reads a frame that has gone. So the collector is held off for each look.
+run on, and Python then deadlocks or reads a frame that has gone. So each read turns the collector off.
 """
 
 import gc
@@ -19,18 +19,18 @@ _BACK, _LOCALS = operator.attrgetter("f_back"), operator.attrgetter("f_locals")
 
 def of(thread: int) -> list[FrameType]:
     """Innermost first."""
-    frames = [frame] if (frame := _undisturbed(sys._current_frames).get(thread)) else []
-    # The list feeds itself, so that the whole walk is one call into C.
+    frames = [frame] if (frame := _without_gc(sys._current_frames).get(thread)) else []
+    # The list is extended from its own items, so that the whole walk is one call into C.
     outer = itertools.takewhile(bool, map(_BACK, itertools.islice(frames, _MAX_DEPTH - 1)))
-    _undisturbed(partial(frames.extend, outer))
+    _without_gc(partial(frames.extend, outer))
     return frames
 
 
 def variables(frame: FrameType) -> Any:
-    return _undisturbed(partial(_LOCALS, frame))
+    return _without_gc(partial(_LOCALS, frame))
 
 
-def _undisturbed(call: Callable[[], Any]) -> Any:
+def _without_gc(call: Callable[[], Any]) -> Any:
     """`call` must be written in C. Then no other thread runs, or sees the collector off, in between."""
     if sys.version_info[:2] != (3, 11):
         return call()

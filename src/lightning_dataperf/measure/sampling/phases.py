@@ -18,18 +18,18 @@ def describe(stack: list[Frame]) -> tuple[str, Activity]:
     below = stack[inside:]
     if phase in ("worker_start", "first_batch"):
         return phase, activity.loading(below)
-    place = source.place(below)
+    location = source.locate(below)
     innermost = max((number for number, frame in enumerate(below) if frame.is_users), default=0)
     if any(map(_imports, below[innermost:])):
-        place = place if below[innermost].is_users else source.Place(call=place.call)
-        return "imports" if phase in ("script", "trainer", "dataset") else phase, Activity("import", place)
+        location = location if below[innermost].is_users else source.Location(call=location.call)
+        return "imports" if phase in ("script", "trainer", "dataset") else phase, Activity("import", location)
     if phase == "script":
         phase = "dataset" if any(map(_builds_dataset, stack)) else "imports" if any(map(_imports, stack)) else phase
-    return phase, Activity(activity.work_in(below, place), place, activity.is_parked(stack))
+    return phase, Activity(activity.dataset_stage(below, location), location, activity.is_parked(stack))
 
 
 def _phase(stack: list[Frame]) -> tuple[str, int]:
-    """Also how many frames are above the phase's own."""
+    """The phase, and how many outer frames come before that phase's own."""
     phase, inside = "script", 0
     for number, frame in enumerate(stack):
         if frame.package in lightning.PACKAGES:

@@ -9,6 +9,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from lightning_dataperf.measure import labels
+from lightning_dataperf.measure.sampling import frames
 
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
@@ -19,7 +20,7 @@ _FRAMEWORKS = frozenset(
 
 
 class Frame(NamedTuple):
-    """Unlike a real frame, this keeps none of the user's local variables alive."""
+    """A snapshot of a frame. Unlike a live frame, it keeps none of the user's local variables alive."""
 
     code: CodeType
     offset: int
@@ -63,41 +64,47 @@ class Frame(NamedTuple):
         return any(part in self.code.co_filename for part in _INSTALLED)
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
+    """The line to blame for a stack, the library call beneath that line, and the line that called its function."""
+
     where: str | None = None
     """`file:line function`, in the user's code if the stack has any."""
     call: str | None = None
     caller: str | None = None
 
 
-def frozen(live: list[FrameType]) -> list[Frame]:
+def snapshot(live: list[FrameType]) -> list[Frame]:
     """Outermost first."""
     return [Frame(frame.f_code, frame.f_lasti, frame.f_globals) for frame in reversed(live)]
 
 
-def owners(stack: list[Frame]) -> list[int]:
-    """The user's frames. Failing those, the first library's, as for a dataset that comes from a package."""
+def stack_of(thread: int) -> list[Frame]:
+    return snapshot(frames.of(thread))
+
+
+def user_frames(stack: list[Frame]) -> list[int]:
+    """Their positions. With none of the user's, the first library's, as for a dataset that comes from a package."""
     if found := [number for number, frame in enumerate(stack) if frame.is_users]:
         return found
     package = next((frame.package for frame in stack if not (frame.in_stdlib or frame.in_framework)), None)
     return [number for number, frame in enumerate(stack) if frame.package == package]
 
 
-def place(stack: list[Frame]) -> Place:
-    found = owners(stack)
+def locate(stack: list[Frame]) -> Location:
+    found = user_frames(stack)
     if not found:
-        return Place(call=_library_call(stack))
+        return Location(call=_library_call(stack))
     frame, below = stack[found[-1]], stack[found[-1] + 1 :]
     named = [number for number in found if not _is_expression(stack[number])] or found
     where = _where(frame, stack[named[-1]].function)
     caller = _where(stack[named[-2]], stack[named[-2]].function) if len(named) > 1 else None
-    return Place(where, _library_call(below) or call_in(frame), caller)
+    return Location(where, _library_call(below) or call_in(frame), caller)
 
 
 def call_in(frame: Frame) -> str | None:
     """The call that a frame is in, as its source spells it, with module aliases resolved. A C call has no frame."""
     try:
-        node = _statement_part(frame)
+        node = _running_expression(frame)
     except (SyntaxError, ValueError, IndexError, RecursionError, SystemError):
         return None
     if not isinstance(node, ast.Call):
@@ -111,7 +118,7 @@ def call_in(frame: Frame) -> str | None:
     return ".".join(parts[::-1]) or None
 
 
-def _statement_part(frame: Frame) -> ast.expr | None:
+def _running_expression(frame: Frame) -> ast.expr | None:
     lines = linecache.getlines(frame.code.co_filename)
     if not hasattr(frame.code, "co_positions"):  # Python 3.10 knows the line alone.
         calls = (node for node in ast.walk(ast.parse(lines[frame.line - 1].strip())) if isinstance(node, ast.Call))
@@ -134,7 +141,7 @@ def _full_name(name: str, value: object) -> str:
 
 
 def _library_call(below: list[Frame]) -> str | None:
-    """The outermost that has a telling name: not a decorator's wrapper, nor `nn.Module`'s plumbing."""
+    """The outermost function with a useful name: not a decorator's wrapper, nor `nn.Module._call_impl`."""
     for frame in below:
         if frame.module.startswith(("importlib._", "_frozen_importlib")):
             imported = next((inner.module for inner in below if inner.function == "<module>"), None)

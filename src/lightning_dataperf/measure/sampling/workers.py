@@ -1,7 +1,6 @@
-"""Getting a sampler into each worker as it starts, and hearing what it saw."""
+"""Sampling inside worker processes, the stock DataLoader's or ours, and getting the results to the main process."""
 
 import contextlib
-import multiprocessing.process
 import os
 import pickle
 import socket
@@ -9,110 +8,172 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
 
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import Workers
-from lightning_dataperf.measure.sampling.in_worker import MAX_LETTER_BYTES, Letter, Sampled
-from lightning_dataperf.measure.sampling.vitals import Vitals
+from lightning_dataperf.measure.sampling import sampler
+from lightning_dataperf.measure.sampling.observer import Observer
+from lightning_dataperf.measure.sampling.sampler import SamplerThread
+from lightning_dataperf.measure.sampling.totals import StackTotals
+from lightning_dataperf.measure.sampling.worker_usage import UsageReader, WorkerUsage, worker_count
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util.log import describe
 
-_REMEMBERED = 256
-_posts: list["Post"] = []
+_MAX_MESSAGE_BYTES = 1 << 17
+_MAX_KEPT_WORKERS = 256
+_TICKS_PER_MESSAGE = 25
+_COUNT_THREADS_AT_MESSAGES = (4, 16, 64, 256)
+_MEMORY_GAP_FACTOR = 20
+
+
+class SamplingPlan(NamedTuple):
+    """How a worker that is starting must sample itself."""
+
+    loop: str
+    ticks: int
+    """How many stacks the run has of this loop already. The more, the longer the gaps."""
+    cores: float
+    """With more workers than this, each is sampled less often."""
+
+
+class WorkerSamples(NamedTuple):
+    """What a worker has sampled since its last message."""
+
+    loop: str
+    pid: int
+    totals: StackTotals
+    usage: WorkerUsage
+    start_s: float | None
+    failure: str | None = None
 
 
 @dataclass
-class Roll:
-    """One loop's latest workers."""
+class WorkerStats:
+    """The start-up time and usage of one loop's latest workers."""
 
     started: int = 0
-    heard: dict[int, tuple[Vitals, float | None]] = field(default_factory=dict)
-    most_growth: Vitals = field(default_factory=Vitals)
+    latest: dict[int, tuple[WorkerUsage, float | None]] = field(default_factory=dict)
+    most_growth: WorkerUsage = field(default_factory=WorkerUsage)
 
-    def hear(self, letter: Letter) -> None:
-        self.started += letter.pid not in self.heard
-        self.heard[letter.pid] = (letter.vitals, letter.start_s)
-        self.most_growth = max(self.most_growth, letter.vitals, key=lambda vitals: vitals.growth_bytes)
-        if len(self.heard) > _REMEMBERED:
-            del self.heard[next(iter(self.heard))]
+    def add(self, message: WorkerSamples) -> None:
+        self.started += message.pid not in self.latest
+        self.latest[message.pid] = (message.usage, message.start_s)
+        self.most_growth = max(self.most_growth, message.usage, key=lambda usage: usage.growth_bytes)
+        if len(self.latest) > _MAX_KEPT_WORKERS:
+            del self.latest[next(iter(self.latest))]
 
-    def workers(self) -> Workers:
-        vitals = [vitals for vitals, _ in self.heard.values()] or [Vitals()]
-        starts = [start_s for _, start_s in self.heard.values() if start_s is not None] or [0.0]
+    def summary(self) -> Workers:
+        usages = [usage for usage, _ in self.latest.values()] or [WorkerUsage()]
+        starts = [start_s for _, start_s in self.latest.values() if start_s is not None] or [0.0]
         return Workers(
-            count=max(each.workers for each in vitals),
+            count=max(each.workers for each in usages),
             started=self.started,
             start_s=statistics.median(starts),
-            threads=statistics.median_high(each.threads for each in vitals),
-            on_one_core=len(frozenset().union(*(each.cores for each in vitals))) == 1,
+            threads=statistics.median_high(each.threads for each in usages),
+            on_one_core=len(frozenset().union(*(each.cores for each in usages))) == 1,
             memory_growth_bytes=self.most_growth.growth_bytes,
             copied_bytes=self.most_growth.copied_bytes,
         )
 
 
-class Post:
-    """While this is open, `Process.start` is wrapped.
+class SampleChannel:
+    """While open, wraps `Process.start` so that each new worker samples itself, and receives what they send.
 
     That reaches every DataLoader, however deep inside other loaders and under any start method, and leaves the user's
     objects untouched. Other processes start as they always did.
     """
 
-    def __init__(self, terms: Callable[[], tuple[str, int, float] | None]) -> None:
-        """`terms` gives the last three fields of `Sampled` for a worker that starts now; `None` to leave it alone."""
-        self._terms, self._pid = terms, os.getpid()
-        self._inbox, self._outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._inbox.setblocking(False)
+    def __init__(self, plan: Callable[[], SamplingPlan | None]) -> None:
+        """`plan` is called for each worker as it starts. With `None`, that worker is not sampled."""
+        self._plan, self._pid, self._in_use = plan, os.getpid(), False
+        self._receiver, self._sender = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._receiver.setblocking(False)
         with contextlib.suppress(OSError):  # macOS allows 2 KB unless asked.
-            self._outbox.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * MAX_LETTER_BYTES)
-            self._inbox.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 * MAX_LETTER_BYTES)
-        self.used = False
-        _posts.append(self)
-        _hook.install()
+            self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * _MAX_MESSAGE_BYTES)
+            self._receiver.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 * _MAX_MESSAGE_BYTES)
+        self._patches = Patches()
+        self._patches.wrap(BaseProcess, "start", self._start)
 
-    def letters(self) -> Iterator[Letter]:
-        """From our own children, over a private socket."""
+    def receive(self) -> Iterator[WorkerSamples]:
+        """The pickles come from our own children, over a private socket."""
         with contextlib.suppress(BlockingIOError):
-            while self.used:
-                yield pickle.loads(self._inbox.recv(MAX_LETTER_BYTES))
+            while self._in_use:
+                yield pickle.loads(self._receiver.recv(_MAX_MESSAGE_BYTES))
 
     def close(self) -> None:
-        _posts.remove(self)
-        if not _posts:
-            _hook.remove()
-        self.used = False
-        self._inbox.close()
-        self._outbox.close()
+        self._patches.remove()
+        self._in_use = False
+        self._receiver.close()
+        self._sender.close()
 
-    def enlist(self, process: Any) -> None:
-        if os.getpid() == self._pid and (terms := self._terms()):
-            self.used = True
-            process._target = Sampled(process._target, self._outbox, time.time(), *terms)
-
-
-class _Hook:
-    def __init__(self) -> None:
-        self._inner: Any = None
-
-        def start(process: Any) -> None:
-            if _posts and _is_worker(getattr(process, "_target", None)):
-                _posts[-1].enlist(process)
-            self._inner(process)
-
-        self._start = start
-
-    def install(self) -> None:
-        if self._inner is None:
-            self._inner = multiprocessing.process.BaseProcess.start
-            multiprocessing.process.BaseProcess.start = self._start  # type: ignore[method-assign,assignment]
-
-    def remove(self) -> None:
-        if multiprocessing.process.BaseProcess.start is self._start:  # Else somebody has wrapped ours, so it stays.
-            multiprocessing.process.BaseProcess.start = self._inner  # type: ignore[method-assign]
-            self._inner = None
+    def _start(self, inner: Callable[[Any], None], process: Any) -> None:
+        """Of several open channels the newest runs first, and the others then find no worker's target."""
+        target = getattr(process, "_target", None)
+        is_stock = getattr(target, "__name__", None) == "_worker_loop"
+        is_worker = is_stock or getattr(target, "__code__", None) in labels.worker_target
+        if is_worker and os.getpid() == self._pid and (plan := self._plan()):
+            self._in_use = True
+            process._target = _SampledTarget(process._target, self._sender, time.time(), plan)
+        inner(process)
 
 
-def _is_worker(target: Any) -> bool:
-    is_stock = getattr(target, "__name__", None) == "_worker_loop"
-    return is_stock or getattr(target, "__code__", None) in labels.worker_target
+@dataclass
+class _SampledTarget:
+    """Replaces a worker process's target, and runs it with a sampler thread beside it."""
+
+    target: Callable[..., Any]
+    sender: socket.socket
+    started_at: float
+    plan: SamplingPlan
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as at_end:
+            # Out of threads or descriptors, the worker goes unsampled. The report then has the wait without a line.
+            with contextlib.suppress(Exception):
+                at_end.callback(_WorkerSampler(self.sender, self.started_at, self.plan).stop)
+            return self.target(*args, **kwargs)
 
 
-_hook = _Hook()
+class _WorkerSampler:
+    """Samples the thread that makes it, and sends its totals to the main process every few stacks."""
+
+    def __init__(self, sender: socket.socket, started_at: float, plan: SamplingPlan) -> None:
+        self._sender, self._started_at, self._plan = sender, started_at, plan
+        self._totals, self._ticks = StackTotals(), 0
+        self._start_s: float | None = None
+        self._thread = SamplerThread(self._tick, lambda error: self._send(describe(error)))
+        self._observer, self._usage = Observer(self._thread, in_worker=True), UsageReader(self._thread.clock)
+        self._starting_until = time.time()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._thread.stop()
+        self._observer.end_sample(self._totals)
+        self._send()
+
+    def _tick(self) -> float:
+        doing = self._observer.observe(self._totals)
+        self._thread.set_fast_switching(not doing.parked or doing.stage == "idle")
+        if self._start_s is None:
+            if doing.stage in ("start", "other"):
+                self._starting_until = time.time()
+            elif doing.stage != "transport":  # Some lines of the stock worker's start-up look like transport.
+                self._start_s = self._starting_until - self._started_at
+        self._ticks += 1
+        interval_s = sampler.interval_s(self._plan.ticks + self._ticks)
+        self._usage.read_memory_if_due(_MEMORY_GAP_FACTOR * interval_s / sampler.DENSE_S)
+        if self._ticks % _TICKS_PER_MESSAGE == 0 and self._totals.stacks:
+            self._send()
+        return interval_s * max(worker_count() / self._plan.cores, 1.0)
+
+    def _send(self, failure: str | None = None) -> None:
+        try:
+            count_threads = self._ticks // _TICKS_PER_MESSAGE in _COUNT_THREADS_AT_MESSAGES or self._ticks <= 50
+            usage = self._usage.usage(count_threads)
+            message = WorkerSamples(self._plan.loop, os.getpid(), self._totals, usage, self._start_s, failure)
+            self._sender.send(pickle.dumps(message), socket.MSG_DONTWAIT)
+        except Exception:  # The socket is full, or the run is over. The totals go with the next message.
+            return
+        self._totals = StackTotals()

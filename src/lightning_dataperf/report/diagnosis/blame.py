@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_dataperf.measure.records import LoopReport, Profile, Site
-from lightning_dataperf.measure.sampling.tally import DATASET_STAGES
+from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 
 MIN_STACKS = 5
 

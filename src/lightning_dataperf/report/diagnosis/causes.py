@@ -5,7 +5,7 @@ import statistics
 from typing import Any
 
 from lightning_dataperf.measure.records import Site
-from lightning_dataperf.measure.sampling.tally import DATASET_STAGES
+from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 from lightning_dataperf.report.diagnosis import advice, blame, wording
 from lightning_dataperf.report.diagnosis.advice import Case
 from lightning_dataperf.report.schema import Finding
@@ -295,6 +295,9 @@ def _unexplained(case: Case, lost_s: float, in_workers: bool) -> Finding:
     if in_workers:
         message = f"The {case.name} loop waits for workers that could not be sampled."
         return _finding(case, "data_bound", message, "Run a few steps with `num_workers=0` to see the line.", lost_s)
+    if case.name not in case.report.profiles:
+        message = f"The {case.name} loop waits for data, and stack sampling was off, so the cause is unknown."
+        return _finding(case, "data_bound", message, "Run with `sample_stacks=True` to see the line.", lost_s)
     message = f"The {case.name} loop waits for data, but too few stacks were sampled to say why."
     return _finding(case, "data_bound", message, "Let it run for a second or more.", lost_s)
 

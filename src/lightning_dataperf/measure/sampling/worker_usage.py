@@ -1,4 +1,4 @@
-"""What a worker can tell of itself: its threads, its cores and its memory."""
+"""A worker's use of threads, cores and memory."""
 
 import itertools
 import os
@@ -10,31 +10,35 @@ from typing import NamedTuple
 
 import psutil
 
-from lightning_dataperf.measure.sampling.meter import Meter
+from lightning_dataperf.measure.sampling.thread_clock import ThreadClock
 
 MIN_GROWTH_BYTES = 100 << 20
 _BUSY_SHARE = 0.15
 _FAULTS_WORTH_A_READING = 2048
 _FIRST_READING_S, _SPACING = 0.1, 1.4
-_MIN_RISES, _EARLY_THRIFT = 3, 10
+_MIN_RISES, _EARLY_GAP_FACTOR = 3, 10
 
 
-class Vitals(NamedTuple):
+class WorkerUsage(NamedTuple):
+    """One worker's threads, cores and memory growth, and the number of workers in its loader."""
+
     workers: int = 0
     threads: int = 1
-    """That compute, the loading thread among them."""
+    """Those that compute, the loading thread among them."""
     cores: frozenset[int] = frozenset()
     growth_bytes: int = 0
     copied_bytes: int = 0
 
 
-class Memory(NamedTuple):
+class MemoryReading(NamedTuple):
+    """This process's memory at one moment."""
+
     private_bytes: int
     """Written, and shared with nobody. It grows too when an inherited page is copied."""
     allocated_bytes: int
 
 
-def steady_growth(readings: list[Memory]) -> tuple[int, int]:
+def steady_growth(readings: list[MemoryReading]) -> tuple[int, int]:
     """The growth, and the part of it that is copies of the parent's pages. Zero for buffers that come and go."""
     steps = [new.private_bytes - old.private_bytes for old, new in itertools.pairwise(readings)]
     growth = sum(steps)
@@ -43,18 +47,18 @@ def steady_growth(readings: list[Memory]) -> tuple[int, int]:
     return growth, min(max(growth - (readings[-1].allocated_bytes - readings[0].allocated_bytes), 0), growth)
 
 
-class Checkup:
-    """Made in the loading thread. Each reading that costs anything is taken only when cheaper signs call for it."""
+class UsageReader:
+    """Measures a worker from inside. It is made in the loading thread, and skips costly readings when it can."""
 
-    def __init__(self, meter: Meter) -> None:
-        self._meter, self._native_id = meter, threading.get_native_id()
+    def __init__(self, clock: ThreadClock) -> None:
+        self._clock, self._native_id = clock, threading.get_native_id()
         self._began = time.perf_counter()
         self._due, self._faults = self._began + _FIRST_READING_S, -_FAULTS_WORTH_A_READING
-        self._readings: list[Memory] = []
+        self._readings: list[MemoryReading] = []
         self._threads = 1
 
-    def watch_memory(self, thrift: float) -> None:
-        """Spend no more than one part in `thrift` of the time on this."""
+    def read_memory_if_due(self, gap_factor: float) -> None:
+        """The next reading waits at least `gap_factor` times as long as this one took."""
         if (now := time.perf_counter()) < self._due:
             return
         import resource  # Absent on Windows, where workers are not sampled.
@@ -63,18 +67,18 @@ class Checkup:
         if faults - self._faults >= _FAULTS_WORTH_A_READING and (memory := _memory()):
             self._faults = faults
             self._readings.append(memory)
-        if len(self._readings) <= _MIN_RISES + 1:  # A large process is slow to read, and would never get a verdict.
-            thrift = min(thrift, _EARLY_THRIFT)
-        self._due = now + max((now - self._began) * (_SPACING - 1), thrift * (time.thread_time() - began))
+        if len(self._readings) <= _MIN_RISES + 1:  # Else a large process, slow to read, would get too few readings.
+            gap_factor = min(gap_factor, _EARLY_GAP_FACTOR)
+        self._due = now + max((now - self._began) * (_SPACING - 1), gap_factor * (time.thread_time() - began))
 
-    def vitals(self, count_threads: bool) -> Vitals:
-        own_s = self._meter.cpu_s()
+    def usage(self, count_threads: bool) -> WorkerUsage:
+        own_s = self._clock.cpu_s()
         if count_threads and time.process_time() - own_s - time.thread_time() > _BUSY_SHARE * own_s:
             pythons = {thread.native_id for thread in threading.enumerate()}
             others = [thread for thread in psutil.Process().threads() if thread.id not in pythons]
             self._threads = 1 + sum(thread.user_time + thread.system_time > _BUSY_SHARE * own_s for thread in others)
         cores = os.sched_getaffinity(self._native_id) if hasattr(os, "sched_getaffinity") else ()
-        return Vitals(worker_count(), self._threads, frozenset(cores), *steady_growth(self._readings))
+        return WorkerUsage(worker_count(), self._threads, frozenset(cores), *steady_growth(self._readings))
 
 
 def worker_count() -> int:
@@ -82,7 +86,7 @@ def worker_count() -> int:
     return int(getattr(data and data.get_worker_info(), "num_workers", 1))
 
 
-def _memory() -> Memory | None:
+def _memory() -> MemoryReading | None:
     try:
         lines = [
             line for name in ("smaps_rollup", "status") for line in Path("/proc/self", name).read_bytes().split(b"\n")
@@ -92,4 +96,4 @@ def _memory() -> Memory | None:
     sizes = {words[0]: int(words[1]) << 10 for words in map(bytes.split, lines) if words[2:] == [b"kB"]}
     # Batches on their way to the main process are private too, until it has read them.
     private_bytes = max(sizes.get(b"Private_Dirty:", 0) - sizes.get(b"RssShmem:", 0), 0)
-    return Memory(private_bytes, sizes.get(b"RssAnon:", 0))
+    return MemoryReading(private_bytes, sizes.get(b"RssAnon:", 0))

@@ -1,4 +1,4 @@
-"""Adding up samples: the time at each line, and the samples that took long."""
+"""Adding up stacks: the time at each line, and the dataset's samples that took long to load."""
 
 import heapq
 import math
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lightning_dataperf.measure.probe import LoadCost
 from lightning_dataperf.measure.records import Profile, Site, SlowSample, Workers
-from lightning_dataperf.measure.sampling.activity import Activity, Sample
-from lightning_dataperf.measure.sampling.source import Place
+from lightning_dataperf.measure.sampling.activity import Activity
+from lightning_dataperf.measure.sampling.source import Location
 
 DATASET_STAGES = ("read", "decode", "transform")
 MAX_SLOW_SAMPLES = 50
@@ -17,77 +17,84 @@ MAX_SITES = 40
 _MAX_SIZES = 400
 _SLOW_FACTOR, _SLOW_FLOOR_S = 5, 0.02
 _BUCKETS_PER_DOUBLING = 4
-_TICKS_TO_BE_SURE, _LATE_S = 3, 0.05
 
 
-class Key(NamedTuple):
+class SiteKey(NamedTuple):
+    """What time is added up by."""
+
     stage: str
-    place: Place
+    location: Location
     in_worker: bool = False
     starts_epoch: bool = False
 
     def site(self, cost: LoadCost) -> Site:
-        return Site(self.stage, *self.place, self.in_worker, self.starts_epoch, *cost)
+        return Site(self.stage, *self.location, self.in_worker, self.starts_epoch, *cost)
 
 
-class Costs(dict[Key, LoadCost]):
-    def add(self, key: Key, cost: LoadCost) -> None:
+class Costs(dict[SiteKey, LoadCost]):
+    """The time spent at each line and stage."""
+
+    def add(self, key: SiteKey, cost: LoadCost) -> None:
         old = self.get(key)
         self[key] = cost if old is None else LoadCost(old[0] + cost[0], old[1] + cost[1], old[2] + cost[2])
 
-    def book(self, activity: Activity, cost: LoadCost, in_worker: bool = False, starts_epoch: bool = False) -> None:
+    def charge(self, activity: Activity, cost: LoadCost, in_worker: bool = False, starts_epoch: bool = False) -> None:
         """Time asleep inside a decoder or a transform is time spent reading."""
         if activity.computes_while_asleep:
             cost = cost._replace(cpu_s=cost.cpu_s + cost.blocked_s, blocked_s=0.0)
         elif activity.stage in DATASET_STAGES and cost.blocked_s:
-            self.add(Key("read", activity.place, in_worker, starts_epoch), LoadCost(blocked_s=cost.blocked_s))
+            self.add(SiteKey("read", activity.location, in_worker, starts_epoch), LoadCost(blocked_s=cost.blocked_s))
             cost = cost._replace(blocked_s=0.0)
         if cost.wall_s:
-            self.add(Key(activity.stage, activity.place, in_worker, starts_epoch), cost)
+            self.add(SiteKey(activity.stage, activity.location, in_worker, starts_epoch), cost)
 
     def sites(self, most: int = MAX_SITES) -> list[Site]:
         """Longest first. Past `most`, lines are added up without their names."""
         ranked = sorted(self.copy().items(), key=lambda item: -item[1].wall_s)
         kept = Costs(ranked[:most])
         for key, cost in ranked[most:]:
-            kept.add(key._replace(place=Place()), cost)
+            kept.add(key._replace(location=Location()), cost)
         return [key.site(cost) for key, cost in kept.items()]
 
 
 @dataclass
-class Tally:
-    """One loop's samples from one process, or from several merged."""
+class StackTotals:
+    """The sums of one loop's stacks, from one process or from several merged."""
 
     stacks: int = 0
     costs: Costs = field(default_factory=Costs)
     longest: dict[int | str, SlowSample] = field(default_factory=dict)
-    by_length: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
-    """Seconds spent in samples, by how long each took."""
+    by_duration: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """A histogram: seconds spent loading samples, by the `_bucket` of each one's time."""
     batch_size: int = 1
     iterable: bool = False
     cached: bool = False
     """Whether decoding was seen inside a `CachedDataset`."""
     sizes: dict[str, list[int]] = field(default_factory=dict)
-    """Bytes in hand at some of the looks, by stage."""
+    """The decoded bytes that the loading code held in some of the stacks, by stage."""
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "StackTotals") -> None:
         self.stacks += other.stacks
         for key, cost in other.costs.copy().items():
             self.costs.add(key, cost)
-        for bucket, seconds in other.by_length.copy().items():
-            self.by_length[bucket] += seconds
+        for bucket, seconds in other.by_duration.copy().items():
+            self.by_duration[bucket] += seconds
         for sample in other.longest.copy().values():
-            self.keep(sample)
+            self._keep_if_slowest(sample)
         for stage, sizes in other.sizes.copy().items():
-            self.weigh(stage, sizes)
+            self.add_sizes(stage, sizes)
         self.cached |= other.cached
         self.batch_size, self.iterable = max(self.batch_size, other.batch_size), self.iterable or other.iterable
 
-    def weigh(self, stage: str, sizes: list[int]) -> None:
+    def add_sizes(self, stage: str, sizes: list[int]) -> None:
         known = self.sizes.setdefault(stage, [])
         known += sizes[: _MAX_SIZES - len(known)]
 
-    def keep(self, sample: SlowSample) -> None:
+    def add_sample(self, sample: SlowSample) -> None:
+        self.by_duration[_bucket(sample.load_s)] += sample.load_s
+        self._keep_if_slowest(sample)
+
+    def _keep_if_slowest(self, sample: SlowSample) -> None:
         known = self.longest.get(sample.index)
         if known is None or known.load_s < sample.load_s:
             self.longest[sample.index] = sample
@@ -101,7 +108,7 @@ class Tally:
         mean_s = in_dataset_s / max(steps * self.batch_size, 1)
         least = _bucket(max(_SLOW_FACTOR * mean_s, _SLOW_FLOOR_S))
         slow = [sample for sample in self._slowest() if _bucket(sample.load_s) >= least]
-        slow_s = min(sum(seconds for bucket, seconds in self.by_length.items() if bucket >= least), in_dataset_s)
+        slow_s = min(sum(seconds for bucket, seconds in self.by_duration.items() if bucket >= least), in_dataset_s)
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0
         # A decoder in C shows nothing until it has returned. The upper quartile counts both pictures of a pair.
         sizes = sorted(self.sizes.get("decode") or self.sizes.get("transform") or [0])
@@ -110,37 +117,6 @@ class Tally:
 
     def _slowest(self) -> list[SlowSample]:
         return heapq.nlargest(MAX_SLOW_SAMPLES, self.longest.values(), key=lambda sample: sample.load_s)
-
-
-class Stretch:
-    """Consecutive looks that found the same sample being loaded."""
-
-    def __init__(self) -> None:
-        self._index: int | str | None = None
-        self._costs, self._ticks, self._load_s, self._late = Costs(), 0, 0.0, False
-
-    def follow(self, tally: Tally, sample: Sample | None) -> None:
-        """Call this at every look, before `extend`."""
-        index = sample.key if sample else None
-        if index != self._index:
-            self._end(tally)
-            self._index = index
-        if sample is not None:
-            tally.batch_size, tally.iterable = max(tally.batch_size, sample.batch_size), sample.iterable
-
-    def extend(self, activity: Activity, cost: LoadCost, elapsed_s: float, planned_s: float) -> None:
-        if self._index is not None:
-            self._costs.book(activity, cost)
-            own_s = min(cost.cpu_s + cost.blocked_s, elapsed_s)
-            self._ticks, self._load_s = self._ticks + 1, self._load_s + own_s
-            self._late |= own_s - planned_s > _LATE_S  # One long call that held the GIL.
-
-    def _end(self, tally: Tally) -> None:
-        # In a small dataset, two looks can find the same index by chance.
-        if self._index is not None and self._costs and (self._ticks >= _TICKS_TO_BE_SURE or self._late):
-            tally.by_length[_bucket(self._load_s)] += self._load_s
-            tally.keep(SlowSample(self._index, self._load_s, self._costs.sites()[0]))
-        self._costs, self._ticks, self._load_s, self._late = Costs(), 0, 0.0, False
 
 
 def _bucket(seconds: float) -> int:

@@ -10,51 +10,52 @@ _CARRY_S = 0.05
 _BUSY_SHARE = 0.9
 
 
-class Meter:
-    """Made in the thread that it measures, and read from another.
+class ThreadClock:
+    """A thread's time computing, blocked and queued. It is made in that thread, and read from another.
 
     A sampler gets a core most easily when its target sleeps, so counting samples would overstate blocking. Instead the
     kernel's clocks give the time in each state, and each clock's time goes to the next stack seen in that state.
     """
 
     bytes_read = 0
-    """From /proc, by all meters, so that it can be kept apart from what the user read."""
+    """From /proc, by all instances, so that it can be kept apart from what the user read."""
 
     def __init__(self) -> None:
-        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if _has_thread_clocks() else None
-        self._stat, self._schedstat = (_open(threading.get_native_id(), name) for name in ("stat", "schedstat"))
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
         self._native_id = threading.get_native_id()
+        self._stat, self._schedstat = (_open(self._native_id, name) for name in ("stat", "schedstat"))
         self._last = self._clocks()
-        self._owed = [0.0, 0.0, 0.0]
+        self._uncharged = [0.0, 0.0, 0.0]
         self.elapsed_s = 0.0
         self.running = True
         self._process_busy = False
 
     def read(self) -> None:
         """Call this straight after taking the stack."""
-        state = _state(self._stat)
+        # Reading gives up the GIL, which wakes a thread that was only waiting for us. So it shows as running.
+        state = _parse_state(_read(self._stat))
         now = self._clocks()
         self.elapsed_s, cpu_s, queued_s, process_s = (new - old for new, old in zip(now, self._last, strict=True))
         self._last = now
         self._process_busy = process_s - cpu_s > _BUSY_SHARE * self.elapsed_s
         self.running = cpu_s > self.elapsed_s / 2 if state is None else state
         for number, seconds in enumerate((cpu_s, self.elapsed_s - cpu_s - queued_s, queued_s)):
-            self._owed[number] += seconds
+            self._uncharged[number] += seconds
 
     def cost(self, helper: int | None = None) -> LoadCost:
-        """The time that falls to this stack. `helper` is the native ID of a thread that the target is waiting for."""
-        # A library that blocks with the GIL held is never seen asleep, so what piles up goes to this stack anyway.
+        """The time to charge to this stack. `helper` is the native ID of a thread that the target is waiting for."""
+        # A library that blocks with the GIL held is never seen asleep, so time past `_CARRY_S` is charged anyway.
         carried = (0.0, _CARRY_S, 0.0) if self.running else (_CARRY_S, 0.0, _CARRY_S)
-        cpu_s, blocked_s, queued_s = paid = [
-            max(owed - kept, 0.0) for owed, kept in zip(self._owed, carried, strict=True)
-        ]
-        self._owed = [owed - seconds for owed, seconds in zip(self._owed, paid, strict=True)]
+        charged = [max(due - kept, 0.0) for due, kept in zip(self._uncharged, carried, strict=True)]
+        cpu_s, blocked_s, queued_s = charged
+        self._uncharged = [due - seconds for due, seconds in zip(self._uncharged, charged, strict=True)]
         if not self.running and ((helper and is_running(helper)) or self._others_compute(helper or self._native_id)):
             return LoadCost(cpu_s + blocked_s, 0.0, queued_s)
         return LoadCost(cpu_s, blocked_s, queued_s)
 
     def cpu_s(self) -> float:
-        return time.process_time() if self._clock is None else time.clock_gettime(self._clock)
+        return time.process_time() if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
 
     def close(self) -> None:
         descriptors, self._stat, self._schedstat = (self._stat, self._schedstat), None, None
@@ -75,15 +76,6 @@ def is_running(native_id: int) -> bool:
     return bool(_parse_state(_read_once(native_id, "stat")))
 
 
-def _has_thread_clocks() -> bool:
-    return hasattr(time, "pthread_getcpuclockid")
-
-
-def _state(descriptor: int | None) -> bool | None:
-    # Reading gives up the GIL, which wakes a thread that was only waiting for us. So it shows as running.
-    return _parse_state(_read(descriptor))
-
-
 def _parse_state(stat: bytes) -> bool | None:
     return stat.rpartition(b") ")[2][:1] == b"R" if stat else None
 
@@ -100,7 +92,7 @@ def _read(descriptor: int | None) -> bytes:
         text = b"" if descriptor is None else os.pread(descriptor, 64, 0)
     except OSError:
         return b""
-    Meter.bytes_read += len(text)
+    ThreadClock.bytes_read += len(text)
     return text
 
 

@@ -1,0 +1,174 @@
+"""Sampling a run from its main process: the waits that happen here, and what the workers send."""
+
+import contextlib
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure import labels
+from lightning_dataperf.measure.clock import StepClock
+from lightning_dataperf.measure.records import Profile
+from lightning_dataperf.measure.sampling import sampler, source
+from lightning_dataperf.measure.sampling.activity import StackMemo
+from lightning_dataperf.measure.sampling.observer import Observer
+from lightning_dataperf.measure.sampling.sampler import SamplerThread
+from lightning_dataperf.measure.sampling.source import Frame
+from lightning_dataperf.measure.sampling.totals import StackTotals
+from lightning_dataperf.measure.sampling.workers import SampleChannel, SamplingPlan, WorkerStats
+from lightning_dataperf.measure.stats import LoopStats
+
+_IN_STEP_INTERVAL_S = 0.05
+_SYNCING = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
+
+
+class SampledLoop(NamedTuple):
+    """What tells the sampler whether a loop is waiting now, and whether its waits matter."""
+
+    clock: StepClock
+    stats: LoopStats
+
+
+@dataclass
+class LoopSamples:
+    """What sampling has found for one loop."""
+
+    totals: StackTotals = field(default_factory=StackTotals)
+    workers: WorkerStats = field(default_factory=WorkerStats)
+    dense_ticks: int = 0
+    """Taken while the wait mattered."""
+    lengths: dict[int, int] = field(default_factory=dict)
+    """Of each loader's dataset."""
+    datamodule: str = ""
+
+    def note_loader(self, number: int, loader: Any) -> None:
+        with contextlib.suppress(Exception):  # It need not have a dataset, nor that a length.
+            self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
+            self.lengths[number] = len(loader.dataset)
+
+    def profile(self, steps: int) -> Profile:
+        profile = self.totals.profile(steps, self.workers.summary(), sum(self.lengths.values()))
+        return replace(profile, datamodule=self.datamodule)
+
+
+@dataclass
+class RunSamples:
+    """Everything that sampling has found. It lasts over all the calls of one trainer."""
+
+    loops: dict[str, LoopSamples] = field(default_factory=dict)
+    steps: Counter[str | None] = field(default_factory=Counter)
+    """With several ranks: stacks from outside the waits, by the user's line."""
+    syncing: int = 0
+    """Stacks from outside the waits that were in the backward pass or a collective, where a rank waits for others."""
+
+    def of(self, loop: str) -> LoopSamples:
+        return self.loops.setdefault(loop, LoopSamples())
+
+
+class RunSampler:
+    """Samples the thread that makes it, and the workers that start, until it is stopped."""
+
+    def __init__(
+        self,
+        samples: RunSamples,
+        loops: dict[str, SampledLoop],
+        current_loop: Callable[[], str | None],
+        cores: float,
+        among_ranks: bool,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        """`loops` may gain entries later. `current_loop` gives the loop of a worker that starts now."""
+        self._samples, self._loops, self._current_loop = samples, loops, current_loop
+        self._cores, self._among_ranks, self._fail = cores, among_ranks, fail
+        self._lock = threading.Lock()
+        self._last: StackTotals | None = None
+        self._in_step = StackMemo(_in_step)
+        self._thread = SamplerThread(self._tick, fail)
+        self._observer = Observer(self._thread, in_worker=False)
+        self._channel = SampleChannel(self._plan_for_worker) if hasattr(socket, "AF_UNIX") else None
+        try:
+            self._thread.start()
+        except BaseException:
+            self.stop()
+            raise
+
+    def profiles(self, steps: dict[str, int]) -> dict[str, Profile]:
+        with self._lock:
+            self._receive()
+            return {name: self._samples.of(name).profile(count) for name, count in steps.items()}
+
+    def stop(self) -> None:
+        self._thread.stop()
+        with self._lock:
+            self._add_to(None)
+            self._receive()
+            if self._channel is not None:
+                self._channel.close()
+
+    def _plan_for_worker(self) -> SamplingPlan | None:
+        try:
+            name = self._current_loop()
+            if name is None or name not in self._loops:
+                return None
+            matters = self._loops[name].stats.wait_matters()
+            ticks = self._samples.of(name).dense_ticks if matters else sampler.TICKS_UNTIL_SPARSE
+            return SamplingPlan(name, ticks, self._cores)
+        except Exception as error:
+            self._fail(error)
+            return None
+
+    def _tick(self) -> float:
+        with self._lock:
+            loops = list(self._loops.items())
+            name, loop = next((item for item in loops if item[1].clock.waiting), (None, None))
+            if name is None or loop is None:
+                name, loop = next((item for item in loops if item[1].clock.stepping), (None, None))
+                self._sample_outside_a_wait(stepping=loop is not None)
+                parked, sparse_s = False, _IN_STEP_INTERVAL_S
+            else:
+                self._add_to(totals := self._samples.of(name).totals)
+                parked, sparse_s = self._observer.observe(totals, loop.clock.starting_epoch).parked, sampler.SPARSE_S
+            self._receive()
+        if name is None or loop is None:  # Between two steps, or before the first.
+            return min(self._thread.planned_s * 2, sampler.SPARSE_S)
+        matters = loop.stats.wait_matters()
+        self._thread.set_fast_switching(matters and not parked)
+        if not matters:
+            return sparse_s
+        self._samples.of(name).dense_ticks += 1
+        return sampler.interval_s(self._samples.of(name).dense_ticks)
+
+    def _sample_outside_a_wait(self, stepping: bool) -> None:
+        stack = source.stack_of(self._thread.target) if stepping and self._among_ranks else None
+        self._thread.clock.read()
+        self._thread.clock.cost()  # Discarded, so that the next wait is not charged for it.
+        self._add_to(None)
+        if stack:
+            syncing, where = self._in_step(stack)
+            if syncing:
+                self._samples.syncing += 1
+            else:
+                self._samples.steps[where] += 1
+
+    def _add_to(self, totals: StackTotals | None) -> None:
+        """Stacks go to `totals` from now on. If that is a change, the sample that was being loaded is done."""
+        if self._last is not None and self._last is not totals:
+            self._observer.end_sample(self._last)
+        self._last = totals
+
+    def _receive(self) -> None:
+        for message in self._channel.receive() if self._channel else ():
+            loop = self._samples.of(message.loop)
+            loop.totals.merge(message.totals)
+            loop.workers.add(message)
+            if message.failure:
+                self._fail(RuntimeError(f"in a worker: {message.failure}"))
+
+
+def _in_step(stack: list[Frame]) -> tuple[bool, str | None]:
+    """Whether the stack may be waiting for other ranks, and its line of the user's."""
+    inside = max((number for number, frame in enumerate(stack) if frame.function == lightning.RUN_FUNCTION), default=0)
+    return stack[-1].module.startswith(_SYNCING), source.locate(stack[inside:]).where
