@@ -165,7 +165,7 @@ def test_a_run_that_is_too_short_says_so(said):
 
 @pytest.mark.parametrize("fault", ["sample", "start", "events", "report", "folder", "lightning's profiler"])
 def test_our_failure_is_one_warning(fault, monkeypatch):
-    targets = {"sample": (samples, "_sample"), "start": (events, "Session"), "events": (events, "plain")}
+    targets = {"sample": (samples, "_sample"), "start": (events, "ProfilerSession"), "events": (events, "plain")}
     if target := (targets | {"report": (recorder, "StageReport")}).get(fault):
         monkeypatch.setattr(*target, lambda *args: 1 / 0)
     Path("file").touch()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from lightning_dataperf import compare_stages
 from lightning_dataperf.stages import events, rows
-from lightning_dataperf.stages.attribution import FORWARD, STAGE, Event, attribute
+from lightning_dataperf.stages.attribution import FORWARD, STAGE, ProfilerEvent, attribute
 from lightning_dataperf.stages.changes import pcc
-from lightning_dataperf.stages.kinds import is_matmul_conv
+from lightning_dataperf.stages.rows import is_matmul_conv
 from tests.stages.support import scripted
 
 NAMES = ["aten::conv2d", "aten::to", "aten::relu", "aten::lstm", "aten::mm", "mine", f"{STAGE}a", f"{STAGE}b"]
@@ -23,7 +23,7 @@ def laid_out(name, own_ns, children, start=0):
     for child in children:
         found += (inner := laid_out(*child, end))
         end = inner[0].end_ns
-    return [Event(name, 1, start, end), *found]
+    return [ProfilerEvent(name, 1, start, end), *found]
 
 
 def nanoseconds(found):
@@ -33,7 +33,10 @@ def nanoseconds(found):
 @given(trees, st.randoms())
 def test_every_nanosecond_is_counted_once(children, draw):
     found = laid_out(FORWARD, 1, children)
-    wall_ns, found = found[0].end_ns, [*found, Event("aten::before", 1, -9, -1), Event("aten::aside", 2, 0, 5)]
+    wall_ns, found = (
+        found[0].end_ns,
+        [*found, ProfilerEvent("aten::before", 1, -9, -1), ProfilerEvent("aten::aside", 2, 0, 5)],
+    )
     draw.shuffle(found)
     assert sum(nanoseconds(found).values()) == wall_ns
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf import StageReport
-from lightning_dataperf.stages import sheet
+from lightning_dataperf.stages import csv_table
 from tests import support
 from tests.stages.support import profile
 
@@ -131,7 +131,9 @@ def test_bad_paths():
 @given(st.integers(0, 10**12), st.sampled_from(["{:.2f}", "{:,.2f}", "{:.13e}"]))
 def test_numbers_read_back_with_either_decimal_sign(cents, form):
     text = form.format(cents / 100)
-    assert sheet.number(text, ".") == sheet.number(text.translate(str.maketrans(".,", ",.")), ",") == cents / 100
+    assert (
+        csv_table.number(text, ".") == csv_table.number(text.translate(str.maketrans(".,", ",.")), ",") == cents / 100
+    )
 
 
 def test_our_own_op_files_read_back():

@@ -123,7 +123,9 @@ def test_our_callbacks_work_on_it(data, cuda):
     assert [profile.datamodule for profile in monitor.report().profiles.values()] == ["video"] * 2
     sites = monitor.report().profiles["train"].sites
     assert {site.stage for site in sites if site.call == "DALIVideoDataModule"} - {"read"} == {"decode"}
-    assert "`num_workers` does not apply" in advice.for_blocking(advice.Case("train", monitor.report()), Site("other"))
+    assert "`num_workers` does not apply" in advice.for_blocking(
+        advice.LoopCase("train", monitor.report()), Site("other")
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

@@ -12,16 +12,16 @@ from lightning_dataperf.compat import lightning
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.stages import selection
 from lightning_dataperf.stages.attribution import BACKWARD, FORWARD
-from lightning_dataperf.stages.recorder import Recorder, frames
+from lightning_dataperf.stages.recorder import StageRecorder, frames
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE
-from lightning_dataperf.stages.selection import Choice
+from lightning_dataperf.stages.selection import StageChoice
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import count, printable, say, warn_fallback
 
 
 class StageProfiler(RunCallback):
-    """FPS for each stage of the model, forward and backward, from a few real steps on rank 0. After those it lets go.
+    """FPS for each stage of the model, forward and backward, from a few real steps on rank 0. Then it detaches.
 
     Example::
 
@@ -39,13 +39,13 @@ class StageProfiler(RunCallback):
     _LIVE = ("_recorder",)
 
     def __init__(
-        self, stages: Choice = None, dirpath: str | os.PathLike[str] | None = None, warmup: int = 3, steps: int = 8
+        self, stages: StageChoice = None, dirpath: str | os.PathLike[str] | None = None, warmup: int = 3, steps: int = 8
     ) -> None:
         super().__init__()
         selection.check(stages)
         self.stages, self.dirpath = stages, arguments.optional_folder("dirpath", dirpath)
         self.warmup, self.steps = arguments.whole_number("warmup", warmup, 1), arguments.whole_number("steps", steps, 1)
-        self._recorder: Recorder | None = None
+        self._recorder: StageRecorder | None = None
         self._report: StageReport | None = None
         self._folder, self._done, self._size = "", 0, 1
 
@@ -63,7 +63,7 @@ class StageProfiler(RunCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Not in `setup`, since a module may build its layers after that."""
         if self._patches is not None and self._recorder is None:
-            selection.select(pl_module, self.stages)  # A wrong name is the user's to mend, on every rank.
+            selection.select(pl_module, self.stages)  # A wrong name must raise on every rank.
             self._begin(trainer, pl_module, self._patches)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -93,7 +93,7 @@ class StageProfiler(RunCallback):
             raise RuntimeError("The Trainer's `profiler` is torch's too, and there can be only one. Leave that out.")
         if (kind := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
             raise RuntimeError(f"torch.profiler cannot time ops on {kind!r}. Use `StageReport.from_csv`.")
-        self._recorder = Recorder(pl_module, self.stages, kind == "cuda")
+        self._recorder = StageRecorder(pl_module, self.stages, kind == "cuda")
         patches.wrap(trainer.strategy, lightning.step_name(next(iter(lightning.loops(trainer)))), self._forward)
         patches.wrap(trainer.strategy, "backward", self._backward)
 
@@ -128,7 +128,7 @@ class StageProfiler(RunCallback):
             self._recorder.keep_output(stage, output)
 
     @never_fatal
-    def _end_step(self, trainer: Any, recorder: Recorder) -> None:
+    def _end_step(self, trainer: Any, recorder: StageRecorder) -> None:
         self._done += 1
         recorder.end_pass(self._size)
         if recorder.passes >= self.steps:

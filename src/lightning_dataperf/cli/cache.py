@@ -13,7 +13,9 @@ from lightning_dataperf.util.log import BadInput, count, describe, printable, si
 _INDEXES = {indexes.SPEECH: "WeightedLangDataModule", indexes.VIDEO: "DALIVideoDataModule"}
 
 
-class _Usage(NamedTuple):
+class _DiskUsage(NamedTuple):
+    """The size of one cache or index, and when it was last used."""
+
     bytes: int = 0
     entries: int = 0
     used: float | None = None
@@ -23,12 +25,13 @@ def show(cache_dir: str | None) -> int:
     root, found = _find(cache_dir)
     usages = list(map(_usage, found))
     rows = [["name", "dataset", "samples", "size", "kept fresh by", "last used"], *map(_row, found, usages)]
-    print(*table(rows, left=(0, 1, 4, 5)) * bool(found), sep="\n", end="\n" * bool(found))
+    if found:
+        print(*table(rows, left=(0, 1, 4, 5)), sep="\n")
     print(printable(f"{count(len(found), 'cache')} in {root}, {size(sum(each.bytes for each in usages))} in all."))
     return 0
 
 
-def _row(folder: Path, usage: _Usage) -> list[str]:
+def _row(folder: Path, usage: _DiskUsage) -> list[str]:
     used = "?" if usage.used is None else f"{datetime.datetime.fromtimestamp(usage.used):%Y-%m-%d %H:%M}"
     if folder.name in _INDEXES:
         return [folder.name, _INDEXES[folder.name], "", size(usage.bytes), "files", used]
@@ -70,14 +73,14 @@ def _find(cache_dir: str | None) -> tuple[Path, list[Path]]:
         raise BadInput(f"--cache-dir: {error}") from error
 
 
-def _usage(folder: Path) -> _Usage:
+def _usage(folder: Path) -> _DiskUsage:
     try:
         if folder.name in _INDEXES:
             found = [path.stat() for path in indexes.files(folder)]
             used = max((max(each.st_atime, each.st_mtime) for each in found), default=None)
-            return _Usage(sum(each.st_size for each in found), used=used)
+            return _DiskUsage(sum(each.st_size for each in found), used=used)
         with open(folder / catalogue.INDEX, "rb") as file:
             ledger = store.read_ledger(file.fileno()) or store.Ledger()
-            return _Usage(ledger.bytes, ledger.entries, os.fstat(file.fileno()).st_mtime)
+            return _DiskUsage(ledger.bytes, ledger.entries, os.fstat(file.fileno()).st_mtime)
     except OSError:
-        return _Usage()
+        return _DiskUsage()

@@ -33,6 +33,8 @@ _REPORTS = "lightning_logs/demo"
 
 
 class Pictures(Dataset[Any]):
+    """Decodes a picture from its file: the slow, cacheable part of the demo's data."""
+
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
 
@@ -43,7 +45,7 @@ class Pictures(Dataset[Any]):
         return decode(self.paths[index])
 
 
-class Patches(Dataset[tuple[torch.Tensor, int]]):
+class PicturePatches(Dataset[tuple[torch.Tensor, int]]):
     """A patch of a picture, and which picture it came from. The key names both, so runs can be compared."""
 
     def __init__(self, pictures: Pictures | CachedDataset) -> None:
@@ -62,6 +64,8 @@ class Patches(Dataset[tuple[torch.Tensor, int]]):
 
 
 class Classifier(pl.LightningModule):
+    """A small network that also hashes every batch that it sees."""
+
     def __init__(self) -> None:
         super().__init__()
         stages = [
@@ -83,7 +87,9 @@ class Classifier(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
-class _Result(NamedTuple):
+class _DemoRun(NamedTuple):
+    """The timings of one training run, and the hashes that show whether it matches the others."""
+
     loop: LoopReport
     cause: Finding | None
     total_s: float
@@ -103,7 +109,8 @@ def run(paths: list[Path], seconds: float) -> int:
     tuned = _train(Pictures(paths), [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
     print("\n3. Cached: the same again, with the pictures in a CachedDataset that starts empty", flush=True)
     cached = _train(CachedDataset(Pictures(paths)), [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
-    rows = [("", "stock", "tuned", "cached"), *zip(_LABELS, *map(_column, (stock, tuned, cached)), strict=True)]
+    columns = list(map(_column, (stock, tuned, cached)))
+    rows = [["", "stock", "tuned", "cached"], *([label, *(each[label] for each in columns)] for label in columns[0])]
     print("", *table(rows), "", sep="\n")
     if (cause := stock.cause) is not None:
         call = f", in {cause.call}" if cause.call else ""
@@ -115,14 +122,13 @@ def run(paths: list[Path], seconds: float) -> int:
     if not stock.samples == tuned.samples == cached.samples:
         print("The runs saw DIFFERENT samples. Unless the pictures changed meanwhile, that is a bug.")
         return 1
-    ending = (
-        ", and ended with the same weights, bit for bit" if stock.weights == tuned.weights == cached.weights else ""
-    )
+    same_weights = stock.weights == tuned.weights == cached.weights
+    ending = ", and ended with the same weights, bit for bit" if same_weights else ""
     print(f"The model saw the same samples in the same order{ending}.")
     return 0
 
 
-def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **limit: Any) -> _Result:
+def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **limit: Any) -> _DemoRun:
     torch.manual_seed(0)
     model = Classifier()
     monitor = DataTimeMonitor(_REPORTS)
@@ -138,32 +144,21 @@ def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **l
     )
     keys: list[Any] = [(patch % len(pictures), patch) for patch in range(_SAMPLES)]
     began = time.perf_counter()
-    trainer.fit(model, DataLoader(Patches(pictures), batch_size=_BATCH_SIZE, sampler=SubsetRandomSampler(keys)))
+    trainer.fit(model, DataLoader(PicturePatches(pictures), batch_size=_BATCH_SIZE, sampler=SubsetRandomSampler(keys)))
     total_s = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
     report = monitor.report()
     cause = next((finding for finding in report.findings if finding.loop and finding.where), None)
-    return _Result(report.loops["train"], cause, total_s, model.losses, model.seen.hexdigest(), weights.hexdigest())
+    return _DemoRun(report.loops["train"], cause, total_s, model.losses, model.seen.hexdigest(), weights.hexdigest())
 
 
-_LABELS = (
-    "data time a step",
-    "step time",
-    "waiting for data",
-    "whole run",
-    "loss",
-    "hash of samples",
-    "hash of weights",
-)
-
-
-def _column(result: _Result) -> tuple[str, ...]:
-    return (
-        duration(result.loop.data_time.mean_s),
-        duration(result.loop.step_time.mean_s),
-        f"{result.loop.data_fraction:.0%}",
-        duration(result.total_s),
-        f"{result.losses[0]:.2f} to {result.losses[-1]:.2f}",
-        result.samples[:12],
-        result.weights[:12],
-    )
+def _column(result: _DemoRun) -> dict[str, str]:
+    return {
+        "data time a step": duration(result.loop.data_time.mean_s),
+        "step time": duration(result.loop.step_time.mean_s),
+        "waiting for data": f"{result.loop.data_fraction:.0%}",
+        "whole run": duration(result.total_s),
+        "loss": f"{result.losses[0]:.2f} to {result.losses[-1]:.2f}",
+        "hash of samples": result.samples[:12],
+        "hash of weights": result.weights[:12],
+    }

@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dataperf", description=lightning_dataperf.__doc__)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action=_VersionAction, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Any, about: str, **more: Any) -> argparse.ArgumentParser:
@@ -93,30 +93,15 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli import saved, stages
+    from lightning_dataperf.cli.saved import report
 
-    if options.run is None and not options.html:
-        raise BadInput("report needs RUN: a dataperf.json, its log folder, or a folder of saved stages.")
-    run, html = (options.html, "") if options.run is None else (options.run, options.html)  # `--html RUN`.
-    return stages.report(attempt, html) if (attempt := stages.find(run)) else saved.report(run, html)
+    return report(options.run, options.html)
 
 
 def _compare(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli import saved, stages
+    from lightning_dataperf.cli.saved import compare
 
-    if len(options.runs) < 2:
-        raise BadInput("compare needs two runs or more: the baseline first, then the runs to hold against it.")
-    found, gate, tolerance = list(map(stages.find, options.runs)), options.fail_on_regression, options.tolerance / 100
-    if all(found):
-        return stages.compare(list(filter(None, found)), gate, tolerance, options.min_pcc, options.html)
-    if any(found) or options.min_pcc is not None or options.html is not None:
-        run, why = (
-            options.runs[found.index(None)],
-            "as the others do" if any(found) else "which --min-pcc and --html are for",
-        )
-        fault = f"holds no saved stages, {why}" if os.path.exists(os.path.expanduser(run)) else "does not exist"
-        raise BadInput(f"{run} {fault}. Name a folder with a stages.json.")
-    return saved.compare(options.runs, gate, tolerance)
+    return compare(options.runs, options.fail_on_regression, options.tolerance / 100, options.min_pcc, options.html)
 
 
 def _cache(options: argparse.Namespace) -> int:
@@ -133,7 +118,9 @@ def _index(options: argparse.Namespace) -> int:
     return build(options.sources, options.cache_dir)
 
 
-class _Version(argparse.Action):
+class _VersionAction(argparse.Action):
+    """`--version`, which looks up the installed version only when it is asked for."""
+
     def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
         print(lightning_dataperf.__version__)
         parser.exit()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 
 class RankStore:
-    """On the process group's key-value store, which every node reaches, with a shared file system or without."""
+    """Posts and reads texts in the process group's key-value store, which needs no shared file system."""
 
     def __init__(self, topic: str) -> None:
         self._store: Any = dist.distributed_c10d._get_default_store()
@@ -16,7 +16,7 @@ class RankStore:
         self._store.set(self._prefix + name, text)
 
     def read(self, names: list[str]) -> dict[str, str]:
-        """Those that have been posted. A plain `get` would wait for the others."""
+        """The texts that have been posted so far. A plain `get` would block on the others."""
         keys = [self._prefix + name for name in names]
         if not self._store.check(keys):
             keys = [key for key in keys if self._store.check([key])]

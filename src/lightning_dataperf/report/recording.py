@@ -1,4 +1,4 @@
-"""One run's timings and samples, on their way to a saved report. The monitor and `dataperf run` both keep one."""
+"""Collecting a run's timings and stack samples into a report, for the monitor and for `dataperf run`."""
 
 import json
 import socket
@@ -20,11 +20,11 @@ from lightning_dataperf.report.schema import Rank, Report
 from lightning_dataperf.util.log import logger, warn_fallback
 
 _FIRST_SAVE_S, _SAVE_EVERY_S = 5.0, 60.0
-_PATIENCE_S, _POLL_S = 3.0, 0.01
+_OTHER_RANKS_TIMEOUT_S, _POLL_S = 3.0, 0.01
 
 
 class Record:
-    """What lasts from one call of a trainer to its next."""
+    """A run's statistics and report file. It lasts from one call of a trainer, such as `fit`, to the next."""
 
     def __init__(self, trainer_token: str | None = None) -> None:
         self.trainer_token = trainer_token
@@ -64,7 +64,7 @@ class Record:
 
 
 class Recording:
-    """While a record's loops run."""
+    """Samples stacks while a `Record`'s loops run, and builds its report with the other ranks' summaries."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Recording:
         self._blank = replace(blank, cores=host.Host(local_ranks).cores(), machine_cores=host.machine_cores())
         self._watch: RunSampler | None = None
         self._gap_s, self._save_due = _FIRST_SAVE_S, time.monotonic() + _FIRST_SAVE_S
-        self.board: RankStore | None = None
+        self.rank_store: RankStore | None = None
         try:
             among_ranks = blank.world_size > 1
             if sample_stacks:
@@ -89,12 +89,12 @@ class Recording:
                     record.evidence, loops, current_loop, self._blank.cores, among_ranks, record.diagnosis_failed
                 )
             if among_ranks and host.rank_and_world_size()[1] > 1:
-                self.board = RankStore(topic)
+                self.rank_store = RankStore(topic)
         except Exception as error:
             record.diagnosis_failed(error)
 
     def save_is_due(self) -> bool:
-        """So that a run that is killed outright leaves its figures."""
+        """Saving now and then leaves a report even if the run is killed."""
         if (now := time.monotonic()) < self._save_due:
             return False
         self._gap_s = min(2 * self._gap_s, _SAVE_EVERY_S)
@@ -126,24 +126,24 @@ class Recording:
         return report
 
     def among_ranks(self, report: Report) -> Report:
-        """Tell the other ranks of this one. Rank 0 also listens, and at a clean end gives them a moment to finish."""
-        # After a failure the store may have gone with the rank that kept it. Each rank's file says the same.
-        if self.board is None or not report.ranks or report.status not in ("running", "finished"):
+        """Post this rank's summary. Rank 0 collects the others', and at a clean end waits briefly for them."""
+        # After a failure the rank that hosts the store may be gone. Each rank's own file has the same figures.
+        if self.rank_store is None or not report.ranks or report.status not in ("running", "finished"):
             return report
         try:
             if report.rank:
-                self.board.post(str(report.rank), json.dumps([report.status, asdict(report.ranks[0])]))
+                self.rank_store.post(str(report.rank), json.dumps([report.status, asdict(report.ranks[0])]))
                 return report
-            return ranks.across(report, [*report.ranks, *self._hear(self.board, report)])
+            return ranks.across(report, [*report.ranks, *self._read_other_ranks(self.rank_store, report)])
         except Exception as error:
             logger.debug("the ranks could not compare their figures", exc_info=error)
             return report
 
-    def _hear(self, board: RankStore, report: Report) -> list[Rank]:
-        names, deadline = list(map(str, range(1, report.world_size))), time.monotonic() + _PATIENCE_S
+    def _read_other_ranks(self, rank_store: RankStore, report: Report) -> list[Rank]:
+        names, deadline = list(map(str, range(1, report.world_size))), time.monotonic() + _OTHER_RANKS_TIMEOUT_S
         while True:
-            heard = [json.loads(text) for text in board.read(names).values()]
-            done = sum(status == "finished" for status, _ in heard) == len(names)
+            posted = [json.loads(text) for text in rank_store.read(names).values()]
+            done = sum(status == "finished" for status, _ in posted) == len(names)
             if done or report.status == "running" or time.monotonic() > deadline:
-                return [msgspec.convert(rank, Rank) for _, rank in heard]
+                return [msgspec.convert(rank, Rank) for _, rank in posted]
             time.sleep(_POLL_S)

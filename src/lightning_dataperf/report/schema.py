@@ -24,6 +24,8 @@ class Decision:
 
 @dataclass(frozen=True)
 class Finding:
+    """One diagnosed problem: what it is, where in the code, what it costs, and what to do next."""
+
     code: str
     message: str
     advice: str
@@ -56,6 +58,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Report:
+    """The timings, profiles, findings and tuning decisions of one run on one rank."""
+
     loops: dict[str, LoopReport] = field(default_factory=dict)
     startup: Startup = field(default_factory=Startup)
     findings: list[Finding] = field(default_factory=list)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_dataperf.stages import rows
-from lightning_dataperf.stages.kinds import is_matmul_conv
-from lightning_dataperf.stages.rows import OUTSIDE, Op
+from lightning_dataperf.stages.rows import OUTSIDE, Op, is_matmul_conv
 
 FORWARD, BACKWARD, STAGE = "dataperf forward", "dataperf backward", "dataperf stage "
 """The names of our marks. A stage's own name follows `STAGE`."""
@@ -20,13 +19,15 @@ _COMPILED = re.compile(r"Torch-Compiled Region|## Call Compiled|CompiledFunction
 _COPIES = ("aten::to", "aten::contiguous", "aten::clone")
 
 
-class Event(NamedTuple):
+class ProfilerEvent(NamedTuple):
+    """One op or marked range from `torch.profiler`, as plain data."""
+
     name: str
     thread: int
     start_ns: int
     end_ns: int
     device_ns: int | None = None
-    """Of the kernels that it launched itself, if a device's time is what counts."""
+    """The time of the kernels that it launched itself. `None` when profiling a CPU."""
     node: tuple[int, int] = (0, -1)
     """The thread and number of the autograd node that it makes or runs."""
     shapes: str = ""
@@ -34,18 +35,18 @@ class Event(NamedTuple):
 
 
 @dataclass
-class _Call:
-    """An event that is open, as the walk passes through it."""
+class _OpenEvent:
+    """An event on a thread's call stack, with the phase and stage that it belongs to."""
 
-    event: Event
+    event: ProfilerEvent
     phase: str | None
     stage: str
-    entry: "_Entry"
+    entry: "_OpTotal"
 
 
 @dataclass
-class _Entry:
-    """A line of the op table. An op that torch only dispatches to joins its caller's."""
+class _OpTotal:
+    """A row of the op table. An op that torch only dispatches to is added to its caller's row."""
 
     op: str
     shapes: str = ""
@@ -54,15 +55,15 @@ class _Entry:
     matmul_conv: bool = False
     time_ns: int = 0
     holds_matmul_conv: bool = False
-    inner: list["_Entry"] = field(default_factory=list)
+    inner: list["_OpTotal"] = field(default_factory=list)
 
 
-def attribute(events: Iterable[Event]) -> dict[tuple[str, str], list[Op]]:
-    """By phase and stage. What lies outside the marks of both phases is left out."""
-    open_calls: dict[int, list[_Call]] = defaultdict(list)
-    makers: dict[tuple[int, int], str] = {}
+def attribute(events: Iterable[ProfilerEvent]) -> dict[tuple[str, str], list[Op]]:
+    """The ops of each phase and stage. Events outside the marks of both phases are left out."""
+    open_calls: dict[int, list[_OpenEvent]] = defaultdict(list)
+    node_stages: dict[tuple[int, int], str] = {}
     latest: dict[int, str] = {}
-    entries: dict[tuple[str, str], list[_Entry]] = defaultdict(list)
+    entries: dict[tuple[str, str], list[_OpTotal]] = defaultdict(list)
     for event in sorted(events, key=lambda event: (event.start_ns, -event.end_ns)):
         stack = open_calls[event.thread]
         while stack and (stack[-1].event.end_ns <= event.start_ns or stack[-1].event.end_ns < event.end_ns):
@@ -73,17 +74,19 @@ def attribute(events: Iterable[Event]) -> dict[tuple[str, str], list[Op]]:
             phase = event.name.removeprefix("dataperf ")
         elif event.name.startswith(STAGE):
             stage = event.name.removeprefix(STAGE)
-        elif event.name.startswith("Optimizer."):  # A step that optimises by hand.
+        elif event.name.startswith("Optimizer."):  # Manual optimisation, inside the training step.
             phase = None
         elif event.name.startswith(_AUTOGRAD):
             # A weight's gradient has no number, and is stored right after the node that computed it.
-            known = makers.get(event.node, stage) if event.node[1] >= 0 else latest.get(event.thread, stage)
+            known = node_stages.get(event.node, stage) if event.node[1] >= 0 else latest.get(event.thread, stage)
             phase, stage = "backward", known
             latest[event.thread] = stage
         elif event.node[1] >= 0 and event.node[0] == event.thread and not (caller and caller.event.node == event.node):
-            makers[event.node] = stage  # Ops that make no node bear the next one's number, so the last one counts.
+            node_stages[event.node] = (
+                stage  # Ops that make no node carry the next node's number, so the last one counts.
+            )
 
-        call = _Call(event, phase, stage, _entry(event))
+        call = _OpenEvent(event, phase, stage, _entry(event))
         call.entry.time_ns = event.end_ns - event.start_ns if event.device_ns is None else event.device_ns
         if caller and event.device_ns is None:
             caller.entry.time_ns -= call.entry.time_ns
@@ -97,16 +100,16 @@ def attribute(events: Iterable[Event]) -> dict[tuple[str, str], list[Op]]:
     return {key: rows.merged(op for entry in found for op in _ops(entry)) for key, found in entries.items()}
 
 
-def _entry(event: Event) -> _Entry:
+def _entry(event: ProfilerEvent) -> _OpTotal:
     if _NO_OP.match(event.name):
-        return _Entry(BETWEEN_OPS)
+        return _OpTotal(BETWEEN_OPS)
     if _COMPILED.match(event.name):
-        return _Entry(COMPILED)
+        return _OpTotal(COMPILED)
     is_op = "::" in event.name or event.name.startswith("triton_")
-    return _Entry(event.name, event.shapes, event.dtype, is_op, is_op and is_matmul_conv(event.name))
+    return _OpTotal(event.name, event.shapes, event.dtype, is_op, is_op and is_matmul_conv(event.name))
 
 
-def _ops(entry: _Entry) -> list[Op]:
+def _ops(entry: _OpTotal) -> list[Op]:
     """The entry's own line, then those of the inner ops that are work of another kind."""
     time_ns, apart, waiting = entry.time_ns, [], list(entry.inner)
     while waiting:

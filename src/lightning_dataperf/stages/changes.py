@@ -4,21 +4,23 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, Sample, StageRow, total
+from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, StageRow, TensorSample, total
 from lightning_dataperf.util.log import count
 
-_LEAST_SHARE_OF_PASS, _LEAST_CHANGE_ON_CPU_S = 0.02, 100e-6
-_MOST_OPS, _LEAST_SHARE_OF_CHANGE = 3, 0.1
+_MIN_SHARE_OF_PASS, _MIN_CHANGE_ON_CPU_S = 0.02, 100e-6
+_MAX_OPS, _MIN_SHARE_OF_CHANGE = 3, 0.1
 _ROUNDING = 0.01  # What a cast to bfloat16 can change.
 
 
 @dataclass(frozen=True)
-class Change:
+class StageChange:
+    """How one stage's speed and output in a later attempt differ from the first attempt's."""
+
     stage: str
     attempt: str
     phase: str
@@ -33,8 +35,8 @@ class Change:
     """Those that account for a change, each with the seconds that it adds to a pass."""
 
 
-class Likeness(NamedTuple):
-    """Of one output tensor to the first attempt's."""
+class OutputCorrelation(NamedTuple):
+    """How well one output tensor correlates with the first attempt's."""
 
     turn: int
     stage: str
@@ -42,37 +44,41 @@ class Likeness(NamedTuple):
     newly_not_finite: bool
 
 
-class Outcome(NamedTuple):
+class AttemptOutcome(NamedTuple):
+    """Everything that comparing one later attempt with the first has found."""
+
     attempt: Attempt
     name: str
-    changes: list[Change]
+    changes: list[StageChange]
     """With a total for each phase."""
     mismatches: list[str]
-    """Why its speed is not like for like."""
+    """Why its speed cannot be compared fairly."""
     unchecked: list[str]
     """Why outputs have no PCC."""
     notes: list[str]
-    likenesses: list[Likeness]
+    correlations: list[OutputCorrelation]
     """In the order in which the pass made them."""
 
 
-def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> Outcome:
-    outcome = Outcome(later, name, [], _mismatches(first, later), [], [], [])
-    outcome.likenesses.extend(sorted(_likenesses(first, later, outcome.unchecked), key=lambda each: each.turn))
-    pccs = {each.stage: each.pcc for each in sorted(outcome.likenesses, key=lambda each: -each.pcc)}
-    drift = _drift(first, later)
+def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> AttemptOutcome:
+    outcome = AttemptOutcome(later, name, [], _mismatches(first, later), [], [], [])
+    outcome.correlations.extend(sorted(_correlations(first, later, outcome.unchecked), key=lambda each: each.turn))
+    pccs = {each.stage: each.pcc for each in sorted(outcome.correlations, key=lambda each: -each.pcc)}
+    machine = _machine_speed_change(first, later)
     for phase, rows in later.phases().items():
         if not (base := first.phases().get(phase)):
             continue
         before, after = ({row.stage: row for row in (*each, total(each))} for each in (base, rows))
-        least_s = _LEAST_SHARE_OF_PASS * before[TOTAL].time_s * rows[0].batch_size / base[0].batch_size
-        least_s = max(least_s, _LEAST_CHANGE_ON_CPU_S * (later.clock == "cpu"))
+        least_s = _MIN_SHARE_OF_PASS * before[TOTAL].time_s * rows[0].batch_size / base[0].batch_size
+        least_s = max(least_s, _MIN_CHANGE_ON_CPU_S * (later.clock == "cpu"))
         for stage in stage_order(base, rows):
             pcc = pccs.get(OUTSIDE if stage == TOTAL else stage) if phase == "forward" else None
-            speed = _speed(before.get(stage), after.get(stage), drift, tolerance, least_s)
-            outcome.changes.append(Change(stage, name, phase, pcc=pcc, **speed._asdict()))
-    if drift > tolerance:
-        outcome.notes.append(f"The machine's own speed differed by up to {drift:.0%}, which counts as noise.")
+            change = StageChange(stage, name, phase, pcc=pcc)
+            outcome.changes.append(
+                _with_speed(change, before.get(stage), after.get(stage), machine, tolerance, least_s)
+            )
+    if machine > tolerance:
+        outcome.notes.append(f"The machine's own speed differed by up to {machine:.0%}, which counts as noise.")
     if first.threads != later.threads and first.clock == later.clock == "cpu":
         outcome.notes.append(f"It ran on {count(later.threads, 'thread')}, and the first on {first.threads}.")
     if pccs and _shapes(first.weights) == _shapes(later.weights) and not _alike(first.weights, later.weights):
@@ -85,39 +91,41 @@ def stage_order(*tables: Sequence[StageRow]) -> list[str]:
     return [*sorted(stages, key=lambda stage: stage == OUTSIDE), TOTAL]
 
 
-class _Speed(NamedTuple):
-    speedup: float | None
-    noise: float
-    regressed: bool
-    improved: bool
-    ops: list[tuple[str, float]]
-
-
-def _speed(before: StageRow | None, after: StageRow | None, drift: float, tolerance: float, least_s: float) -> _Speed:
+def _with_speed(
+    change: StageChange,
+    before: StageRow | None,
+    after: StageRow | None,
+    machine: float,
+    tolerance: float,
+    least_s: float,
+) -> StageChange:
     if before is None or after is None or not (before.time_s or after.time_s):
-        return _Speed(None, 0.0, False, False, [])
+        return change
     scale = after.batch_size / before.batch_size
     then_s, now_s = before.time_s * scale, after.time_s
-    noise = math.hypot(_spread(before.passes_s), _spread(after.passes_s)) + drift
+    noise = math.hypot(_relative_iqr(before.passes_s), _relative_iqr(after.passes_s)) + machine
     real = max(then_s, now_s) > min(then_s, now_s) * (1 + tolerance + noise) and abs(now_s - then_s) > least_s
     added_s: dict[str, float] = defaultdict(float)
     for row, factor in ((before, -scale), (after, 1.0)) if real else ():
         for op in row.ops:
             added_s[op.op] += factor * op.time_s
-    ops = sorted(added_s.items(), key=lambda each: -each[1] / (now_s - then_s))[:_MOST_OPS]
-    ops = [each for place, each in enumerate(ops) if not place or each[1] / (now_s - then_s) >= _LEAST_SHARE_OF_CHANGE]
-    return _Speed(then_s / now_s if now_s else math.inf, noise, real and now_s > then_s, real and now_s < then_s, ops)
+    ops = sorted(added_s.items(), key=lambda each: -each[1] / (now_s - then_s))[:_MAX_OPS]
+    ops = [each for place, each in enumerate(ops) if not place or each[1] / (now_s - then_s) >= _MIN_SHARE_OF_CHANGE]
+    speedup = then_s / now_s if now_s else math.inf
+    return replace(
+        change, speedup=speedup, noise=noise, ops=ops, regressed=real and speedup < 1, improved=real and speedup > 1
+    )
 
 
-def _spread(passes_s: Sequence[float]) -> float:
-    """The interquartile range over the median. Slow spells last for many passes, so more passes do not shrink it."""
+def _relative_iqr(passes_s: Sequence[float]) -> float:
+    """The interquartile range over the median. Slow periods last many passes, so more passes do not shrink it."""
     if len(passes_s) < 2:
         return 0.0
     low, middle, high = statistics.quantiles(passes_s, n=4, method="inclusive")
     return (high - low) / middle if middle else 0.0
 
 
-def _drift(first: Attempt, later: Attempt) -> float:
+def _machine_speed_change(first: Attempt, later: Attempt) -> float:
     if not (first.yardstick_s and later.yardstick_s) or first.threads != later.threads:
         return 0.0
     low, high = sorted(statistics.median(each.yardstick_s) for each in (first, later))
@@ -139,7 +147,7 @@ def _mismatches(first: Attempt, later: Attempt) -> list[str]:
     return found
 
 
-def _likenesses(first: Attempt, later: Attempt, unchecked: list[str]) -> Iterator[Likeness]:
+def _correlations(first: Attempt, later: Attempt, unchecked: list[str]) -> Iterator[OutputCorrelation]:
     if not (any(first.outputs.values()) and any(later.outputs.values())):
         unchecked.append("It or the first has no samples of its outputs, so there is no PCC.")
         return
@@ -156,7 +164,7 @@ def _likenesses(first: Attempt, later: Attempt, unchecked: list[str]) -> Iterato
             continue
         for one, other in zip(then, now, strict=True):
             broken = other.not_finite > one.not_finite
-            yield Likeness(other.turn, stage, 0.0 if broken else pcc(one.values, other.values), broken)
+            yield OutputCorrelation(other.turn, stage, 0.0 if broken else pcc(one.values, other.values), broken)
 
 
 def pcc(one: np.ndarray, other: np.ndarray) -> float:
@@ -170,7 +178,7 @@ def pcc(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.corrcoef(one, other)[0, 1])
 
 
-def _alike(then: Sequence[Sample], now: Sequence[Sample]) -> bool:
+def _alike(then: Sequence[TensorSample], now: Sequence[TensorSample]) -> bool:
     return _shapes(then) == _shapes(now) and all(
         _close(one.values, other.values, _ROUNDING) for one, other in zip(then, now, strict=True)
     )
@@ -180,5 +188,5 @@ def _close(one: np.ndarray, other: np.ndarray, share: float) -> bool:
     return one.shape == other.shape and np.allclose(one, other, share, 1e-6, equal_nan=True)
 
 
-def _shapes(samples: Sequence[Sample]) -> str:
+def _shapes(samples: Sequence[TensorSample]) -> str:
     return ", ".join("×".join(map(str, sample.shape)) or "()" for sample in samples) or "none"

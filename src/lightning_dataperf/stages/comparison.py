@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_dataperf.stages import changes, tables
-from lightning_dataperf.stages.changes import Change
+from lightning_dataperf.stages.changes import StageChange
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import TOTAL, Attempt
 from lightning_dataperf.util import arguments
@@ -15,7 +15,7 @@ MIN_PCC = 0.99
 Given = StageReport | str | os.PathLike[str]
 
 
-class StageComparison(Sequence[Change]):
+class StageComparison(Sequence[StageChange]):
     """A sequence of `rows`, one for each stage of each later attempt. Print it to see the table."""
 
     def __init__(self, attempts: Sequence[Attempt], tolerance: float, min_pcc: float) -> None:
@@ -23,13 +23,13 @@ class StageComparison(Sequence[Change]):
         names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
         later = zip(attempts[1:], names[1:], strict=True)
         outcomes = [changes.against(attempts[0], attempt, name, tolerance) for attempt, name in later]
-        self._whole = tables.SideBySide(attempts[0], names[0], outcomes, min_pcc)
+        self._table = tables.ComparisonTable(attempts[0], names[0], outcomes, min_pcc)
         stages = [change for outcome in outcomes for change in outcome.changes if change.stage != TOTAL]
         self.rows = [change for change in stages if change.phase == "forward"]
         self.backward = [change for change in stages if change.phase == "backward"]
         self.regressed = any(change.regressed for outcome in outcomes for change in outcome.changes)
-        self.first_drift = next((drift.stage for each in outcomes if (drift := self._whole.first_drift(each))), None)
-        self.notes = self._whole.notes()
+        self.first_drift = next((drift.stage for each in outcomes if (drift := self._table.first_drift(each))), None)
+        self.notes = self._table.notes()
 
     def __getitem__(self, index: Any) -> Any:
         return self.rows[index]
@@ -38,7 +38,7 @@ class StageComparison(Sequence[Change]):
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return tables.comparison_text(self._whole)
+        return tables.comparison_text(self._table)
 
 
 def compare_stages(
@@ -66,7 +66,7 @@ def compare_stages(
             raise TypeError(f"Each attempt must be a StageReport, or the folder of a saved one; got {given!r:.100}.")
     attempts = [each if isinstance(each, StageReport) else StageReport.load(each) for each in (before, after, *more)]
     comparison = StageComparison(attempts, tolerance, min_pcc)
-    for outcome in comparison._whole.outcomes:
+    for outcome in comparison._table.outcomes:
         if unlike := outcome.mismatches + outcome.unchecked * bool(outcome.attempt.outputs):
             warnings.warn(f"{outcome.name}: {' '.join(unlike)}", stacklevel=2)
     return comparison

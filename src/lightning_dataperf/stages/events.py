@@ -1,4 +1,4 @@
-"""The seam for `torch.profiler`: our marks go in, and plain events come out."""
+"""Every call to `torch.profiler`: marking ranges, and reading events back as plain data."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_dataperf.stages.attribution import Event
+from lightning_dataperf.stages.attribution import ProfilerEvent
 
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "int": "int32"}
 _CUDA_RUNTIME = re.compile(r"(cu|cuda|hip)[A-Z]")
@@ -22,17 +22,15 @@ def mark(name: str) -> contextlib.AbstractContextManager[Any]:
     return marked
 
 
-class Session:
-    """Profiles from now until `stop`."""
+class ProfilerSession:
+    """Runs `torch.profiler` from construction until `stop`."""
 
     def __init__(self, on_cuda: bool) -> None:
         if torch._C._autograd._profiler_enabled():
             raise RuntimeError("Another torch profiler is running, and there can be only one. Switch that one off.")
-        activity = torch.profiler.ProfilerActivity
-        self._on_cuda = on_cuda
-        self._profile = torch.profiler.profile(
-            activities=[activity.CPU, activity.CUDA][: 1 + on_cuda], record_shapes=True
-        )
+        self._on_cuda, activity = on_cuda, torch.profiler.ProfilerActivity
+        activities = [activity.CPU, activity.CUDA] if on_cuda else [activity.CPU]
+        self._profile = torch.profiler.profile(activities=activities, record_shapes=True)
         ours = _QUIET not in os.environ
         os.environ.setdefault(_QUIET, "6")  # Else it prints two lines for each pass. It reads this once.
         try:
@@ -45,13 +43,13 @@ class Session:
     def stop(self) -> None:
         self._profile.stop()
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[ProfilerEvent]:
         """From the raw results: `profile.events()` takes far longer than the pass itself."""
         assert self._profile.profiler is not None and self._profile.profiler.kineto_results is not None
         return plain(self._profile.profiler.kineto_results.events(), self._on_cuda)
 
 
-def plain(raw: list[Any], on_cuda: bool) -> list[Event]:
+def plain(raw: list[Any], on_cuda: bool) -> list[ProfilerEvent]:
     kernels_ns: Counter[int] = Counter()
     on_host = []
     for event in raw:
@@ -61,7 +59,7 @@ def plain(raw: list[Any], on_cuda: bool) -> list[Event]:
         elif not (event.linked_correlation_id() or event.is_async() or _CUDA_RUNTIME.match(event.name())):
             on_host.append(event)
     return [
-        Event(
+        ProfilerEvent(
             event.name(),
             event.start_thread_id(),
             event.start_ns(),

@@ -16,7 +16,9 @@ from lightning_dataperf.stages.selection import Stages
 Call = Callable[..., Any]
 
 
-class Marks:
+class StageMarks:
+    """Wraps the stages' modules, so that each call shows as a named range in the profile."""
+
     def __init__(self, stages: Stages, compiler: Callable[[Call], Call] | None = None) -> None:
         """With a `compiler`, each stage runs as that compiles it."""
         self.on_output: Callable[[str, Any], None] | None = None
@@ -24,7 +26,7 @@ class Marks:
         self._wrappers: list[tuple[nn.Module, str, Call]] = []
         self._installed = False
         own = {module: stage for stage, modules in stages.items() for module in modules}
-        # A stage may be iterated over, or entered by another method. Then its children stand for it.
+        # A stage may be iterated over, or entered by another method. Then its children are marked in its name.
         inner = {child: stage for module, stage in own.items() for _, child in selection.children(module)}
         for module, stage in (inner | own).items():
             if selection.is_compiled(module):
@@ -39,7 +41,7 @@ class Marks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Only for as long as the model runs, so that no copy or checkpoint of it gets them."""
+        """The wrappers are set only while the model runs, so that no copy or checkpoint of it gets them."""
         if self._installed:
             yield
             return

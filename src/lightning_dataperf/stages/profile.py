@@ -1,8 +1,10 @@
 """profile_stages."""
 
+import contextlib
 import inspect
+import itertools
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,19 +13,18 @@ from torch import nn
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.stages import samples, selection
 from lightning_dataperf.stages.attribution import FORWARD
-from lightning_dataperf.stages.recorder import Recorder, frames
+from lightning_dataperf.stages.recorder import StageRecorder, frames
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import OUTSIDE
-from lightning_dataperf.stages.selection import Choice
-from lightning_dataperf.stages.untouched import tensors, untouched
-from lightning_dataperf.util import arguments, batch
+from lightning_dataperf.stages.selection import StageChoice
+from lightning_dataperf.util import arguments, batch, generators
 from lightning_dataperf.util.log import listing
 
 
 def profile_stages(
     model: nn.Module,
     example_input: Any,
-    stages: Choice = None,
+    stages: StageChoice = None,
     *,
     name: str = "",
     batch_size: int | None = None,
@@ -57,7 +58,7 @@ def profile_stages(
     cuda = _device(model, example_input)
     compiler = vars(model).get("dynamo_ctx")
     staged: Any = model._orig_mod if compiler else model
-    args, kwargs = _spread(staged, example_input)
+    args, kwargs = _as_arguments(staged, example_input)
     size = asked_size or frames(args or kwargs)
 
     def fresh() -> Any:
@@ -69,8 +70,8 @@ def profile_stages(
         model(*given, **named)
         return cuda_api.settled_time(cuda) - began
 
-    with untouched(model, cuda):
-        recorder = Recorder(staged, stages, cuda is not None, compiler)
+    with _inference_then_restore(model, cuda):
+        recorder = StageRecorder(staged, stages, cuda is not None, compiler)
         weights = samples.extend([], [tensor for tensor in model.parameters() if tensor.ndim > 1][:1])
         recorder.keep_input(example_input)
         with recorder.sampling(recorder.keep_output):
@@ -99,7 +100,7 @@ def profile_stages(
 
 
 def _device(model: nn.Module, example_input: Any) -> cuda_api.Cuda | None:
-    held = tensors(model)
+    held = _tensors(model)
     if any(map(nn.parameter.is_lazy, held)):
         raise ValueError("`model` has lazy weights, which profiling would set. Run it once first.")
     batch.map_tensors(example_input, lambda tensor: held.append(tensor) or tensor)  # type: ignore[func-returns-value]
@@ -112,7 +113,7 @@ def _device(model: nn.Module, example_input: Any) -> cuda_api.Cuda | None:
     return cuda_api.cuda(places[0]) if places else None
 
 
-def _spread(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _as_arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(given, (tuple, list, Mapping)):
         return (given,), {}
     spread = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
@@ -131,3 +132,48 @@ def _spread(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, An
             )
         return args, kwargs
     return choices[0]
+
+
+def _tensors(model: nn.Module) -> list[torch.Tensor]:
+    return list(itertools.chain(model.parameters(), model.buffers()))
+
+
+@contextlib.contextmanager
+def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Iterator[None]:
+    """Run in eval mode, with no gradients and a fixed seed. Then undo any change to the model or RNGs."""
+    modules = list(model.modules())
+    modes = [module.training for module in modules]
+    holders = [vars(module) for module in modules]
+    holders += [
+        held for each in holders for name in ("_parameters", "_buffers") if type(held := each.get(name)) is dict
+    ]
+    contents = [dict(holder) for holder in holders]
+    values = [(tensor, tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in _tensors(model)]
+    own = [value for each in contents for value in each.values() if isinstance(value, generators.TYPES)]
+    rng_states = generators.save_all([*own, *([cuda.generator()] if cuda else [])])
+    try:
+        for module in modules:
+            module.training = False  # Not `eval()`, which some models override to merge weights.
+        torch.default_generator.manual_seed(0)
+        if cuda is not None:
+            cuda.generator().manual_seed(0)
+        with torch.no_grad():
+            yield
+    finally:
+        generators.restore_all(rng_states)
+        for holder, held in zip(holders, contents, strict=True):
+            holder.clear()
+            holder.update(held)
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        for tensor, data, saved in values:
+            if tensor.layout == torch.strided and not tensor.is_quantized:
+                _restore(tensor, data, saved)
+
+
+def _restore(tensor: torch.Tensor, data: torch.Tensor, saved: torch.Tensor) -> None:
+    if not tensor.is_set_to(data):
+        tensor.data = data
+    if not torch.equal(data.cpu(), saved):
+        with torch.inference_mode(data.is_inference()):
+            data.copy_(saved)

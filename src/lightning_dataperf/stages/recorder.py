@@ -1,4 +1,4 @@
-"""Gathers the passes of one attempt, for `profile_stages` and the callback alike."""
+"""Recording an attempt, for both `profile_stages` and `StageProfiler`."""
 
 import contextlib
 import itertools
@@ -9,28 +9,30 @@ from typing import Any
 import torch
 
 from lightning_dataperf.stages import attribution, events, rows, samples, selection
-from lightning_dataperf.stages.marks import Call, Marks
+from lightning_dataperf.stages.marks import Call, StageMarks
 from lightning_dataperf.stages.report import StageReport
-from lightning_dataperf.stages.rows import OUTSIDE, Op, Sample
-from lightning_dataperf.stages.selection import Choice
+from lightning_dataperf.stages.rows import OUTSIDE, Op, TensorSample
+from lightning_dataperf.stages.selection import StageChoice
 from lightning_dataperf.util import batch
 from lightning_dataperf.util.log import listing
 
 
-class Recorder:
+class StageRecorder:
+    """Profiles a model pass by pass, samples its inputs and outputs, and averages the passes into a report."""
+
     def __init__(
-        self, model: torch.nn.Module, stages: Choice, on_cuda: bool, compiler: Callable[[Call], Call] | None = None
+        self, model: torch.nn.Module, stages: StageChoice, on_cuda: bool, compiler: Callable[[Call], Call] | None = None
     ) -> None:
         self._stages = selection.select(model, stages)
-        self._marks, self._on_cuda = Marks(self._stages, compiler), on_cuda
-        self._session: events.Session | None = None
+        self._marks, self._on_cuda = StageMarks(self._stages, compiler), on_cuda
+        self._session: events.ProfilerSession | None = None
         self._passes: list[dict[tuple[str, str], list[Op]]] = []
         self._sizes: list[int] = []
         self._yardstick_s: list[float] = []
-        self._inputs: list[Sample] = []
-        self._outputs: dict[str, list[Sample]] = {}
+        self._inputs: list[TensorSample] = []
+        self._outputs: dict[str, list[TensorSample]] = {}
         self._turns = itertools.count()
-        self._is_opaque = selection.is_compiled(model)
+        self._compiled_whole = selection.is_compiled(model)
 
     @property
     def passes(self) -> int:
@@ -38,7 +40,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def sampling(self, on_output: Callable[[str, Any], None]) -> Iterator[None]:
-        """For a pass of its own, since sampling takes time."""
+        """Report each stage's output to `on_output`. Use it in a pass that is not timed, since sampling is slow."""
         self._marks.on_output = on_output
         try:
             with self._marks.installed():
@@ -53,7 +55,7 @@ class Recorder:
         samples.extend(self._outputs.setdefault(stage, []), nested, next(self._turns))
 
     def begin_pass(self) -> None:
-        self._session = self._session or events.Session(self._on_cuda)
+        self._session = self._session or events.ProfilerSession(self._on_cuda)
 
     @contextlib.contextmanager
     def phase(self, mark: str) -> Iterator[None]:
@@ -69,24 +71,18 @@ class Recorder:
         if (session := self._session) is not None:
             self.abandon_pass()
             if not self._on_cuda:
-                self._yardstick_s.append(_yardstick_s())
+                self._yardstick_s.append(_time_reference_work())
             self._passes.append(attribution.attribute(session.events()))
             self._sizes.append(batch_size)
 
     def report(self) -> StageReport:
         """Stages come in the order in which they first finish."""
         order = [stage for stage in dict.fromkeys([*self._outputs, *self._stages]) if stage != OUTSIDE] + [OUTSIDE]
-        forward, backward = (
-            [
-                rows.averaged(stage, [ops.get((phase, stage), []) for ops in self._passes], self._sizes)
-                for stage in order
-            ]
-            for phase in ("forward", "backward")
-        )
+        forward, backward = ([self._averaged(phase, stage) for stage in order] for phase in ("forward", "backward"))
         report = StageReport(forward, backward if any(row.ops for row in backward) else [])
         report.clock, report.threads = "cuda" if self._on_cuda else "cpu", torch.get_num_threads()
         report.yardstick_s, report.inputs, report.outputs = self._yardstick_s, self._inputs, self._outputs
-        if self._is_opaque:
+        if self._compiled_whole:
             report.notes.append("The model is compiled as a whole. Compile its stages one by one, to see them apart.")
         if idle := [row.stage for row in forward[:-1] if not row.ops and row.stage not in self._outputs]:
             report.notes.append(
@@ -94,9 +90,12 @@ class Recorder:
             )
         return report
 
+    def _averaged(self, phase: str, stage: str) -> rows.StageRow:
+        return rows.averaged(stage, [ops.get((phase, stage), []) for ops in self._passes], self._sizes)
+
 
 def frames(given: Any) -> int:
-    """In a batch, or a call's arguments. Detectors take a list of pictures, whose first axis is their channels."""
+    """The number of frames in a batch or a call's arguments. Detectors take a list of pictures, one frame each."""
     first = given[0] if isinstance(given, (list, tuple)) and given else None
     pictures = first if isinstance(first, (list, tuple)) else ()
     if pictures and all(torch.is_tensor(each) and each.ndim == 3 and len(each) in (1, 3) for each in pictures):
@@ -104,7 +103,7 @@ def frames(given: Any) -> int:
     return batch.batch_size(given) or 1
 
 
-def _yardstick_s() -> float:
+def _time_reference_work() -> float:
     """A few milliseconds of arithmetic on torch's threads. Autocast leaves doubles alone."""
     square, result = (torch.ones(192, 192, dtype=torch.float64, device="cpu") for _ in range(2))
     torch.mm(square, square, out=result)

@@ -4,8 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_dataperf.stages import folder as stored
-from lightning_dataperf.stages import tables, vendor
+from lightning_dataperf.stages import csv_import, storage, tables
 from lightning_dataperf.stages.rows import Attempt
 
 
@@ -25,11 +24,11 @@ class StageReport(Attempt):
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the CSV files, and all that `load` needs. A report that the folder holds is replaced."""
-        return stored.save(self, Path(folder).expanduser())
+        return storage.save(self, Path(folder).expanduser())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "StageReport":
-        return cls(**vars(stored.load(Path(folder).expanduser())))
+        return cls(**vars(storage.load(Path(folder).expanduser())))
 
     @classmethod
     def from_csv(
@@ -56,5 +55,7 @@ class StageReport(Attempt):
             passes: How many passes each file holds.
             decimal: "." or ",", for a file whose numbers could be read either way.
         """
-        rows, notes = vendor.read(paths, vendor.Options(op_column, time_column, time_unit, batch_size, passes, decimal))
+        rows, notes = csv_import.read(
+            paths, csv_import.CsvOptions(op_column, time_column, time_unit, batch_size, passes, decimal)
+        )
         return cls(rows, name=str(name), clock="csv", notes=notes)

@@ -1,28 +1,37 @@
-"""What is known of one attempt, as plain data."""
+"""The data of one attempt: its ops and their two kinds, its stages, and the samples of its tensors."""
 
+import functools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 OUTSIDE, TOTAL = "(outside)", "(total)"
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_MATMUL_CONV = re.compile(
+    r"\b(q?(de)?conv(olution|transpose)?|q?(bi)?linear|mat ?mul|(add|badd)?b?mm|(add)?mv|\w*gem[mv]|(tensor|v)?dot"
+    r"|fully connected|inner product|attention|attn|sdpa|f?mha|flash|rnn|triton tem)\b"
+)
+_LOOKS_ALIKE = re.compile(r"\b(upsample|interpolate|resize|softmax|prepack|reorder|mask|triton (poi|per|red))\b")
 
 
 @dataclass(frozen=True)
 class Op:
+    """The calls and time in one pass of one op, for one set of input shapes and one dtype."""
+
     op: str
     matmul_conv: bool
     shapes: str
     dtype: str
     calls: float
     time_s: float
-    """These two are for one pass."""
 
 
 @dataclass(frozen=True)
 class StageRow:
-    """Every figure is computed from `ops`, so no row can contradict itself."""
+    """One stage's ops and FPS. Every figure is computed from `ops`, so no row can contradict itself."""
 
     stage: str
     batch_size: float
@@ -59,32 +68,34 @@ class StageRow:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class TensorSample:
     """Some values of one tensor, from places that depend only on its size."""
 
     shape: list[int]
     values: np.ndarray
     not_finite: int = 0
-    """Over the whole tensor."""
+    """Counted over the whole tensor."""
     turn: int = 0
     """Its place among the outputs of the pass."""
 
 
 @dataclass(eq=False, repr=False)
 class Attempt:
+    """One profile of one version of a model. `StageReport` adds printing, saving and loading."""
+
     rows: list[StageRow]
     backward: list[StageRow] = field(default_factory=list)
     name: str = ""
     clock: str = "cpu"
-    """Whose time this is: "cpu", "cuda" or "csv"."""
+    """The source of the times: "cpu", "cuda" or "csv"."""
     threads: int = 0
     unprofiled_s: float = 0.0
     yardstick_s: list[float] = field(default_factory=list)
-    """A fixed piece of work, timed beside each pass, which shows how fast the machine ran."""
+    """The time of a fixed reference computation after each pass, which shows how fast the machine ran."""
     notes: list[str] = field(default_factory=list)
-    inputs: list[Sample] = field(default_factory=list)
-    weights: list[Sample] = field(default_factory=list)
-    outputs: dict[str, list[Sample]] = field(default_factory=dict)
+    inputs: list[TensorSample] = field(default_factory=list)
+    weights: list[TensorSample] = field(default_factory=list)
+    outputs: dict[str, list[TensorSample]] = field(default_factory=dict)
     """The model's own is under `OUTSIDE`."""
 
     @property
@@ -119,3 +130,10 @@ def averaged(stage: str, passes: Sequence[list[Op]], sizes: Sequence[int]) -> St
     kept = sorted(range(len(passes)), key=passes_s.__getitem__)[left_out : len(passes) - left_out]
     ops = merged((op for number in kept for op in passes[number]), batch_size / sum(sizes[number] for number in kept))
     return StageRow(stage, batch_size, ops, passes_s)
+
+
+@functools.lru_cache(4096)
+def is_matmul_conv(op: str) -> bool:
+    """By the words of its name in torch or a vendor's profiler. Of `/backbone/conv1/Relu`, only `Relu` counts."""
+    words = " ".join(_WORDS.findall(op.rpartition("/")[2]) or _WORDS.findall(op)).lower()
+    return words in ("dense", "einsum") or (bool(_MATMUL_CONV.search(words)) and not _LOOKS_ALIKE.search(words))

@@ -6,26 +6,26 @@ import numpy as np
 import torch
 
 from lightning_dataperf.datamodule import shuffle
-from lightning_dataperf.stages.rows import Sample
+from lightning_dataperf.stages.rows import TensorSample
 from lightning_dataperf.util.batch import map_tensors
 
-MOST_VALUES, MOST_TENSORS = 4096, 32
+MAX_VALUES, MAX_TENSORS = 4096, 32
 
 
-def extend(samples: list[Sample], nested: Any, turn: int = 0) -> list[Sample]:
+def extend(samples: list[TensorSample], nested: Any, turn: int = 0) -> list[TensorSample]:
     """Adds each tensor in `nested`. Past the limit, the first and the latest ones stay."""
 
     def add(tensor: torch.Tensor) -> torch.Tensor:
         samples.append(_sample(tensor, turn))
-        if len(samples) > MOST_TENSORS:
-            del samples[MOST_TENSORS // 2]
+        if len(samples) > MAX_TENSORS:
+            del samples[MAX_TENSORS // 2]
         return tensor
 
     map_tensors(nested, add)
     return samples
 
 
-def _sample(tensor: torch.Tensor, turn: int) -> Sample:
+def _sample(tensor: torch.Tensor, turn: int) -> TensorSample:
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):  # Reading another rank's shard would need that rank to join in.
         tensor = tensor.to_local()
@@ -38,6 +38,6 @@ def _sample(tensor: torch.Tensor, turn: int) -> Sample:
         tensor = tensor.dequantize()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     not_finite = int((flat != flat).sum() + flat.float().isinf().sum()) if flat.is_floating_point() else 0
-    if len(flat) > MOST_VALUES:
-        flat = flat[torch.from_numpy(shuffle.permute(0, np.arange(MOST_VALUES), len(flat))).to(flat.device)]
-    return Sample(shape, flat.to("cpu", torch.float32, copy=True).numpy(), not_finite, turn)
+    if len(flat) > MAX_VALUES:
+        flat = flat[torch.from_numpy(shuffle.permute(0, np.arange(MAX_VALUES), len(flat))).to(flat.device)]
+    return TensorSample(shape, flat.to("cpu", torch.float32, copy=True).numpy(), not_finite, turn)

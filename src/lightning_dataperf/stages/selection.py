@@ -10,17 +10,17 @@ from torch import nn
 
 from lightning_dataperf.stages.rows import OUTSIDE, TOTAL
 
-Choice = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
+StageChoice = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 Stages = dict[str, list[nn.Module]]
 
 
 def check(stages: Any) -> None:
     groups = list(stages.values()) if isinstance(stages, Mapping) else [stages]
     labels = list(stages) if isinstance(stages, Mapping) else []
-    sound = all(
+    valid = all(
         isinstance(group, Sequence) and group and all(isinstance(name, str) for name in group) for group in groups
     )
-    if stages is not None and not (groups and sound and all(isinstance(label, str) for label in labels)):
+    if stages is not None and not (groups and valid and all(isinstance(label, str) for label in labels)):
         raise TypeError(
             '`stages` must be names or patterns, as in ["backbone.*", "head"], or {"label": names}; '
             f"got {stages!r:.100}."
@@ -29,7 +29,7 @@ def check(stages: Any) -> None:
         raise ValueError(f"`stages`: {OUTSIDE} and {TOTAL} are rows of our own. Choose another label.")
 
 
-def select(model: nn.Module, stages: Choice) -> Stages:
+def select(model: nn.Module, stages: StageChoice) -> Stages:
     if stages is None:
         found = [(name, name, module) for name, module in _default(model)]
     elif isinstance(stages, Mapping):
@@ -54,7 +54,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Looking through those that have no `forward`, as a `ModuleList` has none."""
+    """The module's children. A container with no `forward`, such as a `ModuleList`, is replaced by its own."""
     for name, child in () if is_compiled(module) else module.named_children():
         if not is_compiled(child) and getattr(child.forward, "__func__", None) is nn.Module.forward:
             yield from children(child, f"{prefix}{name}.")
@@ -65,7 +65,7 @@ def children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
 def _default(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     """A model that only wraps another, with perhaps a loss and metrics, is a container too."""
     found = list(children(model, prefix))
-    working = [each for each in found if not _scores(each[1])]
+    working = [each for each in found if not _is_loss_or_metric(each[1])]
     if len(working) != 1:
         return found
     name, only = working[0]
@@ -74,7 +74,7 @@ def _default(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     return inner + [each for each in found if each[1] is not only] if inner else found
 
 
-def _scores(module: nn.Module) -> bool:
+def _is_loss_or_metric(module: nn.Module) -> bool:
     kind = type(module)
     return kind.__name__.endswith(("Loss", "Criterion")) or any(
         base.__module__.startswith("torchmetrics") for base in kind.__mro__

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from lightning_dataperf.stages.changes import Change, Likeness, Outcome, stage_order
+from lightning_dataperf.stages.changes import AttemptOutcome, OutputCorrelation, StageChange, stage_order
 from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
 from lightning_dataperf.util.log import count, duration, printable, table
 
@@ -29,9 +29,8 @@ def attempt_table(rows: list[StageRow]) -> list[list[str]]:
 
 
 def attempt_title(attempt: Attempt, phase: str) -> str:
-    source = {"cpu": f"CPU time on {count(attempt.threads, 'thread')}", "csv": "times from CSV"}.get(
-        attempt.clock, "device time"
-    )
+    sources = {"cpu": f"CPU time on {count(attempt.threads, 'thread')}", "csv": "times from CSV"}
+    source = sources.get(attempt.clock, "device time")
     return f"{attempt.name}{': ' * bool(attempt.name)}{phase}, batches of {attempt.rows[0].batch_size:.4g}, {source}"
 
 
@@ -51,17 +50,19 @@ def attempt_text(attempt: Attempt) -> str:
     return "\n".join([*lines, *map(printable, attempt_notes(attempt))]).rstrip()
 
 
-class SideBySide(NamedTuple):
+class ComparisonTable(NamedTuple):
+    """Turns the outcomes of a comparison into table cells, verdicts and notes."""
+
     first: Attempt
     first_name: str
-    outcomes: list[Outcome]
+    outcomes: list[AttemptOutcome]
     min_pcc: float
 
     def attempts(self) -> dict[str, Attempt]:
         return {self.first_name: self.first} | {outcome.name: outcome.attempt for outcome in self.outcomes}
 
-    def first_drift(self, outcome: Outcome) -> Likeness | None:
-        return next((each for each in outcome.likenesses if each.pcc < self.min_pcc), None)
+    def first_drift(self, outcome: AttemptOutcome) -> OutputCorrelation | None:
+        return next((each for each in outcome.correlations if each.pcc < self.min_pcc), None)
 
     def by_stage(self, phase: str) -> dict[str, dict[str, StageRow]]:
         """Each stage's row in each attempt that has it."""
@@ -81,7 +82,7 @@ class SideBySide(NamedTuple):
             for name in self.attempts():
                 row, change = rows.get(name), changes.get((stage, name))
                 rates = map(fps, (row.fps_matmul_conv, row.fps_other, row.fps_all)) if row else ("", "", "absent")
-                cells.append([stage if name == self.first_name else "", name, *rates, *self._judged(change)])
+                cells.append([stage if name == self.first_name else "", name, *rates, *self._change_cells(change)])
         return cells
 
     def verdicts(self) -> list[str]:
@@ -108,13 +109,11 @@ class SideBySide(NamedTuple):
 
     def notes(self) -> list[str]:
         notes = [f"{name}: {note}" for name, attempt in self.attempts().items() for note in attempt.notes]
-        return notes + [
-            f"{each.name}: {note}"
-            for each in self.outcomes
-            for note in (*each.mismatches, *each.unchecked, *each.notes)
-        ]
+        for each in self.outcomes:
+            notes += [f"{each.name}: {note}" for note in (*each.mismatches, *each.unchecked, *each.notes)]
+        return notes
 
-    def _judged(self, change: Change | None) -> list[str]:
+    def _change_cells(self, change: StageChange | None) -> list[str]:
         if change is None:
             return [""] * 4
         marks = ["WORSE"] * change.regressed + ["better"] * change.improved
@@ -127,16 +126,16 @@ class SideBySide(NamedTuple):
         ]
 
 
-def comparison_text(whole: SideBySide) -> str:
+def comparison_text(whole: ComparisonTable) -> str:
     lines = []
     for phase in whole.first.phases():
         lines += [phase] * bool(whole.first.backward) + [*table(whole.table(phase), left=(0, 1, 8)), ""]
     return "\n".join([*lines, *map(printable, whole.notes() + whole.verdicts())])
 
 
-def _may_be_worse(change: Change) -> bool:
+def _may_be_worse(change: StageChange) -> bool:
     return not change.regressed and (change.speedup or 1) < 1 - _LARGE_CHANGE and change.noise > _LARGE_CHANGE
 
 
-def _ops(change: Change) -> str:
+def _ops(change: StageChange) -> str:
     return ", ".join(f"{op[:60]} {'+' if added_s > 0 else '-'}{duration(abs(added_s))}" for op, added_s in change.ops)

@@ -52,8 +52,8 @@ class PlainRun:
         self._rank, world_size = host.rank_and_world_size()
         blank = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         self._recording = Recording(self._record, self._sampled, lambda: self._loop, blank, "plain")
-        if self._recording.board is not None and not self._rank:
-            self._recording.board.post("path", self._path() or "")
+        if self._recording.rank_store is not None and not self._rank:
+            self._recording.rank_store.post("path", self._path() or "")
 
     def begin_pass(self, loader: Any) -> OnResult:
         """Before `iter(loader)`. Returns what to call with the iterator."""
@@ -157,10 +157,10 @@ class PlainRun:
 
     def _path(self) -> str | None:
         if self._record.path is None:
-            if self._recording.board is None or not self._rank:
+            if self._recording.rank_store is None or not self._rank:
                 self._record.path = self._record.claim(self._options.dirpath or self._options.folder)
             else:
-                self._record.path = self._recording.board.read(["path"]).get("path") or None
+                self._record.path = self._recording.rank_store.read(["path"]).get("path") or None
         return self._record.path
 
     def _save(self, status: str) -> tuple[Report, str | None]:

@@ -1,1 +1,1 @@
-"""Evidence in, findings out."""
+"""Diagnosis: findings and comparisons, as plain functions of reports."""

@@ -4,19 +4,20 @@ import math
 from dataclasses import dataclass
 
 from lightning_dataperf.measure.records import LoopReport, Profile, Site
-from lightning_dataperf.report.diagnosis import blame, wording
+from lightning_dataperf.report.diagnosis import hotspots, wording
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import count, size
 
 HEALTHY_FRACTION = 0.1
-_MOST_WORKERS = 64
+_MAX_WORKERS = 64
 _TOO_QUICK_FOR_WORKERS_S = 0.001
+_NO_HELP = "Faster storage and `pin_memory` will not help."
 _LOCKS = ("acquire", "threading.", "filelock")
 
 
 @dataclass(frozen=True)
-class Case:
-    """One loop of one report."""
+class LoopCase:
+    """One loop of a report, with the derived figures that causes and advice share."""
 
     name: str
     report: Report
@@ -31,7 +32,7 @@ class Case:
 
     @property
     def load_s(self) -> float:
-        return blame.load_s(self.loop, self.profile)
+        return hotspots.load_s(self.loop, self.profile)
 
     @property
     def compute_s(self) -> float:
@@ -48,23 +49,23 @@ class Case:
 
     @property
     def workers_needed(self) -> int:
-        return min(math.ceil(self.load_s / max(self.compute_s, 1e-4)), _MOST_WORKERS)
+        return min(math.ceil(self.load_s / max(self.compute_s, 1e-4)), _MAX_WORKERS)
 
     @property
     def workers_for_computing(self) -> int:
-        """0 unless more would help."""
+        """The worker count to recommend for a CPU-bound loader, or 0 if more would not help."""
         wanted = max(min(self.workers_needed, math.floor(self.report.cores)), 1)
         return wanted if wanted > self.workers and not self.report.tuned else 0
 
     @property
     def late_fraction(self) -> float:
-        """Over the last quarter of the steps."""
+        """The share of time spent waiting for data in the last quarter of the steps."""
         timeline = self.loop.timeline
         late = -max(len(timeline.step_s) // 4, 1)
         return sum(timeline.data_s[late:]) / (sum(timeline.step_s[late:]) or 1.0)
 
     @property
-    def waits_in_first_epoch_alone(self) -> bool:
+    def only_first_epoch_waits(self) -> bool:
         loop, timeline = self.loop, self.loop.timeline
         later = math.ceil(loop.steps / max(loop.epochs, 1) / timeline.steps_per_bin)
         return sum(timeline.data_s[later:]) < HEALTHY_FRACTION * sum(timeline.step_s[later:])
@@ -80,7 +81,7 @@ class Case:
         return f"Raise `num_workers` from {self.workers} to {wanted}{automatic}"
 
 
-def for_any_cause(case: Case, site: Site) -> str | None:
+def for_any_cause(case: LoopCase, site: Site) -> str | None:
     if case.profile.datamodule == "video" and site.stage == "read":
         return "Copy the videos to a local disk, or raise `num_threads`, so that more are read at once."
     if case.profile.datamodule == "video":
@@ -88,40 +89,27 @@ def for_any_cause(case: Case, site: Site) -> str | None:
             "Its threads decode each clip from the keyframe before it, and `num_workers` does not apply. Store the "
             "videos at the size that you train on, with more keyframes; or decode on a GPU."
         )
-    if case.waits_in_first_epoch_alone and case.profile.cached:
+    if case.only_first_epoch_waits and case.profile.cached:
         return "Nothing: only the first epoch waits, as the cache fills. With `files` or `key`, later runs will not."
     if case.tuned_to and case.late_fraction < HEALTHY_FRACTION:
         return (
             f"The tuner has since cut the wait to {case.late_fraction:.0%}. "
             f"Start with `num_workers={case.tuned_to}` to skip its search."
         )
-    if case.waits_in_first_epoch_alone and not case.profile.datamodule:
+    if case.only_first_epoch_waits and not case.profile.datamodule:
         return "Only the first epoch waits. `CachedDataset` with `files` keeps what it loads for later runs."
     if site.stage == "sampler":
         return "The sampler runs in the main process, so workers cannot help: work its indices out once, in `__init__`."
     return None
 
 
-def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
-    if advice := for_any_cause(case, site):
+def for_computing(case: LoopCase, site: Site, lost_s: float) -> tuple[str, float]:
+    """The advice, and the most time that it could save."""
+    if advice := for_any_cause(case, site) or _for_known_work(case, site):
         return advice, lost_s
-    if case.profile.datamodule == "speech" and not case.workers_for_computing:
-        return "Store the audio as WAV at the rate that you train on, or precompute features with lhotse.", lost_s
-    if site.stage == "decode" and not case.profile.datamodule and not case.profile.iterable:
-        return _for_decoding(case), lost_s
-    if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
-        return (
-            "A batch loads too quickly for workers to help, and the step is quicker still. Use larger batches.",
-            lost_s,
-        )
-    if (site.where or "").startswith("datasets/formatting/"):
-        return 'Call `with_format("torch")` on the dataset, so that it builds no Python objects.', lost_s
-    if site.stage == "collate" and not site.where and not case.report.tuned:
-        return f"Add {case.tuner}, which stacks batches straight into reused memory.", lost_s
     if wanted := case.workers_for_computing:
         fastest_s = case.loop.steps * max(case.compute_s, case.load_s / wanted)
-        advice = f"{case.more_workers(wanted)}. Faster storage and `pin_memory` will not help."
-        return advice, min(lost_s, max(case.loop.wall_s - fastest_s, 0.0))
+        return f"{case.more_workers(wanted)}. {_NO_HELP}", min(lost_s, max(case.loop.wall_s - fastest_s, 0.0))
     hook = "" if case.report.plain_loop else ", in `on_after_batch_transfer`"
     step = {
         "decode": "Decode once: store the samples at the size that you train on, or as raw arrays",
@@ -130,13 +118,27 @@ def for_computing(case: Case, site: Site, lost_s: float) -> tuple[str, float]:
         "start": "Run for longer, or keep the workers with `persistent_workers=True`: this is the cost of starting",
         "other": "Use larger batches, since the loader pays this once for each",
     }.get(site.stage, f"Precompute the result of {wording.name(site)}, or do that work on the device{hook}")
-    full = f"{count(case.workers, 'worker')} on {wording.cores(case.report.cores)}"
     if case.workers < case.report.cores:
-        return f"{step}. Faster storage and `pin_memory` will not help.", lost_s
+        return f"{step}. {_NO_HELP}", lost_s
+    full = f"{count(case.workers, 'worker')} on {wording.cores(case.report.cores)}"
     return f"{step}. With {full}, more workers will not help, nor will faster storage or `pin_memory`.", lost_s
 
 
-def _for_decoding(case: Case) -> str:
+def _for_known_work(case: LoopCase, site: Site) -> str | None:
+    if case.profile.datamodule == "speech" and not case.workers_for_computing:
+        return "Store the audio as WAV at the rate that you train on, or precompute features with lhotse."
+    if site.stage == "decode" and not case.profile.datamodule and not case.profile.iterable:
+        return _for_decoding(case)
+    if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
+        return "A batch loads too quickly for workers to help, and the step is quicker still. Use larger batches."
+    if (site.where or "").startswith("datasets/formatting/"):
+        return 'Call `with_format("torch")` on the dataset, so that it builds no Python objects.'
+    if site.stage == "collate" and not site.where and not case.report.tuned:
+        return f"Add {case.tuner}, which stacks batches straight into reused memory."
+    return None
+
+
+def _for_decoding(case: LoopCase) -> str:
     profile, loop = case.profile, case.loop
     if profile.cached:
         return (
@@ -147,7 +149,7 @@ def _for_decoding(case: Case) -> str:
         disk = f"about {size(profile.decoded_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
     else:
         disk = "as much disk as the decoded samples take"
-    sites = [site for site in blame.loading_sites(profile) if site.stage not in ("read", "decode")]
+    sites = [site for site in hotspots.loading_sites(profile) if site.stage not in ("read", "decode")]
     left_s = sum(site.cpu_s + site.blocked_s for site in sites) / loop.steps
     step_s = max(case.compute_s, left_s / case.workers) if case.workers else case.compute_s + left_s
     speed_up = max(loop.wall_s / loop.steps / max(step_s, 1e-4), 1.0)
@@ -156,12 +158,12 @@ def _for_decoding(case: Case) -> str:
         f"`transform`. It needs {disk}, and should make later epochs about {speed_up:.1f}x faster. "
     )
     if wanted := case.workers_for_computing:
-        return f"{step}{case.more_workers(wanted)}. Faster storage and `pin_memory` will not help."
+        return f"{step}{case.more_workers(wanted)}. {_NO_HELP}"
     more = "More workers, faster" if case.workers >= case.report.cores else "Faster"
     return f"{step}{more} storage and `pin_memory` will not help."
 
 
-def for_blocking(case: Case, site: Site) -> str:
+def for_blocking(case: LoopCase, site: Site) -> str:
     if advice := for_any_cause(case, site):
         return advice
     if any(lock in (site.call or "") for lock in _LOCKS):
@@ -171,11 +173,11 @@ def for_blocking(case: Case, site: Site) -> str:
     if case.workers_needed > case.workers and not case.report.tuned:
         return f"{case.more_workers(case.workers_needed)}. A worker that waits needs no core."
     if case.workers and not case.report.tuned:
-        return "There are enough workers on average, so raise `prefetch_factor` to 8 to ride out the slow reads."
+        return "There are enough workers on average, so raise `prefetch_factor` to 8 to absorb the slow reads."
     return "Copy the data to a local disk, or read fewer, larger files."
 
 
-def for_transfer(case: Case, site: Site) -> str:
+def for_transfer(case: LoopCase, site: Site) -> str:
     if site.stage == "transport":
         if case.report.tuned or case.profile.iterable:
             return "Send less: keep samples as `uint8` arrays rather than floats or Python objects until the device."
@@ -190,7 +192,7 @@ def for_transfer(case: Case, site: Site) -> str:
     return "Put fewer, larger tensors in a batch: each object in it is visited on its way to the device."
 
 
-def for_epoch_start(case: Case, site: Site | None) -> str:
+def for_epoch_start(case: LoopCase, site: Site | None) -> str:
     if case.profile.datamodule and case.name != "train":
         return "Evaluate less often, by `check_val_every_n_epoch`, so that the loader starts less often."
     if case.profile.datamodule:

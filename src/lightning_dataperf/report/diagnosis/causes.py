@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_dataperf.measure.records import Site
 from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
-from lightning_dataperf.report.diagnosis import advice, blame, wording
-from lightning_dataperf.report.diagnosis.advice import Case
+from lightning_dataperf.report.diagnosis import advice, hotspots, wording
+from lightning_dataperf.report.diagnosis.advice import LoopCase
 from lightning_dataperf.report.schema import Finding
 from lightning_dataperf.util.log import count, duration, size
 
@@ -16,11 +16,11 @@ _SLOW_SHARE = 0.4
 _LISTED_SAMPLES = 10
 _SLOWING_FACTOR, _SLOWING_STEPS = 1.75, 16
 _JUMP_SHARE = 0.9
-_QUEUED_SHARE, _RUNNER_UP_SHARE, _BUSY_SHARE = 0.2, 0.25, 0.8
+_QUEUED_SHARE, _SECOND_HOTSPOT_SHARE, _BUSY_SHARE = 0.2, 0.25, 0.8
 
 
-def recurring_wait_s(case: Case) -> float:
-    """A loop's very first batch belongs to start-up, as far as it took longer than the others."""
+def recurring_wait_s(case: LoopCase) -> float:
+    """The loop's wait, without the extra time of its very first batch, which counts as start-up."""
     loop = case.loop
     if loop.steps == 1:
         return loop.data_s
@@ -28,43 +28,41 @@ def recurring_wait_s(case: Case) -> float:
     return later_s + min(loop.first_batch_s, later_s / (loop.steps - 1))
 
 
-def causes(case: Case) -> list[Finding]:
+def causes(case: LoopCase) -> list[Finding]:
     found = []
     left_s = recurring_wait_s(case)
     if stall := _epoch_start(case, left_s):
         found.append(stall)
         left_s = max(left_s - stall.lost_s, 0.0)
-    sites = (
-        blame.steady(case.profile, left_s, _workers_are_busy(case)) if case.profile.stacks >= blame.MIN_STACKS else []
-    )
+    sampled = case.profile.stacks >= hotspots.MIN_STACKS
+    sites = hotspots.steady_state_sites(case.profile, left_s, _workers_are_busy(case)) if sampled else []
     if pattern := _slow_samples(case, sites) or _slowing_down(case, sites, left_s):
         found.append(pattern)
         left_s = max(left_s - pattern.lost_s, 0.0)
-        sites = blame.scaled(sites, left_s)
-    whole_s = left_s
+        sites = hotspots.scaled(sites, left_s)
     loading = [site for site in sites if site.stage not in (*_TRANSFER_STAGES, "workers")]
-    found += _transfer(case, [site for site in sites if site.stage in _TRANSFER_STAGES], whole_s)
-    asleep, computing = blame.asleep_and_computing(loading)
-    found += _blocking(case, asleep, whole_s) + _computing(case, computing, whole_s)
-    if unseen_s := blame.total(site for site in sites if site.stage == "workers") if sites else left_s:
-        found.append(_unexplained(case, unseen_s, in_workers=bool(sites)))
+    found += _transfer(case, [site for site in sites if site.stage in _TRANSFER_STAGES], left_s)
+    asleep, computing = hotspots.asleep_and_computing(loading)
+    found += _blocking(case, asleep, left_s) + _computing(case, computing, left_s)
+    if unexplained_s := hotspots.total(site for site in sites if site.stage == "workers") if sites else left_s:
+        found.append(_unexplained(case, unexplained_s, in_workers=bool(sites)))
     return found
 
 
-def _workers_are_busy(case: Case) -> bool:
-    working_s = blame.total(site for site in case.profile.sites if site.in_worker and site.stage != "transport")
+def _workers_are_busy(case: LoopCase) -> bool:
+    working_s = hotspots.total(site for site in case.profile.sites if site.in_worker and site.stage != "transport")
     return working_s > _BUSY_SHARE * case.workers * case.loop.wall_s > 0
 
 
 def _finding(
-    case: Case, code: str, message: str, step: str, lost_s: float, site: Site | None = None, **more: Any
+    case: LoopCase, code: str, message: str, step: str, lost_s: float, site: Site | None = None, **more: Any
 ) -> Finding:
     named = {"where": site.where, "call": site.call, "stage": site.stage} if site else {}
     return Finding(code, message, step, loop=case.name, lost_s=lost_s, **{"max_gain_s": lost_s, **named, **more})
 
 
-def _load_evidence(case: Case) -> dict[str, Any]:
-    sites, steps = blame.loading_sites(case.profile), max(case.loop.steps, 1)
+def _load_evidence(case: LoopCase) -> dict[str, Any]:
+    sites, steps = hotspots.loading_sites(case.profile), max(case.loop.steps, 1)
     return {
         "cpu_s_a_batch": sum(site.cpu_s for site in sites) / steps,
         "blocked_s_a_batch": sum(site.blocked_s for site in sites) / steps,
@@ -85,7 +83,7 @@ def _batch_costs(evidence: dict[str, Any]) -> str:
     )
 
 
-def _epoch_start(case: Case, wait_s: float) -> Finding | None:
+def _epoch_start(case: LoopCase, wait_s: float) -> Finding | None:
     loop, profile = case.loop, case.profile
     if loop.epochs < 2:
         return None
@@ -101,8 +99,8 @@ def _epoch_start(case: Case, wait_s: float) -> Finding | None:
         return None
     waits = [site for site in profile.sites if site.starts_epoch]
     starting = profile.workers.start_s * _starts_each_epoch(case) > each_s / 3
-    sites = blame.behind(waits, profile, each_s, starting) if waits else []
-    top = blame.culprit(sites)
+    sites = hotspots.attribute_to_workers(waits, profile, each_s, starting) if waits else []
+    top = hotspots.hotspot(sites)
     message = (
         f"Each {case.name} epoch waits {duration(each_s)} for its first batch, and {duration(usual_s)} for each "
         f"of the others; there were {loop.epochs}."
@@ -111,13 +109,13 @@ def _epoch_start(case: Case, wait_s: float) -> Finding | None:
     if site and starting and site.stage in ("start", "workers"):
         message += f" A worker takes {duration(profile.workers.start_s)} to start."
     if site and site.stage != "workers":
-        message += f" {share:.0%} of that wait is {wording.doing(site)}{wording.at(site)}."
+        message += f" {share:.0%} of that wait is {wording.doing_at(site)}."
     evidence = {"first_batch_s": each_s, "other_batches_s": usual_s, "epochs": loop.epochs}
     step = advice.for_epoch_start(case, site)
     return _finding(case, "epoch_start", message, step, min(lost_s, wait_s), site, share=share, evidence=evidence)
 
 
-def _start_in_each_step(case: Case, wait_s: float) -> Finding | None:
+def _start_in_each_step(case: LoopCase, wait_s: float) -> Finding | None:
     workers, steps = case.profile.workers, case.loop.steps
     if not _starts_each_epoch(case):
         return None
@@ -129,37 +127,37 @@ def _start_in_each_step(case: Case, wait_s: float) -> Finding | None:
     return _finding(case, "epoch_start", message, step, wait_s, evidence={"workers": workers.started, "epochs": steps})
 
 
-def _starts_each_epoch(case: Case) -> bool:
+def _starts_each_epoch(case: LoopCase) -> bool:
     return case.profile.workers.started > case.profile.workers.count
 
 
-def _slow_samples(case: Case, sites: list[Site]) -> Finding | None:
+def _slow_samples(case: LoopCase, sites: list[Site]) -> Finding | None:
     profile = case.profile
     load_s = case.load_s * case.loop.steps
     if not profile.slow_samples or profile.slow_s < _SLOW_SHARE * load_s:
         return None
-    if case.waits_in_first_epoch_alone or profile.cached or len(profile.slow_samples) > profile.length / 4 > 0:
-        return None  # These are first reads, or so many that they are nothing special.
+    if case.only_first_epoch_waits or profile.cached or len(profile.slow_samples) > profile.length / 4 > 0:
+        return None  # These are first reads, or too many to be outliers.
     share = min(profile.slow_s / load_s, 1.0)
     in_dataset = [site for site in sites if site.stage in DATASET_STAGES]
-    top = blame.culprit([sample.site for sample in profile.slow_samples])
+    top = hotspots.hotspot([sample.site for sample in profile.slow_samples])
     assert top is not None
     slow = profile.slow_samples
     listed = ", ".join(f"{sample.index} ({duration(sample.load_s)})" for sample in slow[:_LISTED_SAMPLES])
     more = f", and {len(slow) - _LISTED_SAMPLES} more in the report" if len(slow) > _LISTED_SAMPLES else ""
     message = (
-        f"A few {case.name} samples take {share:.0%} of the loading time, {wording.doing(top.site)}"
-        f"{wording.at(top.site)}. Indices: {listed}{more}. The others take {duration(profile.sample_s)} each."
+        f"A few {case.name} samples take {share:.0%} of the loading time, {wording.doing_at(top.site)}. "
+        f"Indices: {listed}{more}. The others take {duration(profile.sample_s)} each."
     )
     remedy = "move them to where the others are" if top.site.stage == "read" else "shrink or re-encode them"
     step = f"Look at what is special about `dataset[{slow[0].index}]` and the others, and {remedy}."
     evidence = {"indices": [sample.index for sample in slow], "usual_sample_s": profile.sample_s}
     # Workers hide the even part of the load first, so the stalls can be more of the wait than of the load.
-    lost_s = min(blame.total(in_dataset), profile.slow_s)
+    lost_s = min(hotspots.total(in_dataset), profile.slow_s)
     return _finding(case, "slow_samples", message, step, lost_s, top.site, share=share, evidence=evidence)
 
 
-def _slowing_down(case: Case, sites: list[Site], wait_s: float) -> Finding | None:
+def _slowing_down(case: LoopCase, sites: list[Site], wait_s: float) -> Finding | None:
     loop, timeline = case.loop, case.loop.timeline
     whole = loop.steps // timeline.steps_per_bin
     waits = [
@@ -179,10 +177,10 @@ def _slowing_down(case: Case, sites: list[Site], wait_s: float) -> Finding | Non
         f"The {case.name} wait grows as the run goes on: {duration(quarters[0])} a step in the first quarter, "
         f"{duration(quarters[3])} in the last."
     )
-    top = blame.culprit(sites)
-    site, share = (top.site, top.seconds / blame.total(sites)) if top and top.seconds else (None, None)
+    top = hotspots.hotspot(sites)
+    site, share = (top.site, top.seconds / hotspots.total(sites)) if top and top.seconds else (None, None)
     if site:
-        message += f" {share:.0%} of it is {wording.doing(site)}{wording.at(site)}."
+        message += f" {share:.0%} of it is {wording.doing_at(site)}."
     rises = [after - before for before, after in itertools.pairwise(quarters)]
     if max(sum(rises[:2]), sum(rises[1:])) > _JUMP_SHARE * sum(rises) and min(rises) < (1 - _JUMP_SHARE) * max(rises):
         half_s = (quarters[0] + quarters[3]) / 2
@@ -201,66 +199,66 @@ def _slowing_down(case: Case, sites: list[Site], wait_s: float) -> Finding | Non
     return _finding(case, "slowing_down", message, step, lost_s, site, share=share, evidence=evidence)
 
 
-def _transfer(case: Case, sites: list[Site], whole_s: float) -> list[Finding]:
-    if not (top := blame.culprit(sites)) or not top.seconds:
+def _transfer(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding]:
+    if not (top := hotspots.hotspot(sites)) or not top.seconds:
         return []
-    site, lost_s = top.site, blame.total(sites)
+    site, lost_s = top.site, hotspots.total(sites)
     message = (
         f"Loading is not what the {case.name} loop waits for: {top.seconds / whole_s:.0%} of the wait is "
         if lost_s > 0.8 * whole_s
         else f"{top.seconds / whole_s:.0%} of the {case.name} wait is "
     )
     each_s = top.seconds / case.loop.steps
-    message += f"{wording.doing(site)}{wording.at(site)}, {duration(each_s)} a step."
+    message += f"{wording.doing_at(site)}, {duration(each_s)} a step."
     more = {"share": top.seconds / whole_s, "evidence": {"wait_s_a_step": each_s, "stacks": case.profile.stacks}}
     return [_finding(case, "transfer_bound", message, advice.for_transfer(case, site), lost_s, site, **more)]
 
 
-def _blocking(case: Case, sites: list[Site], whole_s: float) -> list[Finding]:
-    if not (top := blame.culprit(sites)) or not top.seconds:
+def _blocking(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding]:
+    if not (top := hotspots.hotspot(sites)) or not top.seconds:
         return []
     share, evidence = top.seconds / whole_s, _load_evidence(case)
     message = (
         f"The {case.name} loader waits for storage or the network: {share:.0%} of the wait is asleep, "
-        f"{wording.doing(top.site)}{wording.at(top.site)}. {_batch_costs(evidence)}"
+        f"{wording.doing_at(top.site)}. {_batch_costs(evidence)}"
     )
     step = advice.for_blocking(case, top.site)
-    return [_finding(case, "io_bound", message, step, blame.total(sites), top.site, share=share, evidence=evidence)]
+    return [_finding(case, "io_bound", message, step, hotspots.total(sites), top.site, share=share, evidence=evidence)]
 
 
-def _computing(case: Case, sites: list[Site], whole_s: float) -> list[Finding]:
-    """Computing, and the two ways in which it is slower than it need be. On a tie, the order here stands."""
-    if not (top := blame.culprit(sites)) or not top.seconds:
+def _computing(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding]:
+    """The `cpu_bound` finding, with CPU affinity or thread oversubscription if they make it worse."""
+    if not (top := hotspots.hotspot(sites)) or not top.seconds:
         return []
-    site, share, all_s = top.site, top.seconds / whole_s, blame.total(sites)
+    site, share, all_s = top.site, top.seconds / whole_s, hotspots.total(sites)
     contended = sum(each.queued_s for each in sites) > _QUEUED_SHARE * all_s
     confined = _one_core(case, site, all_s) if contended else []
-    crowded = _thread_oversubscription(case, site, all_s) if contended and not confined else []
+    oversubscribed = _thread_oversubscription(case, site, all_s) if contended and not confined else []
     evidence = _load_evidence(case)
     message = (
-        f"The {case.name} loader is short of CPU: {share:.0%} of the wait is {wording.doing(site)}{wording.at(site)}. "
-        f"{_runner_up(sites, site, whole_s)}{_batch_costs(evidence)}"
+        f"The {case.name} loader is short of CPU: {share:.0%} of the wait is {wording.doing_at(site)}. "
+        f"{_second_hotspot(sites, site, whole_s)}{_batch_costs(evidence)}"
     )
     step, gain_s = advice.for_computing(case, site, all_s)
-    lost_s = all_s - sum(finding.lost_s for finding in confined + crowded)
+    lost_s = all_s - sum(finding.lost_s for finding in confined + oversubscribed)
     more = {"share": share, "max_gain_s": gain_s, "evidence": evidence}
-    return [*confined, _finding(case, "cpu_bound", message, step, lost_s, site, **more), *crowded]
+    return [*confined, _finding(case, "cpu_bound", message, step, lost_s, site, **more), *oversubscribed]
 
 
-def _runner_up(sites: list[Site], first: Site, whole_s: float) -> str:
-    second = blame.culprit([site for site in sites if site.where and not blame.same_function(site, first)])
-    if second is None or second.seconds < _RUNNER_UP_SHARE * whole_s:
+def _second_hotspot(sites: list[Site], first: Site, whole_s: float) -> str:
+    second = hotspots.hotspot([site for site in sites if site.where and not hotspots.same_function(site, first)])
+    if second is None or second.seconds < _SECOND_HOTSPOT_SHARE * whole_s:
         return ""
-    return f"Another {second.seconds / whole_s:.0%} is {wording.doing(second.site)}{wording.at(second.site)}. "
+    return f"Another {second.seconds / whole_s:.0%} is {wording.doing_at(second.site)}. "
 
 
-def _one_core(case: Case, site: Site, computing_s: float) -> list[Finding]:
+def _one_core(case: LoopCase, site: Site, computing_s: float) -> list[Finding]:
     workers, machine = case.profile.workers, case.report.machine_cores
     if not workers.on_one_core or machine < 2:
         return []
     message = (
         f"All {case.name} workers ({workers.count}) are confined to one of the machine's {machine} cores, and queue "
-        f"for it while {wording.doing(site)}{wording.at(site)}."
+        f"for it while {wording.doing_at(site)}."
     )
     step = (
         "Give the job more cores (`--cpus-per-task`, `taskset`). If it has them, something narrowed the affinity, "
@@ -271,27 +269,25 @@ def _one_core(case: Case, site: Site, computing_s: float) -> list[Finding]:
     return [_finding(case, "one_core", message, step, lost_s, site, evidence=evidence)]
 
 
-def _thread_oversubscription(case: Case, site: Site, computing_s: float) -> list[Finding]:
+def _thread_oversubscription(case: LoopCase, site: Site, computing_s: float) -> list[Finding]:
     workers, cores = case.profile.workers, case.report.cores
     if workers.threads < 2 or workers.count * workers.threads <= cores:
         return []
     message = (
-        f"Each {case.name} worker runs {workers.threads} busy threads while {wording.doing(site)}{wording.at(site)}: "
-        f"{workers.count * workers.threads} threads fight over {wording.cores(cores)}."
+        f"Each {case.name} worker runs {workers.threads} busy threads while {wording.doing_at(site)}: "
+        f"{workers.count * workers.threads} threads compete for {wording.cores(cores)}."
     )
     step = (
         "Give each worker one thread: start with `OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1`, "
         "and for OpenCV call `cv2.setNumThreads(0)`."
     )
     lost_s = computing_s * (1 - cores / (workers.count * workers.threads))
-    more = {
-        "max_gain_s": computing_s,
-        "evidence": {"workers": workers.count, "threads": workers.threads, "cores": cores},
-    }
-    return [_finding(case, "thread_oversubscription", message, step, lost_s, site, **more)]
+    evidence = {"workers": workers.count, "threads": workers.threads, "cores": cores}
+    code = "thread_oversubscription"
+    return [_finding(case, code, message, step, lost_s, site, max_gain_s=computing_s, evidence=evidence)]
 
 
-def _unexplained(case: Case, lost_s: float, in_workers: bool) -> Finding:
+def _unexplained(case: LoopCase, lost_s: float, in_workers: bool) -> Finding:
     if in_workers:
         message = f"The {case.name} loop waits for workers that could not be sampled."
         return _finding(case, "data_bound", message, "Run a few steps with `num_workers=0` to see the line.", lost_s)
@@ -302,8 +298,8 @@ def _unexplained(case: Case, lost_s: float, in_workers: bool) -> Finding:
     return _finding(case, "data_bound", message, "Let it run for a second or more.", lost_s)
 
 
-def worker_memory(case: Case) -> list[Finding]:
-    """No wait, but it ends runs, and it limits the number of workers."""
+def worker_memory(case: LoopCase) -> list[Finding]:
+    """Growing workers cause no wait, but they can run out of memory, and they limit the worker count."""
     workers = case.profile.workers
     if not workers.memory_growth_bytes:
         return []

@@ -16,22 +16,24 @@ _STARTUP_NOISE_S, _STARTUP_NOISE = 2.0, 0.25
 _P95_SIGMAS = 1.645
 
 
-class Cell(NamedTuple):
+class ComparedValue(NamedTuple):
+    """One run's figure and its relative change. `verdict` is "better" or "WORSE" if that exceeds the noise."""
+
     value: float
     unit: str
     change: float | None = None
     verdict: str = ""
-    """"better" or "WORSE" if the change exceeds the noise."""
 
 
-class Row(NamedTuple):
+class ComparedRow(NamedTuple):
+    """One figure in each of the runs. `gates` says whether "WORSE" in this row is a regression."""
+
     label: str
-    cells: list[Cell | None]
+    cells: list[ComparedValue | None]
     gates: bool = True
-    """Whether "WORSE" here is a regression."""
 
 
-class _Pace(NamedTuple):
+class _LoopMeans(NamedTuple):
     """A loop's means after its first batch, which is start-up, with their standard errors."""
 
     step_s: float
@@ -41,59 +43,51 @@ class _Pace(NamedTuple):
     batch_size: float
 
 
-def compare(reports: Sequence[Report], tolerance: float = TOLERANCE) -> list[Row]:
+def compare(reports: Sequence[Report], tolerance: float = TOLERANCE) -> list[ComparedRow]:
     rows = []
     for name in dict.fromkeys(name for report in reports for name, loop in report.loops.items() if loop.steps):
         loops = [report.loops.get(name) for report in reports]
-        rows += _loop_rows(name, [_pace(loop) if loop and loop.steps else None for loop in loops], tolerance)
+        rows += _loop_rows(name, [_loop_means(loop) if loop and loop.steps else None for loop in loops], tolerance)
     return rows + _startup_rows(reports, tolerance)
 
 
-def regressions(rows: Sequence[Row]) -> list[tuple[str, int]]:
+def regressions(rows: Sequence[ComparedRow]) -> list[tuple[str, int]]:
     """Each one's label, and the position of its run."""
     cells = ((row.label, number, cell) for row in rows if row.gates for number, cell in enumerate(row.cells))
     return [(label, number) for label, number, cell in cells if cell and cell.verdict == "WORSE"]
 
 
-def _loop_rows(name: str, paces: list[_Pace | None], tolerance: float) -> list[Row]:
-    base = paces[0]
+def _loop_rows(name: str, runs: list[_LoopMeans | None], tolerance: float) -> list[ComparedRow]:
+    base = runs[0]
     # A larger batch takes longer and is no regression. Then the time for each sample decides.
-    resized = base is not None and any(
-        pace and not math.isclose(_growth(base, pace), 1, rel_tol=0.05) for pace in paces
-    )
-    step, data, waiting, rate = (
-        Row(f"{name} step time", [], not resized),
-        Row(f"{name} data time", [], not resized),
-        Row(f"{name} waiting", [], False),
-        Row(f"{name} samples/s", [], resized),
-    )
-    for number, pace in enumerate(paces):
-        if pace is None:
-            for row in (step, data, waiting, rate):
-                row.cells.append(None)
-            continue
-        cells = [
-            Cell(pace.step_s, "s"),
-            Cell(pace.data_s, "s"),
-            Cell(pace.data_s / (pace.step_s or 1), "share"),
-            Cell(pace.batch_size / (pace.step_s or 1), "rate"),
-        ]
-        if number and base is not None:
-            growth, floor_s = _growth(base, pace), tolerance * base.step_s
-            step_noise_s = max(_SIGMAS * math.hypot(base.step_error_s, pace.step_error_s / growth), floor_s)
-            data_noise_s = max(_SIGMAS * math.hypot(base.data_error_s, pace.data_error_s), floor_s)
-            verdict = _verdict(pace.step_s / growth - base.step_s, step_noise_s)
-            cells[0] = _changed(cells[0], base.step_s, "" if resized else verdict)
-            cells[1] = _changed(
-                cells[1], base.data_s, "" if resized else _verdict(pace.data_s - base.data_s, data_noise_s)
-            )
-            cells[3] = _changed(cells[3], base.batch_size / (base.step_s or 1), verdict)
-        for row, cell in zip((step, data, waiting, rate), cells, strict=True):
-            row.cells.append(cell)
-    return [step, data, waiting, rate] if any(pace and pace.batch_size for pace in paces) else [step, data, waiting]
+    resized = any(not math.isclose(_batch_size_ratio(base, means), 1, rel_tol=0.05) for means in runs if base and means)
+    columns = [_column(means, base if number else None, resized, tolerance) for number, means in enumerate(runs)]
+    gates = {"step time": not resized, "data time": not resized, "waiting": False}
+    if any(means and means.batch_size for means in runs):
+        gates["samples/s"] = resized
+    return [ComparedRow(f"{name} {label}", [each.get(label) for each in columns], gates[label]) for label in gates]
 
 
-def _startup_rows(reports: Sequence[Report], tolerance: float) -> list[Row]:
+def _column(
+    means: _LoopMeans | None, base: _LoopMeans | None, resized: bool, tolerance: float
+) -> dict[str, ComparedValue]:
+    if means is None:
+        return {}
+    step, data = ComparedValue(means.step_s, "s"), ComparedValue(means.data_s, "s")
+    waiting = ComparedValue(means.data_s / (means.step_s or 1), "share")
+    rate = ComparedValue(means.batch_size / (means.step_s or 1), "rate")
+    if base is not None:
+        ratio, floor_s = _batch_size_ratio(base, means), tolerance * base.step_s
+        step_noise_s = max(_SIGMAS * math.hypot(base.step_error_s, means.step_error_s / ratio), floor_s)
+        data_noise_s = max(_SIGMAS * math.hypot(base.data_error_s, means.data_error_s), floor_s)
+        verdict = _verdict(means.step_s / ratio - base.step_s, step_noise_s)
+        step = _changed(step, base.step_s, "" if resized else verdict)
+        data = _changed(data, base.data_s, "" if resized else _verdict(means.data_s - base.data_s, data_noise_s))
+        rate = _changed(rate, base.batch_size / (base.step_s or 1), verdict)
+    return {"step time": step, "data time": data, "waiting": waiting, "samples/s": rate}
+
+
+def _startup_rows(reports: Sequence[Report], tolerance: float) -> list[ComparedRow]:
     """Imports depend on the page cache far more than on the code, so they are shown and not judged."""
     if not any(report.startup.total_s for report in reports):
         return []
@@ -101,27 +95,29 @@ def _startup_rows(reports: Sequence[Report], tolerance: float) -> list[Row]:
     own = [max(report.startup.total_s - report.startup.phases.get("imports", 0.0), 0.0) for report in reports]
     alike = len({"imports" in report.startup.phases for report in reports}) == 1
     noise_s = max(_STARTUP_NOISE_S, max(_STARTUP_NOISE, tolerance) * own[0])
-    whole = Row("start-up", [Cell(totals[0], "s"), *(_changed(Cell(each, "s"), totals[0], "") for each in totals[1:])])
-    later = (_changed(Cell(each, "s"), own[0], _verdict(each - own[0], noise_s)) for each in own[1:])
-    return [whole, Row("start-up after imports", [Cell(own[0], "s"), *later])] if alike else [whole]
-
-
-def _pace(loop: LoopReport) -> _Pace:
-    timeline = loop.timeline
-    extra_s = (
-        max(loop.first_batch_s - (loop.data_s - loop.first_batch_s) / (loop.steps - 1), 0.0) if loop.steps > 1 else 0.0
+    whole = ComparedRow(
+        "start-up",
+        [ComparedValue(totals[0], "s"), *(_changed(ComparedValue(each, "s"), totals[0], "") for each in totals[1:])],
     )
+    later = (_changed(ComparedValue(each, "s"), own[0], _verdict(each - own[0], noise_s)) for each in own[1:])
+    return [whole, ComparedRow("start-up after imports", [ComparedValue(own[0], "s"), *later])] if alike else [whole]
+
+
+def _loop_means(loop: LoopReport) -> _LoopMeans:
+    timeline = loop.timeline
+    usual_s = (loop.data_s - loop.first_batch_s) / (loop.steps - 1) if loop.steps > 1 else math.inf
+    extra_s = max(loop.first_batch_s - usual_s, 0.0)
     errors = []
     for totals, spread in ((timeline.step_s, loop.step_time), (timeline.data_s, loop.data_time)):
-        means = [total_s / timeline.steps_per_bin for total_s in totals[1 : loop.steps // timeline.steps_per_bin]]
+        bins = [total_s / timeline.steps_per_bin for total_s in totals[1 : loop.steps // timeline.steps_per_bin]]
         from_quantiles_s = max(spread.p95_s - spread.p50_s, 0.0) / _P95_SIGMAS / math.sqrt(loop.steps)
-        errors.append(standard_error(means) if len(means) >= 4 else from_quantiles_s)
+        errors.append(standard_error(bins) if len(bins) >= 4 else from_quantiles_s)
     step_s, data_s = (max(total_s - extra_s, 0.0) / loop.steps for total_s in (loop.wall_s, loop.data_s))
-    return _Pace(step_s, errors[0], data_s, errors[1], loop.samples / loop.steps)
+    return _LoopMeans(step_s, errors[0], data_s, errors[1], loop.samples / loop.steps)
 
 
 def standard_error(values: Sequence[float]) -> float:
-    """Of the mean. From differences between neighbouring blocks, so that a trend does not count as noise."""
+    """The standard error of the mean, from differences between neighbouring blocks, which ignores a trend."""
     count = min(len(values), _BLOCKS)
     blocks = [
         statistics.fmean(values[len(values) * part // count : len(values) * (part + 1) // count])
@@ -130,13 +126,13 @@ def standard_error(values: Sequence[float]) -> float:
     return math.sqrt(statistics.fmean((new - old) ** 2 for old, new in itertools.pairwise(blocks)) / 2 / count)
 
 
-def _growth(base: _Pace, pace: _Pace) -> float:
-    return pace.batch_size / base.batch_size if pace.batch_size and base.batch_size else 1.0
+def _batch_size_ratio(base: _LoopMeans, means: _LoopMeans) -> float:
+    return means.batch_size / base.batch_size if means.batch_size and base.batch_size else 1.0
 
 
 def _verdict(slower_s: float, noise_s: float) -> str:
     return "" if abs(slower_s) <= noise_s else "WORSE" if slower_s > 0 else "better"
 
 
-def _changed(cell: Cell, before: float, verdict: str) -> Cell:
+def _changed(cell: ComparedValue, before: float, verdict: str) -> ComparedValue:
     return cell._replace(change=cell.value / before - 1 if before else None, verdict=verdict)

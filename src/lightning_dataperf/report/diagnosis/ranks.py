@@ -1,10 +1,10 @@
-"""Which rank holds the others up."""
+"""Finding the rank that the others wait for."""
 
 import math
 import statistics
 from dataclasses import replace
 
-from lightning_dataperf.report.diagnosis import blame
+from lightning_dataperf.report.diagnosis import hotspots
 from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Rank, Report
 from lightning_dataperf.util.log import duration
@@ -24,7 +24,7 @@ def summarise(report: Report, host: str, step_stacks: dict[str | None, int], syn
         steps=sum(loop.steps for loop in report.loops.values()),
         wall_s=report.wall_s,
         data_s=report.data_s,
-        load_s=sum(blame.total(blame.loading_sites(profile)) for _, profile in profiled),
+        load_s=sum(hotspots.total(hotspots.loading_sites(profile)) for _, profile in profiled),
         startup_s=report.startup.total_s,
         cause=next((finding for finding in report.findings if finding.code not in _NO_WAIT), None),
         step_stacks=stacks,
@@ -63,7 +63,8 @@ def _slow_loader(ranks: list[Rank]) -> Finding | None:
         return None
     worst = max(slow, key=lambda rank: rank.data_s)
     assert worst.cause is not None
-    also = [str(rank.rank) for rank in slow if rank is not worst]
+    numbers = [rank.rank for rank in slow]
+    also = [str(number) for number in numbers if number != worst.rank]
     message = (
         f"The slow one is rank {worst.rank}, on {worst.host}: it waits {duration(worst.data_s / worst.steps)} a step "
         f"for data where the others wait {duration(usual_wait_s)}, and they then wait for it. "
@@ -77,17 +78,12 @@ def _slow_loader(ranks: list[Rank]) -> Finding | None:
         advice=f"Compare that rank's share of the data, its disk and its cores with the others'. {worst.cause.advice}",
         lost_s=worst.data_s,
         max_gain_s=worst.data_s - usual_wait_s * worst.steps,
-        evidence={
-            "rank": worst.rank,
-            "host": worst.host,
-            "slow_ranks": [rank.rank for rank in slow],
-            "cause": worst.cause.code,
-        },
+        evidence={"rank": worst.rank, "host": worst.host, "slow_ranks": numbers, "cause": worst.cause.code},
     )
 
 
 def _shared_cause(report: Report, ranks: list[Rank]) -> Finding | None:
-    """Where this rank shows no wait of its own."""
+    """Another rank's cause, if all load equally slowly and this rank shows no wait of its own."""
     worst = max(ranks, key=lambda rank: rank.data_s)
     if worst.cause is None or any(rank.cause for rank in ranks if rank.rank == report.rank):
         return None
@@ -96,7 +92,7 @@ def _shared_cause(report: Report, ranks: list[Rank]) -> Finding | None:
 
 
 def _slow_step(report: Report, ranks: list[Rank]) -> Finding | None:
-    """On a device, the host's stacks do not show where the device's time goes."""
+    """A rank that is slow outside loading. Only for CPU runs: host stacks do not show a device's time."""
     if report.clock != "host" or any(rank.cause or not rank.step_stacks for rank in ranks):
         return None
     worst = min(ranks, key=lambda rank: rank.sync_share)
@@ -105,7 +101,7 @@ def _slow_step(report: Report, ranks: list[Rank]) -> Finding | None:
     if (gap := usual - worst.sync_share) < max(_MIN_SYNC_GAP, _SIGMAS * noise):
         return None
     message = (
-        f"The slow one is rank {worst.rank}, on {worst.host}, and not for want of data: the others spend {usual:.0%} "
+        f"The slow one is rank {worst.rank}, on {worst.host}, and not because of data: the others spend {usual:.0%} "
         f"of a step in the backward pass or a collective, and it spends {worst.sync_share:.0%}."
         + (f" Most of its time is at {worst.step_where}." if worst.step_where else "")
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lightning_dataperf.measure.records import PHASES, Phase, Profile, Site, Startup
-from lightning_dataperf.report.diagnosis import blame, wording
+from lightning_dataperf.report.diagnosis import hotspots, wording
 from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
@@ -23,7 +23,7 @@ _SLOW_S, _SLOW_IN_LIBRARIES_S, _SLOW_IN_ANY_RUN_S = 1.0, 20.0, 30.0
 
 
 def with_workers(startup: Startup, profile: Profile) -> Startup:
-    """The main process saw only that it waited for its first batch. The workers know how much was their start."""
+    """Split the wait for the first batch into worker start and loading, using the workers' own samples."""
     if not startup.total_s:
         return startup
     phases = {"worker_start": 0.0, "first_batch": 0.0, **startup.phases}
@@ -31,18 +31,21 @@ def with_workers(startup: Startup, profile: Profile) -> Startup:
     sites = details["first_batch"].sites
     waits = [site for site in sites if site.stage == "workers"]
     if waits and profile.workers.count:
-        waited_s = min(blame.total(waits), phases["first_batch"])
+        waited_s = min(hotspots.total(waits), phases["first_batch"])
         starting_s = min(max(profile.workers.start_s - phases["worker_start"], 0.0), waited_s)
         phases["worker_start"] += starting_s
         phases["first_batch"] -= starting_s
-        inside_s = blame.total(site for site in profile.sites if site.in_worker and site.stage == "start")
+        inside_s = hotspots.total(site for site in profile.sites if site.in_worker and site.stage == "start")
         inside_s = min(inside_s / max(profile.workers.started, 1), starting_s)
         # The rest passed before the worker could be sampled: under `spawn`, its imports.
-        booting = [Site("import", call="a new Python process", cpu_s=starting_s - inside_s, in_worker=True)]
-        starting = details["worker_start"].sites + blame.behind(waits, profile, inside_s, starting=True) + booting
-        loading = [site for site in sites if site.stage != "workers"] + blame.behind(
-            waits, profile, waited_s - starting_s
+        interpreter_start = [Site("import", call="a new Python process", cpu_s=starting_s - inside_s, in_worker=True)]
+        starting = (
+            details["worker_start"].sites
+            + hotspots.attribute_to_workers(waits, profile, inside_s, starting=True)
+            + interpreter_start
         )
+        loading = [site for site in sites if site.stage != "workers"]
+        loading += hotspots.attribute_to_workers(waits, profile, waited_s - starting_s)
         for name, kept in (("worker_start", starting), ("first_batch", loading)):
             kept = sorted((site for site in kept if site.wall_s), key=lambda site: -site.wall_s)
             in_workers_s = sum(site.cpu_s for site in kept if site.in_worker)
@@ -62,15 +65,15 @@ def slow_startup(report: Report) -> list[Finding]:
         seconds = startup.phases[name]
         # Every job imports torch and waits for its other ranks. A few seconds of that are no finding.
         own = [site for site in phase.sites if site.where and site.stage != "import"]
-        sites = own if blame.total(phase.sites) - blame.total(own) < _SLOW_IN_LIBRARIES_S else phase.sites
-        lost_s = min(blame.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
-        worth_s = min(HEALTHY_FRACTION * (startup.total_s + report.wall_s), _SLOW_IN_ANY_RUN_S)
-        if lost_s >= max(_SLOW_S, worth_s) and (top := blame.culprit(sites)):
+        sites = own if hotspots.total(phase.sites) - hotspots.total(own) < _SLOW_IN_LIBRARIES_S else phase.sites
+        lost_s = min(hotspots.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
+        threshold_s = min(HEALTHY_FRACTION * (startup.total_s + report.wall_s), _SLOW_IN_ANY_RUN_S)
+        if lost_s >= max(_SLOW_S, threshold_s) and (top := hotspots.hotspot(sites)):
             found.append(_finding(startup, name, top, lost_s))
     return found
 
 
-def _finding(startup: Startup, name: str, top: blame.Culprit, lost_s: float) -> Finding:
+def _finding(startup: Startup, name: str, top: hotspots.Hotspot, lost_s: float) -> Finding:
     phase, seconds, site = startup.details[name], startup.phases[name], top.site
     share = min(top.seconds / seconds, 1.0)
     asleep = site.blocked_s > site.cpu_s + site.queued_s

@@ -27,6 +27,10 @@ def at(site: Site) -> str:
     return ",".join(parts) + (f" (called from {site.caller})" if site.caller else "")
 
 
+def doing_at(site: Site) -> str:
+    return doing(site) + at(site)
+
+
 def name(site: Site) -> str:
     """The function, or the call in it where the function's name says nothing."""
     function = site.where.rpartition(" ")[2] if site.where else None

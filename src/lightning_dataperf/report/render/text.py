@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Sequence
 
-from lightning_dataperf.report.diagnosis.comparison import Cell, Row
+from lightning_dataperf.report.diagnosis.comparison import ComparedRow, ComparedValue
 from lightning_dataperf.report.diagnosis.findings import main_loop
 from lightning_dataperf.report.render import tables
 from lightning_dataperf.report.schema import Report
@@ -16,10 +16,10 @@ def summary(report: Report, path: str | None, recent_fraction: dict[str, float])
     if report.tuned and (worst := main_loop(report.loops)) in recent_fraction:
         lines[0] += f" In its latest steps: {recent_fraction[worst]:.0%}."
     if report.loops:
-        lines += table(tables.loops(report))
+        lines += table(tables.loops(report).rows)
     lines += _findings(report)
-    if unwatched := tables.unwatched_startup(report):
-        lines.append(unwatched)
+    if unsampled := tables.unsampled_startup(report):
+        lines.append(unsampled)
     if path is not None:
         lines.append(f"Report: {printable(path)}")
     return "\n  ".join([f"[dataperf] {printable(lines[0])}", *lines[1:]])
@@ -28,19 +28,20 @@ def summary(report: Report, path: str | None, recent_fraction: dict[str, float])
 def whole(report: Report, notes: Sequence[str] = ()) -> str:
     """A saved run: the verdict, then the evidence."""
     parts = [[printable(tables.headline(report)), *map(printable, notes)], _findings(report)]
-    for title, rows, left in tables.sections(report):
-        parts.append([printable(title), *(f"  {line}" for line in table(rows, left))])
-    if unwatched := tables.unwatched_startup(report):
-        parts.append([unwatched])
+    for section in (tables.loops(report), *tables.details(report)):
+        if len(section.rows) > 1:
+            parts.append([printable(section.title), *(f"  {line}" for line in table(section.rows, section.left))])
+    if unsampled := tables.unsampled_startup(report):
+        parts.append([unsampled])
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
-def comparison(names: Sequence[str], rows: Sequence[Row], notes: Sequence[str]) -> str:
+def comparison(names: Sequence[str], rows: Sequence[ComparedRow], notes: Sequence[str]) -> str:
     cells = [["", *names], *([row.label, *map(_cell, row.cells)] for row in rows)]
     return "\n".join([*table(cells, left=range(len(names) + 1)), "", *map(printable, notes)])
 
 
-def _cell(cell: Cell | None) -> str:
+def _cell(cell: ComparedValue | None) -> str:
     if cell is None:
         return "-"
     shown = {"s": duration, "share": "{:.0%}".format, "rate": "{:.1f}".format}[cell.unit](cell.value)

@@ -1,35 +1,20 @@
-"""Charts as inline SVG and HTML, with no script."""
+"""The chart of wait and compute in each step, as inline SVG."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from html import escape
 
 from lightning_dataperf.measure.records import LoopReport
+from lightning_dataperf.report.render.layout import text
 from lightning_dataperf.report.schema import Decision
-from lightning_dataperf.util.log import count, duration, printable
+from lightning_dataperf.util.log import count, duration
 
 _WIDTH, _HEIGHT = 900, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 14, 30, 38
 _LABEL_GAP = 24
 
 
-def text(value: object) -> str:
-    return escape(printable(str(value)))
-
-
-def legend(*entries: tuple[str, str]) -> str:
-    keys = "".join(f'<span><i class="{kind}"></i>{text(label)}</span>' for kind, label in entries)
-    return f'<p class="legend">{keys}</p>'
-
-
-def bar(*parts: tuple[str, float]) -> str:
-    """Each part is a colour's class and a share of the full width."""
-    pieces = (f'<i class="{kind}" style="width:{min(max(share, 0), 1):.2%}"></i>' for kind, share in parts)
-    return f'<span class="bar">{"".join(pieces)}</span>'
-
-
-def timeline(name: str, loop: LoopReport, decisions: Sequence[Decision], first_step: int) -> str:
+def chart(name: str, loop: LoopReport, decisions: Sequence[Decision], first_step: int) -> str:
     """Each bin's mean step, with its wait drawn on top of its compute."""
     width, steps = loop.timeline.steps_per_bin, max(loop.steps, 1)
     bins = []
@@ -53,11 +38,8 @@ def timeline(name: str, loop: LoopReport, decisions: Sequence[Decision], first_s
         shapes.append(_label(_LEFT - 8, y(tick) + 4, duration(tick) if tick else "0", "end"))
     for first, held, data_s, step_s in bins:
         left, across, top, edge = x(first), x(first + held) - x(first), y(step_s), y(step_s - data_s)
-        which = (
-            f"step {first_step + first}"
-            if held == 1
-            else f"steps {first_step + first} to {first_step + first + held - 1}"
-        )
+        number = first_step + first
+        which = f"step {number}" if held == 1 else f"steps {number} to {number + held - 1}"
         shapes.append(
             f"<g><title>{which}: {duration(data_s)} waiting, {duration(step_s - data_s)} compute</title>"
             f'<rect class="compute" x="{left:.2f}" width="{across:.2f}" y="{edge:.2f}" height="{y(0) - edge:.2f}"/>'
@@ -80,7 +62,7 @@ def timeline(name: str, loop: LoopReport, decisions: Sequence[Decision], first_s
 def _marks(places: dict[int, list[Decision]], bottom: float) -> list[str]:
     marks, labelled = [], math.inf
     for left in sorted(places, reverse=True):  # Where labels would collide, the later decision keeps its own.
-        told = "&#10;".join(
+        tooltip = "&#10;".join(
             text(f"step {each.step}: {count(each.workers, 'worker')}; {each.reason}") for each in places[left]
         )
         label = ""
@@ -88,7 +70,7 @@ def _marks(places: dict[int, list[Decision]], bottom: float) -> list[str]:
             labelled = left
             label = f'<circle cx="{left}" cy="14" r="11"/>{_label(left, 18, str(places[left][-1].workers), "middle")}'
         line = f'<line x1="{left}" x2="{left}" y1="25" y2="{bottom:.1f}"/>'
-        marks.append(f'<g class="decision"><title>{told}</title>{line}{label}</g>')
+        marks.append(f'<g class="decision"><title>{tooltip}</title>{line}{label}</g>')
     return marks
 
 

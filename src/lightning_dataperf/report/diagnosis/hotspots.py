@@ -1,4 +1,4 @@
-"""Sharing a loop's wait out among the lines that it was waiting for."""
+"""Attributing a loop's wait to the lines of code that it was waiting for."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,11 +11,11 @@ from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 MIN_STACKS = 5
 
 
-class Culprit(NamedTuple):
+class Hotspot(NamedTuple):
+    """A function's slowest line, and the time in all of its lines."""
+
     site: Site
-    """The function's heaviest line."""
     seconds: float
-    """In all the lines of its function."""
 
 
 def total(sites: Iterable[Site]) -> float:
@@ -23,7 +23,7 @@ def total(sites: Iterable[Site]) -> float:
 
 
 def scaled(sites: Iterable[Site], seconds: float) -> list[Site]:
-    """In the same proportions, and adding up to `seconds`."""
+    """The sites in the same proportions, with times that add up to `seconds`."""
     sites = [site for site in sites if site.wall_s]
     factor = seconds / total(sites) if sites else 0.0
     return [
@@ -43,7 +43,7 @@ def load_s(loop: LoopReport, profile: Profile) -> float:
     return sum(site.cpu_s + site.blocked_s for site in sites) / max(loop.steps, 1)
 
 
-def behind(waits: list[Site], profile: Profile, seconds: float, starting: bool = False) -> list[Site]:
+def attribute_to_workers(waits: list[Site], profile: Profile, seconds: float, starting: bool = False) -> list[Site]:
     """`waits` from the main process, scaled to `seconds`. Time spent waiting for workers goes to the workers' lines."""
     waits = scaled(waits, seconds)
     in_workers = [site for site in profile.sites if site.in_worker and (site.stage == "start") == starting]
@@ -53,19 +53,19 @@ def behind(waits: list[Site], profile: Profile, seconds: float, starting: bool =
     return [site for site in waits if site.stage != "workers"] + scaled(in_workers, waited_s if waits else seconds)
 
 
-def steady(profile: Profile, seconds: float, workers_busy: bool) -> list[Site]:
-    """The wait outside the first step of each epoch. With too few stacks of that, those of first steps stand in."""
+def steady_state_sites(profile: Profile, seconds: float, workers_busy: bool) -> list[Site]:
+    """The wait outside each epoch's first step. If too few stacks show that, first steps are used too."""
     main = [site for site in profile.sites if not site.in_worker]
-    if workers_busy:  # Then a quicker hand-over would only mean a longer wait for the next batch.
+    if workers_busy:  # Then a quicker transport would only mean a longer wait for the next batch.
         main = [replace(site, stage="workers") if site.stage == "transport" else site for site in main]
     later = [site for site in main if not site.starts_epoch]
     if total(later) < seconds / 4:
         later += [site for site in main if site.starts_epoch and site.stage not in ("start", "sampler")]
-    return behind(later, profile, seconds)
+    return attribute_to_workers(later, profile, seconds)
 
 
 def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
-    """A line that wakes from a read queues for a core too, so its queueing goes with whichever it mostly does."""
+    """Split each site's time into blocked and CPU-bound. Time queued for a core joins the larger."""
     asleep_s: dict[object, float] = defaultdict(float)
     for site in sites:
         asleep_s[site.where, site.call] += site.blocked_s - site.cpu_s
@@ -78,8 +78,8 @@ def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
     return asleep, computing
 
 
-def culprit(sites: list[Site], weight: Callable[[Site], float] = lambda site: site.wall_s) -> Culprit | None:
-    """The function with the most time. One that has a name wins over as much time that has none."""
+def hotspot(sites: list[Site], weight: Callable[[Site], float] = lambda site: site.wall_s) -> Hotspot | None:
+    """The function with the most time. Time at a known line counts double against time with no location."""
     functions: dict[object, list[Site]] = defaultdict(list)
     for site in sites:
         functions[_function(site.where) if site.where else (site.stage,)].append(site)
@@ -90,7 +90,7 @@ def culprit(sites: list[Site], weight: Callable[[Site], float] = lambda site: si
     for site in heaviest:
         lines[site.where, site.call, site.stage].append(site)
     line = max(lines.values(), key=lambda same: sum(map(weight, same)))
-    return Culprit(max(line, key=weight), sum(map(weight, heaviest)))
+    return Hotspot(max(line, key=weight), sum(map(weight, heaviest)))
 
 
 def same_function(one: Site, other: Site) -> bool:

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lightning_dataperf.stages import sheet, units
-from lightning_dataperf.stages.kinds import is_matmul_conv
-from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, merged
+from lightning_dataperf.stages import csv_table
+from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, is_matmul_conv, merged
 from lightning_dataperf.util import arguments, csv_files
 from lightning_dataperf.util.log import count, listing
 
@@ -22,7 +21,9 @@ _SUMS = re.compile(r"\W*((.* )?(sub)?totals?|total .*|summe|gesamt\w*|(.* )?erge
 
 
 @dataclass
-class Options:
+class CsvOptions:
+    """The validated arguments of `StageReport.from_csv`."""
+
     op_column: str | None
     time_column: str | None
     time_unit: str | None
@@ -35,14 +36,18 @@ class Options:
             if not isinstance(value := getattr(self, name), (str, type(None))):
                 raise TypeError(f"`{name}` must be a column's heading; got {value!r}.")
         if self.time_unit is not None:
-            self.time_unit = arguments.choice("time_unit", sheet.plain(str(self.time_unit)), list(units.SECONDS))
+            self.time_unit = arguments.choice(
+                "time_unit", csv_table.plain(str(self.time_unit)), list(csv_table.UNIT_SECONDS)
+            )
         if self.decimal is not None:
             arguments.choice("decimal", self.decimal, ".,")
         self.batch_size = arguments.whole_number("batch_size", self.batch_size, 1)
         self.passes = arguments.whole_number("passes", self.passes, 1)
 
 
-class _Line(NamedTuple):
+class _OpLine(NamedTuple):
+    """One op's row of the file. Its time stays text until the column's decimal sign and unit are known."""
+
     number: int
     op: Op
     device: str
@@ -50,35 +55,32 @@ class _Line(NamedTuple):
     unit: str | None
 
 
-def read(paths: Any, options: Options) -> tuple[list[StageRow], list[str]]:
-    """Also notes on all that was not simply added up."""
-    if (
-        not isinstance(paths, Mapping)
-        or not paths
-        or not all(isinstance(each, (str, os.PathLike)) for each in paths.values())
-    ):
+def read(paths: Any, options: CsvOptions) -> tuple[list[StageRow], list[str]]:
+    """A row for each stage, and notes on anything that was not simply added up."""
+    given = paths.values() if isinstance(paths, Mapping) else ()
+    if not given or not all(isinstance(each, (str, os.PathLike)) for each in given):
         raise TypeError(f'`paths` must be {{stage: its CSV file}}, as in {{"neck": "neck.csv"}}; got {paths!r:.100}.')
     if TOTAL in paths:
         raise ValueError(f"`paths`: {TOTAL} is a row of our own. Choose another name.")
     rows, notes = [], []
     for stage, path in paths.items():
-        said: list[str] = []
-        ops = _ops(os.path.expanduser(path), options, said)
+        stage_notes: list[str] = []
+        ops = _ops(os.path.expanduser(path), options, stage_notes)
         rows.append(StageRow(str(stage), options.batch_size, merged(ops, 1 / options.passes)))
-        notes += [f"{stage}: {note}" for note in said]
+        notes += [f"{stage}: {note}" for note in stage_notes]
     return rows, notes
 
 
-def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
+def _ops(path: str, options: CsvOptions, notes: list[str]) -> list[Op]:
     wanted = [
-        (sheet.plain(given),) if given else known
+        (csv_table.plain(given),) if given else known
         for given, known in ((options.op_column, _OP_COLUMNS), (options.time_column, _TIME_COLUMNS))
     ]
     if not os.path.isfile(path):
         raise FileNotFoundError(f"`paths`: there is no file {path}.")
     with csv_files.open_text(path, "Save it as CSV.") as file:
         described = " and ".join(repr(names[0]) for names in wanted)
-        table = sheet.read(file, path, lambda cells: all(set(names) & set(cells) for names in wanted), described)
+        table = csv_table.read(file, path, lambda cells: all(set(names) & set(cells) for names in wanted), described)
         op_column, time_column = (next(name for name in names if name in table.headings) for names in wanted)
         for column in (op_column, time_column):
             if table.headings.count(column) > 1:
@@ -87,11 +89,11 @@ def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
     if not lines:
         raise ValueError(f"{path} has no op with a time. Profile that stage again.")
     bare = any(line.unit is None for line in lines)
-    unit = units.of_column(path, time_column, options.time_unit, notes) if bare else "ns"
-    times = sheet.numbers([(line.number, line.time) for line in lines], path, table.separator, options.decimal)
+    unit = csv_table.column_unit(path, time_column, options.time_unit, notes) if bare else "ns"
+    times = csv_table.numbers([(line.number, line.time) for line in lines], path, table.separator, options.decimal)
     if len(times) > 2 and times[-1] and math.isclose(times[-1], math.fsum(times[:-1]), rel_tol=1e-6):
         last = f"Line {lines[-1].number}, {lines[-1].op.op!r}, is the sum of those above it"
-        if sheet.plain(lines[-1].op.op).startswith(("sum", "som")):
+        if csv_table.plain(lines[-1].op.op).startswith(("sum", "som")):
             lines, times = lines[:-1], times[:-1]
             notes.append(f"{last}, and is left out.")
         else:
@@ -100,7 +102,7 @@ def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
     seen: Counter[tuple[str, str]] = Counter()
     slowest: dict[tuple[str, int], Op] = {}
     for line, time in zip(lines, times, strict=True):
-        op = replace(line.op, time_s=time * units.SECONDS[line.unit or unit])
+        op = replace(line.op, time_s=time * csv_table.UNIT_SECONDS[line.unit or unit])
         seen[line.device, op.op] += 1
         call = op.op, seen[line.device, op.op]
         slowest[call] = max(slowest.get(call, op), op, key=lambda each: each.time_s)
@@ -110,8 +112,8 @@ def _ops(path: str, options: Options, notes: list[str]) -> list[Op]:
 
 
 def _lines(
-    table: sheet.Sheet, path: str, op_column: str, time_column: str, notes: list[str], passes: int
-) -> list[_Line]:
+    table: csv_table.CsvTable, path: str, op_column: str, time_column: str, notes: list[str], passes: int
+) -> list[_OpLine]:
     dimensions: dict[str, list[str]] = {}
     for heading in table.headings:
         if match := _DIMENSION.fullmatch(heading):
@@ -119,10 +121,14 @@ def _lines(
     lines, signposts, left_out = [], Counter[str](), Counter[str]()
     for number, cells in table.rows:
         row = dict(zip(table.headings, cells, strict=True))
-        name, time, kind = row[op_column].strip(), sheet.plain(row[time_column]), sheet.plain(row.get("op type", ""))
+        name, time, kind = (
+            row[op_column].strip(),
+            csv_table.plain(row[time_column]),
+            csv_table.plain(row.get("op type", "")),
+        )
         if kind == "signpost":
             signposts[name] += 1
-        elif _SUMS.fullmatch(sheet.plain(name or cells[0])) or (kind in _HAVE_NO_DEVICE_TIME and time in ("", "-")):
+        elif _SUMS.fullmatch(csv_table.plain(name or cells[0])) or (kind in _HAVE_NO_DEVICE_TIME and time in ("", "-")):
             left_out[name or cells[0]] += 1
         elif not name:
             raise ValueError(f"{path}, line {number}: the op has no name. Fix or remove that row.")
@@ -131,11 +137,11 @@ def _lines(
                 "x".join(row[each].strip().partition("[")[0] for each in columns) for columns in dimensions.values()
             )
             shapes = row.get("shapes") or " ".join(shape for shape in inputs if shape.strip("x"))
-            dtype = sheet.plain(row.get("input_0_datatype") or row.get("dtype", ""))
-            calls = sheet.number(row.get("calls", "").strip(), ".")
-            heavy = _KINDS.get(sheet.plain(row.get("kind", "")), is_matmul_conv(name))
-            op = Op(name, heavy, shapes, dtype, 1.0 if calls is None else calls, 0.0)
-            lines.append(_Line(number, op, row.get("device id", "").strip(), *units.split(time)))
+            dtype = csv_table.plain(row.get("input_0_datatype") or row.get("dtype", ""))
+            calls = csv_table.number(row.get("calls", "").strip(), ".")
+            matmul_conv = _KINDS.get(csv_table.plain(row.get("kind", "")), is_matmul_conv(name))
+            op = Op(name, matmul_conv, shapes, dtype, 1.0 if calls is None else calls, 0.0)
+            lines.append(_OpLine(number, op, row.get("device id", "").strip(), *csv_table.split_unit(time)))
     if left_out:
         notes.append(
             f"Left out {count(left_out.total(), 'row')} of sums or of ops on the host: {listing(list(left_out))}."

@@ -16,7 +16,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from lightning_dataperf.report import files as report_files
-from lightning_dataperf.stages.rows import Attempt, Sample, StageRow, total
+from lightning_dataperf.stages.rows import Attempt, StageRow, TensorSample, total
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput, describe, printable
 
@@ -28,13 +28,17 @@ _AGAIN = "Copy the whole folder again, or repeat the attempt."
 
 @dataclass
 class _StoredSample:
+    """A `TensorSample` in `stages.json`. Its values are in `samples.npz`."""
+
     shape: list[int]
     not_finite: int
     turn: int
 
 
 @dataclass
-class _Stored:
+class _StoredAttempt:
+    """The contents of `stages.json`."""
+
     format: int
     name: str
     clock: str
@@ -56,7 +60,7 @@ def find(path: Path) -> Path | None:
 
 
 def latest(path: Path) -> Path | None:
-    """Also of those that the callback saved in a log folder."""
+    """The folder that `path` names, else the latest one that `StageProfiler` saved in it."""
     saved = filter(find, path.glob("stages*")) if path.is_dir() else ()
     return find(path) or max(saved, key=lambda each: (len(each.name), each), default=None)
 
@@ -70,9 +74,9 @@ def save(attempt: Attempt, folder: Path) -> Path:
     groups |= {f"outputs/{stage}": samples for stage, samples in attempt.outputs.items()}
     groups = dict(sorted(groups.items()))
     np.savez(packed := io.BytesIO(), *(sample.values for samples in groups.values() for sample in samples))
-    stored = _Stored(
+    stored = _StoredAttempt(
         FORMAT,
-        **{name: value for name, value in vars(attempt).items() if name in _Stored.__annotations__},
+        **{name: value for name, value in vars(attempt).items() if name in _StoredAttempt.__annotations__},
         samples={
             group: [_StoredSample(each.shape, each.not_finite, each.turn) for each in samples]
             for group, samples in groups.items()
@@ -96,7 +100,7 @@ def save(attempt: Attempt, folder: Path) -> Path:
 def load(path: Path) -> Attempt:
     if (folder := latest(path)) is None:
         raise BadInput(f"there is no {NAME} in {path}. Name a folder that `StageReport.save` wrote.")
-    stored = report_files.load_as(_Stored, str(folder / NAME), FORMAT, "rows", _check)
+    stored = report_files.load_as(_StoredAttempt, str(folder / NAME), FORMAT, "rows", _check)
     try:
         groups = _samples(stored, (folder / _SAMPLES).read_bytes())
     except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
@@ -109,18 +113,18 @@ def load(path: Path) -> Attempt:
     return attempt
 
 
-def _check(stored: _Stored) -> None:
+def _check(stored: _StoredAttempt) -> None:
     if not stored.rows or not all(row.batch_size for row in (*stored.rows, *stored.backward)):
         raise ValueError("it needs `rows`, each with a `batch_size` above 0")
 
 
-def _samples(stored: _Stored, content: bytes) -> dict[str, list[Sample]]:
+def _samples(stored: _StoredAttempt, content: bytes) -> dict[str, list[TensorSample]]:
     if xxh3_64_hexdigest(content) != stored.samples_digest:
         raise ValueError(f"it is not the file that was saved with {NAME}")
     numbers = itertools.count()
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
         return {
-            group: [Sample(values=arrays[f"arr_{next(numbers)}"], **vars(each)) for each in samples]
+            group: [TensorSample(values=arrays[f"arr_{next(numbers)}"], **vars(each)) for each in samples]
             for group, samples in sorted(stored.samples.items())
         }
 
@@ -132,22 +136,12 @@ def _tables(attempt: Attempt) -> Iterator[tuple[str, bytes]]:
             rates = (f"{fps:.9g}" for fps in (row.fps_matmul_conv, row.fps_other, row.fps_all))
             summary.append((row.stage, phase, *rates, round(row.time_s * 1e9)))
         for number, row in enumerate(rows, 1):
-            ops = [
-                (
-                    op.op,
-                    ("other", "matmul_conv")[op.matmul_conv],
-                    op.shapes,
-                    op.dtype,
-                    f"{op.calls:g}",
-                    round(op.time_s * 1e9),
-                )
-                for op in row.ops
-            ]
+            ops: list[Sequence[object]] = [("op", "kind", "shapes", "dtype", "calls", "time_ns")]
+            for op in row.ops:
+                kind = "matmul_conv" if op.matmul_conv else "other"
+                ops.append((op.op, kind, op.shapes, op.dtype, f"{op.calls:g}", round(op.time_s * 1e9)))
             title = re.sub(r"[^\w.-]+", "_", row.stage).strip("_.")[:50]
-            yield (
-                f"ops/{phase}-{number:02}-{title}.csv",
-                _csv([("op", "kind", "shapes", "dtype", "calls", "time_ns"), *ops]),
-            )
+            yield f"ops/{phase}-{number:02}-{title}.csv", _csv(ops)
     yield _SUMMARY, _csv(summary)
 
 
