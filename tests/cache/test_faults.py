@@ -110,7 +110,7 @@ def test_a_writer_that_is_killed_or_suspended_half_way(monkeypatch, side, sign):
         entry.write_all = half_way
         dataset[0]
 
-    monkeypatch.setattr(cache_module, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(cache_module, "_LOCK_TIMEOUT_S", 0.05)
     dataset = cached(write_arrays(side=side))
     process = multiprocessing.get_context("fork").Process(target=writer)
     process.start()
@@ -164,7 +164,9 @@ def test_a_cache_that_is_deleted_under_a_running_job(side, delete):
     assert not stored_files() and dataset.stats().bytes == 0
 
 
-@pytest.mark.parametrize("where", [(cache_module.Samples, "rebuild"), (cache_module.Settings, "refresh")], ids=str)
+@pytest.mark.parametrize(
+    "where", [(cache_module.SampleCodec, "rebuild"), (cache_module.LiveFingerprint, "refresh")], ids=str
+)
 def test_our_own_failure_costs_one_warning(monkeypatch, where):
     monkeypatch.setattr(*where, lambda *args: 1 / 0)
     with one_warning("ZeroDivisionError"):

@@ -20,7 +20,7 @@ from PIL import Image, TiffImagePlugin
 
 from lightning_dataperf import CachedDataset
 from lightning_dataperf.cache import entry, mapping
-from lightning_dataperf.cache.samples import Samples
+from lightning_dataperf.cache.codec import SampleCodec
 from tests.cache.support import LARGE, SMALL, Made
 
 
@@ -88,9 +88,9 @@ samples = st.recursive(
 
 @given(st.lists(samples, max_size=4))
 def test_any_sample_survives_as_bytes(sample):
-    packed = entry.Draft(bytes(16), *Samples().flatten(sample, "sample")).packed()
+    packed = entry.PendingEntry(bytes(16), *SampleCodec().flatten(sample, "sample")).packed()
     found = entry.unpack(np.frombuffer(bytearray(packed), np.uint8), bytes(16))
-    assert plain(Samples().rebuild(*found)) == plain(sample)
+    assert plain(SampleCodec().rebuild(*found)) == plain(sample)
 
 
 @pytest.mark.parametrize("side", [SMALL, LARGE])

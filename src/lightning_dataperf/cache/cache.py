@@ -13,24 +13,26 @@ from typing import Any
 
 from lightning_dataperf.cache import opening, sources
 from lightning_dataperf.cache.background import writer
+from lightning_dataperf.cache.codec import SampleCodec, UnknownClass
 from lightning_dataperf.cache.counters import Counters
-from lightning_dataperf.cache.entry import Draft
-from lightning_dataperf.cache.heap import Heap
-from lightning_dataperf.cache.repeatable import Repeatable
-from lightning_dataperf.cache.samples import Samples, UnknownClass
-from lightning_dataperf.cache.settings import Settings, confirm_all
+from lightning_dataperf.cache.entry import PendingEntry
+from lightning_dataperf.cache.heap import HeapReserve
+from lightning_dataperf.cache.randomness import RandomnessCheck, counting_entropy
+from lightning_dataperf.cache.settings import LiveFingerprint, confirm_all
 from lightning_dataperf.cache.sources import Sources
-from lightning_dataperf.cache.store import Store
+from lightning_dataperf.cache.store import SampleStore
 from lightning_dataperf.measure import labels
 from lightning_dataperf.util.log import say, size, warn_fallback
 
-_PATIENCE_S = 5.0
-_REST_AFTER_FAULT_S = 30.0
+_LOCK_TIMEOUT_S = 5.0
+_RETRY_AFTER_FAULT_S = 30.0
 _HUGE_BYTES = 8 << 20
 _ABSENT = object()
 
 
-class Filled(enum.Enum):
+class FillResult(enum.Enum):
+    """Whether a sample is now dealt with, is being loaded by another process, or found the cache full."""
+
     DONE = enum.auto()
     BUSY = enum.auto()
     FULL = enum.auto()
@@ -38,8 +40,13 @@ class Filled(enum.Enum):
 
 @labels.cache
 class Cache:
-    _store: Store | None
-    _settings: Settings | None
+    """What a `CachedDataset` reads through. If anything of ours fails, it warns once and loads from the dataset.
+
+    A pickled dataset names this class and the attributes in `__getstate__`, so those names must stay.
+    """
+
+    _store: SampleStore | None
+    _settings: LiveFingerprint | None
 
     def __init__(
         self, dataset: Any, files: Sources | None, key: str | None, trust_key: bool, root: Path, max_bytes: int | None
@@ -47,14 +54,14 @@ class Cache:
         self.dataset, self.name, self.counters = dataset, type(dataset).__name__, Counters()
         self._files, self._trust_key, self._max_bytes = files, trust_key, max_bytes
         self._place: tuple[Path, int, dict[bytes, bytes]] | None = None
-        self._start()
+        self._reset()
         with self._guard(f"{self.name} cannot be cached in {root}, and loads as before; pass another `cache_dir`"):
             confirm_all()
-            settings = self._settings = Settings(dataset, trust_key)
+            settings = self._settings = LiveFingerprint(dataset, trust_key)
             store = opening.open_store(root, dataset, settings.found, files, key, trust_key)
             self._connect(settings, store)
-            if store.refusal is not None:
-                raise store.refusal
+            if store.write_error is not None:
+                raise store.write_error
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("dataset", "name", "counters", "_files", "_trust_key", "_max_bytes", "_place")
@@ -64,9 +71,9 @@ class Cache:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The store opens at the first read: a dataset that refers back to us may not be whole yet."""
+        """The store opens at the first read: a dataset that refers back to us may not be unpickled yet."""
         vars(self).update({"_trust_key": False, **state})
-        self._start()
+        self._reset()
 
     @property
     def unshareable(self) -> bool:
@@ -79,18 +86,18 @@ class Cache:
     def stored_bytes(self) -> int:
         writer.drain()
         with self._guard():
-            return store.ledger().bytes if (store := self._open()) else 0
+            return store.totals().bytes if (store := self._open()) else 0
         return 0
 
     def read(self, index: int) -> Any:
         stamp = self._stamp(index)
         sample = self._get(index, stamp)
         if sample is _ABSENT:
-            with contextlib.ExitStack() as claim:
-                claim.enter_context(self._claim(index, stamp, _PATIENCE_S))
+            with contextlib.ExitStack() as lock:
+                lock.enter_context(self._lock(index, stamp, _LOCK_TIMEOUT_S))
                 if (sample := self._get(index, stamp)) is _ABSENT:
                     self.counters.count(hit=False)
-                    return self._miss(index, stamp, claim)
+                    return self._miss(index, stamp, lock)
         self.counters.count(hit=True)
         self._heap.note_hit()
         return sample
@@ -98,40 +105,42 @@ class Cache:
     def holds(self, index: int) -> bool:
         return self._has(index, self._stamp(index))
 
-    def fill(self, index: int, wait: bool) -> Filled:
+    def fill(self, index: int, wait: bool) -> FillResult:
         if (stamp := self._stamp(index)) is not None and not self._has(index, stamp):
-            with self._claim(index, stamp, _PATIENCE_S * wait) as claimed:
-                if not (claimed or wait):
-                    return Filled.BUSY
-                draft = None if self._has(index, stamp) else self._load(index, stamp)[1]
-                if draft is not None and not self._put(index, draft):
-                    return Filled.FULL
-        return Filled.DONE
+            with self._lock(index, stamp, _LOCK_TIMEOUT_S * wait) as locked:
+                if not (locked or wait):
+                    return FillResult.BUSY
+                pending = None if self._has(index, stamp) else self._load(index, stamp)[1]
+                if pending is not None and not self._put(index, pending):
+                    return FillResult.FULL
+        return FillResult.DONE
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self._store = self._settings = None
-        self._samples, self._repeatable = Samples(), Repeatable(self.name, self.counters)
-        self._full, self._resting_until, self._heap = False, 0.0, Heap()
+        self._codec, self._randomness = SampleCodec(), RandomnessCheck(self.name, self.counters)
+        self._full, self._retry_at, self._heap = False, 0.0, HeapReserve()
 
-    def _open(self) -> Store | None:
+    def _open(self) -> SampleStore | None:
         if self._store is None and self._place is not None:
             with self._guard():
                 (folder, length, aliases), self._place = self._place, None
-                self._connect(Settings(self.dataset, self._trust_key, aliases), Store(folder, length, create=False))
+                self._connect(
+                    LiveFingerprint(self.dataset, self._trust_key, aliases), SampleStore(folder, length, create=False)
+                )
         return self._store
 
-    def _connect(self, settings: Settings, store: Store) -> None:
+    def _connect(self, settings: LiveFingerprint, store: SampleStore) -> None:
         self._settings, self._store = settings, store
-        settings.drop, settings.on_change = partial(_drop, store), partial(_tell_of_change, self.name, self.counters)
+        settings.drop, settings.on_change = partial(_drop, store), partial(_warn_of_change, self.name, self.counters)
         weakref.finalize(self, _confirm_quietly, settings)
 
     def _stamp(self, index: int) -> bytes | None:
-        """What an entry must have been made from. `None` if this sample cannot be cached."""
+        """A hash of the index, its files and the dataset, which its entry must match. `None` if not cacheable."""
         if (store := self._open()) is None or self._settings is None or index >= store.length:
             return None
         state = () if self._files is None else self._files.state(self.dataset, index)
         if self._files is not None and not sources.any_exists(state):
-            self._tell("missing", f"`files` names no existing file for sample {index}. Such samples are not cached.")
+            self._warn("missing", f"`files` names no existing file for sample {index}. Such samples are not cached.")
             return None
         try:
             self._settings.refresh()
@@ -151,69 +160,69 @@ class Cache:
             return _ABSENT
         try:
             found = self._store.get(index, stamp)
-            return _ABSENT if found is None else self._samples.rebuild(*found)
+            return _ABSENT if found is None else self._codec.rebuild(*found)
         except UnknownClass:
             return _ABSENT
         except Exception as error:
             self._fault(error)
             return _ABSENT
 
-    def _claim(self, index: int, stamp: bytes | None, patience_s: float) -> contextlib.AbstractContextManager[bool]:
-        if stamp is None or self._store is None or self._full:  # Then there would be nothing to wait for.
+    def _lock(self, index: int, stamp: bytes | None, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
+        if stamp is None or self._store is None or self._full:  # Nobody will store it, so do not wait.
             return contextlib.nullcontext(True)
-        return self._store.claim(index, patience_s)
+        return self._store.lock(index, timeout_s)
 
-    def _miss(self, index: int, stamp: bytes | None, claim: contextlib.ExitStack) -> Any:
+    def _miss(self, index: int, stamp: bytes | None, lock: contextlib.ExitStack) -> Any:
         """Returns the stored copy if it can, so that the first read is like the others, in-place edits included."""
-        sample, draft = self._load(index, stamp)
-        if draft is None:
+        sample, pending = self._load(index, stamp)
+        if pending is None:
             return sample
-        if draft.size >= _HUGE_BYTES and not self._full:
+        if pending.size >= _HUGE_BYTES and not self._full:
             self._heap.note_huge_miss()
-            claim.push(held := claim.pop_all())
+            lock.push(held := lock.pop_all())
             with self._guard():
-                if found := writer.write(draft, partial(self._put_and_release, index, held)):
-                    claim.pop_all()  # It is the writer's to release now.
-                    return self._samples.rebuild(*found)
-        copy = self._get(index, stamp) if self._put(index, draft) else _ABSENT
+                if found := writer.write(pending, partial(self._put_and_release, index, held)):
+                    lock.pop_all()  # It is the writer's to release now.
+                    return self._codec.rebuild(*found)
+        copy = self._get(index, stamp) if self._put(index, pending) else _ABSENT
         return sample if copy is _ABSENT else copy
 
-    def _put_and_release(self, index: int, claim: contextlib.ExitStack, draft: Draft) -> None:
-        with claim:
-            self._put(index, draft)
+    def _put_and_release(self, index: int, lock: contextlib.ExitStack, pending: PendingEntry) -> None:
+        with lock:
+            self._put(index, pending)
 
-    def _load(self, index: int, stamp: bytes | None) -> tuple[Any, Draft | None]:
+    def _load(self, index: int, stamp: bytes | None) -> tuple[Any, PendingEntry | None]:
         """The sample, and its entry if it may be stored."""
         if stamp is None or self._store is None or self._settings is None:
             return self.dataset[index], None
         settings = self._settings
-        before = self._repeatable.before_load(settings.found)
+        before = self._randomness.before_load(settings.found)
 
-        def load() -> tuple[Any, Draft]:
-            with settings.loading(index):
+        def load() -> tuple[Any, PendingEntry]:
+            with settings.loading(index), counting_entropy():
                 sample = self.dataset[index]
-                return sample, Draft(stamp, *self._samples.flatten(sample, f"{self.name}[{index}]"))
+                return sample, PendingEntry(stamp, *self._codec.flatten(sample, f"{self.name}[{index}]"))
 
-        sample, draft = load()
-        self._repeatable.check(before, settings.found, index, lambda: draft.digest() != load()[1].digest())
+        sample, pending = load()
+        self._randomness.check(before, settings.found, index, lambda: pending.digest() != load()[1].digest())
         # A file that was replaced during the load may have given either version.
-        return sample, draft if self._stamp(index) == stamp else None
+        return sample, pending if self._stamp(index) == stamp else None
 
-    def _put(self, index: int, draft: Draft) -> bool:
-        if self._store is None or time.monotonic() < self._resting_until:
+    def _put(self, index: int, pending: PendingEntry) -> bool:
+        if self._store is None or time.monotonic() < self._retry_at:
             return False
         with self._guard():
-            self._full = not self._store.put(index, draft, self._max_bytes)
+            self._full = not self._store.put(index, pending, self._max_bytes)
             if self._full:
-                ledger = self._store.ledger()
+                totals = self._store.totals()
                 limit = "the free space, which it leaves half of" if self._max_bytes is None else "`max_bytes`"
-                self._tell(
+                self._warn(
                     "full",
-                    f"{self.name}'s cache is full at {ledger.entries} of {self._store.length} samples "
-                    f"({size(ledger.bytes)}), by {limit}. The others load as before.",
+                    f"{self.name}'s cache is full at {totals.entries} of {self._store.length} samples "
+                    f"({size(totals.bytes)}), by {limit}. The others load as before.",
                 )
             return not self._full
-        self._full, self._resting_until = True, time.monotonic() + _REST_AFTER_FAULT_S
+        self._full, self._retry_at = True, time.monotonic() + _RETRY_AFTER_FAULT_S
         return False
 
     @contextlib.contextmanager
@@ -225,25 +234,25 @@ class Cache:
 
     def _fault(self, error: Exception, consequence: str | None = None) -> None:
         if self.counters.first_time("fault"):
-            warn_fallback(consequence or f"{self.name}'s cache failed, so what it lacks loads as before", error)
+            warn_fallback(consequence or f"{self.name}'s cache failed, so uncached samples load as before", error)
 
-    def _tell(self, topic: str, message: str) -> None:
+    def _warn(self, topic: str, message: str) -> None:
         if self.counters.first_time(topic):
             say(message, level=logging.WARNING)
 
 
-def _drop(store: Store, indices: list[int]) -> None:
-    if indices and store.refusal is None:
+def _drop(store: SampleStore, indices: list[int]) -> None:
+    if indices and store.write_error is None:
         writer.drain()
         for index in indices:
             store.drop(index)
 
 
-def _tell_of_change(name: str, counters: Counters, label: str) -> None:
+def _warn_of_change(name: str, counters: Counters, label: str) -> None:
     if counters.first_time("changed"):
         say(f"`{label}` has changed, so {name}'s samples are cached afresh.", level=logging.WARNING)
 
 
-def _confirm_quietly(settings: Settings) -> None:
+def _confirm_quietly(settings: LiveFingerprint) -> None:
     with contextlib.suppress(Exception):  # As the process exits, the cache may have been deleted already.
         settings.confirm()

@@ -13,7 +13,7 @@ _BYTES = 8 * (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS)
 
 
 class Counters:
-    """In shared memory, with a row for each process ID, so that counting needs no lock."""
+    """Hits, misses and the warnings given, in shared memory. Each process ID has a row, so counting needs no lock."""
 
     def __init__(self, origin: tuple[str, int, int] | None = None) -> None:
         descriptor = _reopen(*origin) if origin else None

@@ -1,7 +1,7 @@
 """Telling counters and logs, which a fingerprint leaves out, from settings, which it must never miss.
 
 A value is left out only if no code that loading can reach reads its name. That is not enough where code that we do not
-see gets the value's owner, as in `resize(image, self.config)`. There, loading must be what counts that very value up.
+see gets the value's owner, as in `resize(image, self.config)`. There, loading must itself increment that value.
 """
 
 import collections
@@ -24,12 +24,12 @@ class LeftOut(NamedTuple):
     names: frozenset[str] = frozenset()
     """Written, and never read as a sample loads."""
     shared: frozenset[str] = frozenset()
-    """Counted up anywhere, and never read as a sample loads. This is for `multiprocessing` values."""
+    """Incremented anywhere, and never read as a sample loads. This is for `multiprocessing` values."""
     appended: frozenset[str] = frozenset()
     places: frozenset[tuple[int, str]] = frozenset()
-    """The `id` of the owner, and the name, of each attribute that loading counts up or appends to."""
+    """The `id` of the owner, and the name, of each attribute that loading increments or appends to."""
     datasets_in_view: bool = False
-    """No code looks an attribute up by a computed name, or passes `self` on."""
+    """Every read of a dataset's attributes is known: no code uses a computed name, or passes `self` on."""
 
     def has(self, owner: Any, name: str, value: Any, is_root: bool) -> bool:
         """`owner` is `None` for a global or a closure's variable, which only our own code can read."""

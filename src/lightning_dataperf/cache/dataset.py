@@ -15,6 +15,8 @@ from lightning_dataperf.util import arguments, folders
 
 @dataclass(frozen=True)
 class Stats:
+    """What `CachedDataset.stats` returns."""
+
     hits: int
     misses: int
     bytes: int

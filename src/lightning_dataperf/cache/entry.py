@@ -18,7 +18,7 @@ _HEADER = struct.Struct("<8s16sQQ")  # Magic, stamp, the whole entry's size, the
 _CHECKSUM = struct.Struct("<Q")
 _ALIGNMENT = 64
 CHUNK_BYTES = 4 << 20
-"""Large writes give large pages, which map faster. This much is still in the processor's cache for its sum."""
+"""Large writes give large pages, which map faster. This much stays in the CPU's cache for the checksum."""
 
 Chunks = Callable[[], Iterable[np.ndarray]]
 """Gives a block's bytes in pieces, each valid until the next. All but the last are a multiple of 8 long."""
@@ -51,7 +51,7 @@ class Body:
             yield tail
 
 
-class Draft:
+class PendingEntry:
     """An entry that is yet to be written."""
 
     def __init__(self, stamp: bytes, outline: Any, body: Body) -> None:
@@ -64,13 +64,13 @@ class Draft:
         yield np.frombuffer(self._head, np.uint8)
         yield from self._body.chunks()
 
-    def copied_to(self, room: np.ndarray) -> "Draft":
-        """The same entry, from a copy of its bytes in `room`."""
+    def copied_to(self, buffer: np.ndarray) -> "PendingEntry":
+        """The same entry, from a copy of its bytes in `buffer`."""
         end, clone = 0, copy.copy(self)
         for chunk in self.chunks():
-            room[end : (end := end + len(chunk))] = chunk
+            buffer[end : (end := end + len(chunk))] = chunk
         clone._head, clone._body = b"", Body()
-        clone._body.add_bytes(room[:end])
+        clone._body.add_bytes(buffer[:end])
         return clone
 
     def digest(self) -> bytes:
@@ -94,6 +94,8 @@ class Draft:
 
 
 class Entry(NamedTuple):
+    """A stored sample, as `SampleCodec.rebuild` takes it."""
+
     outline: Any
     body: np.ndarray
 
@@ -108,7 +110,9 @@ def unpack(data: np.ndarray, stamp: bytes) -> Entry | None:
 
 
 def open_mapped(descriptor: int, size: int, stamp: bytes, verify: bool) -> Entry | None:
-    if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size or (verify and not _is_whole(descriptor, size)):
+    if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size or (
+        verify and not _checksum_matches(descriptor, size)
+    ):
         return None
     data = mapping.private_view(descriptor, size)
     return parse(data) if len(data) == size else None
@@ -134,7 +138,7 @@ def parse(data: np.ndarray) -> Entry:
     return Entry(json.loads(data[_HEADER.size : end].tobytes()), data[_padded(end) :])
 
 
-def _is_whole(descriptor: int, size: int) -> bool:
+def _checksum_matches(descriptor: int, size: int) -> bool:
     end = size - _CHECKSUM.size
     total = sum(_sum(mapping.read(descriptor, at, min(CHUNK_BYTES, end - at))) for at in range(0, end, CHUNK_BYTES))
     return os.pread(descriptor, _CHECKSUM.size, end) == _CHECKSUM.pack(total % 2**64)

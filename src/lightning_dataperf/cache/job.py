@@ -1,4 +1,4 @@
-"""Caches that last for one job: its ranks find them by the job's name, and the last one out deletes them."""
+"""Caches that last for one job: its ranks find them by the job's name, and the last to end deletes them."""
 
 import contextlib
 import hashlib
@@ -28,7 +28,7 @@ def name() -> str:
 
 
 def join(root: Path, job: str) -> None:
-    """Until this process ends."""
+    """Keep the job's caches from being deleted until this process ends."""
     import fcntl
 
     path = root / f"{job}.lock"

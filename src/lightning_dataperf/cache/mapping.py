@@ -13,7 +13,7 @@ _FAILED = ctypes.c_void_p(-1).value
 
 
 class _Pages:
-    """Unmapped when the last array on it has gone. Python's own `mmap` would hold a descriptor until then."""
+    """A mapping that ends with the last array on it. Python's own `mmap` would hold a descriptor until then."""
 
     live: set[int] = set()  # noqa: RUF012
 
@@ -28,7 +28,7 @@ class _Pages:
 
 
 def private_view(descriptor: int, size: int) -> np.ndarray:
-    """For someone who holds thousands of samples at once, further ones are copies."""
+    """Past `MAX_MAPPINGS` live views, or if mapping fails, this returns a copy."""
     if len(_Pages.live) < MAX_MAPPINGS:
         address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
         if address != _FAILED:

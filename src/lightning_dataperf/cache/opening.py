@@ -12,18 +12,18 @@ from lightning_dataperf.cache import catalogue, job
 from lightning_dataperf.cache.catalogue import Manifest
 from lightning_dataperf.cache.fingerprint import Fingerprint
 from lightning_dataperf.cache.sources import Sources
-from lightning_dataperf.cache.store import Store
+from lightning_dataperf.cache.store import SampleStore
 from lightning_dataperf.introspect import kinds
 from lightning_dataperf.process import host
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import say
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def open_store(
     root: Path, dataset: Any, found: Fingerprint, files: Sources | None, key: str | None, trust_key: bool
-) -> Store:
+) -> SampleStore:
     if sys.platform == "win32":
         raise OSError("the cache does not work on Windows")
     folders.create(root)
@@ -40,7 +40,7 @@ def open_store(
     # The first sample's paths keep two lists of files apart, where the datasets themselves look alike.
     identity: tuple[object, ...] = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
     if private:
-        identity += (uuid.uuid4(),)  # Nothing else would tell it from another dataset that differs only in there.
+        identity += (uuid.uuid4(),)  # Two datasets that differ only in opaque state would look alike.
         message = (
             f"CachedDataset cannot see the settings inside `{next(iter(found.opaque))}`, so it shares no samples with "
             "other ranks or runs. To share them, pass `trust_key=True`, and change `key` when those settings change."
@@ -48,11 +48,11 @@ def open_store(
         say(message, host.local_rank(), logging.WARNING if files or key else logging.INFO)
     folder = catalogue.folder_for(root, hashlib.sha256(ascii(identity).encode()).digest(), owner)
     new = not os.path.exists(folder / catalogue.INDEX)
-    store = Store(folder, len(dataset), create=True)
+    store = SampleStore(folder, len(dataset), create=True)
     manifest = Manifest(catalogue.FORMAT, kinds.full_name(type(dataset)), len(dataset), bool(files), key, found.parts)
     if new and owner is None:
         _announce(folder, manifest)
-    if store.refusal is None:
+    if store.write_error is None:
         if catalogue.describe(folder) != manifest:
             catalogue.label(folder, manifest)
         os.utime(folder / catalogue.INDEX)
@@ -60,12 +60,12 @@ def open_store(
 
 
 def _announce(folder: Path, manifest: Manifest) -> None:
-    """Someone who expected an earlier cache wants to know why it does not serve."""
+    """Says that a new cache starts, and how the most similar earlier one differs."""
     message = f"{manifest.dataset.rpartition(':')[2]} starts a new cache in {folder}."
     others = [catalogue.describe(other) for other in catalogue.folders(folder.parent) if other != folder]
     differences = [_differences(manifest, other) for other in others if other.dataset == manifest.dataset]
     if nearest := min(filter(None, differences), key=len, default=None):
-        message += f" An earlier one differs in {', '.join(nearest[:_MOST_NAMED])}; see `dataperf cache list`."
+        message += f" An earlier one differs in {', '.join(nearest[:_MAX_NAMED])}; see `dataperf cache list`."
     say(message, host.local_rank())
 
 

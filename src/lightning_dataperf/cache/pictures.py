@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_dataperf.cache.entry import CHUNK_BYTES, Body
 
-_NARROW = {"L": 1, "P": 1, "I;16": 2, "I;16L": 2, "I;16B": 2, "I;16N": 2}
+_BYTES_PER_PIXEL = {"L": 1, "P": 1, "I;16": 2, "I;16L": 2, "I;16B": 2, "I;16N": 2}
 
 
 def is_picture(value: object) -> bool:
@@ -17,7 +17,7 @@ def is_picture(value: object) -> bool:
 
 
 def is_rational(value: object) -> bool:
-    """Cameras give their resolution as one."""
+    """Pillow's fraction type, which holds the resolution in a camera's metadata."""
     return type(value).__name__ == "IFDRational" and type(value).__module__.startswith("PIL.")
 
 
@@ -29,23 +29,23 @@ def rational(numerator: int, denominator: int) -> Any:
 
 def _size_in_memory(mode: str, width: int, height: int) -> int:
     """Three channels take four bytes."""
-    return _NARROW.get(mode, 4) * width * height
+    return _BYTES_PER_PIXEL.get(mode, 4) * width * height
 
 
 def flatten(image: Any, body: Body) -> list[Any]:
     image.load()
-    if image.mode == "1":  # Pillow maps no such image, though it holds one as it does a grey one.
+    if image.mode == "1":  # Pillow cannot map a 1-bit image, though it stores one like mode "L".
         return [flatten(image.convert("L"), body)[0], "1", *image.size]
     mode, (width, height) = image.mode, image.size
     row_bytes = _size_in_memory(mode, width, 1)
 
     def strips() -> Iterator[np.ndarray]:
         rows = max(CHUNK_BYTES // row_bytes // 8, 1) * 8
-        room = np.empty(min(rows, height) * row_bytes, np.uint8)
-        strip = _core_on(room, mode, width, min(rows, height))
+        buffer = np.empty(min(rows, height) * row_bytes, np.uint8)
+        strip = _core_on(buffer, mode, width, min(rows, height))
         for top in range(0, height, rows):
             strip.paste(image.im, (0, -top, width, height - top))
-            yield room[: (height - top) * row_bytes]
+            yield buffer[: (height - top) * row_bytes]
 
     return [body.add(row_bytes * height, strips if width and height else tuple), mode, width, height]
 
@@ -67,8 +67,8 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
     if mode == "1":
         image = rebuild(body, offset, "L", width, height, None, {}, None).convert("1", dither=Image.Dither.NONE)
     elif width and height:
-        room = body[offset : offset + _size_in_memory(mode, width, height)]
-        image = Image.Image()._new(_core_on(room, mode, width, height))
+        buffer = body[offset : offset + _size_in_memory(mode, width, height)]
+        image = Image.Image()._new(_core_on(buffer, mode, width, height))
     else:
         image = Image.new(mode, (width, height))
     if palette is not None:
@@ -78,7 +78,7 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
     return image
 
 
-def _core_on(room: np.ndarray, mode: str, width: int, height: int) -> Any:
+def _core_on(buffer: np.ndarray, mode: str, width: int, height: int) -> Any:
     """What `Image.frombuffer` does, which itself copies for RGB and most other modes."""
     core = sys.modules["PIL.Image"].core
-    return core.map_buffer(room, (width, height), "raw", 0, (mode, _size_in_memory(mode, width, 1), 1))
+    return core.map_buffer(buffer, (width, height), "raw", 0, (mode, _size_in_memory(mode, width, 1), 1))

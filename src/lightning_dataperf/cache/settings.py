@@ -14,13 +14,14 @@ from lightning_dataperf.introspect.watch import Contents, Digest, Watch
 
 _THOROUGH_LOADS = 2
 _ALLOWANCE_S = 0.1
-_with_unconfirmed: "weakref.WeakSet[Settings]" = weakref.WeakSet()
+_with_unconfirmed: "weakref.WeakSet[LiveFingerprint]" = weakref.WeakSet()
 
 
-class Settings:
-    """Large parts of a dataset are not checked at every read, so a change there can be noticed late.
+class LiveFingerprint:
+    """Notices when the user changes a dataset's settings, and then gives it a new `digest`.
 
-    A sample that is stored between two full checks is unconfirmed, and is dropped if the second one finds a change.
+    Large parts of a dataset are not checked at every read, so a change there can be noticed late. A sample that is
+    stored between two full checks is unconfirmed, and is dropped if the second one finds a change.
     """
 
     def __init__(self, dataset: Any, trust_key: bool, aliases: dict[bytes, bytes] | None = None) -> None:
@@ -32,30 +33,30 @@ class Settings:
         self._loading: list[None] = []
         self._unconfirmed: list[int] = []
         self._loads, self._loaded_since_full_check = 0, False
-        self._take(fingerprint(dataset))
+        self._adopt(fingerprint(dataset))
         self.digest = self.found.digest
         if aliases is not None:
             self.digest = aliases.get(self.digest) or self._digest_after({})
 
     def aliases(self) -> dict[bytes, bytes]:
-        """A copy inherits what loading has changed. This tells it that the settings are the same all the same."""
+        """For a copy: maps the fingerprint that it will compute, with loading's own changes in it, to our digest."""
         self.refresh(thorough=True)
         return {fingerprint(self._dataset).digest if self._changed_by_loads else self.found.digest: self.digest}
 
     def refresh(self, thorough: bool = False) -> None:
-        """Take in what the user has changed since the last call."""
-        if self._loading:  # In another thread, and its changes are not the user's.
+        """Check for changes that the user has made since the last call."""
+        if self._loading:  # Another thread is loading, and its changes are not the user's.
             return
         if self._pid != os.getpid():
             self._pid, self._unconfirmed, thorough = os.getpid(), [], True
         changes = self._watch.changes(libraries=True, thorough=thorough)
-        changed = next((change.label for change in changes if not self._loads_explain(change.label)), None)
+        changed = next((change.label for change in changes if not self._caused_by_loading(change.label)), None)
         unconfirmed: list[int] = []
         if self._watch.checked_all or changed:
             unconfirmed, self._unconfirmed, self._loaded_since_full_check = self._unconfirmed, [], False
         if changed is not None:
             before = self.found
-            self._take(fingerprint(self._dataset))
+            self._adopt(fingerprint(self._dataset))
             if self.found.digest != before.digest or _replaced(before.opaque, self.found.opaque):
                 self.digest, self._loads = self._digest_after(before.opaque), 0
                 self.drop(unconfirmed)
@@ -88,18 +89,18 @@ class Settings:
             self._changed_by_loads.update({change.label for change in changes})
             self._loading.pop()
 
-    def _loads_explain(self, label: str) -> bool:
-        """What loading changed just once, such as a default that it filled in, is still the user's to set."""
+    def _caused_by_loading(self, label: str) -> bool:
+        """A value that loading changed just once, such as a default that it filled in, is still a setting."""
         unwatched = self._loaded_since_full_check and label in self._watch.slow_labels
         return unwatched and self._changed_by_loads[label] >= 2
 
     def _digest_after(self, opaque_before: dict[str, Any]) -> bytes:
-        """The fingerprint says nothing of an opaque object's state, so samples made with a new one are ours alone."""
+        """The fingerprint says nothing of an opaque object's state, so a new one gets a digest that nobody shares."""
         if _replaced(opaque_before, self.found.opaque) or (self.found.opaque and not self._trust_key):
             return hashlib.sha256(uuid.uuid4().bytes).digest()
         return self.found.digest
 
-    def _take(self, found: Fingerprint) -> None:
+    def _adopt(self, found: Fingerprint) -> None:
         for cell in found.cells:
             if isinstance(cell, (Contents, Digest)):
                 cell.read()

@@ -19,6 +19,8 @@ State = tuple[tuple[str, int, int], ...]
 
 
 class Sources:
+    """The `files` argument, validated: gives the state of each sample's files."""
+
     def __init__(self, files: Any, dataset: Any) -> None:
         self._attribute: str | None = None
         if isinstance(files, str) and _has(dataset, files):
@@ -34,8 +36,8 @@ class Sources:
                     f"`files` has {len(files)} entries, and the dataset {len(dataset)} samples. "
                     "Give one entry for each sample, or a function from an index to its paths."
                 )
-        probed = sorted({0, len(dataset) // 2, len(dataset) - 1}) if len(dataset) else []
-        states = [self.state(dataset, index) for index in probed]
+        checked = sorted({0, len(dataset) // 2, len(dataset) - 1}) if len(dataset) else []
+        states = [self.state(dataset, index) for index in checked]
         if states and not any(map(any_exists, states)):
             raise FileNotFoundError(
                 f"`files` gives {states[0][0][0] if states[0] else 'no path'} for sample 0, which is not a file. "
@@ -48,21 +50,21 @@ class Sources:
         if not isinstance(files, _PATHS):
             files = files(index) if callable(files) else getattr(files, "iloc", files)[index]
         if isinstance(files, _PATHS):
-            return (_look(files, index),)
+            return (_stat(files, index),)
         members = files.values() if isinstance(files, Mapping) else files if isinstance(files, Iterable) else [files]
         # ImageFolder's `samples` pairs each path with a number, and an optional file may be `None`.
         members = list(members)
         paths = [member for member in members if not (member is None or isinstance(member, (int, float, np.number)))]
         if (members and not paths) or not all(isinstance(path, _PATHS) for path in paths):
             raise TypeError(f"`files` must give a path or a list of paths; for sample {index} it gives {files!r:.100}.")
-        return tuple([_look(path, index) for path in paths])
+        return tuple([_stat(path, index) for path in paths])
 
 
 def any_exists(state: State) -> bool:
     return any(size >= 0 for _, size, _ in state)
 
 
-def _look(given: Any, index: int) -> tuple[str, int, int]:
+def _stat(given: Any, index: int) -> tuple[str, int, int]:
     path = str(os.fsdecode(given))
     if not path.startswith("/"):
         path = os.path.abspath(path)

@@ -1,7 +1,7 @@
 """One cache's entries on disk, shared by every process that opens its folder.
 
 Small entries share a pack, and are copied out and checked at each read. A large one is a file of its own, which is
-replaced and never changed, so it can be mapped. Locks only save work and keep the ledger: no read relies on one.
+replaced and never changed, so it can be mapped. Locks only save work and keep the totals: no read relies on one.
 """
 
 import contextlib
@@ -16,18 +16,20 @@ from typing import NamedTuple
 import psutil
 
 from lightning_dataperf.cache import catalogue, entry, mapping
-from lightning_dataperf.cache.entry import Draft, Entry
+from lightning_dataperf.cache.entry import Entry, PendingEntry
 from lightning_dataperf.util import locks
 
 LARGE_BYTES = 256 << 10
 _MAGIC = b"dperf-i1"
-_LEDGER = struct.Struct("<8sQQQ")
+_TOTALS = struct.Struct("<8sQQQ")
 _SLOT = struct.Struct("<QQQ")
 _OWN_FILE = 2**64 - 1
-_LEDGER_LOCK, _LEDGER_PATIENCE_S = 0, 2.0
+_TOTALS_LOCK, _TOTALS_TIMEOUT_S = 0, 2.0
 
 
-class Ledger(NamedTuple):
+class StoreTotals(NamedTuple):
+    """The head of the index file: the bytes and entries in use."""
+
     pack_bytes: int = 0
     file_bytes: int = 0
     entries: int = 0
@@ -37,73 +39,81 @@ class Ledger(NamedTuple):
         return self.pack_bytes + self.file_bytes
 
 
-class _Slot(NamedTuple):
+class _IndexSlot(NamedTuple):
+    """A sample's record in the index: where it is, its size, and its file's signature when it was last verified."""
+
     offset: int = 0
-    room: int = 0
-    """Charged to the ledger before the write, so a writer that is killed leaves nothing unaccounted for."""
+    capacity: int = 0
+    """Added to the totals before the write, so a writer that is killed leaves nothing unaccounted for."""
     verified: int = 0
 
+    @property
+    def in_pack(self) -> bool:
+        """False too if the record is empty or damaged."""
+        return 0 < self.capacity < LARGE_BYTES and self.offset < 2**62
 
-class Store:
+
+class SampleStore:
+    """Reads and writes the entries in one cache folder."""
+
     def __init__(self, folder: Path, length: int, create: bool) -> None:
         self.folder, self.length, self._path = folder, length, str(folder)
-        self.refusal: OSError | None = None
-        """Why we can read this cache and not add to it."""
+        self.write_error: OSError | None = None
+        """Set if we can read this cache but not add to it."""
         try:
             self._open(os.O_RDWR | (os.O_CREAT if create else 0))
         except OSError as error:
             if not (folder / catalogue.INDEX).exists():
                 raise
-            self.refusal = error
+            self.write_error = error
             self._open(os.O_RDONLY)
-        if create and self.refusal is None:
+        if create and self.write_error is None:
             self._repair()
 
-    def claim(self, index: int, patience_s: float) -> contextlib.AbstractContextManager[bool]:
+    def lock(self, index: int, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
         """Held while a sample is loaded, so that others wait for it rather than load it too."""
-        return contextlib.nullcontext(True) if self.refusal else locks.lock(self._index, 1 + index, patience_s)
+        return contextlib.nullcontext(True) if self.write_error else locks.lock(self._index, 1 + index, timeout_s)
 
-    def ledger(self) -> Ledger:
-        return (read_ledger(self._index) if os.fstat(self._index).st_nlink else None) or Ledger()
+    def totals(self) -> StoreTotals:
+        return (read_totals(self._index) if os.fstat(self._index).st_nlink else None) or StoreTotals()
 
     def get(self, index: int, stamp: bytes) -> Entry | None:
         slot = self._slot(index)
         if slot.offset != _OWN_FILE:
-            fits = 0 < slot.room < LARGE_BYTES and slot.offset < 2**62
-            return entry.unpack(mapping.read(self._pack, slot.offset, slot.room), stamp) if fits else None
+            return entry.unpack(mapping.read(self._pack, slot.offset, slot.capacity), stamp) if slot.in_pack else None
         try:
             descriptor = os.open(catalogue.entry_path(self._path, index), os.O_RDONLY)
         except FileNotFoundError:
             return None
         try:
             status = os.fstat(descriptor)
-            seal = _seal(status)
-            found = entry.open_mapped(descriptor, status.st_size, stamp, verify=seal != slot.verified)
+            signature = _signature(status)
+            found = entry.open_mapped(descriptor, status.st_size, stamp, verify=signature != slot.verified)
         finally:
             os.close(descriptor)
-        if found is not None and seal != slot.verified:
+        if found is not None and signature != slot.verified:
             with contextlib.suppress(OSError):
-                self._mark_verified(index, seal)
+                self._mark_verified(index, signature)
         return found
 
-    def put(self, index: int, draft: Draft, max_bytes: int | None) -> bool:
+    def put(self, index: int, pending: PendingEntry, max_bytes: int | None) -> bool:
         """False if there is no room. Nothing is evicted: under a shuffle, that trades one miss for another."""
-        if self.refusal is not None:
-            raise self.refusal
-        slot = self._reserve(index, draft.size, max_bytes)
+        if self.write_error is not None:
+            raise self.write_error
+        slot = self._reserve(index, pending.size, max_bytes)
         if slot is None:
             return False
         if slot.offset != _OWN_FILE:
-            entry.write_all(self._pack, draft.packed(), slot.offset)
+            entry.write_all(self._pack, pending.packed(), slot.offset)
             return True
         path = catalogue.entry_path(self._path, index, "draft")
         with contextlib.suppress(FileExistsError):
             os.mkdir(os.path.dirname(path))
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            draft.write(descriptor)
+            pending.write(descriptor)
             os.replace(path, catalogue.entry_path(self._path, index))
-            self._mark_verified(index, _seal(os.fstat(descriptor)))
+            self._mark_verified(index, _signature(os.fstat(descriptor)))
         except BaseException as error:
             if isinstance(error, FileNotFoundError) and os.fstat(self._index).st_nlink:
                 return True  # We were suspended for so long that another writer has taken over.
@@ -118,8 +128,8 @@ class Store:
         slot = self._slot(index)
         if slot.offset == _OWN_FILE:
             self._reserve(index, 0, None)
-        elif 0 < slot.room < LARGE_BYTES and slot.offset < 2**62:  # Its room stays, for the sample that replaces it.
-            entry.write_all(self._pack, bytes(slot.room), slot.offset)
+        elif slot.in_pack:  # Its space stays, for the sample that replaces it.
+            entry.write_all(self._pack, bytes(slot.capacity), slot.offset)
 
     def _open(self, flags: int) -> None:
         if flags & os.O_CREAT:
@@ -133,47 +143,47 @@ class Store:
 
     def _repair(self) -> None:
         """A new index, or a damaged one, starts empty."""
-        with locks.lock(self._index, _LEDGER_LOCK, _LEDGER_PATIENCE_S) as locked:
-            size = _place(self.length)
-            if locked and (os.fstat(self._index).st_size != size or read_ledger(self._index) is None):
+        with locks.lock(self._index, _TOTALS_LOCK, _TOTALS_TIMEOUT_S) as locked:
+            size = _slot_offset(self.length)
+            if locked and (os.fstat(self._index).st_size != size or read_totals(self._index) is None):
                 catalogue.delete_entries(self.folder)
                 for descriptor, new_size in ((self._pack, 0), (self._index, 0), (self._index, size)):
                     os.ftruncate(descriptor, new_size)
-                entry.write_all(self._index, _LEDGER.pack(_MAGIC, *Ledger()), 0)
+                entry.write_all(self._index, _TOTALS.pack(_MAGIC, *StoreTotals()), 0)
 
-    def _slot(self, index: int) -> _Slot:
-        data = os.pread(self._index, _SLOT.size, _place(index))
-        return _Slot(*_SLOT.unpack(data)) if len(data) == _SLOT.size else _Slot()
+    def _slot(self, index: int) -> _IndexSlot:
+        data = os.pread(self._index, _SLOT.size, _slot_offset(index))
+        return _IndexSlot(*_SLOT.unpack(data)) if len(data) == _SLOT.size else _IndexSlot()
 
-    def _mark_verified(self, index: int, seal: int) -> None:
-        os.pwrite(self._index, struct.pack("<Q", seal), _place(index + 1) - 8)
+    def _mark_verified(self, index: int, signature: int) -> None:
+        os.pwrite(self._index, struct.pack("<Q", signature), _slot_offset(index + 1) - 8)
 
-    def _reserve(self, index: int, size: int, max_bytes: int | None) -> _Slot | None:
-        """Gives up the sample's old file, and finds it `size` bytes."""
+    def _reserve(self, index: int, size: int, max_bytes: int | None) -> _IndexSlot | None:
+        """Deletes the sample's old file, and reserves `size` bytes for it. `None` if they do not fit."""
         old = self._slot(index)
-        if 0 < size <= old.room < LARGE_BYTES and old.offset != _OWN_FILE:
+        if 0 < size <= old.capacity < LARGE_BYTES and old.offset != _OWN_FILE:
             return old
         for suffix in ("sample", "draft") if size == 0 or size >= LARGE_BYTES or old.offset == _OWN_FILE else ():
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(catalogue.entry_path(self._path, index, suffix))
-        with locks.lock(self._index, _LEDGER_LOCK, _LEDGER_PATIENCE_S) as locked:
+        with locks.lock(self._index, _TOTALS_LOCK, _TOTALS_TIMEOUT_S) as locked:
             if not locked:
                 raise TimeoutError("another process holds the cache's lock, and seems to be suspended")
-            if not os.fstat(self._index).st_nlink or (ledger := read_ledger(self._index)) is None:
+            if not os.fstat(self._index).st_nlink or (totals := read_totals(self._index)) is None:
                 raise FileNotFoundError("the cache was deleted or damaged while in use")
             old = self._slot(index)
-            freed = old.room if old.offset == _OWN_FILE else 0
-            pack_bytes, file_bytes = ledger.pack_bytes, max(ledger.file_bytes - freed, 0)
+            freed = old.capacity if old.offset == _OWN_FILE else 0
+            pack_bytes, file_bytes = totals.pack_bytes, max(totals.file_bytes - freed, 0)
             if not size or not self._fits(pack_bytes + file_bytes, size, max_bytes):
-                new = _Slot() if freed else old
+                new = _IndexSlot() if freed else old
             elif size >= LARGE_BYTES:
-                new, file_bytes = _Slot(_OWN_FILE, size), file_bytes + size
+                new, file_bytes = _IndexSlot(_OWN_FILE, size), file_bytes + size
             else:
-                new, pack_bytes = _Slot(pack_bytes, size), pack_bytes + size
-            entries = max(ledger.entries + bool(new.room) - bool(old.room), 0)
-            entry.write_all(self._index, _SLOT.pack(*new), _place(index))
-            entry.write_all(self._index, _LEDGER.pack(_MAGIC, pack_bytes, file_bytes, entries), 0)
-        return new if new.room == size else None
+                new, pack_bytes = _IndexSlot(pack_bytes, size), pack_bytes + size
+            entries = max(totals.entries + bool(new.capacity) - bool(old.capacity), 0)
+            entry.write_all(self._index, _SLOT.pack(*new), _slot_offset(index))
+            entry.write_all(self._index, _TOTALS.pack(_MAGIC, pack_bytes, file_bytes, entries), 0)
+        return new if new.capacity == size else None
 
     def _fits(self, used: int, size: int, max_bytes: int | None) -> bool:
         if max_bytes is not None:
@@ -182,19 +192,19 @@ class Store:
         return used + size <= disk.f_bavail * disk.f_frsize - size
 
 
-def read_ledger(descriptor: int) -> Ledger | None:
-    data = os.pread(descriptor, _LEDGER.size, 0)
-    if len(data) < _LEDGER.size or not data.startswith(_MAGIC):
+def read_totals(descriptor: int) -> StoreTotals | None:
+    data = os.pread(descriptor, _TOTALS.size, 0)
+    if len(data) < _TOTALS.size or not data.startswith(_MAGIC):
         return None
-    ledger = Ledger(*_LEDGER.unpack(data)[1:])
-    return ledger if max(ledger) < 2**62 else None
+    totals = StoreTotals(*_TOTALS.unpack(data)[1:])
+    return totals if max(totals) < 2**62 else None
 
 
-def _place(index: int) -> int:
-    return _LEDGER.size + index * _SLOT.size
+def _slot_offset(index: int) -> int:
+    return _TOTALS.size + index * _SLOT.size
 
 
-def _seal(status: os.stat_result) -> int:
+def _signature(status: os.stat_result) -> int:
     """Changes if anything touches the file, and at a reboot, when a power cut may have lost some of its pages."""
     return (status.st_mtime_ns ^ status.st_ino << 24 ^ _boot() << 32 ^ 1) % 2**64
 

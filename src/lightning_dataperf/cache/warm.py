@@ -5,16 +5,18 @@ import math
 import multiprocessing
 from typing import NamedTuple
 
-from lightning_dataperf.cache.cache import Cache, Filled
+from lightning_dataperf.cache.cache import Cache, FillResult
 from lightning_dataperf.process import child, host, pool
 from lightning_dataperf.util.log import say
 from lightning_dataperf.util.progress import progress_bar
 
-_MOST_A_TASK, _TASKS_A_WORKER = 256, 64
+_MAX_TASK_SIZE, _TASKS_PER_WORKER = 256, 64
 _in_worker: list[Cache] = []
 
 
-class _Done(NamedTuple):
+class _TaskResult(NamedTuple):
+    """How many of a task's samples are done, which ones another process is loading, and whether the cache is full."""
+
     filled: int
     busy: list[int]
     full: bool
@@ -31,7 +33,7 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
         bar.update(stored)
         order, busy = order[stored:], []
         workers = min(math.ceil(host.Host().cores()) if workers is None else workers, len(order))
-        size = min(max(len(order) // (max(workers, 1) * _TASKS_A_WORKER), 1), _MOST_A_TASK)
+        size = min(max(len(order) // (max(workers, 1) * _TASKS_PER_WORKER), 1), _MAX_TASK_SIZE)
         tasks = (order[first : first + size] for first in range(0, len(order), size))
         if workers and (cache.unshareable or multiprocessing.current_process().daemon):
             say(f"{cache.name} is cached in this process alone, since it cannot be shared with others.", rank)
@@ -47,7 +49,7 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
             if done.full:
                 return
         for index in busy:
-            if cache.fill(index, wait=True) is Filled.FULL:
+            if cache.fill(index, wait=True) is FillResult.FULL:
                 return
             bar.update()
 
@@ -60,13 +62,13 @@ def _start(cache: Cache) -> None:
     _in_worker.append(cache)
 
 
-def _fill(places: range, cache: Cache | None = None) -> _Done:
+def _fill(places: range, cache: Cache | None = None) -> _TaskResult:
     cache = cache or _in_worker[0]
     length, busy = len(cache.dataset), list[int]()
     for count, place in enumerate(places):
         outcome = cache.fill(place % length, wait=False)
-        if outcome is Filled.FULL:
-            return _Done(count - len(busy), busy, True)
-        if outcome is Filled.BUSY:
+        if outcome is FillResult.FULL:
+            return _TaskResult(count - len(busy), busy, True)
+        if outcome is FillResult.BUSY:
             busy.append(place % length)
-    return _Done(len(places) - len(busy), busy, False)
+    return _TaskResult(len(places) - len(busy), busy, False)

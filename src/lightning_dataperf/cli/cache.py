@@ -80,7 +80,7 @@ def _usage(folder: Path) -> _DiskUsage:
             used = max((max(each.st_atime, each.st_mtime) for each in found), default=None)
             return _DiskUsage(sum(each.st_size for each in found), used=used)
         with open(folder / catalogue.INDEX, "rb") as file:
-            ledger = store.read_ledger(file.fileno()) or store.Ledger()
-            return _DiskUsage(ledger.bytes, ledger.entries, os.fstat(file.fileno()).st_mtime)
+            totals = store.read_totals(file.fileno()) or store.StoreTotals()
+            return _DiskUsage(totals.bytes, totals.entries, os.fstat(file.fileno()).st_mtime)
     except OSError:
         return _DiskUsage()

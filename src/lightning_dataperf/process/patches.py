@@ -1,7 +1,4 @@
-"""Reversible patches. Every attribute that we replace in the user's process goes through here.
-
-`docs/patches.md` lists them.
-"""
+"""Reversible patches of functions in the user's process. `docs/patches.md` lists them all."""
 
 import os
 import threading

@@ -25,16 +25,20 @@ _TAGS = {kind: tag for table in (_SEQUENCES, _MAPPINGS, _BYTES, _PATHS) for tag,
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-class Unsupported(Exception):
+class _Unstorable(Exception):
+    """A value that the cache cannot store. `steps` gathers its path in the sample, innermost first."""
+
     def __init__(self, what: str) -> None:
         self.what, self.steps = what, list[str]()
 
 
 class UnknownClass(Exception):
-    """The sample has a class that this process has not met. Loading one such sample introduces it."""
+    """This process cannot look up a stored sample's class. It can once it has loaded one such sample itself."""
 
 
-class Samples:
+class SampleCodec:
+    """Turns a sample into a JSON outline of its structure and a `Body` of its arrays, and back."""
+
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
 
@@ -43,7 +47,7 @@ class Samples:
         body = Body()
         try:
             return self._outline(sample, body, 0), body
-        except Unsupported as error:
+        except _Unstorable as error:
             raise TypeError(
                 f"CachedDataset cannot store `{name}{''.join(error.steps[::-1][:8])}`, which is {error.what}. "
                 "It stores dense CPU tensors, NumPy arrays, PIL images, numbers, strings, bytes, paths and None, "
@@ -80,7 +84,7 @@ class Samples:
         if kind in _PLAIN:
             return value
         if depth > MAX_DEPTH:
-            raise Unsupported(f"nested more than {MAX_DEPTH} deep, or inside itself")
+            raise _Unstorable(f"nested more than {MAX_DEPTH} deep, or inside itself")
         tag = _TAGS.get(kind)
         if tag in _SEQUENCES:
             return [tag, *(self._part(part, body, depth, number) for number, part in enumerate(value))]
@@ -90,7 +94,7 @@ class Samples:
             return ["tensor", *_flatten_tensor(value, body)]
         if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
             if value.dtype.hasobject:
-                raise Unsupported("a NumPy array of Python objects")
+                raise _Unstorable("a NumPy array of Python objects")
             dtype = self._outline(np.lib.format.dtype_to_descr(np.asarray(value).dtype), body, depth + 1)
             return ["scalar" if isinstance(value, np.generic) else "array", dtype, *_flatten_array(value, body)]
         if tag in _BYTES:
@@ -104,7 +108,7 @@ class Samples:
         if pictures.is_rational(value):
             return ["rational", value.numerator, value.denominator]
         if (fields := _fields(kind)) is None:
-            raise Unsupported(f"a {kinds.full_name(kind)}")
+            raise _Unstorable(f"a {kinds.full_name(kind)}")
         self._classes[kinds.full_name(kind)] = kind
         named = dict(zip(fields, value, strict=True)) if isinstance(value, tuple) else attributes(value)
         return ["record", kinds.full_name(kind), fields, self._outline(named, body, depth)]
@@ -112,7 +116,7 @@ class Samples:
     def _part(self, value: Any, body: Body, depth: int, key: object) -> Any:
         try:
             return self._outline(value, body, depth + 1)
-        except Unsupported as error:
+        except _Unstorable as error:
             error.steps.append(f"[{key!r}]")
             raise
 
@@ -122,7 +126,7 @@ class Samples:
             raise UnknownClass(name)
         if issubclass(kind, tuple):
             return tuple.__new__(kind, values.values())
-        record: Any = object.__new__(kind)  # `__post_init__` has had its turn, and its results are among the values.
+        record: Any = object.__new__(kind)  # Skips `__post_init__`, whose results are among the values.
         for field, value in values.items():
             object.__setattr__(record, field, value)
         return record
@@ -169,11 +173,11 @@ def _array(body: np.ndarray, dtype: np.dtype[Any], offset: int, shape: list[int]
 
 def _flatten_tensor(tensor: torch.Tensor, body: Body) -> list[Any]:
     if not tensor.is_cpu:
-        raise Unsupported(f"a tensor on {tensor.device}")
+        raise _Unstorable(f"a tensor on {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Unsupported("a sparse, nested or quantised tensor")
+        raise _Unstorable("a sparse, nested or quantised tensor")
     if tensor.requires_grad:
-        raise Unsupported("a tensor that requires gradients")
+        raise _Unstorable("a tensor that requires gradients")
     order = list(range(tensor.ndim)) if tensor.is_contiguous() else _memory_order(tensor.stride())
     stored = tensor.permute(order)
     return [str(tensor.dtype), body.add_bytes(bytes_of(stored)), list(stored.shape), _inverse(order)]
