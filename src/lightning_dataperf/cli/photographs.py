@@ -1,7 +1,7 @@
 """Real photographs for the demo and the benchmarks."""
 
 import contextlib
-import importlib.util
+import importlib.resources
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_dataperf.measure import labels
+from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import BadInput, count, printable
 
 labels.user_modules.add(__name__)
@@ -29,7 +30,11 @@ _NAMES = (
 @contextlib.contextmanager
 def gather(folder: Path | None) -> Iterator[list[Path]]:
     """The user's pictures; with no folder, scikit-image's at the size that a camera gives."""
-    _require("PIL", "Pillow")
+    try:
+        for module in ("PIL",) if folder else ("PIL", "skimage"):
+            arguments.require_extra("the demo", module, "demo")
+    except ModuleNotFoundError as error:
+        raise BadInput(str(error)) from error
     if folder is not None:
         yield _find(folder.expanduser())
         return
@@ -38,7 +43,7 @@ def gather(folder: Path | None) -> Iterator[list[Path]]:
 
 
 def write_photographs(folder: Path, size: tuple[int, int], suffix: str) -> list[Path]:
-    source = _require("skimage", "scikit-image") / "data"
+    source = Path(str(importlib.resources.files("skimage")), "data")
     paths = [folder / f"{Path(name).stem}{suffix}" for name in _NAMES]
     for name, path in zip(_NAMES, paths, strict=True):
         decode(source / name).resize(size).save(path, quality=92)
@@ -58,9 +63,8 @@ def _opened(path: Path) -> Iterator["Image"]:
         with PIL.Image.open(path) as image:
             yield image
     except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
-        raise BadInput(
-            f"cannot read {path} as a picture ({error}). Replace it, or move it out of the folder."
-        ) from error
+        advice = "Replace it, or move it out of the folder."
+        raise BadInput(f"cannot read {path} as a picture ({error}). {advice}") from error
 
 
 def _find(folder: Path) -> list[Path]:
@@ -78,10 +82,3 @@ def _find(folder: Path) -> list[Path]:
         with _opened(path):
             pass
     return pictures[:MAX_PICTURES]
-
-
-def _require(module: str, package: str) -> Path:
-    found = importlib.util.find_spec(module)
-    if found is None or found.origin is None:
-        raise BadInput(f'the demo needs {package}. In the project\'s folder, run: pip install ".[demo]"')
-    return Path(found.origin).parent

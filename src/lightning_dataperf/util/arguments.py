@@ -1,5 +1,6 @@
 """Checks for the arguments of public classes, and for the optional libraries that they need."""
 
+import contextlib
 import importlib.util
 import math
 import numbers
@@ -84,12 +85,9 @@ def resolve_seed(seed: int | None) -> int:
 
 
 def require_extra(feature: str, module: str, *extras: str) -> None:
-    try:
-        found = importlib.util.find_spec(module)
-    except ModuleNotFoundError:
-        found = None
-    if found is None:
-        commands = " or ".join(f"pip install '.[{extra}]'" for extra in extras)
-        raise ModuleNotFoundError(
-            f"{feature} needs `{module}`. In your clone of lightning-dataperf, run: {commands}", name=module
-        )
+    with contextlib.suppress(ModuleNotFoundError):  # Raised if the parent of a dotted name is missing.
+        if importlib.util.find_spec(module) is not None:
+            return
+    commands = " or ".join(f"pip install '.[{extra}]'" for extra in extras)
+    message = f"{feature} needs `{module}`. In your clone of lightning-dataperf, run: {commands}"
+    raise ModuleNotFoundError(message, name=module)
