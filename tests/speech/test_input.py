@@ -68,7 +68,7 @@ def test_each_row_points_at_its_text_and_line(monkeypatch, lines, block):
     texts = [json.dumps(cut(name).to_dict(), ensure_ascii=False) for name, _ in lines]
     whole = "".join(text + end for text, (_, end) in zip(texts, lines, strict=True)).encode()
     Path("cuts.jsonl").write_bytes(whole)
-    rows = scan.scan("cuts.jsonl", "language", None).rows
+    rows, _, _ = scan.scan("cuts.jsonl", "language", None)
     assert [whole[row["offset"] :][: row["length"]].decode().rstrip("\r\n") for row in rows] == texts
     assert [whole.splitlines()[line - 1].decode() for line in rows["line"]] == texts
 

@@ -141,10 +141,8 @@ class WeightedLangDataModule(ResumableDataModule):
         names = opened.names if isinstance(self._given[split], Mapping) else None
         dataset = JobDataset(stores, names, self._dataset, self._options.sampling_rate, self._skips)
         if isinstance(opened, EvaluationPlan):
-            sampler = FixedOrderSampler(
-                functools.partial(opened.jobs, *ranks), opened.length(*ranks), self._metrics, ranks
-            )
-            return PlannedLoader(dataset, **self._settings(sampler))
+            jobs, length = functools.partial(opened.jobs, *ranks), opened.length(*ranks)
+            return PlannedLoader(dataset, **self._settings(FixedOrderSampler(jobs, length, self._metrics, ranks)))
         steps = self._steps(opened)
         if getattr(self.trainer, "overfit_batches", 0):
             first = functools.partial(map, opened.job, range(rank, steps * world_size, world_size))
@@ -165,10 +163,12 @@ class WeightedLangDataModule(ResumableDataModule):
         return dict(self._opened["train"].digests)
 
     def _seek_hints(self, place: int) -> dict[str, Any]:
-        return dict(self._seeded_plan().seek_hints(place))
+        plan = self._seeded_plan()
+        return plan.seek_hints(place) if isinstance(plan, IndexPlan) else {}
 
     def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        return self._seeded_plan().seek(state, changed)
+        plan = self._seeded_plan()
+        return plan.seek(state, changed) if isinstance(plan, IndexPlan) else super()._seek(state, changed)
 
     def _seeded_plan(self) -> Plan:
         plan: Plan = self._opened["train"]

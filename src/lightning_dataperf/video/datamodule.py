@@ -19,7 +19,7 @@ from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import count, say
 from lightning_dataperf.video.input import catalogue, listing
 from lightning_dataperf.video.input.catalogue import Catalogue
-from lightning_dataperf.video.loading.batches import BatchDecoder, BatchPlan, DecodedBatch, VideoSettings
+from lightning_dataperf.video.loading.batches import BatchDecoder, BatchPlan, VideoSettings
 from lightning_dataperf.video.loading.memory import GpuMemory, HostMemory
 from lightning_dataperf.video.loading.pipelines import Size
 from lightning_dataperf.video.planning import clips
@@ -119,7 +119,7 @@ class DALIVideoDataModule(ResumableDataModule):
         self._shuffled = arguments.flag("random_shuffle", random_shuffle)
         self._device = arguments.choice("device", "gpu" if device == "cuda" else device, ("auto", "cpu", "gpu"))
         self._threads = arguments.optional_whole_number("num_threads", num_threads, 1)
-        self._passes: weakref.WeakSet[Generator[DecodedBatch, None, None]] = weakref.WeakSet()
+        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def reader_meta(self, split: str = "train") -> dict[str, int]:
         """What DALI's `Pipeline.reader_meta` gives for a reader of these clips on this rank."""
@@ -195,7 +195,7 @@ class DALIVideoDataModule(ResumableDataModule):
 
     def _loader(self, split: str, opened: _VideoSplit) -> VideoTrainingLoader | VideoEvaluationLoader:
         load = functools.partial(self._load, opened, self._cuda())
-        source = ClipSource(opened.clips, self._settings.batch_size, *self._ranks(), load, self._note_skipped)
+        source = ClipSource(opened.clips, self._settings.batch_size, *self._ranks(), load)
         if split != "train" or getattr(self.trainer, "overfit_batches", False):
             return VideoEvaluationLoader(source, shuffle.key_for(self._position.seed, split))
         return VideoTrainingLoader(source, self._position, self._shuffled, self)
@@ -211,16 +211,14 @@ class DALIVideoDataModule(ResumableDataModule):
 
     def _load(
         self, opened: _VideoSplit, cuda: cuda_api.Cuda | None, plans: Iterator[BatchPlan], key: int
-    ) -> Generator[DecodedBatch, None, None]:
+    ) -> Generator[dict[str, Any], None, None]:
         memory = HostMemory() if cuda is None else GpuMemory(cuda)
         limit = _MAX_THREADS if cuda is None else _MAX_THREADS_ON_GPU
         threads = self._threads or min(math.ceil(self._cores()), limit)
-        batches = BatchDecoder(opened.catalogue, self._settings, opened.shape, memory, threads, key).load(plans)
+        decoder = BatchDecoder(opened.catalogue, self._settings, opened.shape, memory, threads, key)
+        batches = decoder.load(plans, functools.partial(note_skipped, self._skipped, rank=self._ranks()[0]))
         self._passes.add(batches)
         return batches
-
-    def _note_skipped(self, faults: dict[str, str]) -> None:
-        note_skipped(self._skipped, faults, self._ranks()[0])
 
     def _resumes_epoch_after(self, steps: int) -> bool:
         """Whether a resumed run finishes the epoch that stopped after `steps`. With no trainer, it does."""

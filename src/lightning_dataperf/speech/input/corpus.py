@@ -81,7 +81,7 @@ class Corpus:
         store = ManifestStore(source.manifest, field, self._cache_root, found.text)
         if field == group_by:
             return store, found.rows, found.labels
-        for first in range(0, len(found.rows), _CUTS_AT_ONCE):  # We cannot tell when a function's answers change.
+        for first in range(0, len(found.rows), _CUTS_AT_ONCE):  # A function's labels may change, so none are saved.
             some = found.rows[first : first + _CUTS_AT_ONCE]
             some["label"] = [labels[rows.label_of(cut, group_by)] for cut in store.read(some)]
         return store, found.rows, list(labels)
@@ -92,9 +92,6 @@ def _tabulate(title: str, cuts: list[Any], group_by: GroupBy, labels: LabelNumbe
 
     if wrong_types := [kind for kind in set(map(type, cuts)) if not issubclass(kind, Cut)]:
         raise TypeError(f"{title} holds a {wrong_types[0].__name__}, not a cut. Use `CutSet.from_manifests(...)`.")
-    if not cuts:
-        return np.zeros(0, rows.ROW)
-    ids, durations, rates, names = zip(*(rows.facts_of(cut, group_by) for cut in cuts), strict=True)
-    table = rows.tabulate(ids, durations, rates, names, labels)
+    table = rows.tabulate(zip(*(rows.facts_of(cut, group_by) for cut in cuts), strict=True), labels)
     table["offset"] = np.arange(len(cuts))
     return table

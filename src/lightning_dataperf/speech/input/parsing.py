@@ -67,26 +67,23 @@ def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np
     try:
         cuts = list(map(decode, texts))
     except _DECODE_ERRORS:
-        ids, durations, rates, names = zip(*(_facts(texts, number, field) for number in range(len(texts))), strict=True)
-        return rows.tabulate(ids, durations, rates, names, labels)
+        facts = (_facts(texts, number, field) for number in range(len(texts)))
+        return rows.tabulate(zip(*facts, strict=True), labels)
+    rates = [cut.recording.sampling_rate if cut.recording else 0 for cut in cuts]
     return rows.tabulate(
-        [cut.id for cut in cuts],
-        [cut.duration for cut in cuts],
-        [cut.recording.sampling_rate if cut.recording else 0 for cut in cuts],
-        _labels(cuts, field),
-        labels,
+        ([cut.id for cut in cuts], [cut.duration for cut in cuts], rates, _labels(cuts, field)), labels
     )
 
 
 def _facts(texts: Sequence[bytes], number: int, field: str | None) -> CutFacts:
     with contextlib.suppress(*_DECODE_ERRORS):
         cut = decoder(field).decode(texts[number])
-        return CutFacts(cut.id, cut.duration, cut.recording.sampling_rate if cut.recording else 0, _label(cut, field))
+        return cut.id, cut.duration, cut.recording.sampling_rate if cut.recording else 0, _label(cut, field)
     try:
         cut = cut_from(texts[number])
         try:
             facts = rows.facts_of(cut, field)
-            np.uint32(facts.rate)
+            np.uint32(rows.rate_of(cut))  # The sampling rate must fit its column.
         except Exception as error:
             raise MalformedCut(f"cut {cut.id!r:.100} is not valid ({describe(error)}). Fix or remove it.") from None
     except MalformedCut as error:
@@ -115,7 +112,7 @@ def _label(cut: Any, field: str | None) -> str:
 
 @functools.cache
 def decoder(field: str | None) -> "msgspec.json.Decoder[Any]":
-    """It accepts nothing that lhotse's classes would refuse in a worker, hours into a run."""
+    """A typed decoder as strict as lhotse's classes, so that a bad cut fails at set-up and not in a worker."""
     label: Any = str | int | None
     unread = msgspec.Raw
 

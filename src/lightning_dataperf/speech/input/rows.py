@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -21,15 +21,8 @@ ROW = np.dtype(
     ]
 )
 NO_LABEL = ""
-
-
-class CutFacts(NamedTuple):
-    """The fields of a cut that its row is made from."""
-
-    id: str
-    duration: float
-    rate: int
-    label: str
+CutFacts = tuple[str, float, int, str]
+"""A cut's ID, duration, sampling rate and label."""
 
 
 class LabelNumbers(dict[str, int]):
@@ -64,23 +57,18 @@ def facts_of(cut: Any, group_by: GroupBy) -> CutFacts:
     duration = cut.duration
     if not isinstance(duration, (int, float, np.number)) or not 0 <= duration < math.inf:
         duration = math.nan  # `CutChecker` refuses it, with its file and line.
-    return CutFacts(str(cut.id), float(duration), rate_of(cut), label_of(cut, group_by))
+    return str(cut.id), float(duration), rate_of(cut), label_of(cut, group_by)
 
 
-def tabulate(
-    ids: Sequence[str], durations: Iterable[float], rates: Iterable[int], names: Iterable[str], labels: LabelNumbers
-) -> np.ndarray:
+def tabulate(columns: Iterable[Sequence[Any]], labels: LabelNumbers) -> np.ndarray:
+    """Rows from the four columns of `CutFacts`, or from none if there are no cuts."""
+    ids, durations, rates, names = list(columns) or [()] * 4
     rows = np.zeros(len(ids), ROW)
     try:
         keys = list(map(xxh3_64_intdigest, map(str.encode, ids)))
     except UnicodeEncodeError:
         keys = list(map(key_of, ids))
-    columns: dict[str, Iterable[Any]] = {
-        "key": keys,
-        "duration": durations,
-        "rate": rates,
-        "label": map(labels.__getitem__, names),
-    }
-    for name, values in columns.items():
+    numbers = map(labels.__getitem__, names)
+    for name, values in (("key", keys), ("duration", durations), ("rate", rates), ("label", numbers)):
         rows[name] = np.fromiter(values, ROW[name], len(rows))
     return rows

@@ -3,13 +3,11 @@
 import codecs
 import contextlib
 import functools
-import gzip
 import io
 import itertools
 import json
 import math
 import os
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,20 +18,19 @@ from lightning_dataperf.process import host, pool
 from lightning_dataperf.speech.input import parsing
 from lightning_dataperf.speech.input.rows import ROW, LabelNumbers
 
+try:
+    from isal import igzip as gzip
+    from isal import isal_zlib as zlib
+except ImportError:  # isal is four times faster, but has no wheel for some machines.
+    import gzip  # type: ignore[no-redef]
+    import zlib  # type: ignore[no-redef]
+
 MAX_LINE_BYTES = 256 << 20
 _BLOCK_BYTES = 1 << 19
 _MIN_BLOCKS_FOR_WORKERS, _MAX_WORKERS = 16, 4
 _CUTS_AT_ONCE = 1000
 _GZIP = b"\x1f\x8b"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-
-
-class ManifestScan(NamedTuple):
-    """The rows and labels. `copied` says that the file cannot seek, so the offsets are into a copy of its text."""
-
-    rows: np.ndarray
-    labels: list[str]
-    copied: bool
 
 
 class _ParsedBlock(NamedTuple):
@@ -45,13 +42,12 @@ class _ParsedBlock(NamedTuple):
     fault: str | None = None
 
 
-def scan(path: str, field: str | None, copy: BinaryIO) -> ManifestScan:
-    """`copy` must be open for reading too."""
-    gzip_module, gzip_error = _gzip()
+def scan(path: str, field: str | None, copy: BinaryIO) -> tuple[np.ndarray, list[str], bool]:
+    """The rows, the labels, and whether the offsets are into `copy`, which gets the text of a file that cannot seek."""
     with contextlib.ExitStack() as stack:
         raw = stack.enter_context(open(path, "rb"))
         compressed = raw.peek(2)[:2] == _GZIP
-        file = stack.enter_context(gzip_module.open(raw)) if compressed else raw
+        file = stack.enter_context(gzip.open(raw)) if compressed else raw
         try:
             is_utf16 = file.peek(2)[:2] in _UTF16
             blocks: Iterator[bytes] = iter(lambda: file.read(_BLOCK_BYTES), b"")
@@ -60,17 +56,9 @@ def scan(path: str, field: str | None, copy: BinaryIO) -> ManifestScan:
             if copied := compressed or is_utf16:
                 blocks = _copying(blocks, copy)
             parts = _parts(path, blocks, field, copy if copied else raw)
-            return ManifestScan(*_joined(path, stack.enter_context(contextlib.closing(parts))), copied)
-        except (EOFError, gzip.BadGzipFile, gzip_error, UnicodeDecodeError) as error:
+            return *_joined(path, stack.enter_context(contextlib.closing(parts))), copied
+        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
             raise ValueError(f"{path} is damaged or cut short ({error}). Copy or write it again.") from None
-
-
-def _gzip() -> tuple[Any, Any]:
-    try:
-        from isal import igzip, isal_zlib
-    except ImportError:  # It is four times faster, but has no wheel for some machines.
-        return gzip, zlib.error
-    return igzip, isal_zlib.error
 
 
 def _copying(blocks: Iterator[bytes], copy: BinaryIO) -> Iterator[bytes]:
@@ -107,7 +95,7 @@ def _parts(
     if isinstance(text, io.BytesIO):
         yield from (_lines(bytes(text.getbuffer()[start:end]), start, field) for start, end in runs)
     elif workers > 1 and pool.can_fork():
-        parsing.decoder(field)
+        parsing.decoder(field)  # Built once, before the fork.
         read = functools.partial(_read_lines, text.fileno(), field)
         yield from pool.results(read, runs, workers, in_order=True, fork=True)
     else:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from lightning_dataperf.speech.input.sources import CutSource
 from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.planning import packing, stream_plan
+from lightning_dataperf.speech.planning.mix import DrawnCut
 from lightning_dataperf.util.log import count
 
 
@@ -22,16 +22,15 @@ class EvaluationPlan:
 
     def __init__(self, split: str, found: Sequence[CutSource], checker: checks.CutChecker, cache_root: Path) -> None:
         self._split, self._checker, self._cap = split, checker, checker.options.max_duration
+        self._longest = max(self._cap, checker.options.max_cut_duration)
         self.names = list(dict.fromkeys(source.group or "" for source in found))
         found = [replace(source, group=source.group or "") for source in found]
         self._streams = [source for source in found if source.stream]
         self._batches: dict[int, list[np.ndarray]] = {}
-        self.corpus: Corpus | None = None
-        self._kept = np.zeros(0, np.int64)
         self.warnings: list[str] = []
-        if seekable := [source for source in found if not source.stream]:
-            self.corpus = Corpus(seekable, None, cache_root)
-            self._kept = self._checked(self.corpus)
+        seekable = [source for source in found if not source.stream]
+        self.corpus = Corpus(seekable, None, cache_root) if seekable else None
+        self._kept = np.zeros(0, np.int64) if self.corpus is None else self._checked(self.corpus)
         size = len(self._kept)
         if listed := [source for source in self._streams if source.manifest is not None]:
             size += len(self._checked(Corpus(listed, None, cache_root)))
@@ -55,7 +54,7 @@ class EvaluationPlan:
     def _checked(self, corpus: Corpus) -> np.ndarray:
         """The duration filters are for training. Here they drop only a cut that no batch could hold."""
         durations = corpus.rows["duration"]
-        kept = ~(durations > max(self._cap, self._checker.options.max_cut_duration))
+        kept = ~(durations > self._longest)
         if not kept.all():
             self.warnings.append(
                 f"`{self._split}_cuts` loses {count(int((~kept).sum()), 'cut')} longer than both `max_duration` "
@@ -63,18 +62,15 @@ class EvaluationPlan:
             )
         self._checker.durations(durations, kept, corpus.name)
         self._checker.rates(corpus.rows["rate"], kept, corpus.name)
-        # In an order of their own, since ranks may have shuffled a CutSet each in its own way.
+        # Sorted by hashed ID, since each rank may have shuffled its CutSet differently.
         numbers = np.flatnonzero(kept)
         return numbers[np.argsort(corpus.rows["key"][numbers], kind="stable")]
 
     def _planned(self, world_size: int) -> list[np.ndarray]:
         if world_size not in self._batches:
             assert self.corpus is not None
-            duplicates = self.corpus.duplicates()
-            durations, duplicates = (
-                self.corpus.rows["duration"][self._kept],
-                None if duplicates is None else duplicates[self._kept],
-            )
+            durations, duplicates = self.corpus.rows["duration"][self._kept], self.corpus.duplicates()
+            duplicates = None if duplicates is None else duplicates[self._kept]
             batches = packing.for_evaluation(durations, self._cap, duplicates, world_size)
             self._batches[world_size] = [self._kept[batch.members] for batch in batches]
         return self._batches[world_size]
@@ -84,12 +80,12 @@ class EvaluationPlan:
         rows = self.corpus.rows[numbers]
         return Job(place, rows["label"], self.corpus.sources_of(numbers), rows)
 
-    def _labelled(self) -> Iterator[tuple[Any, int]]:
+    def _labelled(self) -> Iterator[DrawnCut]:
         groups = {name: number for number, name in enumerate(self.names)}
         if (corpus := self.corpus) is not None:
             labels = (groups[corpus.labels[label]] for label in corpus.rows["label"][self._kept])
-            yield from zip(corpus.cuts(self._kept), labels, strict=True)
-        longest = max(self._cap, self._checker.options.max_cut_duration)
+            yield from map(DrawnCut, corpus.cuts(self._kept), labels)
+        reader = StreamReader(self._checker, {})
         for source in self._streams:
-            for cut in StreamReader(self._checker, {}).all_of(source, math.inf if source.manifest is None else longest):
-                yield cut, groups[source.group or ""]
+            for cut in reader.all_of(source, math.inf if source.manifest is None else self._longest):
+                yield DrawnCut(cut, groups[source.group or ""])

@@ -23,13 +23,10 @@ class Groups:
     seconds: np.ndarray
     members: np.ndarray
     """Row numbers: group after group, and each from short to long."""
+    starts: np.ndarray
+    """Where each group begins in `members`."""
     filtered: int
     """How many cuts the duration filters left out."""
-
-    @property
-    def starts(self) -> np.ndarray:
-        starts: np.ndarray = np.cumsum(self.sizes) - self.sizes
-        return starts
 
     def by_name(self) -> dict[str, np.ndarray]:
         parts = zip(self.names, np.split(self.members, self.starts[1:]), strict=False)
@@ -39,6 +36,30 @@ class Groups:
         """A hash of each cut's ID, duration and group. Audio may move, and text may be corrected."""
         cuts = shuffle.mix(corpus.rows["key"], corpus.rows["duration"].view(np.uint64))[self.members]
         return xxh3_64_hexdigest(cuts.data, shuffle.key_for(self.names, self.sizes.tolist()))
+
+    def wanted_shares(self, options: MixOptions) -> np.ndarray:
+        """Each group's requested share of the cuts, even where the user's weights count audio."""
+        if options.weights is None:
+            sizes = self.seconds if options.by_duration else self.sizes
+            weights = (sizes / sizes.max()) ** options.alpha
+        else:
+            weights = np.array([options.weights[name] for name in self.names])
+            weights = weights / weights.max()
+        weights = np.maximum(weights, 1e-12)
+        return normalised(weights * self.sizes / self.seconds if options.by_duration else weights)
+
+    def audio_shares(self, shares: np.ndarray) -> np.ndarray:
+        return normalised(shares * self.seconds / self.sizes)
+
+    def cuts_per_batch(self, shares: np.ndarray, cap: float) -> float:
+        return float(min(cap / (shares * self.seconds / self.sizes).sum(), self.sizes.sum()))
+
+    def reachable_shares(self, shares: np.ndarray, cap: float) -> np.ndarray:
+        """A batch holds no cut twice, which caps a small group's share. The other groups take the rest."""
+        found = shares
+        for _ in range(8):  # The limits depend on the batch size, which depends on the shares.
+            found = _capped(shares, self.sizes / self.cuts_per_batch(found, cap))
+        return found
 
 
 def gather(corpus: Corpus, checker: checks.CutChecker, whole: bool = True) -> Groups:
@@ -76,7 +97,7 @@ def gather(corpus: Corpus, checker: checks.CutChecker, whole: bool = True) -> Gr
     seconds = np.bincount(group, durations, len(order))
     members = _in_order(group, durations, corpus.rows["key"][numbers])
     members = (members if isinstance(numbers, slice) else numbers[members]).astype(np.uint32)
-    return Groups(names, sizes, seconds, members, filtered)
+    return Groups(names, sizes, seconds, members, np.cumsum(sizes) - sizes, filtered)
 
 
 def _in_order(group: np.ndarray, durations: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -89,41 +110,13 @@ def _in_order(group: np.ndarray, durations: np.ndarray, keys: np.ndarray) -> np.
     order |= keys >> np.uint64(12 + group_bits)
     members = np.argsort(order)
     ordered = order.take(members)
-    # The quick sort puts equal ones in an order that depends on the processor.
+    # The default sort is faster, but its order of ties depends on the CPU.
     return np.argsort(order, kind="stable") if (ordered[1:] == ordered[:-1]).any() else members
-
-
-def wanted_shares(groups: Groups, options: MixOptions) -> np.ndarray:
-    """Each group's requested share of the cuts, even where the user's weights count audio."""
-    if options.weights is None:
-        sizes = groups.seconds if options.by_duration else groups.sizes
-        weights = (sizes / sizes.max()) ** options.alpha
-    else:
-        weights = np.array([options.weights[name] for name in groups.names])
-        weights = weights / weights.max()
-    weights = np.maximum(weights, 1e-12)
-    return normalised(weights * groups.sizes / groups.seconds if options.by_duration else weights)
-
-
-def audio_shares(shares: np.ndarray, groups: Groups) -> np.ndarray:
-    return normalised(shares * groups.seconds / groups.sizes)
 
 
 def normalised(weights: np.ndarray) -> np.ndarray:
     shares: np.ndarray = weights / weights.sum()
     return shares
-
-
-def cuts_per_batch(shares: np.ndarray, groups: Groups, cap: float) -> float:
-    return float(min(cap / (shares * groups.seconds / groups.sizes).sum(), groups.sizes.sum()))
-
-
-def reachable_shares(shares: np.ndarray, groups: Groups, cap: float) -> np.ndarray:
-    """A batch holds no cut twice, which caps a small group's share. The other groups take the rest."""
-    found = shares
-    for _ in range(8):  # The limits follow the batch's size, which follows the shares.
-        found = _capped(shares, groups.sizes / cuts_per_batch(found, groups, cap))
-    return found
 
 
 def _capped(shares: np.ndarray, limits: np.ndarray) -> np.ndarray:

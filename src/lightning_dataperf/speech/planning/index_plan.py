@@ -13,19 +13,15 @@ from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning import packing
-from lightning_dataperf.speech.planning.groups import (
-    Groups,
-    cuts_per_batch,
-    draw_counts,
-    expand_ranges,
-    reachable_shares,
-    wanted_shares,
-)
+from lightning_dataperf.speech.planning.groups import Groups, draw_counts, expand_ranges
 from lightning_dataperf.util import arguments
 
 _WINDOW_BATCHES, _MAX_WINDOW_CUTS = 128, 50_000
 _MAX_STRATA, _MIN_STRATUM = 16, 32
 _KEPT_WINDOWS = 4
+
+_Window = tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]
+"""The row number and the group of each of its cuts, and its batches."""
 
 
 class IndexPlan:
@@ -33,27 +29,26 @@ class IndexPlan:
 
     def __init__(self, corpus: Corpus, groups: Groups, options: MixOptions, seed: int) -> None:
         self.corpus, self.groups, self.names, self._cap = corpus, groups, groups.names, options.max_duration
-        self.wanted = wanted_shares(groups, options)
-        self.shares = reachable_shares(self.wanted, groups, self._cap)
+        self.wanted = groups.wanted_shares(options)
+        self.shares = groups.reachable_shares(self.wanted, self._cap)
         self.duplicates = corpus.duplicates()
-        self._durations, self._starts = corpus.rows["duration"], groups.starts
+        self._durations = corpus.rows["duration"]
         self._calibrate()
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self._first_window, self._drawn_before = 0, [0]
-        self._windows: dict[int, tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]] = {}
+        self._windows: dict[int, _Window] = {}
 
     def job(self, place: int) -> Job:
-        numbers, groups, members = self._batch(place)
-        numbers = numbers[members]
-        return Job(place, groups[members], self.corpus.sources_of(numbers), self.corpus.rows[numbers])
+        numbers, groups = self._batch(place)
+        return Job(place, groups, self.corpus.sources_of(numbers), self.corpus.rows[numbers])
 
     def contents(self, place: int) -> tuple[np.ndarray, np.ndarray]:
         """The group and duration of each cut."""
-        numbers, groups, members = self._batch(place)
-        return groups[members], self._durations[numbers[members]]
+        numbers, groups = self._batch(place)
+        return groups, self._durations[numbers]
 
     def release(self, place: int) -> None:
         """Nothing to free, since a window can be planned again."""
@@ -78,7 +73,7 @@ class IndexPlan:
 
     def _calibrate(self) -> None:
         """Size the windows so that a whole number of them makes about one pass, which is then an exact epoch."""
-        total, size = int(self.groups.sizes.sum()), cuts_per_batch(self.shares, self.groups, self._cap)
+        total, size = int(self.groups.sizes.sum()), self.groups.cuts_per_batch(self.shares, self._cap)
         windows = math.ceil(total / min(_WINDOW_BATCHES * size, _MAX_WINDOW_CUTS))
         cuts = math.ceil(total / windows)
         trial = self._pack(0, 0, 0, cuts, packing.PADDING_AIM)[-1]
@@ -90,10 +85,11 @@ class IndexPlan:
         self.epoch_batches = windows * self.window_batches
         self.cuts_per_batch = self._window_cuts / self.window_batches
 
-    def _batch(self, place: int) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    def _batch(self, place: int) -> tuple[np.ndarray, np.ndarray]:
         window, number = divmod(place, self.window_batches)
         numbers, groups, batches = self._windows.get(window) or self._plan(window)
-        return numbers, groups, batches[number].members
+        members = np.array(batches[number].members)
+        return numbers[members], groups[members]
 
     def _drawn(self, window: int) -> int:
         """How many cuts come before a window."""
@@ -103,7 +99,7 @@ class IndexPlan:
             self._plan(last)
         return self._drawn_before[window - self._first_window]
 
-    def _plan(self, window: int) -> tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]:
+    def _plan(self, window: int) -> _Window:
         drawn, cuts, wanted = self._drawn(window), self._window_cuts, self.window_batches
         while True:
             numbers, groups, batches = self._pack(self.seed, window, drawn, cuts, packing.PADDING_LIMIT)
@@ -117,13 +113,11 @@ class IndexPlan:
         self._windows[window] = numbers, groups, packing.split(batches, self._durations[numbers], least=wanted)
         return self._windows[window]
 
-    def _pack(
-        self, seed: int, window: int, drawn: int, cuts: int, most_padding: float
-    ) -> tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]:
+    def _pack(self, seed: int, window: int, drawn: int, cuts: int, most_padding: float) -> _Window:
         phases = shuffle.uniform(shuffle.key_for(seed, "phases"), np.arange(len(self.shares)))
         groups, draws = expand_ranges(*(draw_counts(self.shares, phases, total) for total in (drawn, drawn + cuts)))
         passes, places = np.divmod(draws, self.groups.sizes[groups])
-        numbers = self.groups.members[self._starts[groups] + self._shuffled(seed, groups, passes, places)]
+        numbers = self.groups.members[self.groups.starts[groups] + self._shuffled(seed, groups, passes, places)]
         durations = self._durations[numbers]
         within = packing.spans(groups, passes, durations.sum() / self._cap)
         duplicates = None if self.duplicates is None else self.duplicates[numbers]

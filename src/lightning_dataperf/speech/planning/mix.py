@@ -1,8 +1,8 @@
-"""Mixing sources that cannot seek, with lhotse's `mux` over `repeat`."""
+"""Mixing sources that cannot seek, with lhotse's `mux` over an endless stream for each group."""
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.input.sources import CutSource
 from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.options import MixOptions
-from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, gather, normalised, wanted_shares
+from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, gather, normalised
 
 _SHUFFLED_CUTS, _MIN_SHUFFLED = 2000, 8
 _PLACES_AT_ONCE = 64
@@ -25,7 +25,7 @@ class DrawnCut(NamedTuple):
 
     cut: Any
     group: int
-    pass_number: int
+    pass_number: int = 0
 
 
 class StreamMix:
@@ -38,32 +38,31 @@ class StreamMix:
         self._corpus = Corpus(seekable, options.group_by, cache_root) if seekable else None
         self._members: dict[str, np.ndarray] = {}
         self.digests: list[object] = []
-        """What we can tell of the data without reading it all."""
+        """Hashes of the indexed cuts, and the first ID of each group that streams."""
         if self._corpus is not None:
             indexed = self._gather(self._corpus, whole=not streams)
             self._members = indexed.by_name()
-            self._weights = self._weights or dict(zip(indexed.names, wanted_shares(indexed, options), strict=True))
+            self._weights = self._weights or dict(zip(indexed.names, indexed.wanted_shares(options), strict=True))
         self.names = sorted(name for name, weight in self._weights.items() if weight)
         self.shares = normalised(np.array([self._weights[name] for name in self.names]))
         self._streams = self._streams_by_group(streams, cache_root, whole=not seekable)
         for name in self._streams:  # An empty or unreadable one is found now.
-            self.digests.append(next(self._cuts_of(name, self._reader(), random.Random(0))).id)
+            self.digests.append(next(self._cuts_of(name, StreamReader(checker, self._weights), random.Random(0))).id)
 
     def draws(self, seed: int) -> Iterator[DrawnCut]:
         from lhotse import CutSet
 
-        reader = self._reader()
-        passes = (_GroupPasses(self, reader, group, seed) for group in range(len(self.names)))
-        cycles = [CutSet(each).repeat(preserve_id=True) for each in passes]
+        reader = StreamReader(self._checker, self._weights)
+        cycles = [CutSet(self._passes(group, reader, seed)) for group in range(len(self.names))]
         yield from (CutSet.mux(*cycles, weights=self.shares.tolist(), seed=seed) if len(cycles) > 1 else cycles[0])
 
-    def one_pass(self, group: int, reader: StreamReader, order: random.Random) -> Iterable[Any]:
-        cuts = self._cuts_of(self.names[group], reader, order)
-        held = max(int(_SHUFFLED_CUTS * self.shares[group]), _MIN_SHUFFLED)
-        return _shuffled(cuts, held, order) if self.names[group] in self._streams else cuts
-
-    def _reader(self) -> StreamReader:
-        return StreamReader(self._checker, self._weights)
+    def _passes(self, group: int, reader: StreamReader, seed: int) -> Iterator[DrawnCut]:
+        name, held = self.names[group], max(int(_SHUFFLED_CUTS * self.shares[group]), _MIN_SHUFFLED)
+        for number in itertools.count():
+            order = random.Random(shuffle.key_for(seed, group, number))
+            cuts = self._cuts_of(name, reader, order)
+            for cut in _shuffled(cuts, held, order) if name in self._streams else cuts:
+                yield DrawnCut(cut, group, number)
 
     def _gather(self, corpus: Corpus, whole: bool) -> Groups:
         found = gather(corpus, self._checker, whole)
@@ -110,25 +109,10 @@ class StreamMix:
             yield from self._corpus.cuts(members[shuffle.permute(key, places, len(members))])
 
 
-class _GroupPasses:
-    """An iterable for lhotse's `repeat`. Each iteration is the group's next pass."""
-
-    def __init__(self, mix: StreamMix, reader: StreamReader, group: int, seed: int) -> None:
-        self._mix, self._reader, self._group, self._seed = mix, reader, group, seed
-        self._numbers = itertools.count()
-
-    def __iter__(self) -> Iterator[DrawnCut]:
-        number = next(self._numbers)
-        order = random.Random(shuffle.key_for(self._seed, self._group, number))
-        for cut in self._mix.one_pass(self._group, self._reader, order):
-            yield DrawnCut(cut, self._group, number)
-
-
-def _shuffled(cuts: Iterable[Any], held: int, order: random.Random) -> Iterator[Any]:
+def _shuffled(cuts: Iterator[Any], held: int, order: random.Random) -> Iterator[Any]:
     """Unlike lhotse's buffer, this also shuffles a group that fits into it."""
-    source = iter(cuts)
-    buffer = list(itertools.islice(source, held))
-    for cut in source:
+    buffer = list(itertools.islice(cuts, held))
+    for cut in cuts:
         place = order.randrange(held)
         yield buffer[place]
         buffer[place] = cut

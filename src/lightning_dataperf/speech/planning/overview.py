@@ -4,7 +4,7 @@ import numpy as np
 
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning import packing
-from lightning_dataperf.speech.planning.groups import ONE_GROUP, audio_shares
+from lightning_dataperf.speech.planning.groups import ONE_GROUP
 from lightning_dataperf.speech.planning.index_plan import IndexPlan
 from lightning_dataperf.speech.planning.stream_plan import StreamPlan
 from lightning_dataperf.util.log import count, table
@@ -20,7 +20,7 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
         rows = [[plan.names[group], "?", "?", f"{plan.shares[group]:.1%}", "?", "?"] for group in order[:MAX_ROWS]]
         notes = []
     else:
-        groups, audio = plan.groups, audio_shares(plan.shares, plan.groups)
+        groups, audio = plan.groups, plan.groups.audio_shares(plan.shares)
         passes = plan.shares * plan.cuts_per_batch * steps * world_size / groups.sizes
         figures = (groups.sizes, groups.seconds / 3600, plan.shares, audio, passes)
         styles = (",", ",.2f", ".1%", ".1%", ",.2f")
@@ -37,7 +37,7 @@ def plan_warnings(plan: IndexPlan, options: MixOptions) -> list[str]:
     """Warnings about shares that cannot be reached, high padding and duplicate cuts."""
     found, wanted, reached = [], plan.wanted, plan.shares
     if options.by_duration:
-        wanted, reached = audio_shares(wanted, plan.groups), audio_shares(reached, plan.groups)
+        wanted, reached = plan.groups.audio_shares(wanted), plan.groups.audio_shares(reached)
     short = np.flatnonzero(plan.shares < plan.wanted * _NOTICEABLE)
     if len(short):
         each = [

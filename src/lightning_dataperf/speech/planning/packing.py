@@ -60,8 +60,8 @@ def pack(
     starts, ends = within or (np.zeros(count), np.ones(count))
     noise = shuffle.uniform(key, np.arange(count + 1))
     order = np.argsort(durations * (-1 - _JITTER * noise[1:]))
-    # A narrow span comes round only every few batches, so its cuts are due that much earlier. One that is early pads
-    # only itself, and one that is late would pad a whole batch.
+    # Only one batch in a few falls inside a narrow span, so its cuts are due that much earlier. An early cut is short
+    # for its batch and pads only itself; a late one is long, and would pad every other cut.
     widths = (ends - starts)[order]
     due = np.cumsum(durations[order]) / cap - np.where(widths < 1, _LEAD / widths - 1, 0)
     bound = widths < 1
@@ -70,14 +70,9 @@ def pack(
         bound |= copies[duplicates[order]] > 1
     turns = np.flatnonzero(bound)[np.argsort(due[bound], kind="stable")[::-1]]
     queued = order[turns]
-    columns = (
-        queued,
-        durations[queued],
-        starts[queued],
-        ends[queued],
-        queued if duplicates is None else duplicates[queued],
-    )
-    queue: list[_Queued] = list(zip(*(column.tolist() for column in (*columns, due[turns])), strict=True))
+    keys = queued if duplicates is None else duplicates[queued]
+    columns = (queued, durations[queued], starts[queued], ends[queued], keys, due[turns])
+    queue: list[_Queued] = list(zip(*(column.tolist() for column in columns), strict=True))
     free, lengths, free_due = order[~bound].tolist(), durations[order[~bound]], np.append(due[~bound], math.inf)
     tops, free_s = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), np.append(0, np.cumsum(lengths))
 

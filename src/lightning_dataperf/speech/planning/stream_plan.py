@@ -2,8 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from lightning_dataperf.speech.input import rows
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning import packing
-from lightning_dataperf.speech.planning.mix import StreamMix
+from lightning_dataperf.speech.planning.mix import DrawnCut, StreamMix
 
-_T = TypeVar("_T")
 _WINDOW_BATCHES = 32  # A window's audio is in memory.
 
 
@@ -68,41 +67,32 @@ class StreamPlan:
             "`max_duration`": repr(options.max_duration),
         }
 
-    def seek_hints(self, place: int) -> dict[str, Any]:
-        return {}
-
-    def seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        return 0 if changed else int(state["place"])
-
     def _planned(self) -> Iterator[Job]:
         cap, places = self._options.max_duration, itertools.count()
-        timed = ((draw.cut.duration, draw) for draw in self._mix.draws(self.seed))
-        for number, draws in enumerate(_windows(timed, cap)):
+        for number, draws in enumerate(_windows(self._mix.draws(self.seed), cap)):
             draws.sort(key=lambda draw: draw.group)
-            cuts, groups = [draw.cut for draw in draws], np.array([draw.group for draw in draws])
-            durations, duplicates = _measure(cuts)
+            groups, durations, duplicates = _columns(draws)
             within = packing.spans(groups, np.array([draw.pass_number for draw in draws]), durations.sum() / cap)
             batches = packing.pack(durations, cap, shuffle.key_for(self.seed, number), within, duplicates)
             for batch in packing.split(batches, durations, most_padding=packing.PADDING_LIMIT):
-                yield Job(next(places), groups[batch.members], cuts=[cuts[member] for member in batch.members])
+                yield Job(next(places), groups[batch.members], cuts=[draws[member].cut for member in batch.members])
 
 
-def for_evaluation(labelled: Iterable[tuple[Any, int]], cap: float, rank: int, world_size: int) -> Iterator[Job]:
-    """This rank's batches of a finite stream of cuts and their groups."""
+def for_evaluation(stream: Iterable[DrawnCut], cap: float, rank: int, world_size: int) -> Iterator[Job]:
+    """This rank's batches of a finite stream."""
     places = itertools.count()
-    for window in _windows(((cut.duration, (cut, group)) for cut, group in labelled), cap):
-        cuts, groups = zip(*window, strict=True)
-        durations, duplicates = _measure(cuts)
+    for draws in _windows(stream, cap):
+        groups, durations, duplicates = _columns(draws)
         for batch in packing.for_evaluation(durations, cap, duplicates, world_size):
             if (place := next(places)) % world_size == rank:
-                yield Job(place, np.array(groups)[batch.members], cuts=[cuts[member] for member in batch.members])
+                yield Job(place, groups[batch.members], cuts=[draws[member].cut for member in batch.members])
 
 
-def _windows(timed: Iterable[tuple[float, _T]], cap: float) -> Iterator[list[_T]]:
+def _windows(stream: Iterable[DrawnCut], cap: float) -> Iterator[list[DrawnCut]]:
     window, seconds = [], 0.0
-    for duration, item in timed:
-        window.append(item)
-        seconds += duration
+    for draw in stream:
+        window.append(draw)
+        seconds += draw.cut.duration
         if seconds >= _WINDOW_BATCHES * cap:
             yield window
             window, seconds = [], 0.0
@@ -110,6 +100,7 @@ def _windows(timed: Iterable[tuple[float, _T]], cap: float) -> Iterator[list[_T]
         yield window
 
 
-def _measure(cuts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    durations = np.array([cut.duration for cut in cuts], float)
-    return durations, np.array([rows.key_of(str(cut.id)) for cut in cuts], np.uint64)
+def _columns(draws: list[DrawnCut]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each cut's group, duration and hashed ID."""
+    keys = np.array([rows.key_of(str(draw.cut.id)) for draw in draws], np.uint64)
+    return np.array([draw.group for draw in draws]), np.array([draw.cut.duration for draw in draws], float), keys

@@ -1,6 +1,5 @@
 """One line of a file list: a row, or the header that names its columns."""
 
-import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -72,24 +71,23 @@ def parse_row(text: str) -> Row | None:
             if row := numbers(parts[-fields:]):
                 name = parts[0] if fields == len(parts) - 1 else text.rstrip(separator).rsplit(separator, fields)[0]
                 return _unquoted(name.strip()), *row
-            if _are_numbers(parts[-fields:]):
+            if _floats(parts[-fields:]):  # Numbers, but no valid label and range.
                 return None
     return None
 
 
-def _are_numbers(fields: Sequence[str]) -> bool:
+def _floats(fields: Sequence[Any]) -> list[float]:
+    """Empty unless all of them are numbers."""
     try:
-        for each in fields:
-            float(each.strip('" '))
-    except ValueError:
-        return False
-    return True
+        return [float(each.strip('" ') if isinstance(each, str) else each) for each in fields]
+    except (ValueError, TypeError):
+        return []
 
 
 def numbers(fields: Sequence[Any]) -> tuple[int, float, float] | None:
-    with contextlib.suppress(ValueError, TypeError):
-        label, start, end = [float(each.strip('" ') if isinstance(each, str) else each) for each in (*fields, 0, 0)[:3]]
-        if 1 <= len(fields) <= 3 and 0 <= label < 2**53 and label.is_integer() and math.isfinite(start + end):
+    if 1 <= len(values := _floats(fields)) <= 3:
+        label, start, end = (*values, 0.0, 0.0)[:3]
+        if 0 <= label < 2**53 and label.is_integer() and math.isfinite(start + end):
             return int(label), start, end
     return None
 

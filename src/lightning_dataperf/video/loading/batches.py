@@ -27,6 +27,8 @@ _MAX_REPLACEMENTS = 100
 
 Clip = tuple[int, int]
 """Its row and first frame."""
+_Decoded = tuple[dict[str, Any] | None, dict[str, str]]
+"""A batch, or `None` if none of its clips could be decoded, and the fault of each skipped clip."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,6 @@ class BatchPlan(NamedTuple):
     """For clips that cannot be decoded. If `None`, such clips are dropped from the batch."""
 
 
-class DecodedBatch(NamedTuple):
-    """A batch, or `None` if none of its clips could be decoded, and the fault of each skipped clip."""
-
-    batch: dict[str, Any] | None
-    faults: dict[str, str]
-
-
 @labels.stage("video_decode")
 class BatchDecoder:
     """Decodes the batches of one pass ahead of the loop, and applies `transform`."""
@@ -76,11 +71,13 @@ class BatchDecoder:
         self._decoders = DecoderPool(threads, settings.size, memory.gpu, settings.dali_failures)
         self._transform: DaliPipeline | None = None
 
-    def load(self, plans: Iterator[BatchPlan]) -> Generator[DecodedBatch, None, None]:
+    def load(
+        self, plans: Iterator[BatchPlan], note_skipped: Callable[[dict[str, str]], None]
+    ) -> Generator[dict[str, Any], None, None]:
         readers = ThreadPoolExecutor(self._threads * _READERS_PER_DECODER, "dataperf-video")
         finisher = ThreadPoolExecutor(1, "dataperf-batch")
 
-        def begin(plan: BatchPlan) -> Future[DecodedBatch]:
+        def begin(plan: BatchPlan) -> Future[_Decoded]:
             slots = self._slots(plan.clips)
             parts = [readers.submit(self._fill, plan.clips, slots, run) for run in self._runs(plan.clips)]
             return finisher.submit(self._finish, plan, slots, parts)
@@ -90,11 +87,11 @@ class BatchDecoder:
             ahead = deque(map(begin, itertools.islice(plans, 1)))
             depth = 1 + math.ceil(self._threads * _READERS_PER_DECODER / self._settings.batch_size)
             while ahead:
-                loaded = ahead.popleft().result()
+                batch, faults = ahead.popleft().result()
                 ahead.extend(map(begin, itertools.islice(plans, depth - len(ahead))))
-                if loaded.batch is not None:
-                    loaded.batch["frames"] = self._memory.to_tensor(loaded.batch["frames"])
-                yield loaded
+                note_skipped(faults)
+                if batch is not None:
+                    yield batch | {"frames": self._memory.to_tensor(batch["frames"])}
         finally:
             for threads in (finisher, readers):
                 threads.shutdown(wait=False, cancel_futures=True)
@@ -147,7 +144,7 @@ class BatchDecoder:
             return {place: fault for one in run for place, fault in self._fill(clips, slots, [one]).items()}
         return {}
 
-    def _finish(self, plan: BatchPlan, slots: Any, parts: list[Future[dict[int, str]]]) -> DecodedBatch:
+    def _finish(self, plan: BatchPlan, slots: Any, parts: list[Future[dict[int, str]]]) -> _Decoded:
         clips, failed = list(plan.clips), {place: fault for part in parts for place, fault in part.result().items()}
         faults = {self._name(clips[place]): fault for place, fault in failed.items()}
         if faults and not self._settings.skips:
@@ -159,7 +156,7 @@ class BatchDecoder:
         elif faults:
             kept = [place for place in range(len(clips)) if place not in failed]
             if not kept:
-                return DecodedBatch(None, faults)
+                return None, faults
             clips = [clips[place] for place in kept]
             is_list = self._shape is None
             slots = [slots[place] for place in kept] if is_list else self._memory.run_synchronised(lambda: slots[kept])
@@ -170,7 +167,7 @@ class BatchDecoder:
             "frame_num": torch.from_numpy(firsts.copy()),
             "path": [self._catalogue.paths[file] for file in self._catalogue.files[rows]],
         }
-        return DecodedBatch(batch, faults)
+        return batch, faults
 
     def _replace_clip(
         self, clips: list[Clip], slots: Any, place: int, others: Iterator[Clip], faults: dict[str, str]
@@ -185,18 +182,17 @@ class BatchDecoder:
         raise RuntimeError(f"{_MAX_REPLACEMENTS} clips in a row could not be decoded. The first: {name} {fault}.")
 
     def _transformed(self, step: int, slots: Any, clips: list[Clip]) -> Any:
-        """DALI seeds a pipeline only as it is built. So we build one every few steps, and a resume replays no more."""
-        assert self._settings.transform is not None
+        """DALI seeds a pipeline only as it is built. We build one every few steps, so a resume replays few."""
+        transform, size = self._settings.transform, self._settings.batch_size
+        assert transform is not None
         block, done = divmod(step, _STEPS_PER_SEED)
         if self._transform is None or not done:
             if self._transform is not None:
                 self._transform.close()
-            settings, seed = self._settings, shuffle.key_for(self._key, block) >> 2
-            self._transform = pipelines.for_transform(
-                self._settings.transform, settings.batch_size, self._threads, self._memory.gpu, seed
-            )
+            seed = shuffle.key_for(self._key, block) >> 2
+            self._transform = pipelines.for_transform(transform, size, self._threads, self._memory.gpu, seed)
             for _ in range(done):
-                self._transform.run(frames=[slots[0]] * settings.batch_size)
+                self._transform.run(frames=[slots[0]] * size)
         result = self._transform.run(frames=list(slots))
         if len(shapes := list(dict.fromkeys(result.shape()))) > 1:
             other = self._name(clips[result.shape().index(shapes[1])])

@@ -19,7 +19,7 @@ _MAX_FAILURES = 8
 Consumer = Callable[[Any], None]
 """Takes a DALI tensor or a list of arrays, which last only for the call."""
 _DecoderSlot = dict[tuple[object, ...], DaliPipeline]
-"""The right to decode, with the pipelines that earlier holders built."""
+"""A thread must hold one to decode. It caches the pipelines that were built while it was held."""
 
 
 class DecoderPool:

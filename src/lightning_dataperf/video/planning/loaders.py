@@ -13,7 +13,7 @@ from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.datamodule.base import check_has_batches
 from lightning_dataperf.datamodule.position import Position
 from lightning_dataperf.measure import labels
-from lightning_dataperf.video.loading.batches import BatchPlan, Clip, DecodedBatch
+from lightning_dataperf.video.loading.batches import BatchPlan, Clip
 from lightning_dataperf.video.planning import clips
 from lightning_dataperf.video.planning.clips import Clips
 
@@ -26,9 +26,8 @@ class ClipSource:
     batch_size: int
     rank: int
     world_size: int
-    load: Callable[[Iterator[BatchPlan], int], Generator[DecodedBatch, None, None]]
+    load: Callable[[Iterator[BatchPlan], int], Generator[dict[str, Any], None, None]]
     """Takes the batches' plans, and the seed for `transform`."""
-    note_skipped: Callable[[dict[str, str]], None]
 
     def at(self, places: range, key: int = 0, shuffled: bool = False) -> list[Clip]:
         rows, firsts = self.clips.at(np.array(places), key, shuffled)
@@ -50,11 +49,9 @@ class VideoEvaluationLoader:
         source, size, delivered = self._source, self._source.batch_size, 0
         plans = (BatchPlan(step, source.at(self._shard[step * size :][:size])) for step in range(len(self)))
         with contextlib.closing(source.load(plans, shuffle.key_for(self._key, source.rank))) as batches:
-            for batch, faults in batches:
-                source.note_skipped(faults)
-                if batch is not None:
-                    delivered += 1
-                    yield batch
+            for batch in batches:
+                delivered += 1
+                yield batch
         check_has_batches(delivered, source.world_size)
 
 
@@ -79,9 +76,7 @@ class VideoTrainingLoader:
         planned, delivered = itertools.tee(self._steps(done))
         plans = (self._plan(step, places, key) for step, places in enumerate(planned, first))
         with contextlib.closing(source.load(plans, shuffle.key_for(key, source.rank))) as batches:
-            for places, (batch, faults) in zip(delivered, batches, strict=False):
-                assert batch is not None
-                source.note_skipped(faults)
+            for places, batch in zip(delivered, batches, strict=False):
                 position.advance(base + places.start, base + places.stop)
                 yield batch
 
