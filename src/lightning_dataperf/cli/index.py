@@ -20,7 +20,7 @@ def build(sources: list[str], cache_dir: str | None) -> int:
     except (ModuleNotFoundError, OSError, TypeError, ValueError) as error:
         raise BadInput(str(error)) from error
     for source, rows in zip(sources, listings, strict=True):
-        if not rows.files and not rows.faults:
+        if not rows.names and not rows.faults:
             raise BadInput(f"{source} names no video. Give a file list, or a folder of videos.")
         began = time.perf_counter()
         found = catalogue.build(rows, None, root, progress=True)

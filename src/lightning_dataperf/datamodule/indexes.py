@@ -1,10 +1,9 @@
 """The folders that hold the speech and video indexes, beside the caches."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from lightning_dataperf.util import folders
 
@@ -17,16 +16,11 @@ def stamp(found: os.stat_result) -> list[int]:
     return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
-@contextlib.contextmanager
-def lock_file(folder: Path) -> Iterator[int]:
-    """Makes the folder, and yields a descriptor for `locks.lock`."""
+def lock_file(folder: Path) -> BinaryIO:
+    """Make the folder, and open the file whose descriptor `locks.lock` takes."""
     folders.create(folder.parent)
     folder.mkdir(exist_ok=True)
-    descriptor = os.open(folder / "dataperf.lock", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    return open(folder / "dataperf.lock", "ab")
 
 
 def files(folder: Path) -> list[Path]:

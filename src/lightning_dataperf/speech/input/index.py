@@ -38,9 +38,9 @@ def load(root: Path, manifest: str, field: str | None) -> ManifestIndex:
     if found := _read(path, manifest, stamp):
         return found
     try:
-        with indexes.lock_file(path.parent) as descriptor, contextlib.ExitStack() as stack:
+        with indexes.lock_file(path.parent) as lock_file, contextlib.ExitStack() as stack:
             if sys.platform != "win32":
-                stack.enter_context(locks.lock(descriptor, int(path.stem[:12], 16), _LOCK_TIMEOUT_S))
+                stack.enter_context(locks.lock(lock_file.fileno(), int(path.stem[:12], 16), _LOCK_TIMEOUT_S))
             return _read(path, manifest, stamp) or _write(path, manifest, field, stamp)
     except OSError as error:
         text = io.BytesIO()

@@ -47,7 +47,7 @@ def scan(path: str, field: str | None, copy: BinaryIO) -> tuple[np.ndarray, list
     with contextlib.ExitStack() as stack:
         raw = stack.enter_context(open(path, "rb"))
         compressed = raw.peek(2)[:2] == _GZIP
-        file = stack.enter_context(gzip.open(raw)) if compressed else raw
+        file = stack.enter_context(gzip.open(raw)) if compressed else raw  # type: ignore[no-untyped-call]
         try:
             is_utf16 = file.peek(2)[:2] in _UTF16
             blocks: Iterator[bytes] = iter(lambda: file.read(_BLOCK_BYTES), b"")
@@ -57,7 +57,7 @@ def scan(path: str, field: str | None, copy: BinaryIO) -> tuple[np.ndarray, list
                 blocks = _copying(blocks, copy)
             parts = _parts(path, blocks, field, copy if copied else raw)
             return *_joined(path, stack.enter_context(contextlib.closing(parts))), copied
-        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
+        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:  # type: ignore[misc]
             raise ValueError(f"{path} is damaged or cut short ({error}). Copy or write it again.") from None
 
 

@@ -45,7 +45,7 @@ class Catalogue:
 
     @contextlib.contextmanager
     def open(self, row: int) -> Iterator[tuple[BinaryIO, Video]]:
-        """A file that was only touched or copied over with the same frames is still good."""
+        """Open a row's video. If its stamp has changed, it is probed again and must have the same frames."""
         number = int(self.files[row])
         with open(self.paths[number], "rb", buffering=0) as file:
             if (stamp := indexes.stamp(os.fstat(file.fileno()))) != self.stamps[number]:
@@ -67,7 +67,7 @@ class Catalogue:
 
 
 def build(listing: Listing, rules: ClipRules | None, cache_root: Path, progress: bool) -> Catalogue:
-    """With no `rules`, ranges are not looked at."""
+    """Find and probe the videos, and turn each range into frames. With no `rules`, ranges are ignored."""
     located = locate(list(listing.names), listing.base)
     present = {path: stamp for path, stamp in located if not isinstance(stamp, str)}
     indexed, probed = index.lookup(list(present), list(present.values()), cache_root, progress)
@@ -75,9 +75,10 @@ def build(listing: Listing, rules: ClipRules | None, cache_root: Path, progress:
     paths = [path for path, _ in located]
     videos = [Video(fault=stamp) if isinstance(stamp, str) else by_path[path] for path, stamp in located]
 
-    files, labels, lines = (np.array(column, np.int64) for column in (listing.files, listing.labels, listing.lines))
+    table = np.frombuffer(listing.numbers).reshape(-1, 5)
+    files, labels, lines = table[:, :3].T.astype(np.int64, order="C")
     frames = np.array([video.frames for video in videos], np.int64)[files]
-    ranges = np.array(listing.ranges).reshape(-1, 2) * (frames > 0)[:, None]
+    ranges = table[:, 3:] * (frames > 0)[:, None]
     starts, ends, wrong = np.zeros_like(frames), frames, frames == 0
     if rules is not None and ranges.any():
         places = _places(ranges, files, frames, videos, rules)

@@ -45,7 +45,7 @@ class VideoIndex:
         self._locks: int | None = None
         self._rebuilt = False
         with contextlib.suppress(OSError):  # An index that was built ahead may be read-only.
-            self._locks = stack.enter_context(indexes.lock_file(folder))
+            self._locks = stack.enter_context(indexes.lock_file(folder)).fileno()
         self._open()
 
     @garbage.paused()

@@ -21,7 +21,7 @@ _FORM = "Write `path label [start [end]]`, with a whole number from 0 as the lab
 
 @dataclass
 class Listing:
-    """The rows of one split as the user gave them, in columns, before any video is opened."""
+    """The rows of one split as the user gave them, before any video is opened."""
 
     title: str
     base: str
@@ -30,23 +30,17 @@ class Listing:
     """The word for a row's number, if rows have one."""
     names: dict[str, int] = field(default_factory=dict)
     """Each file as it was written, and its number."""
-    files: "array[int]" = field(default_factory=lambda: array("q"))
-    labels: "array[int]" = field(default_factory=lambda: array("q"))
-    lines: "array[int]" = field(default_factory=lambda: array("q"))
-    ranges: "array[float]" = field(default_factory=lambda: array("d"))
-    """Start and end, row after row."""
+    numbers: "array[float]" = field(default_factory=lambda: array("d"))
+    """Five for each row: its file's number, label, line, start and end."""
     faults: list[tuple[int, str, str]] = field(default_factory=list)
-    """Of rows that cannot be read: the line, what it holds, and what is wrong."""
+    """For each row that cannot be parsed: its line, its text and the fault."""
     notes: list[str] = field(default_factory=list)
     in_frames: bool | None = None
     """The unit of its ranges, if its header says."""
     has_labels: bool = True
 
     def add(self, line: int, name: str, label: int, start: float = 0, end: float = 0) -> None:
-        self.files.append(self.names.setdefault(name, len(self.names)))
-        self.labels.append(label)
-        self.lines.append(line)
-        self.ranges.extend((start, end))
+        self.numbers.extend((self.names.setdefault(name, len(self.names)), label, line, start, end))
 
     def where(self, line: int) -> str:
         return f"{self.title}, {self.numbered} {line}: " if self.numbered else ""
@@ -135,7 +129,7 @@ def _from_file(argument: str, path: str) -> Listing:
                 found.add(line, *row)
             elif text.startswith("#") or not text.strip(",;"):
                 continue
-            elif not (header or found.files) and (header := rows.parse_header(whole)):
+            elif not (header or found.names) and (header := rows.parse_header(whole)):
                 found.in_frames = header.in_frames
             else:
                 found.faults.append((line, f"{text!r:.200}", f"is not a row. {_FORM}"))

@@ -4,9 +4,9 @@ import contextlib
 import operator
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.video.input import headers
 from lightning_dataperf.video.input.metadata import Access, FrameTimes, Orientation, Video
 
+_T = TypeVar("_T")
 _THREADS_FOR_SLOW_STORAGE, _NOTICEABLE_WAIT_S = 32, 0.005
 _KEY, _DISCARD = 1, 2
 _VP8_SHOWN = 0x10
@@ -30,7 +31,7 @@ def video_stream(file: BinaryIO) -> Iterator[Any]:
     import av
 
     file.seek(0)
-    options = {"protocol_whitelist": "file"}  # A playlist must not send us to the network.
+    options = {"protocol_whitelist": "file"}  # A playlist must not make FFmpeg open a URL.
     if headers.has_full_header(file.read(8)):
         options["codec_whitelist"] = "none"  # FFmpeg would decode a frame just to describe it: ten times the work.
     file.seek(0)
@@ -69,16 +70,20 @@ class _PacketTable(NamedTuple):
     hidden: bool = False
 
 
-def probe_all(paths: list[str]) -> list[Probed]:
-    """Threads only slow PyAV down on a local disk, so they are used once reads turn out to block."""
-    found, began, began_cpu = list[Probed](), time.perf_counter(), time.thread_time()
-    for path in paths:
+def map_over_files(function: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
+    """Threads only slow things down on a local disk, so they are used once calls turn out to block."""
+    found, began, began_cpu = list[_T](), time.perf_counter(), time.thread_time()
+    for item in items:
         busy_s = time.thread_time() - began_cpu
         if time.perf_counter() - began - busy_s > max(4 * busy_s, _NOTICEABLE_WAIT_S):
             with ThreadPoolExecutor(_THREADS_FOR_SLOW_STORAGE) as threads:
-                return found + list(threads.map(probe, paths[len(found) :]))
-        found.append(probe(path))
+                return found + list(threads.map(function, items[len(found) :]))
+        found.append(function(item))
     return found
+
+
+def probe_all(paths: list[str]) -> list[Probed]:
+    return map_over_files(probe, paths)
 
 
 def probe(path: str) -> Probed:

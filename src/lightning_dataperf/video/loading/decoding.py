@@ -1,7 +1,8 @@
 """Decoding some frames of one video, upright and at their final size."""
 
 import contextlib
-import queue
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -18,8 +19,6 @@ _MAX_FAILURES = 8
 
 Consumer = Callable[[Any], None]
 """Takes a DALI tensor or a list of arrays, which last only for the call."""
-_DecoderSlot = dict[tuple[object, ...], DaliPipeline]
-"""A thread must hold one to decode. It caches the pipelines that were built while it was held."""
 
 
 class DecoderPool:
@@ -28,73 +27,76 @@ class DecoderPool:
     def __init__(self, count: int, size: Size | None, gpu: int | None, failures: dict[str, int]) -> None:
         """`failures` counts, for each codec, the clips in a row that DALI failed on and PyAV did not."""
         self._size, self._gpu, self._failures = size, gpu, failures
-        self._slots: list[_DecoderSlot] = [{} for _ in range(count)]
-        self._free: queue.SimpleQueue[_DecoderSlot] = queue.SimpleQueue()
-        for slot in self._slots:
-            self._free.put(slot)
+        self._decoding = threading.Semaphore(count)
+        self._idle: defaultdict[object, list[DaliPipeline]] = defaultdict(list)
+        """The pipelines that no thread is using, by their settings."""
 
     def decode(self, file: BinaryIO, video: Video, numbers: Sequence[int], consume: Consumer) -> None:
-        """`numbers` ascend."""
+        """Pass the frames with these ascending `numbers` to `consume`."""
         if video.access == Access.FROM_START:
-            with video_stream(file) as stream, self._take_slot() as slot:
-                self._finish(slot, video, pyav.by_count(stream, video, numbers), consume)
+            with video_stream(file) as stream, self._decoding:
+                self._finish(video, pyav.by_count(stream, video, numbers), consume)
             return
         timeline = video.timeline()
         wanted = timeline.times[list(numbers)].tolist()
         with video_stream(file) as stream:
             if (needed := packets.needed(stream, timeline, wanted)) is not None:
-                with self._take_slot() as slot:
+                with self._decoding:
                     failure = None
                     try:
-                        if self._with_dali(slot, stream, needed, video, wanted, consume):
+                        if self._with_dali(stream, needed, video, wanted, consume):
                             return
                     except Exception as error:
                         failure = error
                     if frames := pyav.by_time(stream, needed, video, wanted):
                         self._count_failure(video.codec, failure)
-                        self._finish(slot, video, frames, consume)
+                        self._finish(video, frames, consume)
                         return
         # Not every keyframe can be decoded from, as with intra refresh, and not every file can seek.
-        with video_stream(file) as stream, self._take_slot() as slot:
+        with video_stream(file) as stream, self._decoding:
             if not (frames := pyav.by_time(stream, stream.container.demux(stream), video, wanted)):
                 raise BadVideo("is damaged, or has changed since set-up")
-            self._finish(slot, video, frames, consume)
+            self._finish(video, frames, consume)
 
     def close(self) -> None:
-        for slot in self._slots:
-            while slot:
-                slot.popitem()[1].close()
+        while self._idle:
+            for pipeline in self._idle.popitem()[1]:
+                pipeline.close()
 
-    def _with_dali(
-        self, slot: _DecoderSlot, stream: Any, needed: list[Any], video: Video, wanted: list[int], consume: Consumer
-    ) -> bool:
+    def _with_dali(self, stream: Any, needed: list[Any], video: Video, wanted: list[int], consume: Consumer) -> bool:
         able = video.codec in (pyav.DALI_ON_CPU if self._gpu is None else DALI_ON_GPU)
         if not able or video.access != Access.PACKETS or self._failures.get(video.codec, 0) >= _MAX_FAILURES:
             return False
         if (cut := packets.remuxed(stream, video, needed, wanted)) is None:
             return False
         data, numbers = np.frombuffer(cut[0], np.uint8), np.array(cut[1], np.int32)
-        frames = self._run(slot, video, data=[data], numbers=[numbers])
-        if tuple(frames.shape()) != (len(wanted), *(self._size or video.upright_size), 3):
-            return False  # The frame size changes within the video.
-        consume(frames)
+        with self._run(video, data=[data], numbers=[numbers]) as frames:
+            if tuple(frames.shape()) != (len(wanted), *(self._size or video.upright_size), 3):
+                return False  # The frame size changes within the video.
+            consume(frames)
         self._failures.pop(video.codec, None)
         return True
 
-    def _finish(self, slot: _DecoderSlot, video: Video, frames: list[np.ndarray], consume: Consumer) -> None:
+    def _finish(self, video: Video, frames: list[np.ndarray], consume: Consumer) -> None:
+        """PyAV's frames go through DALI only if they must be uploaded, rotated or resized."""
         ready = self._gpu is None and not video.turn and self._size in (None, video.upright_size)
-        consume(frames if ready else self._run(slot, video, frames=[np.stack(frames)]))
+        with contextlib.nullcontext(frames) if ready else self._run(video, frames=[np.stack(frames)]) as finished:
+            consume(finished)
 
-    def _run(self, slot: _DecoderSlot, video: Video, **inputs: list[np.ndarray]) -> Any:
+    @contextlib.contextmanager
+    def _run(self, video: Video, **inputs: list[np.ndarray]) -> Iterator[Any]:
+        """The output belongs to the pipeline, which no other thread gets until the block ends."""
         kind = ("data" in inputs, video.turn, None if self._size == video.upright_size else self._size)
-        pipeline = slot.pop(kind, None) or pipelines.for_clips(*kind, self._gpu)
         try:
-            frames = pipeline.run(**inputs)[0]
+            pipeline = self._idle[kind].pop()
+        except IndexError:
+            pipeline = pipelines.for_clips(*kind, self._gpu)
+        try:
+            yield pipeline.run(**inputs)[0]
         except BaseException:
             pipeline.close()  # After an error, a pipeline cannot run again.
             raise
-        slot[kind] = pipeline
-        return frames
+        self._idle[kind].append(pipeline)
 
     def _count_failure(self, codec: str, failure: Exception | None) -> None:
         if failure is not None:
@@ -102,11 +104,3 @@ class DecoderPool:
             self._failures[codec] = failures = self._failures.get(codec, 0) + 1
             if failures == _MAX_FAILURES:
                 warn_fallback(f"DALI keeps failing on {codec}, so PyAV decodes it on the CPU", failure)
-
-    @contextlib.contextmanager
-    def _take_slot(self) -> Iterator[_DecoderSlot]:
-        slot = self._free.get()
-        try:
-            yield slot
-        finally:
-            self._free.put(slot)

@@ -1,7 +1,7 @@
 """Decoding with PyAV, for what DALI cannot decode on this device."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ DALI_ON_CPU = frozenset({"vp8", "vp9", "mjpeg"})
 
 
 def by_time(stream: Any, packets: Iterable[Any], video: Video, wanted: Sequence[int]) -> list[np.ndarray] | None:
-    """`None` unless each wanted frame came out whole."""
-    context, left, convert = stream.codec_context, set(wanted), _RgbConverter(video)
+    """The frames with these timestamps, or `None` if any is missing or damaged."""
+    context, left, convert = stream.codec_context, set(wanted), _rgb_converter(video)
     found, corrupt = {}, False
     for packet in itertools.chain((packet for packet in packets if packet.size), [None]):
         if video.codec == "h264":  # Skip unwanted frames that no other frame refers to.
@@ -32,10 +32,10 @@ def by_time(stream: Any, packets: Iterable[Any], video: Video, wanted: Sequence[
 
 
 def by_count(stream: Any, video: Video, numbers: Sequence[int]) -> list[np.ndarray]:
-    frames: Iterator[Any] = itertools.islice(stream.container.decode(stream), numbers[-1] + 1)
-    wanted, convert = set(numbers), _RgbConverter(video)
+    """The frames with these numbers, counted by decoding from the start."""
+    wanted, convert = set(numbers), _rgb_converter(video)
     found, corrupt = [], False
-    for number, frame in enumerate(frames):
+    for number, frame in enumerate(itertools.islice(stream.container.decode(stream), numbers[-1] + 1)):
         corrupt = frame.is_corrupt or (corrupt and not frame.key_frame)
         if number in wanted and not corrupt:
             found.append(convert(frame))
@@ -44,18 +44,11 @@ def by_count(stream: Any, video: Video, numbers: Sequence[int]) -> list[np.ndarr
     return found
 
 
-class _RgbConverter:
-    """Converts PyAV frames to RGB arrays of the video's stored size."""
+def _rgb_converter(video: Video) -> Callable[[Any], np.ndarray]:
+    from av.video.reformatter import Interpolation, VideoReformatter
 
-    def __init__(self, video: Video) -> None:
-        from av.video.reformatter import Interpolation, VideoReformatter
-
-        self._reformatter = VideoReformatter()
-        self._settings: dict[str, Any] = {"width": video.width, "height": video.height, "format": "rgb24", "threads": 1}
-        if video.codec in DALI_ON_CPU:  # So that a clip's colours do not depend on the decoder.
-            exact = Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
-            self._settings["interpolation"] = Interpolation.BILINEAR | exact
-            self._settings["src_colorspace"] = "ITU601"
-
-    def __call__(self, frame: Any) -> np.ndarray:
-        return self._reformatter.reformat(frame, **self._settings).to_ndarray()
+    reformatter, settings = VideoReformatter(), dict[str, Any](format="rgb24", threads=1)
+    if video.codec in DALI_ON_CPU:  # So that a clip's colours do not depend on the decoder.
+        exact = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+        settings.update(interpolation=exact, src_colorspace="ITU601")
+    return lambda frame: reformatter.reformat(frame, video.width, video.height, **settings).to_ndarray()
