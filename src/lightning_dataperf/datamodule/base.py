@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.datamodule.position import Position
+from lightning_dataperf.datamodule.resume import Position, TrainingPlan
 from lightning_dataperf.process import host
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import arguments, folders
@@ -86,7 +86,7 @@ class ResumableDataModule(LightningDataModule):
             if "train" in self._opened and lightning.is_fitting(self.trainer) and stage in ("fit", None):
                 count_saved_step = partial(lightning.count_the_saved_step, self._patches)
                 self._try_lightning(count_saved_step, "a resumed epoch may be a step longer")
-                self._begin_fit(self.trainer)
+                self._begin_fit(self.trainer, self._opened["train"])
 
     def teardown(self, stage: str | None = None) -> None:
         self._end_run()
@@ -107,14 +107,14 @@ class ResumableDataModule(LightningDataModule):
         return self._loader("predict", self._split("predict"))
 
     def state_dict(self) -> dict[str, Any]:
-        if "train" not in self._opened:
+        if (plan := self._opened.get("train")) is None:
             return dict(self._loaded or {})
         unfinished = self.trainer and self._try_lightning(
             lightning.step_is_unfinished, "a resumed run may be one batch ahead"
         )
         place = self._position.previous if unfinished else self._position.next
-        state = {"format": STATE_FORMAT, "seed": self._position.seed, "place": place, "terms": self._digests()}
-        return state | self._seek_hints(place)
+        state = {"format": STATE_FORMAT, "seed": self._position.seed, "place": place, "terms": plan.digests()}
+        return {**state, **plan.seek_hints(place)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
@@ -152,18 +152,6 @@ class ResumableDataModule(LightningDataModule):
     def _loader(self, split: str, opened: Any) -> Any:
         raise NotImplementedError
 
-    def _digests(self) -> dict[str, str]:
-        """A digest of each thing that the training order depends on, keyed by its name in messages."""
-        raise NotImplementedError
-
-    def _seek_hints(self, place: int) -> dict[str, Any]:
-        """More state for the checkpoint, from which `_seek` finds this place quickly."""
-        return {}
-
-    def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        """The place to resume from. `changed` says that the data or the settings differ from the checkpoint's."""
-        return 0 if changed else int(state["place"])
-
     def _split(self, split: str) -> Any:
         if self._given[split] is None:
             raise ValueError(f"`{split}_dataloader()` needs `{split}_{self._noun}`, which was not given.")
@@ -183,7 +171,7 @@ class ResumableDataModule(LightningDataModule):
     def _cores(self) -> float:
         return host.Host(lightning.local_ranks(self.trainer) if self.trainer else None).cores()
 
-    def _begin_fit(self, trainer: Any) -> None:
+    def _begin_fit(self, trainer: Any, plan: Any) -> None:
         """A new trainer starts the stream at its beginning or at a loaded state, whatever was read before."""
         previous, self._trainer_token = self._trainer_token, lightning.identity(trainer)
         if previous != self._trainer_token:
@@ -192,8 +180,9 @@ class ResumableDataModule(LightningDataModule):
             else:
                 self._position.restart(arguments.resolve_seed(self._given_seed), 0)
         # Ranks often have different seeds, and would then each take their share of a different order.
-        self._position.seed, digests = trainer.strategy.broadcast((self._position.seed, self._digests()))
-        if differing := self._differences(digests):
+        self._position.seed, digests = trainer.strategy.broadcast((self._position.seed, plan.digests()))
+        plan.reseed(self._position.seed)
+        if differing := _differences(plan, digests):
             raise ValueError(
                 f"Rank {trainer.global_rank} and rank 0 differ in {differing}. Give every rank the same, whole "
                 f"`train_{self._noun}`: {type(self).__name__} shards it."
@@ -201,8 +190,8 @@ class ResumableDataModule(LightningDataModule):
 
     def _restore(self) -> None:
         assert self._loaded is not None
-        state, self._restore_pending = self._loaded, False
-        differing = self._differences(state.get("terms", {}))
+        plan, state, self._restore_pending = self._opened["train"], self._loaded, False
+        differing = _differences(plan, state.get("terms", {}))
         if self._given_seed not in (None, state["seed"]):
             differing = f"{differing} and the seed" if differing else "the seed"
         if differing:
@@ -210,11 +199,9 @@ class ResumableDataModule(LightningDataModule):
                 f"Since the checkpoint was saved, {differing} changed. Training goes on with a new order, and not with "
                 "the batch that would have come next."
             )
-        self._position.seed = state["seed"] if self._given_seed is None else self._given_seed
-        self._position.restart(self._position.seed, self._seek(state, bool(differing)))
-
-    def _differences(self, digests: Mapping[str, str]) -> str:
-        return " and ".join(words for words, digest in self._digests().items() if digests.get(words) != digest)
+        seed = state["seed"] if self._given_seed is None else self._given_seed
+        plan.reseed(seed)
+        self._position.restart(seed, plan.seek(state, bool(differing)))
 
     def _warn(self, *messages: str) -> None:
         for message in messages if self._ranks()[0] == 0 else ():
@@ -237,6 +224,10 @@ class _MissingLoaderHook:
 
     def __call__(self) -> Any:
         return self._module._split(self._split)
+
+
+def _differences(plan: TrainingPlan, digests: Mapping[str, str]) -> str:
+    return " and ".join(words for words, digest in plan.digests().items() if digests.get(words) != digest)
 
 
 def check_has_batches(batches: int, world_size: int) -> None:

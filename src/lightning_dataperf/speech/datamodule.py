@@ -15,8 +15,9 @@ from lightning_dataperf.speech.input import checks, sources
 from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.loading.dataset import JobDataset
 from lightning_dataperf.speech.loading.metrics import SpeechMetrics
-from lightning_dataperf.speech.planning import groups, overview
+from lightning_dataperf.speech.planning import overview
 from lightning_dataperf.speech.planning.evaluation import EvaluationPlan
+from lightning_dataperf.speech.planning.groups import Groups
 from lightning_dataperf.speech.planning.index_plan import IndexPlan
 from lightning_dataperf.speech.planning.mix import StreamMix
 from lightning_dataperf.speech.planning.samplers import FixedOrderSampler, Plan, SpeechTrainingLoader, TrainingSampler
@@ -82,18 +83,12 @@ class WeightedLangDataModule(ResumableDataModule):
         given = {"train": train_cuts, "val": val_cuts, "test": test_cuts, "predict": predict_cuts}
         super().__init__("cuts", given, on_error, seed, cache_dir)
         self._options = options.MixOptions(
-            options.group_by(group_by),
-            *options.mix(alpha, weights),
-            arguments.choice("weight_by", weight_by, ("cuts", "duration")) == "duration",
-            arguments.number("max_duration", max_duration, above_zero=True),
-            *options.duration_range(min_cut_duration, max_cut_duration),
-            sampling_rate=arguments.optional_whole_number("sampling_rate", sampling_rate, 1),
-            needs_audio=dataset is None and not self._skips,
+            group_by, alpha, weights, weight_by, max_duration, min_cut_duration, max_cut_duration, sampling_rate
         )
         self._batches_per_epoch = arguments.optional_whole_number("batches_per_epoch", batches_per_epoch, 1)
         self._dataset = options.dataset(dataset)
         self._num_workers = arguments.optional_whole_number("num_workers", num_workers)
-        self._checker = checks.CutChecker(self._options)
+        self._checker = checks.CutChecker(self._options, needs_audio=dataset is None and not self._skips)
         self._metrics = SpeechMetrics(self._skipped, self._skips)
 
     def _end_run(self) -> None:
@@ -122,7 +117,7 @@ class WeightedLangDataModule(ResumableDataModule):
                 )
             return StreamPlan(StreamMix(found, self._checker, self._cache_root), self._options, self._position.seed)
         corpus = Corpus(found, self._options.group_by, self._cache_root)
-        return IndexPlan(corpus, groups.gather(corpus, self._checker), self._options, self._position.seed)
+        return IndexPlan(Groups(corpus, self._checker), self._options, self._position.seed)
 
     def _steps(self, plan: Plan) -> int:
         if self._batches_per_epoch is not None:
@@ -130,9 +125,9 @@ class WeightedLangDataModule(ResumableDataModule):
         assert isinstance(plan, IndexPlan)
         return math.ceil(plan.epoch_batches / self._ranks()[1])
 
-    def _begin_fit(self, trainer: Any) -> None:
-        super()._begin_fit(trainer)
-        self._metrics.attach(trainer, self._opened["train"].names, self._opened["train"].shares)
+    def _begin_fit(self, trainer: Any, plan: Plan) -> None:
+        super()._begin_fit(trainer, plan)
+        self._metrics.attach(trainer, plan.names, plan.shares)
 
     def _loader(self, split: str, opened: Plan | EvaluationPlan) -> PlannedLoader:
         ranks = rank, world_size = self._ranks()
@@ -149,7 +144,7 @@ class WeightedLangDataModule(ResumableDataModule):
             return PlannedLoader(dataset, **self._settings(FixedOrderSampler(first, steps, self._metrics, ranks)))
         training = TrainingSampler(opened, dataset, self._position, self._metrics, steps, ranks)
         loader = SpeechTrainingLoader(dataset, **self._settings(training))
-        loader.owner = self
+        loader.datamodule = self
         return loader
 
     def _settings(self, sampler: PlannedSampler) -> dict[str, Any]:
@@ -158,20 +153,3 @@ class WeightedLangDataModule(ResumableDataModule):
             workers = min(math.ceil(self._cores()), _MAX_DEFAULT_WORKERS)
         # With a generator of its own, the loader takes nothing from the model's random state.
         return {"batch_size": None, "sampler": sampler, "num_workers": workers, "generator": torch.Generator()}
-
-    def _digests(self) -> dict[str, str]:
-        return dict(self._opened["train"].digests)
-
-    def _seek_hints(self, place: int) -> dict[str, Any]:
-        plan = self._seeded_plan()
-        return plan.seek_hints(place) if isinstance(plan, IndexPlan) else {}
-
-    def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        plan = self._seeded_plan()
-        return plan.seek(state, changed) if isinstance(plan, IndexPlan) else super()._seek(state, changed)
-
-    def _seeded_plan(self) -> Plan:
-        plan: Plan = self._opened["train"]
-        if plan.seed != self._position.seed:
-            plan.reseed(self._position.seed)
-        return plan

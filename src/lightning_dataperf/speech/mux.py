@@ -35,7 +35,7 @@ def safe_mux(
     arguments.require_extra("safe_mux", "lhotse", "speech")
     from lhotse import CutSet
 
-    checked = options.MixOptions(options.group_by(group_by), *options.mix(alpha, weights))
+    checked = options.MixOptions(group_by, alpha, weights)
     seed = arguments.resolve_seed(arguments.optional_whole_number("seed", seed))
     found = sources.resolve("cuts", cuts)
     mix = StreamMix(found, checks.CutChecker(checked), folders.cache_root(cache_dir))

@@ -1,8 +1,8 @@
 """The speech arguments, and their checks."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from lightning_dataperf.util import arguments
@@ -10,44 +10,41 @@ from lightning_dataperf.util import arguments
 GroupBy = str | Callable[[Any], Any] | None
 Cuts = dict[Any, Any] | list[Any] | Any
 """Spelled out, so that LightningCLI can override one group or add one source."""
+_DEFAULT_ALPHA = 0.3
 QUOTE_HINT = "YAML reads `no`, `yes`, `on`, `off` and digits as other things: put the name in quotes."
 
 
-@dataclass(frozen=True)
 class MixOptions:
     """The validated arguments that decide which cuts are used, and how they are mixed and batched."""
 
-    group_by: GroupBy = "language"
-    alpha: float = 0.3
-    weights: Mapping[str, float] | None = None
-    by_duration: bool = False
-    max_duration: float = math.inf
-    min_cut_duration: float = 0.0
-    max_cut_duration: float = math.inf
-    sampling_rate: int | None = None
-    needs_audio: bool = False
+    def __init__(
+        self,
+        group_by: GroupBy,
+        alpha: float | None,
+        weights: Mapping[Any, float] | None,
+        weight_by: str = "cuts",
+        max_duration: float = sys.float_info.max,
+        shortest: float | None = None,
+        longest: float | None = None,
+        sampling_rate: int | None = None,
+    ) -> None:
+        is_field = isinstance(group_by, str) and group_by and "." not in group_by and ":" not in group_by
+        self.group_by = group_by if is_field or group_by is None else arguments.function("group_by", group_by)
+        self.alpha = arguments.number("alpha", alpha) if weights is None else _DEFAULT_ALPHA
+        self.weights = None if weights is None else _weights(weights, alpha)
+        self.by_duration = arguments.choice("weight_by", weight_by, ("cuts", "duration")) == "duration"
+        self.max_duration = arguments.number("max_duration", max_duration, above_zero=True)
+        self.min_cut_duration, self.max_cut_duration = _duration_range(shortest, longest)
+        self.sampling_rate = arguments.optional_whole_number("sampling_rate", sampling_rate, 1)
 
     def keeps(self, duration: Any) -> Any:
         """For one duration, or an array of them."""
         return (duration >= self.min_cut_duration) & (duration <= self.max_cut_duration)
 
 
-def group_by(value: object) -> GroupBy:
-    if value is None or (isinstance(value, str) and value and "." not in value and ":" not in value):
-        return value
-    return arguments.function("group_by", value)
-
-
-def mix(alpha: object, given: object) -> tuple[float, dict[str, float] | None]:
-    """`alpha` and `weights`. A sweep over an `alpha` that is ignored would run the same job each time."""
-    if given is None:
-        return arguments.number("alpha", alpha), None
-    if alpha not in (None, MixOptions.alpha):
+def _weights(value: object, alpha: object) -> dict[str, float]:
+    if alpha not in (None, _DEFAULT_ALPHA):  # A sweep over an `alpha` that is ignored would run the same job each time.
         raise ValueError(f"`alpha={alpha!r}` would do nothing, since `weights` sets the mix. Leave one of them out.")
-    return MixOptions.alpha, _weights(given)
-
-
-def _weights(value: object) -> dict[str, float]:
     if not isinstance(value, Mapping):
         raise TypeError(f"`weights` must map each group to a number, as in {{'en': 2, 'de': 1}}; got {value!r:.100}.")
     checked = {name("weights", key): arguments.number(f"weights[{key!r}]", weight) for key, weight in value.items()}
@@ -71,7 +68,7 @@ def dataset(value: Any) -> Any:
     return found
 
 
-def duration_range(least: float | None, most: float | None) -> tuple[float, float]:
+def _duration_range(least: float | None, most: float | None) -> tuple[float, float]:
     low = 0.0 if least is None else arguments.number("min_cut_duration", least)
     high = math.inf if most in (None, math.inf) else arguments.number("max_cut_duration", most, above_zero=True)
     if high < low:

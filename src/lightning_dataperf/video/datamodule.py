@@ -6,7 +6,8 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.datamodule.base import ResumableDataModule, note_skipped
+from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.process import host
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import count, say
@@ -29,12 +31,26 @@ from lightning_dataperf.video.planning.loaders import ClipSource, VideoEvaluatio
 _MAX_THREADS, _MAX_THREADS_ON_GPU = 32, 8
 
 
-class _VideoSplit(NamedTuple):
+@dataclass
+class _VideoSplit(TrainingPlan):
     """One opened split: its videos, its clips, and its frame size if all have the same."""
 
     catalogue: Catalogue
     clips: Clips
     shape: Size | None
+    shuffled: bool
+
+    def digests(self) -> dict[str, str]:
+        rules = self.clips.rules
+        settings = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, self.shuffled)
+        return {"the training data": self.catalogue.digest(), "the clip settings": repr(settings)}
+
+    def seek_hints(self, place: int) -> dict[str, Any]:
+        return {"epoch": place // (self.clips.total + 1)}
+
+    def seek(self, state: Mapping[str, Any], changed: bool) -> int:
+        following = arguments.whole_number("the saved epoch", state.get("epoch", 0)) + 1
+        return int(following * (self.clips.total + 1) if changed else state["place"])
 
 
 class DALIVideoDataModule(ResumableDataModule):
@@ -156,7 +172,8 @@ class DALIVideoDataModule(ResumableDataModule):
         self._skipped |= found.faults
         for line in found.fault_lines() if rank == 0 else ():
             say(f"skipped: {line}", level=logging.WARNING)
-        opened = _VideoSplit(found, Clips(found.starts, found.ends, rules, split == "train"), self._shape(found))
+        split_clips = Clips(found.starts, found.ends, rules, training=split == "train")
+        opened = _VideoSplit(found, split_clips, self._shape(found), self._shuffled)
         self._check_clips(argument, opened, world_size)
         summary = f"{count(opened.clips.total, 'clip')} from {count(len(found.files), 'row')}"
         self._show([f"{split}: {summary}; {count(found.probed, 'video')} probed here.", *rows.notes])
@@ -233,18 +250,6 @@ class DALIVideoDataModule(ResumableDataModule):
                 "Lightning goes on with the next one. To finish that epoch, save with `every_n_train_steps`."
             )
         return False
-
-    def _digests(self) -> dict[str, str]:
-        rules = self._settings.rules
-        cut = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, self._shuffled)
-        return {"the training data": self._opened["train"].catalogue.digest(), "the clip settings": repr(cut)}
-
-    def _seek_hints(self, place: int) -> dict[str, Any]:
-        return {"epoch": place // (self._opened["train"].clips.total + 1)}
-
-    def _seek(self, state: Mapping[str, Any], changed: bool) -> int:
-        following = arguments.whole_number("the saved epoch", state.get("epoch", 0)) + 1
-        return int(following * (self._opened["train"].clips.total + 1) if changed else state["place"])
 
 
 def _size(size: Sequence[int] | None) -> Size | None:

@@ -1,7 +1,7 @@
 """Validation of cuts and weights, with the same errors for an index and for a stream."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,20 +16,18 @@ Name = Callable[[int], str]
 class CutChecker:
     """Refuses unusable cuts. All splits share one, so that it sees a sampling rate that differs between them."""
 
-    def __init__(self, options: MixOptions) -> None:
-        self.options = options
+    def __init__(self, options: MixOptions, needs_audio: bool = False) -> None:
+        self.options, self._needs_audio = options, needs_audio
         self._first_rate: tuple[int, str] | None = None
 
-    def durations(self, durations: np.ndarray, kept: np.ndarray, name: Name) -> None:
+    def check(self, durations: np.ndarray, rates: np.ndarray, kept: np.ndarray, name: Name) -> None:
         _refuse(np.isnan(durations), name, "has no valid duration. Fix or remove it.")
         _refuse(kept & (durations == 0), name, "lasts 0 s. Remove it, or set `min_cut_duration`.")
         if (too_long := kept & (durations > self.options.max_duration)).any():
             fault = f"lasts {durations[too_long][0]:g} s, longer than `max_duration` ({self.options.max_duration:g} s)."
             advice = "Raise that, split the cut, or leave such cuts out with `max_cut_duration`."
             _refuse(too_long, name, f"{fault} {advice}")
-
-    def rates(self, rates: np.ndarray, kept: np.ndarray, name: Name) -> None:
-        if self.options.needs_audio:
+        if self._needs_audio:
             fault = "has no recording. Attach one, or pass a `dataset` that reads its features."
             _refuse(kept & (rates == 0), name, fault)
         rates = np.ascontiguousarray(rates)
@@ -58,6 +56,10 @@ def weights_match(weights: Collection[str], groups: Sequence[str]) -> None:
     if unknown := [name for name in weights if name not in known]:
         hint = f" {QUOTE_HINT}" if unknown[0] in ("False", "True") else ""
         raise ValueError(f"`weights` names {listing(unknown)}, but the groups are {listing(groups)}.{hint}")
+    all_weighted(weights, groups)
+
+
+def all_weighted(weights: Collection[str], groups: Iterable[str]) -> None:
     if absent := [name for name in groups if name not in weights]:
         raise ValueError(f"`weights` has no weight for {listing(absent)}. Give each group one; 0 leaves it out.")
 

@@ -32,7 +32,7 @@ class StreamReader:
             if source.group is None:
                 labels = np.array([rows.label_of(cut, options.group_by) or self._unlabelled for cut in cuts], object)
                 self._checker.labelled(kept & (labels == rows.NO_LABEL), _namer(source, cuts))
-                checks.weights_match((), sorted(set(labels[kept]) - self._weights.keys()))
+                checks.all_weighted(self._weights, sorted(set(labels[kept])))
                 kept &= labels == group
             self._check(source, cuts, kept)
             yield from itertools.compress(cuts, kept)
@@ -51,8 +51,8 @@ class StreamReader:
             yield from itertools.compress(cuts, kept)
 
     def _check(self, source: CutSource, cuts: list[Any], kept: np.ndarray) -> None:
-        self._checker.durations(np.array([cut.duration for cut in cuts], float), kept, _namer(source, cuts))
-        self._checker.rates(np.array([rows.rate_of(cut) for cut in cuts]), kept, _namer(source, cuts))
+        durations, rates = np.array([cut.duration for cut in cuts], float), np.array(list(map(rows.rate_of, cuts)))
+        self._checker.check(durations, rates, kept, _namer(source, cuts))
 
     def _chunks(self, source: CutSource) -> Iterator[list[Any]]:
         """A stream that was closed to make room for others is opened again, and skips what was read."""

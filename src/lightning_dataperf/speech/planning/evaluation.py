@@ -60,8 +60,7 @@ class EvaluationPlan:
                 f"`{self._split}_cuts` loses {count(int((~kept).sum()), 'cut')} longer than both `max_duration` "
                 f"and `max_cut_duration`. The first is {corpus.name(int(kept.argmin()))}."
             )
-        self._checker.durations(durations, kept, corpus.name)
-        self._checker.rates(corpus.rows["rate"], kept, corpus.name)
+        self._checker.check(durations, corpus.rows["rate"], kept, corpus.name)
         # Sorted by hashed ID, since each rank may have shuffled its CutSet differently.
         numbers = np.flatnonzero(kept)
         return numbers[np.argsort(corpus.rows["key"][numbers], kind="stable")]

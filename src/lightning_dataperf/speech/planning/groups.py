@@ -1,6 +1,7 @@
 """The training cuts in groups: filtered and checked, with each group's share of the mix."""
 
-from dataclasses import dataclass
+import bisect
+import functools
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -14,27 +15,54 @@ from lightning_dataperf.speech.options import MixOptions
 ONE_GROUP = "all"
 
 
-@dataclass
 class Groups:
-    """The kept cuts of each group, in an order that does not depend on how they were listed or stored."""
+    """The kept cuts of each group, in an order that does not depend on how they were listed or stored.
 
-    names: list[str]
-    sizes: np.ndarray
-    seconds: np.ndarray
-    members: np.ndarray
-    """Row numbers: group after group, and each from short to long."""
-    starts: np.ndarray
-    """Where each group begins in `members`."""
-    filtered: int
-    """How many cuts the duration filters left out."""
+    `members` has their row numbers: group after group, and each from short to long. Groups begin there at `starts`.
+    """
+
+    def __init__(self, corpus: Corpus, checker: checks.CutChecker, whole: bool = True) -> None:
+        """Filter, check and group the cuts. `whole` says that there is no other source, so no group may be empty."""
+        self.corpus, options = corpus, checker.options
+        durations, labels = (np.ascontiguousarray(corpus.rows[name]) for name in ("duration", "label"))
+        kept = options.keeps(durations)
+        self.filtered = len(kept) - int(np.count_nonzero(kept))
+        names = corpus.labels
+        if names == [NO_LABEL] and options.group_by in ("language", None):
+            names = [ONE_GROUP]
+        elif NO_LABEL in names:
+            checker.labelled(kept & (labels == names.index(NO_LABEL)), corpus.name)
+        self.names = sorted(set(names) - {NO_LABEL})
+        if options.weights is not None:
+            if whole:
+                checks.weights_match(options.weights, self.names)
+            self.names = [name for name in self.names if options.weights.get(name) != 0]
+            kept &= np.array([options.weights.get(name) != 0 for name in names])[labels]
+        checker.check(durations, corpus.rows["rate"], kept, corpus.name)
+
+        numbers = slice(None) if kept.all() else np.flatnonzero(kept)
+        group_of_label = np.array([bisect.bisect_left(self.names, name) for name in names], np.int64)
+        group, durations = group_of_label.take(labels[numbers]), durations[numbers]
+        self.sizes = np.bincount(group, minlength=len(self.names))
+        if whole and not (self.names and self.sizes.all()):
+            what = f"The group {self.names[self.sizes.argmin()]!r}" if self.names else "The training set"
+            raise ValueError(
+                f"{what} is empty once `min_cut_duration` and `max_cut_duration` are applied. "
+                "Widen them, or take that group's cuts out of the manifest."
+            )
+        self.seconds = np.bincount(group, durations, len(self.names))
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        members = _in_order(group, durations, corpus.rows["key"][numbers])
+        self.members = (members if isinstance(numbers, slice) else numbers[members]).astype(np.uint32)
 
     def by_name(self) -> dict[str, np.ndarray]:
         parts = zip(self.names, np.split(self.members, self.starts[1:]), strict=False)
         return {name: members for name, members in parts if len(members)}
 
-    def digest(self, corpus: Corpus) -> str:
+    @functools.cached_property
+    def digest(self) -> str:
         """A hash of each cut's ID, duration and group. Audio may move, and text may be corrected."""
-        cuts = shuffle.mix(corpus.rows["key"], corpus.rows["duration"].view(np.uint64))[self.members]
+        cuts = shuffle.mix(self.corpus.rows["key"], self.corpus.rows["duration"].view(np.uint64))[self.members]
         return xxh3_64_hexdigest(cuts.data, shuffle.key_for(self.names, self.sizes.tolist()))
 
     def wanted_shares(self, options: MixOptions) -> np.ndarray:
@@ -60,44 +88,6 @@ class Groups:
         for _ in range(8):  # The limits depend on the batch size, which depends on the shares.
             found = _capped(shares, self.sizes / self.cuts_per_batch(found, cap))
         return found
-
-
-def gather(corpus: Corpus, checker: checks.CutChecker, whole: bool = True) -> Groups:
-    """Filter, check and group the cuts. `whole` says that there is no other source, so no group may be empty."""
-    options = checker.options
-    durations, labels = (np.ascontiguousarray(corpus.rows[name]) for name in ("duration", "label"))
-    kept = options.keeps(durations)
-    filtered = len(kept) - int(np.count_nonzero(kept))
-    names = list(corpus.labels)
-    if names == [NO_LABEL] and options.group_by in ("language", None):
-        names = [ONE_GROUP]
-    elif NO_LABEL in names:
-        checker.labelled(kept & (labels == names.index(NO_LABEL)), corpus.name)
-    order = sorted((number for number, name in enumerate(names) if name != NO_LABEL), key=names.__getitem__)
-    if options.weights is not None:
-        if whole:
-            checks.weights_match(options.weights, [names[number] for number in order])
-        wanted = np.array([options.weights.get(name) != 0 for name in names])
-        kept &= wanted[labels]
-        order = [number for number in order if wanted[number]]
-    checker.durations(durations, kept, corpus.name)
-    checker.rates(corpus.rows["rate"], kept, corpus.name)
-
-    ranks = np.zeros(len(names), np.int64)
-    ranks[order] = np.arange(len(order))
-    numbers = slice(None) if kept.all() else np.flatnonzero(kept)
-    group, durations = ranks.take(labels[numbers]), durations[numbers]
-    sizes, names = np.bincount(group, minlength=len(order)), [names[number] for number in order]
-    if whole and not (len(sizes) and sizes.all()):
-        what = f"The group {names[sizes.argmin()]!r}" if len(sizes) else "The training set"
-        raise ValueError(
-            f"{what} is empty once `min_cut_duration` and `max_cut_duration` are applied. "
-            "Widen them, or take that group's cuts out of the manifest."
-        )
-    seconds = np.bincount(group, durations, len(order))
-    members = _in_order(group, durations, corpus.rows["key"][numbers])
-    members = (members if isinstance(numbers, slice) else numbers[members]).astype(np.uint32)
-    return Groups(names, sizes, seconds, members, np.cumsum(sizes) - sizes, filtered)
 
 
 def _in_order(group: np.ndarray, durations: np.ndarray, keys: np.ndarray) -> np.ndarray:

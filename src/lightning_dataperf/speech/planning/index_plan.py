@@ -1,6 +1,5 @@
 """The endless stream of training batches over an index. Any batch can be found without those before it."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from lightning_dataperf.datamodule import shuffle
-from lightning_dataperf.speech.input.corpus import Corpus
+from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning import packing
@@ -24,22 +23,23 @@ _Window = tuple[np.ndarray, np.ndarray, list[packing.PackedBatch]]
 """The row number and the group of each of its cuts, and its batches."""
 
 
-class IndexPlan:
+class IndexPlan(TrainingPlan):
     """Plans batches a window at a time. Each window has the same number of them, and every group's exact share."""
 
-    def __init__(self, corpus: Corpus, groups: Groups, options: MixOptions, seed: int) -> None:
-        self.corpus, self.groups, self.names, self._cap = corpus, groups, groups.names, options.max_duration
+    def __init__(self, groups: Groups, options: MixOptions, seed: int) -> None:
+        self.corpus, self.groups, self.names, self._cap = groups.corpus, groups, groups.names, options.max_duration
         self.wanted = groups.wanted_shares(options)
         self.shares = groups.reachable_shares(self.wanted, self._cap)
-        self.duplicates = corpus.duplicates()
-        self._durations = corpus.rows["duration"]
+        self.duplicates = self.corpus.duplicates()
+        self._durations = self.corpus.rows["duration"]
+        self.seed = seed
         self._calibrate()
-        self.reseed(seed)
+        self._start_at(0, 0)
 
     def reseed(self, seed: int) -> None:
-        self.seed = seed
-        self._first_window, self._drawn_before = 0, [0]
-        self._windows: dict[int, _Window] = {}
+        if seed != self.seed:
+            self.seed = seed
+            self._start_at(0, 0)
 
     def job(self, place: int) -> Job:
         numbers, groups = self._batch(place)
@@ -53,10 +53,9 @@ class IndexPlan:
     def release(self, place: int) -> None:
         """Nothing to free, since a window can be planned again."""
 
-    @functools.cached_property
     def digests(self) -> dict[str, str]:
         return {
-            "the training data": self.groups.digest(self.corpus),
+            "the training data": self.groups.digest,
             "the mix": xxh3_64_hexdigest(self.shares.round(9).data),
             "`max_duration`": repr(self._cap),
         }
@@ -68,8 +67,12 @@ class IndexPlan:
     def seek(self, state: Mapping[str, Any], changed: bool) -> int:
         """If the data has changed, restart the saved window, so that no earlier window's order repeats."""
         window, drawn = (arguments.whole_number(f"the saved {key}", state.get(key, 0)) for key in ("window", "drawn"))
-        self._first_window, self._drawn_before, self._windows = window, [drawn], {}
+        self._start_at(window, drawn)
         return window * self.window_batches if changed else int(state["place"])
+
+    def _start_at(self, window: int, drawn: int) -> None:
+        self._first_window, self._drawn_before = window, [drawn]
+        self._windows: dict[int, _Window] = {}
 
     def _calibrate(self) -> None:
         """Size the windows so that a whole number of them makes about one pass, which is then an exact epoch."""
@@ -94,7 +97,7 @@ class IndexPlan:
     def _drawn(self, window: int) -> int:
         """How many cuts come before a window."""
         if window < self._first_window:
-            self.reseed(self.seed)
+            self._start_at(0, 0)
         while (last := self._first_window + len(self._drawn_before) - 1) < window:
             self._plan(last)
         return self._drawn_before[window - self._first_window]

@@ -14,7 +14,7 @@ from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.input.sources import CutSource
 from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.options import MixOptions
-from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, gather, normalised
+from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, normalised
 
 _SHUFFLED_CUTS, _MIN_SHUFFLED = 2000, 8
 _PLACES_AT_ONCE = 64
@@ -65,10 +65,10 @@ class StreamMix:
                 yield DrawnCut(cut, group, number)
 
     def _gather(self, corpus: Corpus, whole: bool) -> Groups:
-        found = gather(corpus, self._checker, whole)
-        self.digests.append(found.digest(corpus))
-        if not whole and (absent := [name for name in found.by_name() if name not in self._weights]):
-            checks.weights_match((), absent)
+        found = Groups(corpus, self._checker, whole)
+        self.digests.append(found.digest)
+        if not whole:
+            checks.all_weighted(self._weights, found.by_name())
         return found
 
     def _streams_by_group(self, streams: list[CutSource], cache_root: Path, whole: bool) -> dict[str, list[CutSource]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lightning_dataperf.datamodule.base import check_has_batches
-from lightning_dataperf.datamodule.position import Position
+from lightning_dataperf.datamodule.resume import Position, StatefulLoader
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.measure import labels
 from lightning_dataperf.speech.loading.dataset import Job, JobDataset, Parcel
@@ -36,8 +36,6 @@ class TrainingSampler(PlannedSampler):
         return self._steps
 
     def __iter__(self) -> Iterator[Any]:
-        if self._plan.seed != self._position.seed:
-            self._plan.reseed(self._position.seed)
         start = self._position.next
         self._plan.release(start)
         return map(self._job, range(start + self.rank, start + self._steps * self.num_replicas, self.num_replicas))
@@ -103,13 +101,5 @@ class FixedOrderSampler(PlannedSampler):
         check_has_batches(delivered, self.num_replicas)
 
 
-class SpeechTrainingLoader(PlannedLoader):
-    """Exposes its datamodule's state, so that it resumes even if it is given to Lightning alone."""
-
-    owner: Any
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self.owner.state_dict())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.owner.load_state_dict(state_dict)
+class SpeechTrainingLoader(PlannedLoader, StatefulLoader):
+    """The DataLoader over a `TrainingSampler`."""

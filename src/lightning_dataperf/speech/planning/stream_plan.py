@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.speech.input import rows
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.options import MixOptions
@@ -17,21 +18,22 @@ from lightning_dataperf.speech.planning.mix import DrawnCut, StreamMix
 _WINDOW_BATCHES = 32  # A window's audio is in memory.
 
 
-class StreamPlan:
+class StreamPlan(TrainingPlan):
     """Plans training batches as a stream is read. Every rank reads all of it, and going back replays it."""
 
     def __init__(self, mix: StreamMix, options: MixOptions, seed: int) -> None:
         self._mix, self._options, self.names, self.shares = mix, options, mix.names, mix.shares
-        self.reseed(seed)
+        self.seed = seed
+        self._jobs: Iterator[Job] | None = None
+        self._held: deque[Job] = deque()
+        self._first, self._needed_from = 0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StreamPlan, (self._mix, self._options, self.seed)
 
     def reseed(self, seed: int) -> None:
-        self.seed = seed
-        self._jobs: Iterator[Job] | None = None
-        self._held: deque[Job] = deque()
-        self._first, self._needed_from = 0, 0
+        if seed != self.seed:
+            self.seed, self._jobs = seed, None
 
     def job(self, place: int) -> Job:
         if self._jobs is None or place < self._first:
@@ -57,7 +59,6 @@ class StreamPlan:
             self._held.popleft()
             self._first += 1
 
-    @property
     def digests(self) -> dict[str, str]:
         options = self._options
         data = (self.names, self._mix.digests, options.min_cut_duration, options.max_cut_duration)

@@ -81,7 +81,7 @@ class Clips:
     """The clips of one epoch, numbered row after row."""
 
     def __init__(self, starts: np.ndarray, ends: np.ndarray, rules: ClipRules, training: bool) -> None:
-        self._starts, self._rules, self._training = starts, rules, training
+        self._starts, self.rules, self._training = starts, rules, training
         self._held = rules.counts(ends - starts)
         self._taken = self._held
         if rules.per_row is not None:
@@ -95,11 +95,11 @@ class Clips:
         numbers = shuffle.permute(key, places, self.total) if shuffled else places
         rows = self._before.searchsorted(numbers, "right") - 1
         within, held = numbers - self._before[rows], self._held[rows]
-        if self._rules.per_row is not None and self._training:
+        if self.rules.per_row is not None and self._training:
             within = shuffle.permute(shuffle.mix(key, rows), within % held, held)
-        elif self._rules.per_row is not None:
+        elif self.rules.per_row is not None:
             within = (2 * within + 1) * held // (2 * self._taken[rows])
-        return rows, self._starts[rows] + within * self._rules.step
+        return rows, self._starts[rows] + within * self.rules.step
 
 
 def step_end(done: int, total: int, batch_size: int, world_size: int) -> int:

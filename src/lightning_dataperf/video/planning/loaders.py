@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.datamodule.base import check_has_batches
-from lightning_dataperf.datamodule.position import Position
+from lightning_dataperf.datamodule.resume import Position, StatefulLoader
 from lightning_dataperf.measure import labels
 from lightning_dataperf.video.loading.batches import BatchPlan, Clip
 from lightning_dataperf.video.planning import clips
@@ -56,11 +56,11 @@ class VideoEvaluationLoader:
 
 
 @labels.datamodule("video")
-class VideoTrainingLoader:
+class VideoTrainingLoader(StatefulLoader):
     """Yields a new epoch in each pass, or the rest of a resumed one. A place is `epoch * (clips + 1) + done`."""
 
-    def __init__(self, source: ClipSource, position: Position, shuffled: bool, owner: Any) -> None:
-        self._source, self._position, self._shuffled, self._owner = source, position, shuffled, owner
+    def __init__(self, source: ClipSource, position: Position, shuffled: bool, datamodule: Any) -> None:
+        self._source, self._position, self._shuffled, self.datamodule = source, position, shuffled, datamodule
 
     def __len__(self) -> int:
         return clips.training_steps(self._source.clips.total, self._source.batch_size, self._source.world_size)[0]
@@ -70,7 +70,7 @@ class VideoTrainingLoader:
         epoch, done = divmod(position.next, source.clips.total + 1)
         restored, position.restored = position.restored, False
         first = math.ceil(done / (source.batch_size * source.world_size))
-        if done and not (restored and self._end(done) > done and self._owner._resumes_epoch_after(first)):
+        if done and not (restored and self._end(done) > done and self.datamodule._resumes_epoch_after(first)):
             epoch, done, first = epoch + 1, 0, 0
         key, base = shuffle.key_for(position.seed, epoch), epoch * (source.clips.total + 1)
         planned, delivered = itertools.tee(self._steps(done))
@@ -89,12 +89,6 @@ class VideoTrainingLoader:
         """Epochs are counted here. This matters only if a run resumes at a later one without our state."""
         if not self._position.next:
             self._position.restart(self._position.seed, epoch * (self._source.clips.total + 1))
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._owner.state_dict())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._owner.load_state_dict(state_dict)
 
     def _end(self, done: int) -> int:
         return clips.step_end(done, self._source.clips.total, self._source.batch_size, self._source.world_size)
