@@ -27,16 +27,16 @@ def test_clips_are_those_that_a_loop_over_the_rows_finds(rows, length, step, str
         for first in range(start, start + size, step)
         if padded or first + (length - 1) * stride < start + size
     ]
-    in_order, shuffled = (list(zip(*found.at(np.arange(found.total), 7, each), strict=True)) for each in (False, True))
+    in_order, shuffled = (found.at(np.arange(found.total), 7, each) for each in (False, True))
     assert in_order == sorted(shuffled) == expected
 
 
 @given(st.integers(1, 300), small, small)
 def test_ranks_take_equal_steps_over_disjoint_clips_and_leave_out_the_least(total, batch_size, world_size):
     done, batches = 0, []
-    while (end := arithmetic.step_end(done, total, batch_size, world_size)) > done:
-        batches += [arithmetic.shard(done, end, rank, world_size) for rank in range(world_size)]
-        done = end
+    for step in arithmetic.step_ranges(0, total, batch_size, world_size):
+        batches += [arithmetic.shard(step, rank, world_size) for rank in range(world_size)]
+        done = step.stop
     assert arithmetic.training_steps(total, batch_size, world_size) == (len(batches) // world_size, total - done)
     assert all(1 <= len(batch) <= batch_size for batch in batches) and sum(map(list, batches), []) == list(range(done))
     assert done == total or (total - done < world_size and (batch_size == 1 or total < world_size))
@@ -44,7 +44,7 @@ def test_ranks_take_equal_steps_over_disjoint_clips_and_leave_out_the_least(tota
 
 def test_a_trillion_clips_are_shuffled_with_no_memory():
     found = Clips(np.zeros(1000, np.int64), np.full(1000, 10**9), ClipRules(1, 1), training=True)
-    rows, firsts = found.at(np.arange(2000), 1, shuffled=True)
+    rows, firsts = np.array(found.at(range(2000), 1, shuffled=True)).T
     assert found.total == 10**12 and len(set(rows)) > 800 and firsts.max() > 0.99e9
 
 

@@ -115,7 +115,7 @@ def test_the_command_builds_ahead_and_lists_bad_rows(probed, capsys):
 def test_an_index_from_release_0_3_0():
     shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", index.NAME)
     with contextlib.ExitStack() as stack:
-        (video,) = index.VideoIndex(Path(), stack).fresh(["/videos/a.mp4"], [[1, 2, 3]])
+        video = index.VideoIndex(Path(), stack).fresh({"/videos/a.mp4": [1, 2, 3]})["/videos/a.mp4"]
     assert video[:7] == (25, 48, 64, "h264", 5, 25.0, 0) and video.timeline().keyframes.tolist() == [0, 5120, 10240]
 
 

@@ -21,7 +21,9 @@ class _DiskUsage(NamedTuple):
     used: float | None = None
 
 
-def show(cache_dir: str | None) -> int:
+def show(cache_dir: str | None, names: list[str]) -> int:
+    if names:
+        raise BadInput("`cache list` takes no names. To look in another folder, pass --cache-dir DIR.")
     root, found = _find(cache_dir)
     usages = list(map(_usage, found))
     rows = [["name", "dataset", "samples", "size", "kept fresh by", "last used"], *map(_row, found, usages)]

@@ -6,12 +6,12 @@ import time
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import arguments, folders
 from lightning_dataperf.util.log import BadInput, count, duration, printable
+from lightning_dataperf.video.input import listing
+from lightning_dataperf.video.input.catalogue import Catalogue
 
 
 def build(sources: list[str], cache_dir: str | None) -> int:
     """Exits with 1 if any row is bad. The others are indexed all the same."""
-    from lightning_dataperf.video.input import catalogue, listing
-
     code = 0
     try:
         arguments.require_extra("`dataperf index`", "av", "video")
@@ -23,7 +23,7 @@ def build(sources: list[str], cache_dir: str | None) -> int:
         if not rows.names and not rows.faults:
             raise BadInput(f"{source} names no video. Give a file list, or a folder of videos.")
         began = time.perf_counter()
-        found = catalogue.build(rows, None, root, progress=True)
+        found = Catalogue(rows, None, root, progress=True)
         videos = [video for video in found.videos if video.fault is None]
         held = f"{count(len(videos), 'video')} with {sum(video.frames for video in videos):,} frames"
         work = f"{found.probed:,} probed in {duration(time.perf_counter() - began)}"

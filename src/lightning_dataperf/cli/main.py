@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal's encoding lacks.
     try:
-        code = int(options.command(options))
+        code = _dispatch(options)
         sys.stdout.flush()
         return code
     except BadInput as error:
@@ -32,30 +32,28 @@ def main(argv: list[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dataperf", description=lightning_dataperf.__doc__)
     parser.add_argument("--version", action=_VersionAction, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, action: Any, about: str, **more: Any) -> argparse.ArgumentParser:
-        inner = commands.add_parser(name, help=about, description=about, allow_abbrev=False, **more)
-        inner.set_defaults(command=action)
-        return inner
+    def command(name: str, about: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
 
-    demo = command("demo", _demo, "Train a small model on photographs, stock, tuned and cached, and compare the runs.")
+    demo = command("demo", "Train a small model on photographs, stock, tuned and cached, and compare the runs.")
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 
     usage = "dataperf run [--tune] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
-    run = command("run", _run, "Run a training script unedited, and say what it waits for.", usage=usage)
+    run = command("run", "Run a training script unedited, and say what it waits for.", usage=usage)
     run.add_argument("--tune", action="store_true", help="also add WorkerTuner and AutoPinMemory")
     run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, then its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its arguments")
 
     saved = "a dataperf.json, a log folder that holds one, or a folder of saved stages"
-    report = command("report", _report, "Show a saved run.")
+    report = command("report", "Show a saved run.")
     report.add_argument("run", nargs="?", metavar="RUN", help=saved)
     report.add_argument("--html", nargs="?", const="", metavar="FILE", help="write a page (default: beside the report)")
 
-    compare = command("compare", _compare, "Show saved runs side by side, each against the first.")
+    compare = command("compare", "Show saved runs side by side, each against the first.")
     compare.add_argument("runs", nargs="+", metavar="RUN", help=saved)
     compare.add_argument("--fail-on-regression", action="store_true", help="exit with 1 if a later run is slower")
     about = "the least change to mark, in percent of a step (default: 10)"
@@ -64,58 +62,45 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--min-pcc", type=_correlation, metavar="PCC", help=about)
     compare.add_argument("--html", metavar="FILE", help="for stages: also write a page")
 
-    cache = command("cache", _cache, "List or delete the caches of CachedDataset, and the speech and video indexes.")
+    cache = command("cache", "List or delete the caches of CachedDataset, and the speech and video indexes.")
     cache.add_argument("action", choices=("list", "clear"))
     cache.add_argument("names", nargs="*", metavar="NAME", help="the caches to clear (default: all)")
     cache.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
 
-    index = command("index", _index, "Index videos ahead, so that DALIVideoDataModule starts at once.")
+    index = command("index", "Index videos ahead, so that DALIVideoDataModule starts at once.")
     index.add_argument("sources", nargs="+", metavar="SOURCE", help="a file list, or a folder of videos")
     index.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
     return parser
 
 
-def _demo(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.photographs import gather
+def _dispatch(options: argparse.Namespace) -> int:
+    if options.command == "demo":
+        from lightning_dataperf.cli.photographs import gather
 
-    with gather(options.images) as paths:  # Before the slow imports, so that a wrong folder is refused at once.
-        from lightning_dataperf.cli.demo import run
+        with gather(options.images) as paths:  # Before the slow imports, so that a wrong folder is refused at once.
+            from lightning_dataperf.cli import demo
 
-        return run(paths, options.seconds)
+            return demo.run(paths, options.seconds)
+    if options.command == "run":
+        from lightning_dataperf.cli.run.launch import launch
 
+        # argparse ends the words of `-m` at a `--`, which belongs to the module.
+        words = options.script if options.module is None else ["-m", *options.module, *options.script]
+        launch(words[1:] if words[:1] == ["--"] else words, options.tune, options.dirpath)
+    if options.command == "cache":
+        from lightning_dataperf.cli import cache
 
-def _run(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.run.launch import launch
+        return (cache.show if options.action == "list" else cache.clear)(options.cache_dir, options.names)
+    if options.command == "index":
+        from lightning_dataperf.cli import index
 
-    # argparse ends the words of `-m` at a `--`, which belongs to the module.
-    words = options.script if options.module is None else ["-m", *options.module, *options.script]
-    launch(words[1:] if words[:1] == ["--"] else words, options.tune, options.dirpath)
+        return index.build(options.sources, options.cache_dir)
+    from lightning_dataperf.cli import saved
 
-
-def _report(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.saved import report
-
-    return report(options.run, options.html)
-
-
-def _compare(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.saved import compare
-
-    return compare(options.runs, options.fail_on_regression, options.tolerance / 100, options.min_pcc, options.html)
-
-
-def _cache(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli import cache
-
-    if options.action == "list" and options.names:
-        raise BadInput("`cache list` takes no names. To look in another folder, pass --cache-dir DIR.")
-    return cache.show(options.cache_dir) if options.action == "list" else cache.clear(options.cache_dir, options.names)
-
-
-def _index(options: argparse.Namespace) -> int:
-    from lightning_dataperf.cli.index import build
-
-    return build(options.sources, options.cache_dir)
+    if options.command == "report":
+        return saved.report(options.run, options.html)
+    tolerance = options.tolerance / 100
+    return saved.compare(options.runs, options.fail_on_regression, tolerance, options.min_pcc, options.html)
 
 
 class _VersionAction(argparse.Action):

@@ -19,14 +19,14 @@ from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.process import host
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import count, say
-from lightning_dataperf.video.input import catalogue, listing
+from lightning_dataperf.video.input import listing
 from lightning_dataperf.video.input.catalogue import Catalogue
 from lightning_dataperf.video.loading.batches import BatchDecoder, BatchPlan, VideoSettings
 from lightning_dataperf.video.loading.memory import GpuMemory, HostMemory
 from lightning_dataperf.video.loading.pipelines import Size
 from lightning_dataperf.video.planning import clips
 from lightning_dataperf.video.planning.clips import ClipRules, Clips
-from lightning_dataperf.video.planning.loaders import ClipSource, VideoEvaluationLoader, VideoTrainingLoader
+from lightning_dataperf.video.planning.loaders import VideoEvaluationLoader, VideoTrainingLoader
 
 _MAX_THREADS, _MAX_THREADS_ON_GPU = 32, 8
 
@@ -38,11 +38,10 @@ class _VideoSplit(TrainingPlan):
     catalogue: Catalogue
     clips: Clips
     shape: Size | None
-    shuffled: bool
 
     def digests(self) -> dict[str, str]:
         rules = self.clips.rules
-        settings = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, self.shuffled)
+        settings = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, rules.shuffled)
         return {"the training data": self.catalogue.digest(), "the clip settings": repr(settings)}
 
     def seek_hints(self, place: int) -> dict[str, Any]:
@@ -124,6 +123,7 @@ class DALIVideoDataModule(ResumableDataModule):
             arguments.optional_whole_number("clips_per_video", clips_per_video, 1),
             arguments.flag("file_list_frame_num", file_list_frame_num),
             arguments.flag("file_list_include_preceding_frame", file_list_include_preceding_frame),
+            arguments.flag("random_shuffle", random_shuffle),
         )
         self._settings = VideoSettings(
             rules,
@@ -132,7 +132,6 @@ class DALIVideoDataModule(ResumableDataModule):
             None if transform is None else arguments.function("transform", transform),
             self._skips,
         )
-        self._shuffled = arguments.flag("random_shuffle", random_shuffle)
         self._device = arguments.choice("device", "gpu" if device == "cuda" else device, ("auto", "cpu", "gpu"))
         self._threads = arguments.optional_whole_number("num_threads", num_threads, 1)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -165,15 +164,14 @@ class DALIVideoDataModule(ResumableDataModule):
             )
         if not rows.has_labels and split != "predict":
             self._warn(f"`{argument}` has no class folders, so every label is 0.")
-        found = catalogue.build(rows, rules, self._cache_root, progress=host.local_rank() == 0)
+        found = Catalogue(rows, rules, self._cache_root, progress=host.local_rank() == 0)
         if found.faults and not self._skips:
             heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Fix them, or pass `on_error="skip"`:'
             raise ValueError("\n  ".join([heading, *found.fault_lines()]))
         self._skipped |= found.faults
         for line in found.fault_lines() if rank == 0 else ():
             say(f"skipped: {line}", level=logging.WARNING)
-        split_clips = Clips(found.starts, found.ends, rules, training=split == "train")
-        opened = _VideoSplit(found, split_clips, self._shape(found), self._shuffled)
+        opened = _VideoSplit(found, Clips(found.starts, found.ends, rules, split == "train"), self._shape(found))
         self._check_clips(argument, opened, world_size)
         summary = f"{count(opened.clips.total, 'clip')} from {count(len(found.files), 'row')}"
         self._show([f"{split}: {summary}; {count(found.probed, 'video')} probed here.", *rows.notes])
@@ -186,7 +184,7 @@ class DALIVideoDataModule(ResumableDataModule):
         if self._settings.size is not None or not len(found.files):
             return self._settings.size
         rows = np.unique(found.files, return_index=True)[1][::-1]
-        sizes = {found.videos[found.files[row]].upright_size: row for row in rows.tolist()}
+        sizes = {found.video(row).upright_size: row for row in rows.tolist()}
         if len(sizes) > 1 and self._settings.transform is None:
             each = [f"{found.name(row)} is {size[0]}×{size[1]}" for size, row in list(sizes.items())[:2]]
             raise ValueError(f"The videos differ in size: {', and '.join(each)}. Pass `size=(height, width)`.")
@@ -212,10 +210,10 @@ class DALIVideoDataModule(ResumableDataModule):
 
     def _loader(self, split: str, opened: _VideoSplit) -> VideoTrainingLoader | VideoEvaluationLoader:
         load = functools.partial(self._load, opened, self._cuda())
-        source = ClipSource(opened.clips, self._settings.batch_size, *self._ranks(), load)
+        source = opened.clips, self._settings.batch_size, self._ranks(), load
         if split != "train" or getattr(self.trainer, "overfit_batches", False):
-            return VideoEvaluationLoader(source, shuffle.key_for(self._position.seed, split))
-        return VideoTrainingLoader(source, self._position, self._shuffled, self)
+            return VideoEvaluationLoader(*source, shuffle.key_for(self._position.seed, split))
+        return VideoTrainingLoader(*source, self)
 
     def _cuda(self) -> cuda_api.Cuda | None:
         root = self.trainer.strategy.root_device if self.trainer is not None else None

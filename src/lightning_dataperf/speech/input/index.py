@@ -4,9 +4,10 @@ import contextlib
 import io
 import json
 import os
+import struct
 import sys
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
@@ -18,7 +19,7 @@ from lightning_dataperf.util import folders, locks
 
 FORMAT = 1
 _LOCK_TIMEOUT_S = 600.0
-_TAIL_BYTES = 16
+_TAIL = struct.Struct("<QQ")  # The footer's length, and the checksum.
 
 
 class ManifestIndex(NamedTuple):
@@ -54,30 +55,26 @@ def _write(path: Path, manifest: str, field: str | None, stamp: list[int]) -> Ma
         about = {"format": FORMAT, "manifest": manifest, "field": field, "stamp": stamp, "text_bytes": file.tell()}
         footer = json.dumps(about | {"copied": copied, "cuts": len(rows), "labels": labels}).encode()
         file.write(rows.data)
-        file.write(footer + len(footer).to_bytes(8, "little") + _checksum(rows, footer))
+        file.write(footer + _TAIL.pack(len(footer), _checksum(rows, footer)))
     return ManifestIndex(rows, labels, str(path) if copied else manifest)
 
 
 def _read(path: Path, manifest: str, stamp: list[int]) -> ManifestIndex | None:
     """`None` if the index file is absent, stale or damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError), open(path, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        tail = _read_before(file, size, _TAIL_BYTES)
-        footer = _read_before(file, size - _TAIL_BYTES, int.from_bytes(tail[:8], "little"))
+        tail_at = file.seek(-_TAIL.size, os.SEEK_END)
+        footer_bytes, checksum = _TAIL.unpack(file.read())
+        footer_at = file.seek(tail_at - footer_bytes)
+        footer = file.read(footer_bytes)
         about = json.loads(footer)
-        whole = about["text_bytes"] + about["cuts"] * ROW.itemsize + len(footer) + _TAIL_BYTES == size
+        whole = about["text_bytes"] + about["cuts"] * ROW.itemsize == footer_at
         if about["format"] == FORMAT and about["stamp"] == stamp and whole:
             file.seek(about["text_bytes"])
             rows = np.fromfile(file, ROW, about["cuts"])
-            if _checksum(rows, footer) == tail[8:]:
+            if _checksum(rows, footer) == checksum:
                 return ManifestIndex(rows, about["labels"], str(path) if about["copied"] else manifest)
     return None
 
 
-def _read_before(file: BinaryIO, end: int, length: int) -> bytes:
-    file.seek(max(end - length, 0))
-    return file.read(length) if length <= end else b""
-
-
-def _checksum(rows: np.ndarray, footer: bytes) -> bytes:
-    return xxh3_64_intdigest(rows.view(np.uint8).data, xxh3_64_intdigest(footer)).to_bytes(8, "little")
+def _checksum(rows: np.ndarray, footer: bytes) -> int:
+    return xxh3_64_intdigest(rows.view(np.uint8).data, xxh3_64_intdigest(footer))

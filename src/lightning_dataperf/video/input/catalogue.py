@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,36 +22,58 @@ from lightning_dataperf.video.planning.clips import ClipRules
 MAX_FAULTS_SHOWN = 1000
 
 
-@dataclass
 class Catalogue:
-    """A split's videos, its valid rows as columns, and the fault of each other row."""
+    """A split's videos, its valid rows, and the fault of each other row.
 
-    listing: Listing
-    paths: list[str]
-    stamps: list[list[int] | str]
-    videos: list[Video]
-    files: np.ndarray
-    labels: np.ndarray
-    lines: np.ndarray
-    starts: np.ndarray
-    ends: np.ndarray
-    """These five have an entry for each valid row."""
-    faults: dict[str, str]
-    probed: int
+    `paths` and `videos` have an entry for each file; `files`, `labels`, `starts` and `ends`, for each valid row.
+    """
+
+    def __init__(self, listing: Listing, rules: ClipRules | None, cache_root: Path, progress: bool) -> None:
+        """Find and probe the videos, and turn each range into frames. With no `rules`, ranges are ignored."""
+        located = locate(list(listing.names), listing.base)
+        self._listing, self.paths = listing, [path for path, _ in located]
+        self._stamps = {path: stamp for path, stamp in located if not isinstance(stamp, str)}
+        indexed, self.probed = index.lookup(self._stamps, cache_root, progress)
+        self.videos = [Video(fault=stamp) if isinstance(stamp, str) else indexed[path] for path, stamp in located]
+
+        table = np.frombuffer(listing.numbers).reshape(-1, 5)
+        files, labels, lines = table[:, :3].T.astype(np.int64, order="C")
+        frames = np.array([video.frames for video in self.videos], np.int64)[files]
+        ranges = table[:, 3:] * (frames > 0)[:, None]
+        starts, ends, valid = np.zeros_like(frames), frames, frames > 0
+        if rules is not None and ranges.any():
+            places = _places(ranges, files, frames, self.videos, rules)
+            starts, ends = rules.rounded(places[:, 0], places[:, 1])
+            valid &= (starts >= 0) & (starts <= frames) & (ends <= frames) & (places[:, 0] <= places[:, 1])
+        self.files, self.labels, self._lines = files[valid], labels[valid], lines[valid]
+        self.starts, self.ends = starts[valid], ends[valid]
+
+        faults = list(listing.faults)
+        for row in np.flatnonzero(~valid).tolist():
+            video = self.videos[files[row]]
+            fault = video.fault or _range_fault(ranges[row], video, bool(rules and rules.in_frames))
+            faults.append((int(lines[row]), self.paths[files[row]], fault))
+        self.faults = {listing.where(line) + name: fault for line, name, fault in sorted(faults)}
 
     def name(self, row: int) -> str:
-        return self.listing.where(self.lines[row]) + self.paths[int(self.files[row])]
+        return self._listing.where(self._lines[row]) + self.path(row)
+
+    def path(self, row: int) -> str:
+        return self.paths[int(self.files[row])]
+
+    def video(self, row: int) -> Video:
+        return self.videos[int(self.files[row])]
 
     @contextlib.contextmanager
     def open(self, row: int) -> Iterator[tuple[BinaryIO, Video]]:
         """Open a row's video. If its stamp has changed, it is probed again and must have the same frames."""
-        number = int(self.files[row])
-        with open(self.paths[number], "rb", buffering=0) as file:
-            if (stamp := indexes.stamp(os.fstat(file.fileno()))) != self.stamps[number]:
-                if probe(self.paths[number]).video != self.videos[number]:
+        path, video = self.path(row), self.video(row)
+        with open(path, "rb", buffering=0) as file:
+            if (stamp := indexes.stamp(os.fstat(file.fileno()))) != self._stamps[path]:
+                if probe(path).video != video:
                     raise BadVideo("has changed since set-up")
-                self.stamps[number] = stamp
-            yield file, self.videos[number]
+                self._stamps[path] = stamp
+            yield file, video
 
     def digest(self) -> str:
         """A hash of the rows. It takes file names without their folders, so the videos may move."""
@@ -64,35 +85,6 @@ class Catalogue:
     def fault_lines(self) -> list[str]:
         lines = [printable(f"{name} {fault}.") for name, fault in list(self.faults.items())[:MAX_FAULTS_SHOWN]]
         return lines + [f"And {len(self.faults) - len(lines):,} more."] * (len(self.faults) > len(lines))
-
-
-def build(listing: Listing, rules: ClipRules | None, cache_root: Path, progress: bool) -> Catalogue:
-    """Find and probe the videos, and turn each range into frames. With no `rules`, ranges are ignored."""
-    located = locate(list(listing.names), listing.base)
-    present = {path: stamp for path, stamp in located if not isinstance(stamp, str)}
-    indexed, probed = index.lookup(list(present), list(present.values()), cache_root, progress)
-    by_path = dict(zip(present, indexed, strict=True))
-    paths = [path for path, _ in located]
-    videos = [Video(fault=stamp) if isinstance(stamp, str) else by_path[path] for path, stamp in located]
-
-    table = np.frombuffer(listing.numbers).reshape(-1, 5)
-    files, labels, lines = table[:, :3].T.astype(np.int64, order="C")
-    frames = np.array([video.frames for video in videos], np.int64)[files]
-    ranges = table[:, 3:] * (frames > 0)[:, None]
-    starts, ends, wrong = np.zeros_like(frames), frames, frames == 0
-    if rules is not None and ranges.any():
-        places = _places(ranges, files, frames, videos, rules)
-        starts, ends = rules.rounded(places[:, 0], places[:, 1])
-        wrong |= (starts < 0) | (starts > frames) | (ends > frames) | (places[:, 0] > places[:, 1])
-
-    faults = list(listing.faults)
-    for row in np.flatnonzero(wrong).tolist():
-        video = videos[files[row]]
-        fault = video.fault or _range_fault(ranges[row], video, bool(rules and rules.in_frames))
-        faults.append((int(lines[row]), paths[files[row]], fault))
-    named = {listing.where(line) + name: fault for line, name, fault in sorted(faults)}
-    columns = (column[~wrong] for column in (files, labels, lines, starts, ends))
-    return Catalogue(listing, paths, [stamp for _, stamp in located], videos, *columns, faults=named, probed=probed)  # type: ignore[misc]
 
 
 def _places(

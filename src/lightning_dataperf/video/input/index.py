@@ -5,7 +5,7 @@ import math
 import os
 import sqlite3
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_dataperf.util import garbage, locks
 from lightning_dataperf.util.log import warn_fallback
 from lightning_dataperf.util.progress import progress_bar
 from lightning_dataperf.video.input.metadata import Video
-from lightning_dataperf.video.input.probe import Probed, probe_all
+from lightning_dataperf.video.input.probe import Probed, chunks, probe_all
 
 FORMAT = 1
 NAME = "dataperf.sqlite"
@@ -26,14 +26,17 @@ _MAX_TASK_SIZE, _MIN_TASKS, _MIN_FOR_PROCESSES = 256, 8, 16
 _LOCK_TIMEOUT_S, _SQLITE_TIMEOUT_S = 120.0, 60.0
 _BAR_DELAY_S = 0.5
 
+Stamps = Mapping[str, list[int]]
+"""The stamp of each video, by its absolute path."""
 
-def lookup(paths: Sequence[str], stamps: Sequence[list[int]], root: Path, progress: bool) -> tuple[list[Video], int]:
+
+def lookup(stamps: Stamps, root: Path, progress: bool) -> tuple[dict[str, Video], int]:
     """Each video's metadata, and how many had to be probed because the index lacked them."""
     with contextlib.ExitStack() as stack:
-        build = _IndexBuilder(paths, stamps, VideoIndex(root / indexes.VIDEO, stack))
-        if missing := build.videos.count(None):
-            build.run(stack.enter_context(progress_bar("Indexing", "video", missing, progress, _BAR_DELAY_S)))
-        return [video for video in build.videos if video is not None], build.probed
+        build = _IndexBuilder(stamps, VideoIndex(root / indexes.VIDEO, stack))
+        if missing := len(stamps) - len(build.videos):
+            build.run(missing, stack.enter_context(progress_bar("Indexing", "video", missing, progress, _BAR_DELAY_S)))
+        return build.videos, build.probed
 
 
 class VideoIndex:
@@ -49,21 +52,20 @@ class VideoIndex:
         self._open()
 
     @garbage.paused()
-    def fresh(self, paths: Sequence[str], stamps: Sequence[list[int]]) -> list[Video | None]:
-        """Each video's entry, or `None` if it has none or the file has changed."""
-        found: list[Video | None] = []
-        for first in range(0, len(paths), _PATHS_PER_QUERY):
-            keys = os.fsencode("\0".join(paths[first : first + _PATHS_PER_QUERY])).split(b"\0")
-            query = f"SELECT * FROM {_TABLE} WHERE path IN ({','.join('?' * len(keys))})"
-            rows = {}
+    def fresh(self, stamps: Stamps) -> dict[str, Video]:
+        """The entries of those videos that have one and have not changed."""
+        found = {}
+        for paths in chunks(list(stamps), _PATHS_PER_QUERY):
+            by_key = dict(zip(os.fsencode("\0".join(paths)).split(b"\0"), paths, strict=True))
+            query = f"SELECT * FROM {_TABLE} WHERE path IN ({','.join('?' * len(by_key))})"
             with self._recovering():
-                rows = {row[0]: row for row in self._connection.execute(query, keys)} if self._connection else {}
-            for row, stamp in zip(map(rows.get, keys), stamps[first : first + _PATHS_PER_QUERY], strict=True):
-                found.append(tuple.__new__(Video, row[4:]) if row and [*row[1:4]] == stamp else None)
+                for row in self._connection.execute(query, list(by_key)) if self._connection else ():
+                    if [*row[1:4]] == stamps[path := by_key[row[0]]]:
+                        found[path] = tuple.__new__(Video, row[4:])
         return found
 
-    def save(self, probed: Iterable[tuple[str, Probed]]) -> None:
-        rows = [(os.fsencode(path), *stamp, *video) for path, (stamp, video) in probed if stamp]
+    def save(self, probed: Mapping[str, Probed]) -> None:
+        rows = [(os.fsencode(path), *stamp, *video) for path, (stamp, video) in probed.items() if stamp]
         if self._connection is not None:
             with self._recovering(), self._connection:
                 self._connection.executemany(f"REPLACE INTO {_TABLE} VALUES ({','.join('?' * len(_COLUMNS))})", rows)
@@ -100,51 +102,45 @@ class VideoIndex:
 class _IndexBuilder:
     """Probes the missing videos. Every rank makes the same tasks, and takes those that no other has locked."""
 
-    def __init__(self, paths: Sequence[str], stamps: Sequence[list[int]], index: VideoIndex) -> None:
-        self._paths, self._stamps, self._index = paths, stamps, index
-        self.videos, self.probed = index.fresh(paths, stamps), 0
-        self._claimed: deque[tuple[list[int], contextlib.ExitStack]] = deque()
+    def __init__(self, stamps: Stamps, index: VideoIndex) -> None:
+        self._stamps, self._index = stamps, index
+        self.videos, self.probed = index.fresh(stamps), 0
+        self._claimed: deque[tuple[list[str], contextlib.ExitStack]] = deque()
 
-    def run(self, bar: Any) -> None:
+    def run(self, missing: int, bar: Any) -> None:
         import av  # noqa: F401  Once, rather than in each process.
 
-        size = min(math.ceil(len(self._paths) / _MIN_TASKS), _MAX_TASK_SIZE)
-        tasks = [range(first, min(first + size, len(self._paths))) for first in range(0, len(self._paths), size)]
-        many = self.videos.count(None) >= _MIN_FOR_PROCESSES and pool.can_fork()
-        workers = math.ceil(host.Host().cores()) if many else 0
+        tasks = chunks(list(self._stamps), min(math.ceil(len(self._stamps) / _MIN_TASKS), _MAX_TASK_SIZE))
+        workers = math.ceil(host.Host().cores()) if missing >= _MIN_FOR_PROCESSES and pool.can_fork() else 0
         try:
-            busy: list[range] = []
-            claims = self._claim(tasks, 0, busy, bar)
+            claims = self._claim(tasks, bar, wait=False)
             in_pool = pool.results(probe_all, claims, workers, in_order=True, fork=True)
             self._store(in_pool if workers > 1 else map(probe_all, claims), bar)
-            self._store(map(probe_all, self._claim(busy, _LOCK_TIMEOUT_S, None, bar)), bar)
+            self._store(map(probe_all, self._claim(tasks, bar, wait=True)), bar)  # Those that other ranks had locked.
         finally:
             for _, lock in self._claimed:
                 lock.close()
 
-    def _claim(self, tasks: list[range], timeout_s: float, busy: list[range] | None, bar: Any) -> Iterator[list[str]]:
+    def _claim(self, tasks: list[list[str]], bar: Any, wait: bool) -> Iterator[list[str]]:
+        """Lock each unfinished task, and yield its paths that no other rank has probed meanwhile."""
         for task in tasks:
-            if not (numbers := [number for number in task if self.videos[number] is None]):
+            if not (missing := {path: self._stamps[path] for path in task if path not in self.videos}):
                 continue
             with contextlib.ExitStack() as lock:
-                if not lock.enter_context(self._index.lock(self._paths[task[0]], timeout_s)) and busy is not None:
-                    busy.append(task)
+                if not lock.enter_context(self._index.lock(task[0], _LOCK_TIMEOUT_S if wait else 0)) and not wait:
                     continue
-                paths, stamps = [self._paths[k] for k in numbers], [self._stamps[k] for k in numbers]
-                for number, video in zip(numbers, self._index.fresh(paths, stamps), strict=True):
-                    self.videos[number] = video
-                left = [number for number in numbers if self.videos[number] is None]
-                bar.update(len(numbers) - len(left))
-                if left:
-                    self._claimed.append((left, lock.pop_all()))
-                    yield [self._paths[number] for number in left]
+                self.videos |= (found := self._index.fresh(missing))
+                bar.update(len(found))
+                if paths := [path for path in missing if path not in found]:
+                    self._claimed.append((paths, lock.pop_all()))
+                    yield paths
 
     def _store(self, results: Iterator[list[Probed]], bar: Any) -> None:
-        for probed in results:
-            numbers, lock = self._claimed.popleft()
+        for result in results:
+            paths, lock = self._claimed.popleft()
+            probed = dict(zip(paths, result, strict=True))
             with lock:
-                self._index.save(zip((self._paths[number] for number in numbers), probed, strict=True))
-            for number, each in zip(numbers, probed, strict=True):
-                self.videos[number] = each.video
-            self.probed += len(numbers)
-            bar.update(len(numbers))
+                self._index.save(probed)
+            self.videos |= {path: each.video for path, each in probed.items()}
+            self.probed += len(paths)
+            bar.update(len(paths))

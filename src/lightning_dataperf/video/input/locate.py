@@ -6,11 +6,11 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import garbage
-from lightning_dataperf.video.input.probe import map_over_files, reason
+from lightning_dataperf.video.input.probe import chunks, map_over_files, reason
 
 _NAMES_AT_ONCE = 32
 _NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
@@ -20,10 +20,10 @@ Found = tuple[str, list[int] | str]
 
 
 @garbage.paused()
-def locate(names: Sequence[str], base: str) -> list[Found]:
+def locate(names: list[str], base: str) -> list[Found]:
     bases = [os.path.join(each, "") for each in dict.fromkeys((base, os.getcwd()))]
-    chunks = [names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE)]
-    return list(itertools.chain(*map_over_files(lambda some: [_find(bases, name) for name in some], chunks)))
+    found = map_over_files(lambda some: [_find(bases, name) for name in some], chunks(names, _NAMES_AT_ONCE))
+    return list(itertools.chain(*found))
 
 
 def _find(bases: list[str], name: str) -> Found:

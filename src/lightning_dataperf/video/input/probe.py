@@ -70,6 +70,10 @@ class _PacketTable(NamedTuple):
     hidden: bool = False
 
 
+def chunks(paths: list[str], size: int) -> list[list[str]]:
+    return [paths[first : first + size] for first in range(0, len(paths), size)]
+
+
 def map_over_files(function: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
     """Threads only slow things down on a local disk, so they are used once calls turn out to block."""
     found, began, began_cpu = list[_T](), time.perf_counter(), time.thread_time()

@@ -19,14 +19,12 @@ from lightning_dataperf.video.loading import pipelines
 from lightning_dataperf.video.loading.decoding import DecoderPool
 from lightning_dataperf.video.loading.memory import HostMemory
 from lightning_dataperf.video.loading.pipelines import DaliPipeline, Size
-from lightning_dataperf.video.planning.clips import BLANK, ClipRules
+from lightning_dataperf.video.planning.clips import BLANK, Clip, ClipRules
 
 _READERS_PER_DECODER = 3
 _STEPS_PER_SEED = 32
 _MAX_REPLACEMENTS = 100
 
-Clip = tuple[int, int]
-"""Its row and first frame."""
 _Decoded = tuple[dict[str, Any] | None, dict[str, str]]
 """A batch, or `None` if none of its clips could be decoded, and the fault of each skipped clip."""
 
@@ -75,12 +73,12 @@ class BatchDecoder:
         self, plans: Iterator[BatchPlan], note_skipped: Callable[[dict[str, str]], None]
     ) -> Generator[dict[str, Any], None, None]:
         readers = ThreadPoolExecutor(self._threads * _READERS_PER_DECODER, "dataperf-video")
-        finisher = ThreadPoolExecutor(1, "dataperf-batch")
+        collator = ThreadPoolExecutor(1, "dataperf-batch")
 
         def begin(plan: BatchPlan) -> Future[_Decoded]:
             slots = self._slots(plan.clips)
-            parts = [readers.submit(self._fill, plan.clips, slots, run) for run in self._runs(plan.clips)]
-            return finisher.submit(self._finish, plan, slots, parts)
+            parts = [readers.submit(self._decode_into, plan.clips, slots, run) for run in self._runs(plan.clips)]
+            return collator.submit(self._collate, plan, slots, parts)
 
         try:
             # The first batch loads alone, since the loop is waiting for it.
@@ -93,9 +91,9 @@ class BatchDecoder:
                 if batch is not None:
                     yield batch | {"frames": self._memory.to_tensor(batch["frames"])}
         finally:
-            for threads in (finisher, readers):
+            for threads in (collator, readers):
                 threads.shutdown(wait=False, cancel_futures=True)
-            for threads in (finisher, readers):
+            for threads in (collator, readers):
                 threads.shutdown()
             self._decoders.close()
             if self._transform is not None:
@@ -105,8 +103,7 @@ class BatchDecoder:
         length = self._settings.rules.length
         if self._shape is not None:
             return self._memory.empty((len(clips), length, *self._shape, 3))
-        sizes = (self._catalogue.videos[self._catalogue.files[row]].upright_size for row, _ in clips)
-        return [self._memory.empty((length, *size, 3)) for size in sizes]
+        return [self._memory.empty((length, *self._catalogue.video(row).upright_size, 3)) for row, _ in clips]
 
     def _runs(self, clips: Sequence[Clip]) -> list[list[int]]:
         """Clips that follow closely in one row are decoded together."""
@@ -118,7 +115,7 @@ class BatchDecoder:
                 runs.append([place])
         return runs
 
-    def _fill(self, clips: Sequence[Clip], slots: Any, run: list[int]) -> dict[int, str]:
+    def _decode_into(self, clips: Sequence[Clip], slots: Any, run: list[int]) -> dict[int, str]:
         """Returns what is wrong with each clip that could not be decoded."""
         import av
 
@@ -141,10 +138,10 @@ class BatchDecoder:
         except (BadVideo, av.FFmpegError, OSError) as error:
             if len(run) == 1:
                 return {run[0]: reason(error)}
-            return {place: fault for one in run for place, fault in self._fill(clips, slots, [one]).items()}
+            return {place: fault for one in run for place, fault in self._decode_into(clips, slots, [one]).items()}
         return {}
 
-    def _finish(self, plan: BatchPlan, slots: Any, parts: list[Future[dict[int, str]]]) -> _Decoded:
+    def _collate(self, plan: BatchPlan, slots: Any, parts: list[Future[dict[int, str]]]) -> _Decoded:
         clips, failed = list(plan.clips), {place: fault for part in parts for place, fault in part.result().items()}
         faults = {self._name(clips[place]): fault for place, fault in failed.items()}
         if faults and not self._settings.skips:
@@ -165,7 +162,7 @@ class BatchDecoder:
             "frames": slots if self._settings.transform is None else self._transformed(plan.step, slots, clips),
             "label": torch.from_numpy(self._catalogue.labels[rows]),
             "frame_num": torch.from_numpy(firsts.copy()),
-            "path": [self._catalogue.paths[file] for file in self._catalogue.files[rows]],
+            "path": list(map(self._catalogue.path, rows)),
         }
         return batch, faults
 
@@ -175,7 +172,7 @@ class BatchDecoder:
         for clips[place] in itertools.islice(others, _MAX_REPLACEMENTS):
             if self._shape is None:
                 slots[place] = self._slots([clips[place]])[0]
-            if not (failed := self._fill(clips, slots, [place])):
+            if not (failed := self._decode_into(clips, slots, [place])):
                 return
             faults[self._name(clips[place])] = failed[place]
         name, fault = next(iter(faults.items()))

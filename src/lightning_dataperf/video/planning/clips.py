@@ -1,6 +1,7 @@
 """Clip arithmetic, by the rules of `fn.readers.video`. A clip is computed from its number, and never stored."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,13 @@ PAD_MODES: dict[str, Any] = {
 BLANK = -1
 _EXACT = 1e-6  # Of a frame. 0.1 s at 30 frames a second is frame 3, whatever floats make of it.
 
+Clip = tuple[int, int]
+"""Its row and first frame."""
+
 
 @dataclass(frozen=True)
 class ClipRules:
-    """How a row is cut into clips: the datamodule's arguments of that kind, validated."""
+    """The validated arguments that say how rows are cut into clips, and whether training shuffles them."""
 
     length: int
     step: int
@@ -33,6 +37,7 @@ class ClipRules:
     per_row: int | None = None
     in_frames: bool = False
     include_preceding: bool = False
+    shuffled: bool = True
 
     @property
     def span(self) -> int:
@@ -90,35 +95,35 @@ class Clips:
         self.total = int(self._taken.sum())
         self.empty_rows = np.flatnonzero(self._held == 0)
 
-    def at(self, places: np.ndarray, key: int, shuffled: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The row and first frame of the clips at these places in the epoch that has this key."""
-        numbers = shuffle.permute(key, places, self.total) if shuffled else places
+    def at(self, places: Sequence[int], key: int = 0, shuffled: bool = False) -> list[Clip]:
+        """The clips at these places in the epoch that has this key."""
+        numbers = shuffle.permute(key, places, self.total) if shuffled else np.array(places)
         rows = self._before.searchsorted(numbers, "right") - 1
         within, held = numbers - self._before[rows], self._held[rows]
         if self.rules.per_row is not None and self._training:
             within = shuffle.permute(shuffle.mix(key, rows), within % held, held)
         elif self.rules.per_row is not None:
             within = (2 * within + 1) * held // (2 * self._taken[rows])
-        return rows, self._starts[rows] + within * self.rules.step
+        return list(zip(rows.tolist(), (self._starts[rows] + within * self.rules.step).tolist(), strict=True))
 
 
-def step_end(done: int, total: int, batch_size: int, world_size: int) -> int:
-    """Where the training step that begins at clip `done` ends; `done` itself if too few are left for every rank."""
-    left = total - done
-    taken = min(left, batch_size * world_size)
-    if 0 < left - taken < world_size <= left - world_size:
-        taken = left - world_size  # The last step then has a clip for each rank.
-    return done + taken if left >= world_size else done
+def step_ranges(done: int, total: int, batch_size: int, world_size: int) -> Iterator[range]:
+    """The clips of each training step from clip `done` on, until too few are left for every rank to have one."""
+    while (left := total - done) >= world_size:
+        taken = min(left, batch_size * world_size)
+        if 0 < left - taken < world_size <= left - world_size:
+            taken = left - world_size  # The last step then has a clip for each rank.
+        yield range(done, done + taken)
+        done += taken
 
 
 def training_steps(total: int, batch_size: int, world_size: int) -> tuple[int, int]:
-    """An epoch's steps, and the clips that are left over."""
-    steps = max(math.ceil(total / (batch_size * world_size)) - 2, 0)
-    done = steps * batch_size * world_size
-    while (end := step_end(done, total, batch_size, world_size)) > done:
-        steps, done = steps + 1, end
-    return steps, total - done
+    """An epoch's steps, and the clips that are left over. Only the last two steps can be short."""
+    full = max(math.ceil(total / (batch_size * world_size)) - 2, 0)
+    done = full * batch_size * world_size
+    last = list(step_ranges(done, total, batch_size, world_size))
+    return full + len(last), total - done - sum(map(len, last))
 
 
-def shard(start: int, end: int, rank: int, world_size: int) -> range:
-    return range(start + (end - start) * rank // world_size, start + (end - start) * (rank + 1) // world_size)
+def shard(places: range, rank: int, world_size: int) -> range:
+    return places[len(places) * rank // world_size : len(places) * (rank + 1) // world_size]
