@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import math
 import sys
 import uuid
@@ -31,7 +32,7 @@ _HUBS = ("Trainer", "LightningModule", "LightningDataModule", "Callback")
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 SET_AS_A_RUN_BEGINS = "log_dict"
-"""Lightning sets this on each callback before `prepare_data`, which no callback's hook comes before."""
+"""Lightning sets this on each callback before `prepare_data`, which is earlier than any callback hook."""
 
 LOADING_STAGES = {
     "__next__": "other",
@@ -71,7 +72,7 @@ def bases(name: str) -> tuple[type, ...]:
 
 
 def datamodule_base(trainer: Any) -> Any:
-    """Of the trainer's own namespace."""
+    """`LightningDataModule`, from the trainer's own namespace."""
     old = sys.modules.get(_NAMESPACES[1])
     return (old if old and isinstance(trainer, old.Trainer) else sys.modules[_NAMESPACES[0]]).LightningDataModule
 
@@ -87,7 +88,7 @@ def attached_trainer(hub: Any) -> Any:
 
 
 def identity(trainer: Any) -> str:
-    """Unlike `id`, never that of an earlier trainer."""
+    """A token for this trainer. Unlike `id`, it is never reused for a later one."""
     return str(vars(trainer).setdefault("_dataperf_identity", uuid.uuid4().hex))
 
 
@@ -169,7 +170,7 @@ def current_loop(trainer: Any) -> str:
 
 
 def callbacks_of_trainer_being_built() -> list[Any]:
-    """An entry point is told nothing of the trainer that calls it."""
+    """Found through the call stack, since Lightning passes no arguments to an entry point."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "on_trainer_init":
         frame = frame.f_back
@@ -198,7 +199,7 @@ def wrap_fetch_end(patches: Patcher, name: str, loop: Any, wrapper: Wrapper) -> 
 
 
 def training_batches(trainer: Any) -> int:
-    """Over the whole run. `global_step` counts optimiser steps, which a run need not take."""
+    """Batches trained on in the whole run. `global_step` will not do, since it counts optimiser steps."""
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
@@ -252,15 +253,12 @@ def wrap_loaders(patches: Patcher, trainer: Any, replace: Callable[[str, int, An
     """Offer each loader to `replace(loop name, index, loader)`, after Lightning has sharded it. `None` keeps it."""
     current: list[tuple[str, Iterator[int]]] = []
 
-    def setting_up(name: str) -> Wrapper:
-        def setup_data(inner: Callable[[], None]) -> None:
-            current.append((name, iter(range(sys.maxsize))))
-            try:
-                inner()
-            finally:
-                current.pop()
-
-        return setup_data
+    def setup_data(name: str, inner: Callable[[], None]) -> None:
+        current.append((name, itertools.count()))
+        try:
+            inner()
+        finally:
+            current.pop()
 
     def process_dataloader(inner: Callable[[Any], Any], dataloader: Any) -> Any:
         loader = inner(dataloader)
@@ -268,7 +266,7 @@ def wrap_loaders(patches: Patcher, trainer: Any, replace: Callable[[str, int, An
         return loader if replacement is None else replacement
 
     for name, loop in loops(trainer).items():
-        patches.wrap(loop, "setup_data", setting_up(name))
+        patches.wrap(loop, "setup_data", functools.partial(setup_data, name))
     patches.wrap(trainer.strategy, "process_dataloader", process_dataloader, outermost)
 
 
@@ -299,7 +297,7 @@ class TornDownLikeADataLoader:
 
 
 def trainer_probing(frame: FrameType) -> Any:
-    """The trainer, if `frame` is Lightning calling `iter()` only to see that it can. It spares DataLoaders that."""
+    """The trainer, if `frame` is Lightning calling `iter()` only as a type check. It skips that for DataLoaders."""
     if frame.f_code.co_name == "_check_dataloader_iterable" and frame.f_back is not None:
         return frame.f_back.f_locals.get("trainer")
     return None

@@ -12,20 +12,16 @@ def callbacks() -> list[Any]:
     from lightning_dataperf.util.log import warn_fallback
 
     try:
-        return _missing_callbacks(options)
+        from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
+        from lightning_dataperf.compat import lightning
+        from lightning_dataperf.measure.sampling.startup import process
+
+        process.has_trainer = True
+        monitor = DataTimeMonitor(options.dirpath)
+        monitor._prints_to_stderr = True  # Standard output is the script's.
+        present = lightning.callbacks_of_trainer_being_built()
+        wanted = [monitor, WorkerTuner(), AutoPinMemory()] if options.tune else [monitor]
+        return [callback for callback in wanted if not any(isinstance(other, type(callback)) for other in present)]
     except Exception as error:
         warn_fallback("`dataperf run` could not add its callbacks, and the run goes on without them", error)
         return []
-
-
-def _missing_callbacks(options: settings.RunSettings) -> list[Any]:
-    from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-    from lightning_dataperf.compat import lightning
-    from lightning_dataperf.measure.sampling.startup import process
-
-    process.has_trainer = True
-    monitor = DataTimeMonitor(options.dirpath)
-    monitor._prints_to_stderr = True  # Standard output is the script's.
-    present = lightning.callbacks_of_trainer_being_built()
-    wanted = [monitor, WorkerTuner(), AutoPinMemory()] if options.tune else [monitor]
-    return [callback for callback in wanted if not any(isinstance(other, type(callback)) for other in present)]

@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +13,14 @@ from torch.utils.data import SequentialSampler
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.measure.records import Startup
-from lightning_dataperf.measure.sampling.run_sampler import SampledLoop
 from lightning_dataperf.measure.sampling.startup import process
 from lightning_dataperf.measure.sampling.totals import StackTotals
 from lightning_dataperf.process import host
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.report.recording import Record, Recording
+from lightning_dataperf.report.recording import Recording, RunHistory
 from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import say
@@ -36,22 +35,21 @@ class PlainRun:
     """Sorts a script's loaders into "train" and "val", gives each of the two a `LoopTimer`, and saves their report."""
 
     def __init__(self, options: RunSettings, tuned_classes: list[type], patches: Patches) -> None:
-        self._options, self._tuned_classes, self._record = options, tuned_classes, Record()
+        self._options, self._tuned_classes, self._history = options, tuned_classes, RunHistory()
         self._cuda = cuda_api.cuda() if torch.cuda.is_initialized() else None
         self._timers: dict[str, LoopTimer] = {}
-        self._sampled: dict[str, SampledLoop] = {}
+        self._clocks: dict[str, StepClock] = {}
         self._loop, self._timer = "train", LoopTimer()
         self._loop_of_dataset: dict[int, str] = {}
         self._iterators: weakref.WeakKeyDictionary[Any, tuple[str, bool]] = weakref.WeakKeyDictionary()
-        """Each one's loop, and whether it is still unused."""
+        """Each iterator's loop, and whether it is still unused."""
         self._iterators_in_step: set[int] = set()
-        self._tuned: list[Any] = []
         self._has_startup, self._has_trained = False, False
         self._train_passes, self._latest_startup = 0, Startup()
         patches.on_remove(register_optimizer_step_post_hook(self._on_optimizer_step).remove)
         self._rank, world_size = host.rank_and_world_size()
-        blank = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
-        self._recording = Recording(self._record, self._sampled, lambda: self._loop, blank, "plain")
+        base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
+        self._recording = Recording(self._history, self._clocks, lambda: self._loop, base, "plain")
         if self._recording.rank_store is not None and not self._rank:
             self._recording.rank_store.post("path", self._path() or "")
 
@@ -59,9 +57,9 @@ class PlainRun:
         """Before `iter(loader)`. Returns what to call with the iterator."""
         self._end_step()
         self._switch_to(self._loop_of(loader))
-        self._record.evidence.of(self._loop).note_loader(0, loader)
+        self._history.samples.loops[self._loop].note_loader(0, loader)
         if type(loader) in self._tuned_classes and self._loop == "train":
-            self._tuned = [loader]
+            self._recording.tuners = [loader]
         self._timer.step_clock.begin_wait()
         return self._on_iterator
 
@@ -122,8 +120,8 @@ class PlainRun:
         if self._loop == "train" and self._timer.open_step and self._train_passes > len(self._iterators_in_step):
             del self._timers["train"]
             self._switch_to("train")
-            self._record.evidence.of("train").totals = StackTotals()
-            self._record.startup = self._latest_startup
+            self._history.samples.loops["train"].totals = StackTotals()
+            self._history.startup = self._latest_startup
         if process.timer is not None and not lightning.hub_types():  # With Lightning imported, a Trainer may follow.
             process.timer.stop()
             process.timer = None
@@ -141,8 +139,7 @@ class PlainRun:
     def _switch_to(self, loop: str) -> None:
         if loop not in self._timers:
             timer = self._timers[loop] = LoopTimer(self._cuda)
-            self._record.stats[loop] = timer.stats
-            self._sampled[loop] = SampledLoop(timer.step_clock, timer.stats)
+            self._history.stats[loop], self._clocks[loop] = timer.stats, timer.step_clock
         self._loop, self._timer = loop, self._timers[loop]
 
     def _end_step(self) -> None:
@@ -153,20 +150,17 @@ class PlainRun:
         if (timer := process.timer) is not None:
             self._latest_startup, timer.loading_is_script = timer.result(), True
         if not self._has_startup:
-            self._has_startup, self._record.startup = True, self._latest_startup
+            self._has_startup, self._history.startup = True, self._latest_startup
 
     def _path(self) -> str | None:
-        if self._record.path is None:
+        if self._history.path is None:
             if self._recording.rank_store is None or not self._rank:
-                self._record.path = self._record.claim(self._options.dirpath or self._options.folder)
+                self._history.path = self._history.claim(self._options.dirpath or self._options.folder)
             else:
-                self._record.path = self._recording.rank_store.read(["path"]).get("path") or None
-        return self._record.path
+                self._history.path = self._recording.rank_store.read(["path"]).get("path") or None
+        return self._history.path
 
     def _save(self, status: str) -> tuple[Report, str | None]:
         if not self._rank or status in ("running", "finished"):  # Else rank 0 may be gone, and its store with it.
             self._path()
-        decisions = [replace(each, loader="train") for loader in self._tuned for each in loader.decisions]
-        report = self._recording.report(status=status, tuned=bool(self._tuned), decisions=decisions)
-        report = self._recording.among_ranks(report)
-        return report, self._record.save(report)
+        return self._recording.save(status)

@@ -3,15 +3,15 @@
 import contextlib
 import socket
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.clock import StepClock
-from lightning_dataperf.measure.records import Profile
+from lightning_dataperf.measure.records import LoopReport, Profile
 from lightning_dataperf.measure.sampling import sampler, source
 from lightning_dataperf.measure.sampling.activity import StackMemo
 from lightning_dataperf.measure.sampling.observer import Observer
@@ -25,13 +25,6 @@ _IN_STEP_INTERVAL_S = 0.05
 _SYNCING = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
 
 
-class SampledLoop(NamedTuple):
-    """What tells the sampler whether a loop is waiting now, and whether its waits matter."""
-
-    clock: StepClock
-    stats: LoopStats
-
-
 @dataclass
 class LoopSamples:
     """What sampling has found for one loop."""
@@ -39,13 +32,13 @@ class LoopSamples:
     totals: StackTotals = field(default_factory=StackTotals)
     workers: WorkerStats = field(default_factory=WorkerStats)
     dense_ticks: int = 0
-    """Taken while the wait mattered."""
+    """The stacks that were taken while the loop's wait was long enough to sample densely."""
     lengths: dict[int, int] = field(default_factory=dict)
-    """Of each loader's dataset."""
+    """The length of each loader's dataset."""
     datamodule: str = ""
 
     def note_loader(self, number: int, loader: Any) -> None:
-        with contextlib.suppress(Exception):  # It need not have a dataset, nor that a length.
+        with contextlib.suppress(Exception):  # A loader may have no dataset, and a dataset no length.
             self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
             self.lengths[number] = len(loader.dataset)
 
@@ -58,14 +51,11 @@ class LoopSamples:
 class RunSamples:
     """Everything that sampling has found. It lasts over all the calls of one trainer."""
 
-    loops: dict[str, LoopSamples] = field(default_factory=dict)
+    loops: defaultdict[str, LoopSamples] = field(default_factory=lambda: defaultdict(LoopSamples))
     steps: Counter[str | None] = field(default_factory=Counter)
     """With several ranks: stacks from outside the waits, by the user's line."""
     syncing: int = 0
     """Stacks from outside the waits that were in the backward pass or a collective, where a rank waits for others."""
-
-    def of(self, loop: str) -> LoopSamples:
-        return self.loops.setdefault(loop, LoopSamples())
 
 
 class RunSampler:
@@ -74,15 +64,16 @@ class RunSampler:
     def __init__(
         self,
         samples: RunSamples,
-        loops: dict[str, SampledLoop],
-        current_loop: Callable[[], str | None],
+        clocks: dict[str, StepClock],
+        stats: dict[str, LoopStats],
+        current_loop: Callable[[], str],
         cores: float,
-        among_ranks: bool,
+        has_ranks: bool,
         fail: Callable[[Exception], None],
     ) -> None:
-        """`loops` may gain entries later. `current_loop` gives the loop of a worker that starts now."""
-        self._samples, self._loops, self._current_loop = samples, loops, current_loop
-        self._cores, self._among_ranks, self._fail = cores, among_ranks, fail
+        """`clocks` and `stats` may gain entries later. `current_loop` gives the loop of a worker that starts now."""
+        self._samples, self._clocks, self._stats, self._current_loop = samples, clocks, stats, current_loop
+        self._cores, self._has_ranks, self._fail = cores, has_ranks, fail
         self._lock = threading.Lock()
         self._last: StackTotals | None = None
         self._in_step = StackMemo(_in_step)
@@ -95,10 +86,10 @@ class RunSampler:
             self.stop()
             raise
 
-    def profiles(self, steps: dict[str, int]) -> dict[str, Profile]:
+    def profiles(self, loops: dict[str, LoopReport]) -> dict[str, Profile]:
         with self._lock:
             self._receive()
-            return {name: self._samples.of(name).profile(count) for name, count in steps.items()}
+            return {name: self._samples.loops[name].profile(loop.steps) for name, loop in loops.items()}
 
     def stop(self) -> None:
         self._thread.stop()
@@ -110,11 +101,10 @@ class RunSampler:
 
     def _plan_for_worker(self) -> SamplingPlan | None:
         try:
-            name = self._current_loop()
-            if name is None or name not in self._loops:
+            if (name := self._current_loop()) not in self._clocks:
                 return None
-            matters = self._loops[name].stats.wait_matters()
-            ticks = self._samples.of(name).dense_ticks if matters else sampler.TICKS_UNTIL_SPARSE
+            matters = self._stats[name].wait_matters()
+            ticks = self._samples.loops[name].dense_ticks if matters else sampler.TICKS_UNTIL_SPARSE
             return SamplingPlan(name, ticks, self._cores)
         except Exception as error:
             self._fail(error)
@@ -122,27 +112,26 @@ class RunSampler:
 
     def _tick(self) -> float:
         with self._lock:
-            loops = list(self._loops.items())
-            name, loop = next((item for item in loops if item[1].clock.waiting), (None, None))
-            if name is None or loop is None:
-                name, loop = next((item for item in loops if item[1].clock.stepping), (None, None))
-                self._sample_outside_a_wait(stepping=loop is not None)
-                parked, sparse_s = False, _IN_STEP_INTERVAL_S
+            clocks = self._clocks.copy()
+            if name := next((name for name, clock in clocks.items() if clock.waiting), None):
+                self._add_to(totals := self._samples.loops[name].totals)
+                parked, sparse_s = self._observer.observe(totals, clocks[name].starting_epoch).parked, sampler.SPARSE_S
             else:
-                self._add_to(totals := self._samples.of(name).totals)
-                parked, sparse_s = self._observer.observe(totals, loop.clock.starting_epoch).parked, sampler.SPARSE_S
+                name = next((name for name, clock in clocks.items() if clock.stepping), None)
+                self._sample_outside_a_wait(stepping=name is not None)
+                parked, sparse_s = False, _IN_STEP_INTERVAL_S
             self._receive()
-        if name is None or loop is None:  # Between two steps, or before the first.
+        if name is None:  # Between two steps, or before the first.
             return min(self._thread.planned_s * 2, sampler.SPARSE_S)
-        matters = loop.stats.wait_matters()
+        matters = self._stats[name].wait_matters()
         self._thread.set_fast_switching(matters and not parked)
         if not matters:
             return sparse_s
-        self._samples.of(name).dense_ticks += 1
-        return sampler.interval_s(self._samples.of(name).dense_ticks)
+        self._samples.loops[name].dense_ticks += 1
+        return sampler.interval_s(self._samples.loops[name].dense_ticks)
 
     def _sample_outside_a_wait(self, stepping: bool) -> None:
-        stack = source.stack_of(self._thread.target) if stepping and self._among_ranks else None
+        stack = source.stack_of(self._thread.target) if stepping and self._has_ranks else None
         self._thread.clock.read()
         self._thread.clock.cost()  # Discarded, so that the next wait is not charged for it.
         self._add_to(None)
@@ -161,7 +150,7 @@ class RunSampler:
 
     def _receive(self) -> None:
         for message in self._channel.receive() if self._channel else ():
-            loop = self._samples.of(message.loop)
+            loop = self._samples.loops[message.loop]
             loop.totals.merge(message.totals)
             loop.workers.add(message)
             if message.failure:

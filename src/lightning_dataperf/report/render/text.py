@@ -1,6 +1,5 @@
-"""A report, and a run in progress, as lines for a terminal."""
+"""A report, or a comparison of reports, as lines for a terminal."""
 
-import datetime
 from collections.abc import Sequence
 
 from lightning_dataperf.report.diagnosis.comparison import ComparedRow, ComparedValue
@@ -57,15 +56,3 @@ def _findings(report: Report) -> list[str]:
         else:
             lines += [f"{finding.code}: {finding.message}", f"  Next: {finding.advice} {tables.gain(report, finding)}"]
     return [printable(line).rstrip() for line in lines]
-
-
-def progress_line(
-    loop: str, done: int, total: int | None, rates: list[float], means: dict[str, float], memory_bytes: int
-) -> str:
-    parts = [f"[dataperf] {loop} iter {done}" + (f"/{total}" if total else "")]
-    if rates:
-        parts.append("lr: " + " ".join(f"{rate:.3e}" for rate in dict.fromkeys(rates)))
-    if total:
-        parts.append(f"eta: {datetime.timedelta(seconds=round(max(total - done, 0) * means['step_time']))}")
-    parts += [f"time: {means['step_time']:.4f}", f"data_time: {means['data_time']:.4f}"]
-    return "  ".join([*parts, f"memory: {memory_bytes >> 20} MB"])

@@ -3,6 +3,7 @@
 
 def _start() -> None:
     import importlib
+    import json
     import os
     import sys
 
@@ -16,18 +17,10 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault(__name__, ours)
-        if _in_our_environment():
+        if json.dumps(sys.prefix) in os.environ.get("LIGHTNING_DATAPERF_RUN", ""):  # Else another Python environment.
             from lightning_dataperf.cli.run.boot import boot
 
             boot()
-
-
-def _in_our_environment() -> bool:
-    import json
-    import os
-    import sys
-
-    return json.dumps(sys.prefix) in os.environ.get("LIGHTNING_DATAPERF_RUN", "")
 
 
 _start()
