@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf import StageReport
-from lightning_dataperf.stages import csv_table
+from lightning_dataperf.stages import csv_import
 from tests import support
 from tests.stages.support import profile
 
@@ -132,7 +132,7 @@ def test_bad_paths():
 def test_numbers_read_back_with_either_decimal_sign(cents, form):
     text = form.format(cents / 100)
     assert (
-        csv_table.number(text, ".") == csv_table.number(text.translate(str.maketrans(".,", ",.")), ",") == cents / 100
+        csv_import.number(text, ".") == csv_import.number(text.translate(str.maketrans(".,", ",.")), ",") == cents / 100
     )
 
 

@@ -116,7 +116,7 @@ class StageProfiler(RunCallback):
         assert self._recorder is not None
         if not self._done:
             self._recorder.keep_input(given)
-            stack.enter_context(self._recorder.sampling(self._keep_output))
+            stack.enter_context(self._recorder.marks.installed(self._keep_output))
         elif self._done >= self.warmup:
             self._size = frames(given)
             self._recorder.begin_pass()
@@ -162,7 +162,7 @@ class StageProfiler(RunCallback):
 
 
 def _new_folder(parent: str) -> Path:
-    """No run overwrites another's."""
+    """Makes `stages`, or the first free one of `stages-1`, `stages-2` and so on."""
     if "://" in parent:
         raise ValueError(f"{parent} is not on this machine")
     for number in itertools.count():

@@ -134,8 +134,8 @@ def _compare_stages(paths: list[Path], gate: bool, tolerance: float, min_pcc: fl
     compared = StageComparison(attempts, tolerance, MIN_PCC if min_pcc is None else min_pcc)
     print(compared)
     if html is not None:
-        print(printable(f"Page: {_write_page(stage_page.comparison(compared._table), html)}"))
-    for outcome in compared._table.outcomes:
+        print(printable(f"Page: {_write_page(stage_page.comparison(compared), html)}"))
+    for outcome in compared.outcomes:
         if why := outcome.mismatches * (gate or min_pcc is not None) + outcome.unchecked * (min_pcc is not None):
             raise BadInput(f"{outcome.name} cannot be compared with the first attempt. {' '.join(why)}")
     return int((gate and compared.regressed) or (min_pcc is not None and compared.first_drift is not None))

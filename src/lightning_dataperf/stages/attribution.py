@@ -35,35 +35,30 @@ class ProfilerEvent(NamedTuple):
 
 
 @dataclass
-class _OpenEvent:
-    """An event on a thread's call stack, with the phase and stage that it belongs to."""
+class _Call:
+    """An event in a thread's call tree. An op that torch only dispatches to is added to its caller's time."""
 
     event: ProfilerEvent
     phase: str | None
     stage: str
-    entry: "_OpTotal"
-
-
-@dataclass
-class _OpTotal:
-    """A row of the op table. An op that torch only dispatches to is added to its caller's row."""
-
-    op: str
-    shapes: str = ""
-    dtype: str = ""
-    is_op: bool = False
-    matmul_conv: bool = False
-    time_ns: int = 0
+    self_ns: int
     holds_matmul_conv: bool = False
-    inner: list["_OpTotal"] = field(default_factory=list)
+    inner: list["_Call"] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        name = self.event.name
+        self.overhead = BETWEEN_OPS if _NO_OP.match(name) else COMPILED if _COMPILED.match(name) else None
+        """The row for an event that only spans other work."""
+        self.is_op = not self.overhead and ("::" in name or name.startswith("triton_"))
+        self.matmul_conv = self.is_op and is_matmul_conv(name)
 
 
 def attribute(events: Iterable[ProfilerEvent]) -> dict[tuple[str, str], list[Op]]:
     """The ops of each phase and stage. Events outside the marks of both phases are left out."""
-    open_calls: dict[int, list[_OpenEvent]] = defaultdict(list)
+    open_calls: dict[int, list[_Call]] = defaultdict(list)
     node_stages: dict[tuple[int, int], str] = {}
     latest: dict[int, str] = {}
-    entries: dict[tuple[str, str], list[_OpTotal]] = defaultdict(list)
+    outermost: dict[tuple[str, str], list[_Call]] = defaultdict(list)
     for event in sorted(events, key=lambda event: (event.start_ns, -event.end_ns)):
         stack = open_calls[event.thread]
         while stack and (stack[-1].event.end_ns <= event.start_ns or stack[-1].event.end_ns < event.end_ns):
@@ -77,48 +72,39 @@ def attribute(events: Iterable[ProfilerEvent]) -> dict[tuple[str, str], list[Op]
         elif event.name.startswith("Optimizer."):  # Manual optimisation, inside the training step.
             phase = None
         elif event.name.startswith(_AUTOGRAD):
-            # A weight's gradient has no number, and is stored right after the node that computed it.
+            # Accumulating a weight's gradient has no node number. It runs right after the node that computed it.
             known = node_stages.get(event.node, stage) if event.node[1] >= 0 else latest.get(event.thread, stage)
             phase, stage = "backward", known
             latest[event.thread] = stage
         elif event.node[1] >= 0 and event.node[0] == event.thread and not (caller and caller.event.node == event.node):
-            node_stages[event.node] = (
-                stage  # Ops that make no node carry the next node's number, so the last one counts.
-            )
+            node_stages[event.node] = stage  # An op that makes no node has the next one's number, so the last wins.
 
-        call = _OpenEvent(event, phase, stage, _entry(event))
-        call.entry.time_ns = event.end_ns - event.start_ns if event.device_ns is None else event.device_ns
+        call = _Call(event, phase, stage, event.end_ns - event.start_ns if event.device_ns is None else event.device_ns)
         if caller and event.device_ns is None:
-            caller.entry.time_ns -= call.entry.time_ns
-        if caller and caller.entry.is_op and call.entry.is_op:
-            caller.entry.inner.append(call.entry)
+            caller.self_ns -= call.self_ns
+        if caller and caller.is_op and call.is_op:
+            caller.inner.append(call)
         elif phase is not None:
-            entries[phase, stage].append(call.entry)
-        for outer in stack if call.entry.matmul_conv else ():
-            outer.entry.holds_matmul_conv = True
+            outermost[phase, stage].append(call)
+        for outer in stack if call.matmul_conv else ():
+            outer.holds_matmul_conv = True
         stack.append(call)
-    return {key: rows.merged(op for entry in found for op in _ops(entry)) for key, found in entries.items()}
+    return {key: rows.merged(op for call in calls for op in _ops(call)) for key, calls in outermost.items()}
 
 
-def _entry(event: ProfilerEvent) -> _OpTotal:
-    if _NO_OP.match(event.name):
-        return _OpTotal(BETWEEN_OPS)
-    if _COMPILED.match(event.name):
-        return _OpTotal(COMPILED)
-    is_op = "::" in event.name or event.name.startswith("triton_")
-    return _OpTotal(event.name, event.shapes, event.dtype, is_op, is_op and is_matmul_conv(event.name))
-
-
-def _ops(entry: _OpTotal) -> list[Op]:
-    """The entry's own line, then those of the inner ops that are work of another kind."""
-    time_ns, apart, waiting = entry.time_ns, [], list(entry.inner)
+def _ops(call: _Call) -> list[Op]:
+    """The call's own row, then those of the inner ops that are work of another kind."""
+    time_ns, apart, waiting = call.self_ns, [], list(call.inner)
     while waiting:
         inner = waiting.pop()
-        if inner.op in _COPIES if entry.matmul_conv else entry.holds_matmul_conv:
+        if inner.event.name in _COPIES if call.matmul_conv else call.holds_matmul_conv:
             apart += _ops(inner)
         else:
-            time_ns += inner.time_ns
+            time_ns += inner.self_ns
             waiting += inner.inner
-    calls = float(entry.op not in (BETWEEN_OPS, COMPILED))
-    own = Op(entry.op, entry.matmul_conv, entry.shapes, entry.dtype, calls, max(time_ns, 0) / 1e9)
-    return [own, *apart] if own.time_s else apart
+    event, time_s = call.event, max(time_ns, 0) / 1e9
+    if call.overhead:
+        own = Op(call.overhead, False, "", "", 0.0, time_s)
+    else:
+        own = Op(event.name, call.matmul_conv, event.shapes, event.dtype, 1.0, time_s)
+    return [own, *apart] if time_s else apart

@@ -32,7 +32,7 @@ class StageChange:
     regressed: bool = False
     improved: bool = False
     ops: list[tuple[str, float]] = field(default_factory=list)
-    """Those that account for a change, each with the seconds that it adds to a pass."""
+    """The ops that account for a change, each with the seconds that it adds to a pass."""
 
 
 class OutputCorrelation(NamedTuple):
@@ -50,7 +50,7 @@ class AttemptOutcome(NamedTuple):
     attempt: Attempt
     name: str
     changes: list[StageChange]
-    """With a total for each phase."""
+    """For each stage, and for the total of each phase."""
     mismatches: list[str]
     """Why its speed cannot be compared fairly."""
     unchecked: list[str]
@@ -58,6 +58,9 @@ class AttemptOutcome(NamedTuple):
     notes: list[str]
     correlations: list[OutputCorrelation]
     """In the order in which the pass made them."""
+
+    def first_drift(self, min_pcc: float) -> OutputCorrelation | None:
+        return next((each for each in self.correlations if each.pcc < min_pcc), None)
 
 
 def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> AttemptOutcome:
@@ -118,7 +121,7 @@ def _with_speed(
 
 
 def _relative_iqr(passes_s: Sequence[float]) -> float:
-    """The interquartile range over the median. Slow periods last many passes, so more passes do not shrink it."""
+    """The interquartile range over the median. Not a standard error: slow periods last for many passes."""
     if len(passes_s) < 2:
         return 0.0
     low, middle, high = statistics.quantiles(passes_s, n=4, method="inclusive")

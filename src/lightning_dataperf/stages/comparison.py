@@ -1,17 +1,19 @@
-"""compare_stages."""
+"""`compare_stages`, and the table and verdicts that it returns."""
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_dataperf.stages import changes, tables
-from lightning_dataperf.stages.changes import StageChange
-from lightning_dataperf.stages.report import StageReport
-from lightning_dataperf.stages.rows import TOTAL, Attempt
+from lightning_dataperf.stages.changes import StageChange, against, stage_order
+from lightning_dataperf.stages.report import StageReport, fps_cells
+from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
 from lightning_dataperf.util import arguments
+from lightning_dataperf.util.log import duration, printable, table
 
 MIN_PCC = 0.99
+_LARGE_CHANGE = 0.3
 Given = StageReport | str | os.PathLike[str]
 
 
@@ -21,15 +23,17 @@ class StageComparison(Sequence[StageChange]):
     def __init__(self, attempts: Sequence[Attempt], tolerance: float, min_pcc: float) -> None:
         names = [attempt.name or f"attempt {number}" for number, attempt in enumerate(attempts, 1)]
         names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
+        self.attempts, self.first, self._min_pcc = dict(zip(names, attempts, strict=True)), attempts[0], min_pcc
         later = zip(attempts[1:], names[1:], strict=True)
-        outcomes = [changes.against(attempts[0], attempt, name, tolerance) for attempt, name in later]
-        self._table = tables.ComparisonTable(attempts[0], names[0], outcomes, min_pcc)
-        stages = [change for outcome in outcomes for change in outcome.changes if change.stage != TOTAL]
-        self.rows = [change for change in stages if change.phase == "forward"]
-        self.backward = [change for change in stages if change.phase == "backward"]
-        self.regressed = any(change.regressed for outcome in outcomes for change in outcome.changes)
-        self.first_drift = next((drift.stage for each in outcomes if (drift := self._table.first_drift(each))), None)
-        self.notes = self._table.notes()
+        self.outcomes = [against(self.first, attempt, name, tolerance) for attempt, name in later]
+        self._changes = [change for outcome in self.outcomes for change in outcome.changes]
+        self.rows = [each for each in self._changes if each.phase == "forward" and each.stage != TOTAL]
+        self.backward = [each for each in self._changes if each.phase == "backward" and each.stage != TOTAL]
+        self.regressed = any(change.regressed for change in self._changes)
+        self.first_drift = next((drift.stage for each in self.outcomes if (drift := each.first_drift(min_pcc))), None)
+        self.notes = [f"{name}: {note}" for name, attempt in self.attempts.items() for note in attempt.notes]
+        for each in self.outcomes:
+            self.notes += [f"{each.name}: {note}" for note in (*each.mismatches, *each.unchecked, *each.notes)]
 
     def __getitem__(self, index: Any) -> Any:
         return self.rows[index]
@@ -38,7 +42,63 @@ class StageComparison(Sequence[StageChange]):
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return tables.comparison_text(self._table)
+        lines = []
+        for phase in self.first.phases():
+            lines += [phase] * bool(self.first.backward) + [*table(self.table(phase), left=(0, 1, 8)), ""]
+        return "\n".join([*lines, *map(printable, self.notes + self.verdicts())])
+
+    def by_stage(self, phase: str) -> dict[str, dict[str, StageRow]]:
+        """Each stage's row in each attempt that has it."""
+        tables = {name: rows for name, attempt in self.attempts.items() if (rows := attempt.phases().get(phase))}
+        found: dict[str, dict[str, StageRow]] = {stage: {} for stage in stage_order(*tables.values())}
+        for name, rows in tables.items():
+            for row in (*rows, total(rows)):
+                found[row.stage][name] = row
+        return found
+
+    def table(self, phase: str) -> list[list[str]]:
+        changes = {(each.stage, each.attempt): each for each in self._changes if each.phase == phase}
+        cells = [["stage", "attempt", "FPS matmul/conv", "FPS other", "FPS all", "speed-up", "noise", "PCC", ""]]
+        for stage, rows in self.by_stage(phase).items():
+            for number, name in enumerate(self.attempts):
+                row, change = rows.get(name), changes.get((stage, name))
+                rates = fps_cells(row) if row else ("", "", "absent")
+                cells.append([stage if number == 0 else "", name, *rates, *self._change_cells(change)])
+        return cells
+
+    def verdicts(self) -> list[str]:
+        lines = []
+        for outcome in self.outcomes:
+            worse = [change for change in outcome.changes if change.regressed]
+            for change in [each for each in worse if each.stage != TOTAL] or worse:
+                which = change.stage + (" (backward)" if change.phase == "backward" else "")
+                lines.append(
+                    f"Regression: {which} in {outcome.name}, at {change.speedup:.2g}× the speed: {_ops(change)}."
+                )
+            if drift := outcome.first_drift(self._min_pcc):
+                how = "new NaN or infinite values" if drift.newly_not_finite else f"a PCC under {self._min_pcc:g}"
+                lines.append(f"Drift: {outcome.name} first drifts at {drift.stage}, with {how}.")
+        if not any(line.startswith("Regression") for line in lines):
+            lines.insert(0, "No regression.")
+        for outcome in self.outcomes:
+            if unsure := list(dict.fromkeys(change.stage for change in outcome.changes if _may_be_worse(change))):
+                lines.append(
+                    f"Too noisy to tell: {', '.join(unsure)} may be slower in {outcome.name}. Repeat both on a quiet "
+                    "machine, with more `passes` or `steps`."
+                )
+        return lines
+
+    def _change_cells(self, change: StageChange | None) -> list[str]:
+        if change is None:
+            return [""] * 4
+        marks = ["WORSE"] * change.regressed + ["better"] * change.improved
+        marks += ["DRIFTS"] * (change.pcc is not None and change.pcc < self._min_pcc)
+        return [
+            "" if change.speedup is None else f"{change.speedup:.2f}×",
+            f"±{change.noise:.0%}" if change.noise else "",
+            "" if change.pcc is None else f"{math.floor(change.pcc * 1e5 + 1e-6) / 1e5:.5f}",
+            ", ".join(marks) + (f": {_ops(change)}" if change.ops else ""),
+        ]
 
 
 def compare_stages(
@@ -66,7 +126,15 @@ def compare_stages(
             raise TypeError(f"Each attempt must be a StageReport, or the folder of a saved one; got {given!r:.100}.")
     attempts = [each if isinstance(each, StageReport) else StageReport.load(each) for each in (before, after, *more)]
     comparison = StageComparison(attempts, tolerance, min_pcc)
-    for outcome in comparison._table.outcomes:
+    for outcome in comparison.outcomes:
         if unlike := outcome.mismatches + outcome.unchecked * bool(outcome.attempt.outputs):
             warnings.warn(f"{outcome.name}: {' '.join(unlike)}", stacklevel=2)
     return comparison
+
+
+def _may_be_worse(change: StageChange) -> bool:
+    return not change.regressed and (change.speedup or 1) < 1 - _LARGE_CHANGE and change.noise > _LARGE_CHANGE
+
+
+def _ops(change: StageChange) -> str:
+    return ", ".join(f"{op[:60]} {'+' if added_s > 0 else '-'}{duration(abs(added_s))}" for op, added_s in change.ops)

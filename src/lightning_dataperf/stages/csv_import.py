@@ -1,14 +1,15 @@
-"""Another profiler's op-level CSV files, as rows."""
+"""Reading another profiler's op-level CSV files, whatever their separator, decimal sign and unit."""
 
+import itertools
 import math
 import os
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
-from lightning_dataperf.stages import csv_table
 from lightning_dataperf.stages.rows import TOTAL, Op, StageRow, is_matmul_conv, merged
 from lightning_dataperf.util import arguments, csv_files
 from lightning_dataperf.util.log import count, listing
@@ -18,6 +19,18 @@ _DIMENSION = re.compile(r"input_(\d+)_[wzyx](_pad\[logical\])?")
 _KINDS = {"matmul_conv": True, "other": False}
 _HAVE_NO_DEVICE_TIME = ("python_fallback", "tt_dnn_cpu")
 _SUMS = re.compile(r"\W*((.* )?(sub)?totals?|total .*|summe|gesamt\w*|(.* )?ergebnis)\W*")
+_SEPARATORS = ",;\t|"
+_MAX_LINES_ABOVE = 100
+_FORMS = {
+    ".": re.compile(r"\+?([1-9]\d{0,2}([, '_]\d{3})+(\.\d*)?|\d+\.?\d*|\.\d+)(e[+-]?\d+)?"),
+    ",": re.compile(r"\+?([1-9]\d{0,2}([. '_]\d{3})+(,\d*)?|\d+,?\d*|,\d+)(e[+-]?\d+)?"),
+}
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0}
+_PREFIXES = {"nano": "n", "micro": "u", "milli": "m"}
+_UNIT = r"(nano|micro|milli|[nuμm]|)s(?:ecs?|econds?)?"
+_IN_HEADING = re.compile(rf"(?:(?<![^\W\d_])|(?:duration|time|latency)(?!s\b)){_UNIT}(?![^\W\d_])")
+_IN_CELL = re.compile(rf"(.*?) ?{_UNIT}")
+_NO_TIME = re.compile(r"%|percent|cycles|ticks|clocks")
 
 
 @dataclass
@@ -36,9 +49,7 @@ class CsvOptions:
             if not isinstance(value := getattr(self, name), (str, type(None))):
                 raise TypeError(f"`{name}` must be a column's heading; got {value!r}.")
         if self.time_unit is not None:
-            self.time_unit = arguments.choice(
-                "time_unit", csv_table.plain(str(self.time_unit)), list(csv_table.UNIT_SECONDS)
-            )
+            self.time_unit = arguments.choice("time_unit", _plain(str(self.time_unit)), list(_UNIT_SECONDS))
         if self.decimal is not None:
             arguments.choice("decimal", self.decimal, ".,")
         self.batch_size = arguments.whole_number("batch_size", self.batch_size, 1)
@@ -73,27 +84,27 @@ def read(paths: Any, options: CsvOptions) -> tuple[list[StageRow], list[str]]:
 
 def _ops(path: str, options: CsvOptions, notes: list[str]) -> list[Op]:
     wanted = [
-        (csv_table.plain(given),) if given else known
+        (_plain(given),) if given else known
         for given, known in ((options.op_column, _OP_COLUMNS), (options.time_column, _TIME_COLUMNS))
     ]
     if not os.path.isfile(path):
         raise FileNotFoundError(f"`paths`: there is no file {path}.")
     with csv_files.open_text(path, "Save it as CSV.") as file:
-        described = " and ".join(repr(names[0]) for names in wanted)
-        table = csv_table.read(file, path, lambda cells: all(set(names) & set(cells) for names in wanted), described)
-        op_column, time_column = (next(name for name in names if name in table.headings) for names in wanted)
-        for column in (op_column, time_column):
-            if table.headings.count(column) > 1:
+        headings, separator, heading_line = _find_heading(file, path, wanted)
+        columns = [next(name for name in names if name in headings) for names in wanted]
+        for column in columns:
+            if headings.count(column) > 1:
                 raise ValueError(f"{path} has more than one column {column!r}. Rename the others.")
-        lines = _lines(table, path, op_column, time_column, notes, options.passes)
+        rows = csv_files.rows(file, path, separator, heading_line, len(headings))
+        lines = _lines(headings, rows, path, columns, notes, options.passes)
     if not lines:
         raise ValueError(f"{path} has no op with a time. Profile that stage again.")
     bare = any(line.unit is None for line in lines)
-    unit = csv_table.column_unit(path, time_column, options.time_unit, notes) if bare else "ns"
-    times = csv_table.numbers([(line.number, line.time) for line in lines], path, table.separator, options.decimal)
+    unit = _column_unit(path, columns[1], options.time_unit, notes) if bare else "ns"
+    times = _numbers([(line.number, line.time) for line in lines], path, separator, options.decimal)
     if len(times) > 2 and times[-1] and math.isclose(times[-1], math.fsum(times[:-1]), rel_tol=1e-6):
         last = f"Line {lines[-1].number}, {lines[-1].op.op!r}, is the sum of those above it"
-        if csv_table.plain(lines[-1].op.op).startswith(("sum", "som")):
+        if _plain(lines[-1].op.op).startswith(("sum", "som")):
             lines, times = lines[:-1], times[:-1]
             notes.append(f"{last}, and is left out.")
         else:
@@ -102,7 +113,7 @@ def _ops(path: str, options: CsvOptions, notes: list[str]) -> list[Op]:
     seen: Counter[tuple[str, str]] = Counter()
     slowest: dict[tuple[str, int], Op] = {}
     for line, time in zip(lines, times, strict=True):
-        op = replace(line.op, time_s=time * csv_table.UNIT_SECONDS[line.unit or unit])
+        op = replace(line.op, time_s=time * _UNIT_SECONDS[line.unit or unit])
         seen[line.device, op.op] += 1
         call = op.op, seen[line.device, op.op]
         slowest[call] = max(slowest.get(call, op), op, key=lambda each: each.time_s)
@@ -112,36 +123,37 @@ def _ops(path: str, options: CsvOptions, notes: list[str]) -> list[Op]:
 
 
 def _lines(
-    table: csv_table.CsvTable, path: str, op_column: str, time_column: str, notes: list[str], passes: int
+    headings: list[str], rows: Iterable[Any], path: str, op_and_time: list[str], notes: list[str], passes: int
 ) -> list[_OpLine]:
+    """The rows that are ops. `rows` gives each one's line number and cells."""
+    op_column, time_column = op_and_time
     dimensions: dict[str, list[str]] = {}
-    for heading in table.headings:
+    for heading in headings:
         if match := _DIMENSION.fullmatch(heading):
             dimensions.setdefault(match[1], []).append(heading)
     lines, signposts, left_out = [], Counter[str](), Counter[str]()
-    for number, cells in table.rows:
-        row = dict(zip(table.headings, cells, strict=True))
-        name, time, kind = (
-            row[op_column].strip(),
-            csv_table.plain(row[time_column]),
-            csv_table.plain(row.get("op type", "")),
-        )
+    for line, cells in rows:
+        if _plain(cells[0]) == headings[0] and list(map(_plain, cells)) == headings:
+            continue  # Files that were joined have the heading more than once.
+        row = dict(zip(headings, cells, strict=True))
+        name, time, kind = row[op_column].strip(), _plain(row[time_column]), _plain(row.get("op type", ""))
         if kind == "signpost":
             signposts[name] += 1
-        elif _SUMS.fullmatch(csv_table.plain(name or cells[0])) or (kind in _HAVE_NO_DEVICE_TIME and time in ("", "-")):
+        elif _SUMS.fullmatch(_plain(name or cells[0])) or (kind in _HAVE_NO_DEVICE_TIME and time in ("", "-")):
             left_out[name or cells[0]] += 1
         elif not name:
-            raise ValueError(f"{path}, line {number}: the op has no name. Fix or remove that row.")
+            raise ValueError(f"{path}, line {line}: the op has no name. Fix or remove that row.")
         else:
             inputs = (
                 "x".join(row[each].strip().partition("[")[0] for each in columns) for columns in dimensions.values()
             )
             shapes = row.get("shapes") or " ".join(shape for shape in inputs if shape.strip("x"))
-            dtype = csv_table.plain(row.get("input_0_datatype") or row.get("dtype", ""))
-            calls = csv_table.number(row.get("calls", "").strip(), ".")
-            matmul_conv = _KINDS.get(csv_table.plain(row.get("kind", "")), is_matmul_conv(name))
+            dtype = _plain(row.get("input_0_datatype") or row.get("dtype", ""))
+            calls = number(row.get("calls", "").strip(), ".")
+            matmul_conv = _KINDS.get(_plain(row.get("kind", "")), is_matmul_conv(name))
             op = Op(name, matmul_conv, shapes, dtype, 1.0 if calls is None else calls, 0.0)
-            lines.append(_OpLine(number, op, row.get("device id", "").strip(), *csv_table.split_unit(time)))
+            figure, unit = (match[1], _unit_name(match[2])) if (match := _IN_CELL.fullmatch(time)) else (time, None)
+            lines.append(_OpLine(line, op, row.get("device id", "").strip(), figure, unit))
     if left_out:
         notes.append(
             f"Left out {count(left_out.total(), 'row')} of sums or of ops on the host: {listing(list(left_out))}."
@@ -149,3 +161,70 @@ def _lines(
     if passes == 1 and (repeats := min(signposts.values(), default=1)) > 1:
         notes.append(f"Its signposts come {repeats} times. If those are passes of the model, pass `passes={repeats}`.")
     return lines
+
+
+def _plain(cell: str) -> str:
+    """In lower case, with single spaces and no Unicode variants. The parsers below take cells in this form."""
+    return " ".join(unicodedata.normalize("NFKC", cell).replace("\ufeff", "").lower().split())
+
+
+def _find_heading(file: TextIO, path: str, wanted: list[tuple[str, ...]]) -> tuple[list[str], str, int]:
+    """The first line that has one name from each of `wanted`, by any separator: its cells, separator and number."""
+    widest: list[str] = []
+    for line, text in enumerate(itertools.islice(file, _MAX_LINES_ABOVE + 1), 1):
+        for separator in _SEPARATORS:
+            cells = csv_files.split(text.replace("\0", ""), separator)
+            headings = list(map(_plain, cells))
+            if all(set(names) & set(headings) for names in wanted):
+                return headings, separator, line
+            widest = widest if line > 1 and len(widest) > 1 else max(widest, cells, key=len)
+    found = f"Its columns are: {', '.join(widest)!r:.600}." if any(widest) else "It is empty."
+    raise ValueError(
+        f"{path} has no heading with {' and '.join(repr(names[0]) for names in wanted)}. {found} "
+        "Pass `op_column` and `time_column`, as they are headed."
+    )
+
+
+def number(text: str, decimal: str) -> float | None:
+    """`None` unless it is a finite number, 0 or more."""
+    if not _FORMS[decimal].fullmatch(text):
+        return None
+    value = float(re.sub(rf"[^\de+{decimal}-]", "", text).replace(",", "."))
+    return value if math.isfinite(value) else None
+
+
+def _numbers(cells: Sequence[tuple[int, str]], path: str, separator: str, decimal: str | None) -> list[float]:
+    """Parses a column with the one decimal sign that fits all its cells."""
+    readings = {sign: [number(text, sign) for _, text in cells] for sign in decimal or ".,"}
+    whole = [sign for sign, values in readings.items() if None not in values]
+    if not whole:
+        line, text = cells[min(readings.values(), key=lambda values: values.count(None)).index(None)]
+        raise ValueError(
+            f"{path}, line {line}: the time must be a number from 0 up, and is {text!r:.60}. Fix that row."
+        )
+    differing = [cell for at, cell in enumerate(cells) if readings[whole[0]][at] != readings[whole[-1]][at]]
+    if differing and separator != "," and (separator == ";" or "," in differing[0][1]):
+        line, text = differing[0]
+        raise ValueError(f'{path}, line {line}: {text} could be thousands or a fraction. Pass `decimal="."` or ",".')
+    return [value for value in readings[whole[0]] if value is not None]
+
+
+def _column_unit(path: str, heading: str, given: str | None, notes: list[str]) -> str:
+    if named := [_unit_name(prefix) for prefix in _IN_HEADING.findall(heading)]:
+        if given and _UNIT_SECONDS[named[-1]] != _UNIT_SECONDS[given]:
+            raise ValueError(
+                f"`time_unit` is {given!r}, but the column of {path} is {heading!r}. Leave `time_unit` out."
+            )
+        return named[-1]
+    if given:
+        return given
+    if _NO_TIME.search(heading) or re.search(r"[(\[]", heading):
+        raise ValueError(
+            f"The column {heading!r} of {path} is in no unit of time that we know. Name another, or pass `time_unit`."
+        )
+    notes.append(f"The column {heading!r} names no unit, so it is read as ns. Pass `time_unit` if it is not.")
+    return "ns"
+
+
+def _unit_name(prefix: str) -> str:
+    return _PREFIXES.get(prefix, prefix) + "s"

@@ -21,7 +21,7 @@ class StageMarks:
 
     def __init__(self, stages: Stages, compiler: Callable[[Call], Call] | None = None) -> None:
         """With a `compiler`, each stage runs as that compiles it."""
-        self.on_output: Callable[[str, Any], None] | None = None
+        self._on_output: Callable[[str, Any], None] | None = None
         self._open = threading.local()
         self._wrappers: list[tuple[nn.Module, str, Call]] = []
         self._installed = False
@@ -40,19 +40,19 @@ class StageMarks:
                 self._wrappers.append((module, name, self._marked(stage, call, module in own)))
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        """The wrappers are set only while the model runs, so that no copy or checkpoint of it gets them."""
+    def installed(self, on_output: Callable[[str, Any], None] | None = None) -> Iterator[None]:
+        """Sets the wrappers only while the model runs, so that no copy or checkpoint of it gets them."""
         if self._installed:
             yield
             return
         before = [vars(module).get(name) for module, name, _ in self._wrappers]
         for module, name, wrapper in self._wrappers:
             vars(module)[name] = wrapper
-        self._installed = True
+        self._installed, self._on_output = True, on_output
         try:
             yield
         finally:
-            self._installed = False
+            self._installed, self._on_output = False, None
             for (module, name, wrapper), shadowed in zip(self._wrappers, before, strict=True):
                 if vars(module).get(name) is wrapper:
                     del vars(module)[name]
@@ -71,8 +71,8 @@ class StageMarks:
                     output = call(*args, **kwargs)
             finally:
                 self._open.stage = outer
-            if self.on_output is not None:
-                self.on_output(stage, output)
+            if self._on_output is not None:
+                self._on_output(stage, output)
             return output
 
         marked.__wrapped__ = call  # type: ignore[attr-defined]  # Some models read their parts' signatures.
@@ -80,7 +80,7 @@ class StageMarks:
 
 
 def _method(module: nn.Module, name: str) -> Call:
-    """Not by `getattr`, which a compiled module passes on to the module inside it."""
+    """`getattr` will not do, since a compiled module forwards it to the module inside."""
     return types.MethodType(getattr(type(module), name), module)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from lightning_dataperf.report.render import layout
 from lightning_dataperf.report.render.layout import text
 from lightning_dataperf.report.render.tables import Section
-from lightning_dataperf.stages import tables
+from lightning_dataperf.stages.comparison import StageComparison
+from lightning_dataperf.stages.report import all_notes, fps_cells, sections
 from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
-from lightning_dataperf.stages.tables import ComparisonTable
 from lightning_dataperf.util.log import duration
 
 _LEGEND = {"compute": "time in matmul and convolution", "wait": "time in other ops"}
@@ -17,11 +17,10 @@ _MAX_OPS = 20
 
 def attempt(one: Attempt) -> str:
     longest = max(one.rows, key=lambda row: row.time_s)
-    title = f"{tables.fps(one.total.fps_all)} FPS; the longest stage is {longest.stage}"
-    parts = [layout.verdict(title, [], tables.attempt_notes(one))]
-    for phase, rows in one.phases().items():
-        title, cells = tables.attempt_title(one, phase), tables.attempt_table(rows)
-        parts.append(layout.section(Section(phase, title, cells, (0, 6), _LEGEND, _bars([*rows, total(rows)]), _NOTE)))
+    title = f"{fps_cells(one.total)[-1]} FPS; the longest stage is {longest.stage}"
+    parts = [layout.verdict(title, [], all_notes(one))]
+    for section, rows in zip(sections(one), one.phases().values(), strict=True):
+        parts.append(layout.section(section._replace(legend=_LEGEND, bars=_bars([*rows, total(rows)]), note=_NOTE)))
     ops = [(row.stage, op) for row in one.rows for op in row.ops]
     cells = [["stage", "op", "time", "calls", "dtype", "shapes"]] + [
         [stage, op.op[:60], duration(op.time_s), f"{op.calls:g}", op.dtype, op.shapes]
@@ -31,15 +30,15 @@ def attempt(one: Attempt) -> str:
     return layout.document(one.name, parts)
 
 
-def comparison(whole: ComparisonTable) -> str:
+def comparison(whole: StageComparison) -> str:
     first, *others = whole.verdicts()
     body = [f"<p>{text(line)}</p>" for line in [first] * (", at " in first) + others]
-    parts = [layout.verdict(first.partition(", at ")[0].rstrip("."), body, whole.notes())]
+    parts = [layout.verdict(first.partition(", at ")[0].rstrip("."), body, whole.notes)]
     for phase in whole.first.phases():
-        rows = [each.get(name) for each in whole.by_stage(phase).values() for name in whole.attempts()]
+        rows = [each.get(name) for each in whole.by_stage(phase).values() for name in whole.attempts]
         section = Section(phase, f"The {phase} pass", whole.table(phase), (0, 1, 8), _LEGEND, _bars(rows), _NOTE)
         parts.append(layout.section(section))
-    return layout.document(", ".join(whole.attempts()), parts)
+    return layout.document(", ".join(whole.attempts), parts)
 
 
 def _bars(rows: Sequence[StageRow | None]) -> list[tuple[float, ...]]:

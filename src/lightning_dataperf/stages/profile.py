@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -74,7 +73,7 @@ def profile_stages(
         recorder = StageRecorder(staged, stages, cuda is not None, compiler)
         weights = samples.extend([], [tensor for tensor in model.parameters() if tensor.ndim > 1][:1])
         recorder.keep_input(example_input)
-        with recorder.sampling(recorder.keep_output):
+        with recorder.marks.installed(recorder.keep_output):
             given, named = fresh()
             recorder.keep_output(OUTSIDE, staged(*given, **named))
         for _ in range(warmup):
@@ -93,14 +92,12 @@ def profile_stages(
     report = recorder.report()
     report.name, report.weights, report.unprofiled_s = str(name), weights, statistics.median(plain_s)
     if compiler:
-        report.notes.append(
-            "Each stage was compiled alone, so that they can be told apart. Nothing is fused across them."
-        )
+        report.notes += ["Each stage was compiled alone, so that they can be told apart. Nothing is fused across them."]
     return report
 
 
 def _device(model: nn.Module, example_input: Any) -> cuda_api.Cuda | None:
-    held = _tensors(model)
+    held = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, held)):
         raise ValueError("`model` has lazy weights, which profiling would set. Run it once first.")
     batch.map_tensors(example_input, lambda tensor: held.append(tensor) or tensor)  # type: ignore[func-returns-value]
@@ -134,10 +131,6 @@ def _as_arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[s
     return choices[0]
 
 
-def _tensors(model: nn.Module) -> list[torch.Tensor]:
-    return list(itertools.chain(model.parameters(), model.buffers()))
-
-
 @contextlib.contextmanager
 def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Iterator[None]:
     """Run in eval mode, with no gradients and a fixed seed. Then undo any change to the model or RNGs."""
@@ -148,7 +141,8 @@ def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Ite
         held for each in holders for name in ("_parameters", "_buffers") if type(held := each.get(name)) is dict
     ]
     contents = [dict(holder) for holder in holders]
-    values = [(tensor, tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in _tensors(model)]
+    tensors = [*model.parameters(), *model.buffers()]
+    values = [(tensor, tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
     own = [value for each in contents for value in each.values() if isinstance(value, generators.TYPES)]
     rng_states = generators.save_all([*own, *([cuda.generator()] if cuda else [])])
     try:
@@ -168,12 +162,8 @@ def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Ite
             module.training = mode
         for tensor, data, saved in values:
             if tensor.layout == torch.strided and not tensor.is_quantized:
-                _restore(tensor, data, saved)
-
-
-def _restore(tensor: torch.Tensor, data: torch.Tensor, saved: torch.Tensor) -> None:
-    if not tensor.is_set_to(data):
-        tensor.data = data
-    if not torch.equal(data.cpu(), saved):
-        with torch.inference_mode(data.is_inference()):
-            data.copy_(saved)
+                if not tensor.is_set_to(data):
+                    tensor.data = data
+                if not torch.equal(data.cpu(), saved):
+                    with torch.inference_mode(data.is_inference()):
+                        data.copy_(saved)

@@ -24,7 +24,7 @@ class StageRecorder:
         self, model: torch.nn.Module, stages: StageChoice, on_cuda: bool, compiler: Callable[[Call], Call] | None = None
     ) -> None:
         self._stages = selection.select(model, stages)
-        self._marks, self._on_cuda = StageMarks(self._stages, compiler), on_cuda
+        self.marks, self._on_cuda = StageMarks(self._stages, compiler), on_cuda
         self._session: events.ProfilerSession | None = None
         self._passes: list[dict[tuple[str, str], list[Op]]] = []
         self._sizes: list[int] = []
@@ -38,20 +38,11 @@ class StageRecorder:
     def passes(self) -> int:
         return len(self._passes)
 
-    @contextlib.contextmanager
-    def sampling(self, on_output: Callable[[str, Any], None]) -> Iterator[None]:
-        """Report each stage's output to `on_output`. Use it in a pass that is not timed, since sampling is slow."""
-        self._marks.on_output = on_output
-        try:
-            with self._marks.installed():
-                yield
-        finally:
-            self._marks.on_output = None
-
     def keep_input(self, nested: Any) -> None:
         samples.extend(self._inputs, nested)
 
     def keep_output(self, stage: str, nested: Any) -> None:
+        """This is slow, so call it in a pass that is not timed."""
         samples.extend(self._outputs.setdefault(stage, []), nested, next(self._turns))
 
     def begin_pass(self) -> None:
@@ -59,7 +50,7 @@ class StageRecorder:
 
     @contextlib.contextmanager
     def phase(self, mark: str) -> Iterator[None]:
-        with self._marks.installed(), events.mark(mark):
+        with self.marks.installed(), events.mark(mark):
             yield
 
     def abandon_pass(self) -> None:

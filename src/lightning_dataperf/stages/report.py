@@ -1,11 +1,17 @@
-"""StageReport."""
+"""`StageReport`, and its tables for the terminal and the page."""
 
+import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_dataperf.stages import csv_import, storage, tables
-from lightning_dataperf.stages.rows import Attempt
+from lightning_dataperf.report.render.tables import Section
+from lightning_dataperf.stages import csv_import, storage
+from lightning_dataperf.stages.rows import Attempt, StageRow, total
+from lightning_dataperf.util.log import count, duration, printable, table
+
+_OVERHEAD_TO_MENTION = 1.1
 
 
 class StageReport(Attempt):
@@ -20,7 +26,10 @@ class StageReport(Attempt):
     """
 
     def __repr__(self) -> str:
-        return tables.attempt_text(self)
+        lines = []
+        for section in sections(self):
+            lines += [printable(section.title), *table(section.rows, section.left), ""]
+        return "\n".join([*lines, *map(printable, all_notes(self))]).rstrip()
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the CSV files, and all that `load` needs. A report that the folder holds is replaced."""
@@ -55,7 +64,40 @@ class StageReport(Attempt):
             passes: How many passes each file holds.
             decimal: "." or ",", for a file whose numbers could be read either way.
         """
-        rows, notes = csv_import.read(
-            paths, csv_import.CsvOptions(op_column, time_column, time_unit, batch_size, passes, decimal)
-        )
+        options = csv_import.CsvOptions(op_column, time_column, time_unit, batch_size, passes, decimal)
+        rows, notes = csv_import.read(paths, options)
         return cls(rows, name=str(name), clock="csv", notes=notes)
+
+
+def sections(attempt: Attempt) -> list[Section]:
+    """One table for each phase, with the phase as its key."""
+    sources = {"cpu": f"CPU time on {count(attempt.threads, 'thread')}", "csv": "times from CSV"}
+    about = f"batches of {attempt.rows[0].batch_size:.4g}, {sources.get(attempt.clock, 'device time')}"
+    found = []
+    for phase, rows in attempt.phases().items():
+        whole = total(rows)
+        cells = [["stage", "FPS matmul/conv", "FPS other", "FPS all", "time", "share", "longest op"]]
+        for row in (*rows, whole):
+            by_name: dict[str, float] = defaultdict(float)
+            for op in row.ops:
+                by_name[op.op] += op.time_s
+            longest, share = max(by_name, key=by_name.__getitem__, default=""), row.time_s / (whole.time_s or 1)
+            cells.append([row.stage, *fps_cells(row), duration(row.time_s), f"{share:.0%}", longest[:60]])
+        found.append(Section(phase, f"{attempt.name}{': ' * bool(attempt.name)}{phase}, {about}", cells, (0, 6)))
+    return found
+
+
+def all_notes(attempt: Attempt) -> list[str]:
+    """The attempt's own notes, after one on the profiler's overhead."""
+    if not attempt.unprofiled_s:
+        return attempt.notes
+    note = f"With no profiler, a pass takes {duration(attempt.unprofiled_s)}."
+    if attempt.total.time_s > _OVERHEAD_TO_MENTION * attempt.unprofiled_s:
+        note += " The profiler adds a few microseconds to each op, which makes small ones look slow."
+    return [note, *attempt.notes]
+
+
+def fps_cells(row: StageRow) -> list[str]:
+    """FPS for matmul and convolution, for the other ops, and for all."""
+    rates = (row.fps_matmul_conv, row.fps_other, row.fps_all)
+    return ["-" if math.isinf(rate) else f"{rate:,.0f}" if rate >= 99.95 else f"{rate:#.3g}" for rate in rates]

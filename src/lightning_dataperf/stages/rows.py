@@ -76,7 +76,7 @@ class TensorSample:
     not_finite: int = 0
     """Counted over the whole tensor."""
     turn: int = 0
-    """Its place among the outputs of the pass."""
+    """Its position in the order in which the pass made its outputs."""
 
 
 @dataclass(eq=False, repr=False)
@@ -123,7 +123,7 @@ def merged(ops: Iterable[Op], scale: float = 1.0) -> list[Op]:
 
 
 def averaged(stage: str, passes: Sequence[list[Op]], sizes: Sequence[int]) -> StageRow:
-    """Over the middle half of the passes, unless the stage runs in only some of them."""
+    """The mean of the middle half of the passes by time, or of all if the stage runs in only some."""
     batch_size = sum(sizes) / len(sizes)
     passes_s = [math.fsum(op.time_s for op in ops) * batch_size / size for ops, size in zip(passes, sizes, strict=True)]
     left_out = len(passes) // 4 if all(passes_s) else 0

@@ -13,7 +13,7 @@ MAX_VALUES, MAX_TENSORS = 4096, 32
 
 
 def extend(samples: list[TensorSample], nested: Any, turn: int = 0) -> list[TensorSample]:
-    """Adds each tensor in `nested`. Past the limit, the first and the latest ones stay."""
+    """Adds each tensor in `nested`. Past `MAX_TENSORS`, those in the middle are dropped."""
 
     def add(tensor: torch.Tensor) -> torch.Tensor:
         samples.append(_sample(tensor, turn))

@@ -146,7 +146,7 @@ def _tables(attempt: Attempt) -> Iterator[tuple[str, bytes]]:
 
 
 def _csv(rows: Iterable[Sequence[object]]) -> bytes:
-    """A spreadsheet would run a cell that begins like a formula."""
+    """A cell that begins like a formula gets a leading quote, so that a spreadsheet does not run it."""
     cells = ([re.sub(r"^(?=\s*[=+@-])", "'", printable(str(cell))) for cell in row] for row in rows)
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)
     return text.getvalue().encode()
