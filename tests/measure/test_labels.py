@@ -3,7 +3,7 @@ import sys
 import threading
 
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.sampling import activity, current_sample, frames, source
+from lightning_dataperf.measure.sampling import activity, frames, observer, source
 
 
 def stack():
@@ -43,7 +43,7 @@ def test_the_sampler_reads_the_index_that_a_loader_publishes():
     thread = threading.get_ident()
 
     def look():
-        return current_sample.sample_in(frames.of(thread), labels.fetch_of(thread), with_size=False)
+        return observer.sample_in(frames.of(thread), labels.fetch_of(thread), with_size=False)
 
     @labels.stage("dataset")
     def load(indices):

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import DataTimeMonitor
-from lightning_dataperf.measure.sampling import current_sample, phases, run_sampler
+from lightning_dataperf.measure.sampling import observer, run_sampler, startup
 from lightning_dataperf.report import recording
 from lightning_dataperf.util.log import FallbackWarning
 from tests import planted, support
@@ -149,7 +149,7 @@ def test_an_error_in_a_sampled_worker_reaches_the_user_as_it_was():
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "broken",
-    [(current_sample, "sample_in"), (phases, "describe"), (recording, "findings"), (run_sampler, "SampleChannel")],
+    [(observer, "sample_in"), (startup, "phase_and_activity"), (recording, "findings"), (run_sampler, "SampleChannel")],
     ids=lambda pair: pair[1],
 )
 def test_a_fault_in_diagnosis_costs_one_warning_and_no_timing(monkeypatch, broken, workers):

@@ -16,7 +16,7 @@ class LoopTimer:
     def __init__(self, device: Cuda | None = None) -> None:
         self.stats = LoopStats()
         self.open_step: tuple[int, bool] | None = None
-        """Of the step that is running: its samples, and whether it starts an epoch."""
+        """The running step's number of samples, and whether it starts an epoch."""
         self._use(device)
 
     def time(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int], device: Cuda | None) -> Iterator[Any]:
@@ -48,7 +48,7 @@ class LoopTimer:
             self.step_clock.end_step(note)
 
     def report(self) -> LoopReport:
-        """Of the steps that have ended. Within a step it does not wait for the device, which would change that step."""
+        """The finished steps. Inside a step it does not wait for the device, which would change that step's time."""
         if self.open_step is None:
             self.step_clock.flush()
         return self.stats.report()

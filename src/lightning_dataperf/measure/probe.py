@@ -1,6 +1,5 @@
 """What loading one batch cost, measured in the process that loads it."""
 
-import os
 import time
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ BRIEF_S = 0.001
 
 
 class LoadCost(NamedTuple):
+    """The wall time of a load, split into computing, blocked and waiting for a core."""
+
     cpu_s: float = 0.0
     blocked_s: float = 0.0
     """Asleep on storage, the network or a lock. More workers than cores help with this part alone."""
@@ -23,8 +24,10 @@ class LoadCost(NamedTuple):
 
 @labels.stage("other")
 class Probe:
+    """Measures the `LoadCost` of this thread from construction until `cost`."""
+
     def __init__(self, brief: bool = False) -> None:
-        """For a `brief` load we skip the run queue, which takes a good part of such a load's time to read."""
+        """`brief` skips the time in the run queue, since reading that would slow down a very short load."""
         self._brief = brief
         self._began = (time.perf_counter(), time.process_time(), 0.0 if brief else _run_queue_s())
 
@@ -38,14 +41,9 @@ class Probe:
 
 
 def _run_queue_s() -> float:
-    """Only Linux tells. Elsewhere this time looks like blocking, and the tuner's trials correct for it."""
+    """Linux only. Elsewhere this time looks like blocking, and the tuner's trials correct for it."""
     try:
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return 0.0
-    try:
-        return int(os.read(descriptor, 128).split()[1]) / 1e9
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
     except (OSError, IndexError, ValueError):
         return 0.0
-    finally:
-        os.close(descriptor)

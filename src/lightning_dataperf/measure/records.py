@@ -3,10 +3,18 @@
 from dataclasses import dataclass, field
 
 LOOPS = ("train", "val", "test", "predict")
-PHASES = (
-    *("imports", "dataset", "script", "prepare_data", "setup"),
-    *("trainer", "sanity_check", "worker_start", "first_batch"),
-)
+PHASES = {
+    "imports": "imports",
+    "dataset": "building the dataset",
+    "script": "the script's other code",
+    "prepare_data": "prepare_data",
+    "setup": "setup",
+    "trainer": "the Trainer's own set-up",
+    "sanity_check": "sanity check",
+    "worker_start": "worker start",
+    "first_batch": "first batch",
+}
+"""The phases of start-up in their order, and how a report words each."""
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ class LoopStats:
 
 
 class Interval:
-    """Means over the steps that a loop has taken since they were last read. No stall falls between two readings."""
+    """Means over all the steps since the last `read`, so that logging every N steps misses no stall."""
 
     def __init__(self, stats: LoopStats) -> None:
         self._stats = stats

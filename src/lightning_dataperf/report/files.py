@@ -9,7 +9,7 @@ import operator
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -136,7 +136,7 @@ def load(path: str) -> Report:
     return dataclasses.replace(report, loops=loops, profiles=profiles, startup=startup)
 
 
-def _in_order(entries: dict[str, _T], order: tuple[str, ...]) -> dict[str, _T]:
+def _in_order(entries: dict[str, _T], order: Iterable[str]) -> dict[str, _T]:
     return {name: entries[name] for name in order if name in entries} | entries
 
 

@@ -84,5 +84,10 @@ class Report:
     def data_s(self) -> float:
         return sum(loop.data_s for loop in self.loops.values())
 
+    @property
+    def main_loop(self) -> str | None:
+        """The loop that lost the most time to data."""
+        return max(self.loops, key=lambda name: self.loops[name].data_s, default=None)
+
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -168,7 +168,7 @@ def _plain(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", cell).replace("\ufeff", "").lower().split())
 
 
-def _find_heading(file: TextIO, path: str, wanted: list[tuple[str, ...]]) -> tuple[list[str], str, int]:
+def _find_heading(file: TextIO, path: str, wanted: Sequence[tuple[str, ...]]) -> tuple[list[str], str, int]:
     """The first line that has one name from each of `wanted`, by any separator: its cells, separator and number."""
     widest: list[str] = []
     for line, text in enumerate(itertools.islice(file, _MAX_LINES_ABOVE + 1), 1):

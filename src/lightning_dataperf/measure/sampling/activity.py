@@ -27,7 +27,7 @@ _TORCH = {
     "pin_memory": "transfer",
 }
 _TORCH_MODULES = ("torch.utils.data.dataloader", "torch.utils.data._utils.", "torchdata.stateful_dataloader.")
-# For these the stage depends on the call that they are in, with a default for other calls.
+# The stage of these functions depends on which call they are making. The second value is the default.
 _BY_CALL: dict[str, tuple[dict[str | None, str], str]] = {
     "fetch": ({"self.collate_fn": "collate"}, "dataset"),
     "_worker_loop": ({"index_queue.get": "idle", "data_queue.put": "transport", None: "transport"}, "start"),
@@ -130,8 +130,8 @@ class HelperThreads:
         self._target, self._turn = target, 0
         self._loading = StackMemo(loading)
 
-    def behind(self, waiting: Activity) -> tuple[Activity, int | None]:
-        """The helper's activity and native ID; with no helper, `waiting` itself."""
+    def working_for(self, waiting: Activity) -> tuple[Activity, int | None]:
+        """The activity and native ID of the thread that `waiting` waits for. With none, `waiting` itself."""
         if not waiting.parked:
             return waiting, None
         found: dict[int, list[tuple[Activity, int]]] = {}

@@ -1,4 +1,4 @@
-"""The thread that takes the stacks, and its pace."""
+"""The thread that samples stacks, and its sampling interval."""
 
 import itertools
 import os
@@ -50,7 +50,7 @@ class SamplerThread:
             for number in itertools.count():
                 if self._stop.acquire(timeout=self.planned_s):
                     return
-                # Uneven gaps, so that the samples do not fall in step with the batches.
+                # Uneven gaps, so that sampling does not synchronise with the batches.
                 self.planned_s = self._tick() * (0.5 + number * _GOLDEN_RATIO % 1)
         except Exception as error:
             self._fail(error)

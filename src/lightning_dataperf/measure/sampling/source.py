@@ -83,7 +83,7 @@ def stack_of(thread: int) -> list[Frame]:
 
 
 def user_frames(stack: list[Frame]) -> list[int]:
-    """Their positions. With none of the user's, the first library's, as for a dataset that comes from a package."""
+    """The positions of the user's frames. With none, those of the first library, which may hold the dataset."""
     if found := [number for number, frame in enumerate(stack) if frame.is_users]:
         return found
     package = next((frame.package for frame in stack if not (frame.in_stdlib or frame.in_framework)), None)

@@ -3,24 +3,30 @@
 import contextlib
 import logging
 import os
+import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import PHASES, Phase, Startup
-from lightning_dataperf.measure.sampling import phases, source
-from lightning_dataperf.measure.sampling.activity import HelperThreads, StackMemo
+from lightning_dataperf.measure.sampling import activity, source
+from lightning_dataperf.measure.sampling.activity import Activity, HelperThreads, StackMemo
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
+from lightning_dataperf.measure.sampling.source import Frame
 from lightning_dataperf.measure.sampling.thread_clock import ThreadClock
 from lightning_dataperf.measure.sampling.totals import Costs
 
 _SITES_A_PHASE = 8
 _SHORTEST_S, _LONGEST_S, _GROWTH = 0.004, 0.05, 0.005
+_DATASET_NAME = re.compile(r"data_?(set|module)|load_data", re.IGNORECASE)
+_LOADER_MODULES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
 
 
 class ProcessUsage(NamedTuple):
@@ -53,32 +59,26 @@ class ProcessUsage(NamedTuple):
         return cls(max(wall_s, 0.0), times.children_user + times.children_system, max(read_by_others, 0))
 
 
-@dataclass
-class _PhaseTotals:
-    """What one phase has used, and at which lines."""
-
-    used: ProcessUsage = field(default_factory=ProcessUsage)
-    costs: Costs = field(default_factory=Costs)
-
-
 class StartupTimer:
-    """Splits start-up into phases, by sampling the thread that calls `resume`. A copy in a rank goes on from there."""
+    """Splits start-up into phases, by sampling the thread that calls `resume`. A rank's copy continues it."""
 
     def __init__(self, since: ProcessUsage) -> None:
-        self._totals: dict[str, _PhaseTotals] = {}
+        self._used: dict[str, ProcessUsage] = {}
+        self._costs: dict[str, Costs] = defaultdict(Costs)
         self._since, self._phase, self._phase_s = since, "trainer", 0.0
         self._pid = os.getpid()
         self._began = time.time() - (_age_s() - since.wall_s)
         self._sampler: SamplerThread | None = None
         self.loading_is_script = False
-        """A plain loop is under way, and a Trainer may yet follow it."""
+        """Set once a plain loop has begun: if a Trainer follows, that loading counts as the phase "script"."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sampler": None, "_totals": self._totals_now(), "_pid": 0}
+        costs = defaultdict(Costs, {name: Costs(each.copy()) for name, each in self._costs.copy().items()})
+        return {**vars(self), "_sampler": None, "_used": self._used_so_far(), "_costs": costs, "_pid": 0}
 
     def add_unsampled(self, phase: str, until: ProcessUsage) -> None:
         """Time that passed before sampling could begin."""
-        self._add(self._totals, phase, until, max(until.wall_s - self._since.wall_s, 0.0))
+        self._add(self._used, phase, until, max(until.wall_s - self._since.wall_s, 0.0))
         self._since = until
 
     def resume(self, fail: Callable[[Exception], None], sample_stacks: bool = True) -> None:
@@ -86,9 +86,9 @@ class StartupTimer:
         self.loading_is_script = False
         if self._pid != os.getpid():  # A rank that was spawned or forked. What has happened since is its launch.
             if self._pid:
-                self._add(self._totals, self._phase, self._since, self._phase_s)
+                self._add(self._used, self._phase, self._since, self._phase_s)
             self._pid, self._sampler, self._since = os.getpid(), None, ProcessUsage()
-            self._phase, self._phase_s = "trainer", self._uncounted_s(self._totals)
+            self._phase, self._phase_s = "trainer", self._uncounted_s(self._used)
         elif self._sampler is not None and self._sampler.target != threading.get_ident():
             self.stop()
         if not sample_stacks:
@@ -104,29 +104,29 @@ class StartupTimer:
             self._sampler = None
 
     def result(self) -> Startup:
-        """As of now."""
-        totals = self._totals_now()
-        names = [name for name in PHASES if name in totals]
-        seconds = {name: totals[name].used.wall_s for name in names}
-        details = {name: Phase(*totals[name].used[1:], totals[name].costs.sites(_SITES_A_PHASE)) for name in names}
+        """The phases so far."""
+        so_far = self._used_so_far()
+        used = {name: so_far[name] for name in PHASES if name in so_far}
+        seconds = {name: each.wall_s for name, each in used.items()}
+        details = {name: Phase(*each[1:], self._costs[name].sites(_SITES_A_PHASE)) for name, each in used.items()}
         return Startup(sum(seconds.values()), seconds, details)
 
     def _ticker(self) -> Callable[[], float]:
-        describe, helpers = StackMemo(phases.describe), HelperThreads(threading.get_ident())
+        phase_of, helpers = StackMemo(phase_and_activity), HelperThreads(threading.get_ident())
 
         def tick() -> float:
             assert self._sampler is not None
             clock, stack = self._sampler.clock, source.stack_of(self._sampler.target)
             clock.read()
             if stack:
-                phase, own = describe(stack)
-                doing, helper = helpers.behind(own)
+                phase, own = phase_of(stack)
+                doing, helper = helpers.working_for(own)
                 if self.loading_is_script and phase in ("worker_start", "first_batch"):
                     phase = "script"
                 self._sampler.set_fast_switching(own.stage != "import" and not own.parked)
                 self._enter(phase)
                 self._phase_s += clock.elapsed_s
-                self._totals.setdefault(phase, _PhaseTotals()).costs.charge(doing, clock.cost(helper))
+                self._costs[phase].charge(doing, clock.cost(helper))
             return min(_SHORTEST_S + _GROWTH * self._phase_s, _LONGEST_S)
 
         return tick
@@ -134,24 +134,21 @@ class StartupTimer:
     def _enter(self, phase: str) -> None:
         if phase != self._phase:
             now = ProcessUsage.now()
-            self._add(self._totals, self._phase, now, self._phase_s)
+            self._add(self._used, self._phase, now, self._phase_s)
             self._since, self._phase, self._phase_s = now, phase, 0.0
 
-    def _totals_now(self) -> dict[str, _PhaseTotals]:
-        totals = {name: _PhaseTotals(each.used, Costs(each.costs.copy())) for name, each in self._totals.copy().items()}
-        self._add(totals, self._phase, ProcessUsage.now(), self._uncounted_s(totals))
-        return totals
+    def _used_so_far(self) -> dict[str, ProcessUsage]:
+        used = self._used.copy()
+        self._add(used, self._phase, ProcessUsage.now(), self._uncounted_s(used))
+        return used
 
-    def _uncounted_s(self, totals: dict[str, _PhaseTotals]) -> float:
-        return max(time.time() - self._began - sum(each.used.wall_s for each in totals.values()), 0.0)
+    def _uncounted_s(self, used: dict[str, ProcessUsage]) -> float:
+        return max(time.time() - self._began - sum(each.wall_s for each in used.values()), 0.0)
 
-    def _add(self, totals: dict[str, _PhaseTotals], phase: str, until: ProcessUsage, wall_s: float) -> None:
-        total = totals.setdefault(phase, _PhaseTotals())
-        total.used = ProcessUsage(
-            total.used.wall_s + wall_s,
-            total.used.cpu_s + max(until.cpu_s - self._since.cpu_s, 0.0),
-            total.used.read_bytes + max(until.read_bytes - self._since.read_bytes, 0),
-        )
+    def _add(self, used: dict[str, ProcessUsage], phase: str, until: ProcessUsage, wall_s: float) -> None:
+        old = used.get(phase, ProcessUsage())
+        cpu_s, read_bytes = max(until.cpu_s - self._since.cpu_s, 0.0), max(until.read_bytes - self._since.read_bytes, 0)
+        used[phase] = ProcessUsage(old.wall_s + wall_s, old.cpu_s + cpu_s, old.read_bytes + read_bytes)
 
 
 class _ProcessStartup:
@@ -194,3 +191,62 @@ def _age_s() -> float:
 
 
 process = _ProcessStartup()
+
+
+def phase_and_activity(stack: list[Frame]) -> tuple[str, Activity]:
+    """The phase, and what is being done in it. A library's import has the stage "import"."""
+    phase, inside = _phase(stack)
+    below = stack[inside:]
+    if phase in ("worker_start", "first_batch"):
+        return phase, activity.loading(below)
+    location = source.locate(below)
+    innermost = max((number for number, frame in enumerate(below) if frame.is_users), default=0)
+    if any(map(_imports, below[innermost:])):
+        location = location if below[innermost].is_users else source.Location(call=location.call)
+        return "imports" if phase in ("script", "trainer", "dataset") else phase, Activity("import", location)
+    if phase == "script":
+        phase = "dataset" if any(map(_builds_dataset, stack)) else "imports" if any(map(_imports, stack)) else phase
+    return phase, Activity(activity.dataset_stage(below, location), location, activity.is_parked(stack))
+
+
+def _phase(stack: list[Frame]) -> tuple[str, int]:
+    """The phase, and how many outer frames come before that phase's own."""
+    phase, inside = "script", 0
+    for number, frame in enumerate(stack):
+        if frame.package in lightning.PACKAGES:
+            if named := lightning.STARTUP_PHASES.get(frame.function):
+                return named, number + 1
+            if frame.function == lightning.RUN_FUNCTION:
+                phase, inside = "trainer", number + 1
+        if frame.code in labels.plain_loop and phase == "script":
+            phase, inside = "first_batch", number + 1
+    waits_for_ranks = any(frame.function == "barrier" for frame in stack[inside:])
+    if phase != "script" and not waits_for_ranks and any(map(_loads, stack[inside:])):
+        return "worker_start" if activity.loading(stack[inside:]).stage == "start" else "first_batch", inside
+    return phase, inside
+
+
+def _loads(frame: Frame) -> bool:
+    if frame.package in lightning.PACKAGES:
+        return frame.function in lightning.LOADING_STAGES
+    return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle")
+
+
+def _imports(frame: Frame) -> bool:
+    return frame.code.co_filename.startswith("<frozen importlib")
+
+
+def _builds_dataset(frame: Frame) -> bool:
+    if frame.package == "datasets" or _DATASET_NAME.search(getattr(frame.code, "co_qualname", frame.function)):
+        return not frame.in_framework
+    if frame.function != "__init__":
+        return False
+    for kind in list(frame.scope.values()):
+        if isinstance(type(kind), type) and issubclass(type(kind), type):
+            owns = getattr(vars(kind).get("__init__"), "__code__", None) is frame.code
+            names = [base.__name__ for base in kind.__mro__] if owns else []
+            if any(map(_DATASET_NAME.search, names)) or (
+                owns and "Module" not in names and hasattr(kind, "__getitem__")
+            ):
+                return True
+    return False

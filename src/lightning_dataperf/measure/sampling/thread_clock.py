@@ -18,7 +18,7 @@ class ThreadClock:
     """
 
     bytes_read = 0
-    """From /proc, by all instances, so that it can be kept apart from what the user read."""
+    """What all instances have read from /proc, which start-up subtracts from the process's reads."""
 
     def __init__(self) -> None:
         has_clock = hasattr(time, "pthread_getcpuclockid")

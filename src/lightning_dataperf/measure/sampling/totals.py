@@ -20,15 +20,12 @@ _BUCKETS_PER_DOUBLING = 4
 
 
 class SiteKey(NamedTuple):
-    """What time is added up by."""
+    """The fields of a `Site` that its times are grouped by."""
 
     stage: str
     location: Location
     in_worker: bool = False
     starts_epoch: bool = False
-
-    def site(self, cost: LoadCost) -> Site:
-        return Site(self.stage, *self.location, self.in_worker, self.starts_epoch, *cost)
 
 
 class Costs(dict[SiteKey, LoadCost]):
@@ -54,7 +51,7 @@ class Costs(dict[SiteKey, LoadCost]):
         kept = Costs(ranked[:most])
         for key, cost in ranked[most:]:
             kept.add(key._replace(location=Location()), cost)
-        return [key.site(cost) for key, cost in kept.items()]
+        return [Site(key.stage, *key.location, key.in_worker, key.starts_epoch, *cost) for key, cost in kept.items()]
 
 
 @dataclass
@@ -75,13 +72,13 @@ class StackTotals:
 
     def merge(self, other: "StackTotals") -> None:
         self.stacks += other.stacks
-        for key, cost in other.costs.copy().items():
+        for key, cost in other.costs.items():
             self.costs.add(key, cost)
-        for bucket, seconds in other.by_duration.copy().items():
+        for bucket, seconds in other.by_duration.items():
             self.by_duration[bucket] += seconds
-        for sample in other.longest.copy().values():
+        for sample in other.longest.values():
             self._keep_if_slowest(sample)
-        for stage, sizes in other.sizes.copy().items():
+        for stage, sizes in other.sizes.items():
             self.add_sizes(stage, sizes)
         self.cached |= other.cached
         self.batch_size, self.iterable = max(self.batch_size, other.batch_size), self.iterable or other.iterable
@@ -110,7 +107,7 @@ class StackTotals:
         slow = [sample for sample in self._slowest() if _bucket(sample.load_s) >= least]
         slow_s = min(sum(seconds for bucket, seconds in self.by_duration.items() if bucket >= least), in_dataset_s)
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0
-        # A decoder in C shows nothing until it has returned. The upper quartile counts both pictures of a pair.
+        # A C decoder's output is seen only after it returns. The upper quartile includes both images of a pair.
         sizes = sorted(self.sizes.get("decode") or self.sizes.get("transform") or [0])
         sites, size = self.costs.sites(), sizes[len(sizes) * 3 // 4]
         return Profile(self.stacks, sites, sample_s, slow_s, slow, self.iterable, workers, self.cached, length, size)

@@ -24,7 +24,7 @@ class WorkerUsage(NamedTuple):
 
     workers: int = 0
     threads: int = 1
-    """Those that compute, the loading thread among them."""
+    """The busy threads, including the loading thread."""
     cores: frozenset[int] = frozenset()
     growth_bytes: int = 0
     copied_bytes: int = 0

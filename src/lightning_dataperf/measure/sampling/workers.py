@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -109,31 +110,23 @@ class SampleChannel:
         self._sender.close()
 
     def _start(self, inner: Callable[[Any], None], process: Any) -> None:
-        """Of several open channels the newest runs first, and the others then find no worker's target."""
+        """If several channels are open, the newest replaces the target, so the others do not sample this worker."""
         target = getattr(process, "_target", None)
         is_stock = getattr(target, "__name__", None) == "_worker_loop"
         is_worker = is_stock or getattr(target, "__code__", None) in labels.worker_target
         if is_worker and os.getpid() == self._pid and (plan := self._plan()):
             self._in_use = True
-            process._target = _SampledTarget(process._target, self._sender, time.time(), plan)
+            process._target = partial(_run_sampled, partial(_WorkerSampler, self._sender, time.time(), plan), target)
         inner(process)
 
 
-@dataclass
-class _SampledTarget:
+def _run_sampled(start_sampler: Callable[[], "_WorkerSampler"], target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces a worker process's target, and runs it with a sampler thread beside it."""
-
-    target: Callable[..., Any]
-    sender: socket.socket
-    started_at: float
-    plan: SamplingPlan
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as at_end:
-            # Out of threads or descriptors, the worker goes unsampled. The report then has the wait without a line.
-            with contextlib.suppress(Exception):
-                at_end.callback(_WorkerSampler(self.sender, self.started_at, self.plan).stop)
-            return self.target(*args, **kwargs)
+    with contextlib.ExitStack() as at_end:
+        # Out of threads or descriptors, the worker goes unsampled. The report then has the wait without a line.
+        with contextlib.suppress(Exception):
+            at_end.callback(start_sampler().stop)
+        return target(*args, **kwargs)
 
 
 class _WorkerSampler:

@@ -88,7 +88,7 @@ def _column(
 
 
 def _startup_rows(reports: Sequence[Report], tolerance: float) -> list[ComparedRow]:
-    """Imports depend on the page cache far more than on the code, so they are shown and not judged."""
+    """Imports depend on the page cache far more than on the code, so they are shown but never a regression."""
     if not any(report.startup.total_s for report in reports):
         return []
     totals = [report.startup.total_s for report in reports]

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lightning_dataperf.measure.records import LoopReport, Profile, Site
 from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 
-MIN_STACKS = 5
+_T = TypeVar("_T")
 
 
 class Hotspot(NamedTuple):
@@ -78,19 +78,20 @@ def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
     return asleep, computing
 
 
-def hotspot(sites: list[Site], weight: Callable[[Site], float] = lambda site: site.wall_s) -> Hotspot | None:
+def hotspot(sites: list[Site]) -> Hotspot | None:
     """The function with the most time. Time at a known line counts double against time with no location."""
-    functions: dict[object, list[Site]] = defaultdict(list)
-    for site in sites:
-        functions[_function(site.where) if site.where else (site.stage,)].append(site)
-    if not functions:
+    if not (functions := grouped(sites, lambda site: _function(site.where) if site.where else site.stage).values()):
         return None
-    heaviest = max(functions.values(), key=lambda lines: sum(map(weight, lines)) * (1 + bool(lines[0].where)))
-    lines: dict[tuple[object, ...], list[Site]] = defaultdict(list)
-    for site in heaviest:
-        lines[site.where, site.call, site.stage].append(site)
-    line = max(lines.values(), key=lambda same: sum(map(weight, same)))
-    return Hotspot(max(line, key=weight), sum(map(weight, heaviest)))
+    heaviest = max(functions, key=lambda lines: total(lines) * (1 + bool(lines[0].where)))
+    line = max(grouped(heaviest, lambda site: (site.where, site.call, site.stage)).values(), key=total)
+    return Hotspot(max(line, key=lambda site: site.wall_s), total(heaviest))
+
+
+def grouped(sites: Iterable[Site], key: Callable[[Site], _T]) -> dict[_T, list[Site]]:
+    groups = defaultdict(list)
+    for site in sites:
+        groups[key(site)].append(site)
+    return groups
 
 
 def same_function(one: Site, other: Site) -> bool:

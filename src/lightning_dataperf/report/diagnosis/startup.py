@@ -8,17 +8,6 @@ from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
 
-PHASE_NAMES = {
-    "imports": "imports",
-    "dataset": "building the dataset",
-    "script": "the script's other code",
-    "prepare_data": "prepare_data",
-    "setup": "setup",
-    "trainer": "the Trainer's own set-up",
-    "sanity_check": "sanity check",
-    "worker_start": "worker start",
-    "first_batch": "first batch",
-}
 _SLOW_S, _SLOW_IN_LIBRARIES_S, _SLOW_IN_ANY_RUN_S = 1.0, 20.0, 30.0
 
 
@@ -79,7 +68,7 @@ def _finding(startup: Startup, name: str, top: hotspots.Hotspot, lost_s: float) 
     asleep = site.blocked_s > site.cpu_s + site.queued_s
     doing = "asleep" if asleep else "computing" if site.stage == "transform" else wording.doing(site)
     message = (
-        f"Start-up takes {duration(startup.total_s)}, and {duration(seconds)} of it is {PHASE_NAMES[name]}: "
+        f"Start-up takes {duration(startup.total_s)}, and {duration(seconds)} of it is {PHASES[name]}: "
         f"{share:.0%} of that is {doing}{wording.at(site)}. "
         f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
     )

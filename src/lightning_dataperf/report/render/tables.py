@@ -1,13 +1,10 @@
 """The sentences and tables that the terminal and the HTML page both show, as plain strings."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lightning_dataperf.measure.records import Profile, Site
+from lightning_dataperf.measure.records import PHASES, Profile, Site
 from lightning_dataperf.report.diagnosis import hotspots
-from lightning_dataperf.report.diagnosis.findings import main_loop
-from lightning_dataperf.report.diagnosis.startup import PHASE_NAMES
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
 
@@ -32,7 +29,7 @@ class Section(NamedTuple):
 
 def headline(report: Report) -> str:
     ending = "" if report.status == "finished" else f" ({report.status})"
-    worst = main_loop(report.loops)
+    worst = report.main_loop
     if worst is None:
         return f"no step was completed{ending}."
     loop, whose = report.loops[worst], f" on rank {report.rank}" if report.world_size > 1 else ""
@@ -86,7 +83,7 @@ def _startup(report: Report) -> Section:
         phase = report.startup.details.get(name)
         top = hotspots.hotspot(phase.sites if phase else [])
         used = [duration(phase.cpu_s), size(phase.read_bytes)] if phase else ["-", "-"]
-        rows.append([PHASE_NAMES.get(name, name), duration(seconds), *used, _line(top.site) if top else ""])
+        rows.append([PHASES.get(name, name), duration(seconds), *used, _line(top.site) if top else ""])
         cpu_s = min(phase.cpu_s, seconds) if phase else 0.0
         bars.append((cpu_s, seconds - cpu_s))
     title = f"Start-up: {duration(report.startup.total_s)} to the first step"
@@ -112,10 +109,8 @@ def _ranks(report: Report) -> Section:
 
 def _loader(name: str, profile: Profile) -> Section:
     """Each line of code with its share of the loader's time. The small ones are added up in a last row."""
-    lines: dict[tuple[str, str, str], list[Site]] = defaultdict(list)
-    for site in profile.sites:
-        if site.stage != "workers":
-            lines[site.stage, "worker" if site.in_worker else "main", _line(site)].append(site)
+    working = (site for site in profile.sites if site.stage != "workers")
+    lines = hotspots.grouped(working, lambda site: (site.stage, "worker" if site.in_worker else "main", _line(site)))
     all_s = sum(map(hotspots.total, lines.values()))
     ranked = sorted(lines.items(), key=lambda line: hotspots.total(line[1]), reverse=True)
     kept = [line for line in ranked[:_MAX_LINES] if hotspots.total(line[1]) > _MIN_SHARE * all_s]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from lightning_dataperf.report.diagnosis.comparison import ComparedRow, ComparedValue
-from lightning_dataperf.report.diagnosis.findings import main_loop
 from lightning_dataperf.report.render import tables
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import duration, printable, table
@@ -12,7 +11,7 @@ from lightning_dataperf.util.log import duration, printable, table
 def summary(report: Report, path: str | None, recent_fraction: dict[str, float]) -> str:
     """What a run prints as it ends. `recent_fraction` is each loop's data fraction over its latest steps."""
     lines = [tables.headline(report)]
-    if report.tuned and (worst := main_loop(report.loops)) in recent_fraction:
+    if report.tuned and (worst := report.main_loop) in recent_fraction:
         lines[0] += f" In its latest steps: {recent_fraction[worst]:.0%}."
     if report.loops:
         lines += table(tables.loops(report).rows)
