@@ -21,6 +21,11 @@ class LoadCost(NamedTuple):
     def wall_s(self) -> float:
         return self.cpu_s + self.blocked_s + self.queued_s
 
+    @property
+    def own_s(self) -> float:
+        """What it would take on a free core."""
+        return self.cpu_s + self.blocked_s
+
 
 @labels.stage("other")
 class Probe:

@@ -54,6 +54,16 @@ class LoopReport:
     first_batch_s: float = 0.0
     timeline: Timeline = field(default_factory=Timeline)
 
+    @property
+    def later_wait_s(self) -> float:
+        """The mean wait for a batch after the first one, or 0 if there was none."""
+        return (self.data_s - self.first_batch_s) / (self.steps - 1) if self.steps > 1 else 0.0
+
+    @property
+    def startup_wait_s(self) -> float:
+        """How much longer the first batch took than the others. It counts as start-up, not as a wait for data."""
+        return max(self.first_batch_s - self.later_wait_s, 0.0) if self.steps > 1 else 0.0
+
 
 @dataclass(frozen=True)
 class Site:

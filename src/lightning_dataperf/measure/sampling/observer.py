@@ -65,7 +65,7 @@ class Observer:
         totals.cached |= sample is not None and sample.cached and doing.stage == "decode"
         if index is not None:
             self._sample.costs.charge(doing, cost)
-            own_s = min(cost.cpu_s + cost.blocked_s, clock.elapsed_s)
+            own_s = min(cost.own_s, clock.elapsed_s)
             self._sample.stacks += 1
             self._sample.load_s += own_s
             self._sample.late |= own_s - self._sampler.planned_s > _LATE_S  # One long call that held the GIL.

@@ -1,9 +1,9 @@
 """The one next step that fits a cause, and the most that it could gain."""
 
 import math
-from dataclasses import dataclass
 
-from lightning_dataperf.measure.records import LoopReport, Profile, Site
+from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.records import Profile, Site
 from lightning_dataperf.report.diagnosis import hotspots, wording
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import count, size
@@ -15,41 +15,25 @@ _NO_HELP = "Faster storage and `pin_memory` will not help."
 _LOCKS = ("acquire", "threading.", "filelock")
 
 
-@dataclass(frozen=True)
 class LoopCase:
     """One loop of a report, with the derived figures that causes and advice share."""
 
-    name: str
-    report: Report
-
-    @property
-    def loop(self) -> LoopReport:
-        return self.report.loops[self.name]
-
-    @property
-    def profile(self) -> Profile:
-        return self.report.profiles.get(self.name, Profile())
-
-    @property
-    def load_s(self) -> float:
-        return hotspots.load_s(self.loop, self.profile)
-
-    @property
-    def compute_s(self) -> float:
-        return max(self.loop.wall_s - self.loop.data_s, 0.0) / max(self.loop.steps, 1)
-
-    @property
-    def tuned_to(self) -> int | None:
+    def __init__(self, name: str, report: Report) -> None:
+        self.name, self.report, self.loop = name, report, report.loops[name]
+        self.profile = report.profiles.get(name, Profile())
+        self.load_s = self.batch_cost("sampler", "transfer").own_s
+        """What one batch takes to load on a free core, as far as workers could take that over."""
+        self.compute_s = max(self.loop.wall_s - self.loop.data_s, 0.0) / self.loop.steps
+        self.tuned_to = next((each.workers for each in report.decisions[::-1] if each.loader == name), None)
         """The tuner's last choice, if it made one."""
-        return next((each.workers for each in self.report.decisions[::-1] if each.loader == self.name), None)
+        self.workers = self.profile.workers.count if self.tuned_to is None else self.tuned_to
+        self.workers_needed = min(math.ceil(self.load_s / max(self.compute_s, 1e-4)), _MAX_WORKERS)
+        self.tuner = "`TunedLoader`" if report.plain_loop else "`WorkerTuner`"
 
-    @property
-    def workers(self) -> int:
-        return self.profile.workers.count if self.tuned_to is None else self.tuned_to
-
-    @property
-    def workers_needed(self) -> int:
-        return min(math.ceil(self.load_s / max(self.compute_s, 1e-4)), _MAX_WORKERS)
+    def batch_cost(self, *without: str) -> LoadCost:
+        """The mean cost of loading one batch, without these stages."""
+        whole = hotspots.cost(hotspots.loading_sites(self.profile, without))
+        return LoadCost(*(seconds / self.loop.steps for seconds in whole))
 
     @property
     def workers_for_computing(self) -> int:
@@ -69,10 +53,6 @@ class LoopCase:
         loop, timeline = self.loop, self.loop.timeline
         later = math.ceil(loop.steps / max(loop.epochs, 1) / timeline.steps_per_bin)
         return sum(timeline.data_s[later:]) < HEALTHY_FRACTION * sum(timeline.step_s[later:])
-
-    @property
-    def tuner(self) -> str:
-        return "`TunedLoader`" if self.report.plain_loop else "`WorkerTuner`"
 
     def more_workers(self, wanted: int) -> str:
         if self.profile.iterable and not self.workers:
@@ -149,8 +129,7 @@ def _for_decoding(case: LoopCase) -> str:
         disk = f"about {size(profile.decoded_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
     else:
         disk = "as much disk as the decoded samples take"
-    sites = [site for site in hotspots.loading_sites(profile) if site.stage not in ("read", "decode")]
-    left_s = sum(site.cpu_s + site.blocked_s for site in sites) / loop.steps
+    left_s = case.batch_cost("read", "decode").own_s
     step_s = max(case.compute_s, left_s / case.workers) if case.workers else case.compute_s + left_s
     speed_up = max(loop.wall_s / loop.steps / max(step_s, 1e-4), 1.0)
     step = (

@@ -8,6 +8,8 @@ from lightning_dataperf.measure.records import Site
 from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 from lightning_dataperf.report.diagnosis import advice, hotspots, wording
 from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION, LoopCase
+from lightning_dataperf.report.diagnosis.comparison import block_means
+from lightning_dataperf.report.diagnosis.hotspots import Hotspot
 from lightning_dataperf.report.diagnosis.startup import slow_startup
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import count, duration, size
@@ -25,7 +27,7 @@ _QUEUED_SHARE, _SECOND_HOTSPOT_SHARE, _BUSY_SHARE = 0.2, 0.25, 0.8
 def findings(report: Report) -> list[Finding]:
     """Largest loss first."""
     cases = [LoopCase(name, report) for name, loop in report.loops.items() if loop.steps]
-    wait_s = sum(map(_recurring_wait_s, cases))
+    wait_s = sum(case.loop.data_s - case.loop.startup_wait_s for case in cases)
     wall_s = report.wall_s - report.data_s + wait_s
     found = slow_startup(report) + [finding for case in cases for finding in _worker_memory(case)]
     if wait_s >= HEALTHY_FRACTION * wall_s > 0:
@@ -40,19 +42,10 @@ def findings(report: Report) -> list[Finding]:
     return sorted(found, key=lambda finding: -finding.lost_s)
 
 
-def _recurring_wait_s(case: LoopCase) -> float:
-    """The loop's wait, without the extra time of its very first batch, which counts as start-up."""
-    loop = case.loop
-    if loop.steps == 1:
-        return loop.data_s
-    later_s = loop.data_s - loop.first_batch_s
-    return later_s + min(loop.first_batch_s, later_s / (loop.steps - 1))
-
-
 def _causes(case: LoopCase) -> list[Finding]:
     """Why one loop waited. Each cause takes its part of the wait, and the next one explains what is left."""
     found = []
-    left_s = _recurring_wait_s(case)
+    left_s = case.loop.data_s - case.loop.startup_wait_s
     if stall := _epoch_start(case, left_s):
         found.append(stall)
         left_s = max(left_s - stall.lost_s, 0.0)
@@ -62,10 +55,12 @@ def _causes(case: LoopCase) -> list[Finding]:
         found.append(pattern)
         left_s = max(left_s - pattern.lost_s, 0.0)
         sites = hotspots.scaled(sites, left_s)
+    moving = [site for site in sites if site.stage in _TRANSFER_STAGES]
     loading = [site for site in sites if site.stage not in (*_TRANSFER_STAGES, "workers")]
-    found += _transfer(case, [site for site in sites if site.stage in _TRANSFER_STAGES], left_s)
     asleep, computing = hotspots.asleep_and_computing(loading)
-    found += _blocking(case, asleep, left_s) + _computing(case, computing, left_s)
+    for explain, part in ((_transfer, moving), (_blocking, asleep), (_computing, computing)):
+        if (top := hotspots.hotspot(part)) and top.seconds:
+            found += explain(case, part, top, left_s)
     if unexplained_s := hotspots.total(site for site in sites if site.stage == "workers") if sites else left_s:
         found.append(_unexplained(case, unexplained_s, in_workers=bool(sites)))
     return found
@@ -83,34 +78,26 @@ def _finding(
     return Finding(code, message, step, loop=case.name, lost_s=lost_s, **{"max_gain_s": lost_s, **named, **more})
 
 
-def _load_evidence(case: LoopCase) -> dict[str, Any]:
-    sites, steps = hotspots.loading_sites(case.profile), max(case.loop.steps, 1)
-    return {
-        "cpu_s_a_batch": sum(site.cpu_s for site in sites) / steps,
-        "blocked_s_a_batch": sum(site.blocked_s for site in sites) / steps,
-        "queued_s_a_batch": sum(site.queued_s for site in sites) / steps,
-        "workers": case.workers,
-        "cores": case.report.cores,
-        "stacks": case.profile.stacks,
-    }
-
-
-def _batch_costs(evidence: dict[str, Any]) -> str:
-    queued_s, competing = evidence["queued_s_a_batch"], ""
-    if queued_s > evidence["cpu_s_a_batch"] / 2 > evidence["blocked_s_a_batch"] / 2:
-        competing = f" It also queues {duration(queued_s)} for a core, behind other workers, the step or other jobs."
-    return (
-        f"A batch takes {duration(evidence['cpu_s_a_batch'])} of CPU and {duration(evidence['blocked_s_a_batch'])} "
-        f"asleep, with {count(evidence['workers'], 'worker')} on {wording.cores(evidence['cores'])}.{competing}"
+def _batch_costs(case: LoopCase) -> tuple[str, dict[str, Any]]:
+    """What loading one batch takes, as a sentence and as evidence."""
+    cpu_s, blocked_s, queued_s = case.batch_cost()
+    sentence = (
+        f"A batch takes {duration(cpu_s)} of CPU and {duration(blocked_s)} asleep, "
+        f"with {count(case.workers, 'worker')} on {wording.cores(case.report.cores)}."
     )
+    if queued_s > cpu_s / 2 > blocked_s / 2:
+        sentence += f" It also queues {duration(queued_s)} for a core, behind other workers, the step or other jobs."
+    times = {"cpu_s_a_batch": cpu_s, "blocked_s_a_batch": blocked_s, "queued_s_a_batch": queued_s}
+    return sentence, {**times, "workers": case.workers, "cores": case.report.cores, "stacks": case.profile.stacks}
 
 
 def _epoch_start(case: LoopCase, wait_s: float) -> Finding | None:
     loop, profile = case.loop, case.profile
+    restarts = profile.workers.started > profile.workers.count
     if loop.epochs < 2:
         return None
     if loop.steps == loop.epochs:
-        return _start_in_each_step(case, wait_s)
+        return _start_in_each_step(case, wait_s) if restarts else None
     usual_s = (loop.data_s - loop.epoch_start_s) / (loop.steps - loop.epochs)
     each_s = (loop.epoch_start_s - loop.first_batch_s) / (loop.epochs - 1)
     # W busy workers deliver their first W batches together, so that wait would have come anyway.
@@ -120,7 +107,7 @@ def _epoch_start(case: LoopCase, wait_s: float) -> Finding | None:
     if each_s < 2 * expected_s or lost_s <= 0:
         return None
     waits = [site for site in profile.sites if site.starts_epoch]
-    starting = profile.workers.start_s * _starts_each_epoch(case) > each_s / 3
+    starting = restarts and profile.workers.start_s > each_s / 3
     sites = hotspots.attribute_to_workers(waits, profile, each_s, starting) if waits else []
     top = hotspots.hotspot(sites)
     message = (
@@ -137,20 +124,14 @@ def _epoch_start(case: LoopCase, wait_s: float) -> Finding | None:
     return _finding(case, "epoch_start", message, step, min(lost_s, wait_s), site, share=share, evidence=evidence)
 
 
-def _start_in_each_step(case: LoopCase, wait_s: float) -> Finding | None:
+def _start_in_each_step(case: LoopCase, wait_s: float) -> Finding:
     workers, steps = case.profile.workers, case.loop.steps
-    if not _starts_each_epoch(case):
-        return None
     message = (
         f"Each {case.name} step starts a new pass over the loader, and new workers: {workers.started} for "
         f"{count(steps, 'step')}. What they load ahead is thrown away."
     )
     step = "Call `iter(loader)` once, outside the loop. If an epoch has one batch, pass `persistent_workers=True`."
     return _finding(case, "epoch_start", message, step, wait_s, evidence={"workers": workers.started, "epochs": steps})
-
-
-def _starts_each_epoch(case: LoopCase) -> bool:
-    return case.profile.workers.started > case.profile.workers.count
 
 
 def _slow_samples(case: LoopCase, sites: list[Site]) -> Finding | None:
@@ -188,8 +169,7 @@ def _slowing_down(case: LoopCase, sites: list[Site], wait_s: float) -> Finding |
     ][1:]
     if len(waits) < _SLOWING_STEPS:
         return None
-    quarters = [statistics.fmean(waits[len(waits) * part // 4 : len(waits) * (part + 1) // 4]) for part in range(4)]
-    eighth = len(waits) // 8
+    quarters, eighth = block_means(waits, 4), len(waits) // 8
     late_s = min(quarters[3], statistics.fmean(waits[-2 * eighth : -eighth]), statistics.fmean(waits[-eighth:]))
     if late_s <= _SLOWING_FACTOR * quarters[0] or quarters[3] < 0.8 * max(quarters[1:3]):
         return None
@@ -221,9 +201,7 @@ def _slowing_down(case: LoopCase, sites: list[Site], wait_s: float) -> Finding |
     return _finding(case, "slowing_down", message, step, lost_s, site, share=share, evidence=evidence)
 
 
-def _transfer(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding]:
-    if not (top := hotspots.hotspot(sites)) or not top.seconds:
-        return []
+def _transfer(case: LoopCase, sites: list[Site], top: Hotspot, whole_s: float) -> list[Finding]:
     site, lost_s = top.site, hotspots.total(sites)
     message = (
         f"Loading is not what the {case.name} loop waits for: {top.seconds / whole_s:.0%} of the wait is "
@@ -236,30 +214,26 @@ def _transfer(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding
     return [_finding(case, "transfer_bound", message, advice.for_transfer(case, site), lost_s, site, **more)]
 
 
-def _blocking(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding]:
-    if not (top := hotspots.hotspot(sites)) or not top.seconds:
-        return []
-    share, evidence = top.seconds / whole_s, _load_evidence(case)
+def _blocking(case: LoopCase, sites: list[Site], top: Hotspot, whole_s: float) -> list[Finding]:
+    share, (costs, evidence) = top.seconds / whole_s, _batch_costs(case)
     message = (
         f"The {case.name} loader waits for storage or the network: {share:.0%} of the wait is asleep, "
-        f"{wording.doing_at(top.site)}. {_batch_costs(evidence)}"
+        f"{wording.doing_at(top.site)}. {costs}"
     )
     step = advice.for_blocking(case, top.site)
     return [_finding(case, "io_bound", message, step, hotspots.total(sites), top.site, share=share, evidence=evidence)]
 
 
-def _computing(case: LoopCase, sites: list[Site], whole_s: float) -> list[Finding]:
+def _computing(case: LoopCase, sites: list[Site], top: Hotspot, whole_s: float) -> list[Finding]:
     """The `cpu_bound` finding, with CPU affinity or thread oversubscription if they make it worse."""
-    if not (top := hotspots.hotspot(sites)) or not top.seconds:
-        return []
     site, share, all_s = top.site, top.seconds / whole_s, hotspots.total(sites)
     contended = sum(each.queued_s for each in sites) > _QUEUED_SHARE * all_s
     confined = _one_core(case, site, all_s) if contended else []
     oversubscribed = _thread_oversubscription(case, site, all_s) if contended and not confined else []
-    evidence = _load_evidence(case)
+    costs, evidence = _batch_costs(case)
     message = (
         f"The {case.name} loader is short of CPU: {share:.0%} of the wait is {wording.doing_at(site)}. "
-        f"{_second_hotspot(sites, site, whole_s)}{_batch_costs(evidence)}"
+        f"{_second_hotspot(sites, site, whole_s)}{costs}"
     )
     step, gain_s = advice.for_computing(case, site, all_s)
     lost_s = all_s - sum(finding.lost_s for finding in confined + oversubscribed)
@@ -311,13 +285,13 @@ def _thread_oversubscription(case: LoopCase, site: Site, computing_s: float) -> 
 
 def _unexplained(case: LoopCase, lost_s: float, in_workers: bool) -> Finding:
     if in_workers:
-        message = f"The {case.name} loop waits for workers that could not be sampled."
-        return _finding(case, "data_bound", message, "Run a few steps with `num_workers=0` to see the line.", lost_s)
-    if case.name not in case.report.profiles:
-        message = f"The {case.name} loop waits for data, and stack sampling was off, so the cause is unknown."
-        return _finding(case, "data_bound", message, "Run with `sample_stacks=True` to see the line.", lost_s)
-    message = f"The {case.name} loop waits for data, but too few stacks were sampled to say why."
-    return _finding(case, "data_bound", message, "Let it run for a second or more.", lost_s)
+        what, step = "workers that could not be sampled", "Run a few steps with `num_workers=0` to see the line."
+    elif case.name not in case.report.profiles:
+        what = "data, and stack sampling was off, so the cause is unknown"
+        step = "Run with `sample_stacks=True` to see the line."
+    else:
+        what, step = "data, but too few stacks were sampled to say why", "Let it run for a second or more."
+    return _finding(case, "data_bound", f"The {case.name} loop waits for {what}.", step, lost_s)
 
 
 def _worker_memory(case: LoopCase) -> list[Finding]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from lightning_dataperf.measure.records import LoopReport, Profile, Site
+from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.records import Profile, Site
 from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 
 _T = TypeVar("_T")
@@ -32,15 +33,13 @@ def scaled(sites: Iterable[Site], seconds: float) -> list[Site]:
     ]
 
 
-def loading_sites(profile: Profile) -> list[Site]:
-    """The work that every batch takes, wherever it is done."""
-    return [site for site in profile.sites if site.stage not in ("workers", "start")]
+def loading_sites(profile: Profile, without: tuple[str, ...] = ()) -> list[Site]:
+    """The work that every batch takes, wherever it is done. `without` names more stages to leave out."""
+    return [site for site in profile.sites if site.stage not in ("workers", "start", *without)]
 
 
-def load_s(loop: LoopReport, profile: Profile) -> float:
-    """What one batch takes to load on a free core, as far as workers could take that over."""
-    sites = [site for site in loading_sites(profile) if site.stage not in ("sampler", "transfer")]
-    return sum(site.cpu_s + site.blocked_s for site in sites) / max(loop.steps, 1)
+def cost(sites: Iterable[Site]) -> LoadCost:
+    return LoadCost(*map(sum, zip(*((site.cpu_s, site.blocked_s, site.queued_s) for site in sites), strict=True)))
 
 
 def attribute_to_workers(waits: list[Site], profile: Profile, seconds: float, starting: bool = False) -> list[Site]:

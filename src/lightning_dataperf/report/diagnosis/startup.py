@@ -26,13 +26,9 @@ def with_workers(startup: Startup, profile: Profile) -> Startup:
         phases["first_batch"] -= starting_s
         inside_s = hotspots.total(site for site in profile.sites if site.in_worker and site.stage == "start")
         inside_s = min(inside_s / max(profile.workers.started, 1), starting_s)
+        starting = details["worker_start"].sites + hotspots.attribute_to_workers(waits, profile, inside_s, True)
         # The rest passed before the worker could be sampled: under `spawn`, its imports.
-        interpreter_start = [Site("import", call="a new Python process", cpu_s=starting_s - inside_s, in_worker=True)]
-        starting = (
-            details["worker_start"].sites
-            + hotspots.attribute_to_workers(waits, profile, inside_s, starting=True)
-            + interpreter_start
-        )
+        starting.append(Site("import", call="a new Python process", cpu_s=starting_s - inside_s, in_worker=True))
         loading = [site for site in sites if site.stage != "workers"]
         loading += hotspots.attribute_to_workers(waits, profile, waited_s - starting_s)
         for name, kept in (("worker_start", starting), ("first_batch", loading)):
@@ -44,12 +40,9 @@ def with_workers(startup: Startup, profile: Profile) -> Startup:
 
 
 def slow_startup(report: Report) -> list[Finding]:
-    startup, found = report.startup, []
-    first = next(iter(report.loops), None)
-    usual_s = 0.0
-    if first is not None and (loop := report.loops[first]).steps > 1:
-        profile = report.profiles.get(first, Profile())
-        usual_s = (loop.data_s - loop.first_batch_s) / (loop.steps - 1) * max(profile.workers.count, 1)
+    startup, found, usual_s = report.startup, [], 0.0
+    if first := next(iter(report.loops), None):
+        usual_s = report.loops[first].later_wait_s * max(report.profiles.get(first, Profile()).workers.count, 1)
     for name, phase in startup.details.items():
         seconds = startup.phases[name]
         # Every job imports torch and waits for its other ranks. A few seconds of that are no finding.
@@ -73,10 +66,8 @@ def _finding(startup: Startup, name: str, top: hotspots.Hotspot, lost_s: float) 
         f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
     )
     evidence = {"phase": name, "wall_s": seconds, "cpu_s": phase.cpu_s, "read_bytes": phase.read_bytes}
-    step = _advice(name, site, asleep)
-    return Finding(
-        "slow_startup", message, step, site.where, site.call, site.stage, share, None, lost_s, lost_s, evidence
-    )
+    step, where = _advice(name, site, asleep), (site.where, site.call, site.stage)
+    return Finding("slow_startup", message, step, *where, share, lost_s=lost_s, max_gain_s=lost_s, evidence=evidence)
 
 
 def _advice(phase: str, site: Site, asleep: bool) -> str:

@@ -118,8 +118,8 @@ def _loader(name: str, profile: Profile) -> Section:
         kept.append((("the rest", "", ""), rest))
     rows, bars = [["stage", "share", "CPU", "asleep", "queued", "process", "line"]], []
     for (stage, process, line), sites in kept:
-        times = tuple(map(sum, zip(*((site.cpu_s, site.blocked_s, site.queued_s) for site in sites), strict=True)))
-        rows.append([stage, f"{sum(times) / all_s:.0%}", *map(duration, times), process, line])
+        times = hotspots.cost(sites)
+        rows.append([stage, f"{times.wall_s / all_s:.0%}", *map(duration, times), process, line])
         bars.append(times)
     title = f"Where the {name} loader's time goes ({profile.stacks} stacks)"
     legend = {"compute": "on the CPU", "wait": "asleep on storage or a lock", "queued": "queued for a core"}

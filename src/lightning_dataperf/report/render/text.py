@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_dataperf.report.diagnosis.comparison import ComparedRow, ComparedValue
+from lightning_dataperf.report.diagnosis.comparison import ComparedRow
 from lightning_dataperf.report.render import tables
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import duration, printable, table
@@ -35,16 +35,16 @@ def whole(report: Report, notes: Sequence[str] = ()) -> str:
 
 
 def comparison(names: Sequence[str], rows: Sequence[ComparedRow], notes: Sequence[str]) -> str:
-    cells = [["", *names], *([row.label, *map(_cell, row.cells)] for row in rows)]
+    cells = [["", *names], *([row.label, *(_cell(row, run) for run in range(len(names)))] for row in rows)]
     return "\n".join([*table(cells, left=range(len(names) + 1)), "", *map(printable, notes)])
 
 
-def _cell(cell: ComparedValue | None) -> str:
-    if cell is None:
+def _cell(row: ComparedRow, run: int) -> str:
+    if (value := row.values[run]) is None:
         return "-"
-    shown = {"s": duration, "share": "{:.0%}".format, "rate": "{:.1f}".format}[cell.unit](cell.value)
-    change = "" if cell.change is None else f" ({cell.change:+.0%})"
-    return f"{shown}{change} {cell.verdict}".rstrip()
+    shown = {"s": duration, "share": "{:.0%}".format, "rate": "{:.1f}".format}[row.unit](value)
+    change = f" ({value / base - 1:+.0%})" if run and row.unit != "share" and (base := row.values[0]) else ""
+    return f"{shown}{change} {row.verdicts.get(run, '')}".rstrip()
 
 
 def _findings(report: Report) -> list[str]:
