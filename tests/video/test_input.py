@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf import DALIVideoDataModule
-from lightning_dataperf.video.input.rows import parse_row
+from lightning_dataperf.video.input.rows import parse_header, parse_row
 from tests.video.support import add_sound, file_list, module, videos, write
 
 
@@ -59,6 +59,7 @@ def test_a_list_as_people_save_it(form, separator):
         ",path,label,start,end\n0,café.mp4,3,0.16,0.32",
         "\tEnd (s)\tStart (s)\tClass\tFile name\n7\t0,32\t0,16\t3\tcafé.mp4",
         'video_id,video_path,label_name,label,start_time,end_time,remarks\n9,café.mp4,cat,3,0.16,,"a, b"',
+        'sep=,\nOur clips,,,\npath,label,start,end\ncafé.mp4,3,"0,16",',
     ],
 )
 def test_a_list_from_a_spreadsheet(text):
@@ -66,6 +67,17 @@ def test_a_list_from_a_spreadsheet(text):
     Path("list.csv").write_text(text, "cp1252")
     (batch,) = module("list.csv").train_dataloader()
     assert (batch["label"].tolist(), batch["frame_num"].tolist()) == ([3], [4])
+
+
+@pytest.mark.parametrize("row", ['a.mp4,3,,"1,250.5"', "a.mp4;3;0;1.250,5", "a.mp4\t3\t0\t1\xa0250,5"])
+def test_thousands_under_a_header(row):
+    assert parse_header(row[5].join(["path", "label", "start", "end"])).parse(row) == ("a.mp4", 3, 0, 1250.5)
+
+
+def test_a_comma_that_could_mark_thousands_or_decimals_is_not_guessed():
+    for header in ("path,label,start,end", "path,label,end,start"):
+        with pytest.raises(ValueError, match=r"list\.txt, line 2"):
+            module(file_list([[header], [f'{videos(40)[0]},3,0,"1,250"']])).setup()
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])

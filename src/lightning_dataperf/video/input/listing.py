@@ -130,7 +130,9 @@ def _from_file(argument: str, path: str) -> Listing:
             elif text.startswith("#") or not text.strip(",;"):
                 continue
             elif not (header or found.names) and (header := rows.parse_header(whole)):
-                found.in_frames = header.in_frames
+                if found.faults:  # A title, or Excel's `sep=,`.
+                    found.notes.append(f"Left out {count(len(found.faults), 'line')} above the header.")
+                found.in_frames, found.faults = header.in_frames, []
             else:
                 found.faults.append((line, f"{text!r:.200}", f"is not a row. {_FORM}"))
     return found

@@ -9,6 +9,8 @@ from lightning_dataperf.util import csv_files
 
 _PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
 _DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?\d+(?:,\d+)?){2,3};*$")
+_THOUSANDS_MARK = re.compile(r"(?:\s|,(?=.*\.)|\.(?=.*,))(?=\d{3}\b)")  # As in 1 250, 1,250.5 and 1.250,5.
+_AMBIGUOUS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _COLUMNS = [
     re.compile(rf"(?:\w+ )?(?:{words})s?(?: \w+)*")
     for words in (
@@ -25,20 +27,29 @@ Row = tuple[str, int, float, float]
 class ListHeader(NamedTuple):
     """The columns that a file list's header names, by which its rows are parsed."""
 
-    separator: str | None
-    """`None` if the columns are just those of a plain row."""
+    separator: str
     places: list[int | None]
     """The columns of the path, label, start and end."""
     in_frames: bool | None
     """`None` unless the headings name the unit of ranges."""
+    plain: bool
+    """Whether the columns are just those of a list with no header, whose looser rows are then accepted too."""
 
     def parse(self, text: str) -> Row | None:
-        if self.separator is None:
+        if self.plain and self.separator == " ":
             return parse_row(text.strip())
         cells = csv_files.split(text, self.separator)
-        name, *fields = ("".join(cells[place : place + 1]) if place is not None else "" for place in self.places)
-        row = numbers([fields[0], *(field.replace(",", ".") or 0 for field in fields[1:])])
-        return (name, *row) if name and row else None
+        name, label, start, end = [cells[at] if at is not None and at < len(cells) else "" for at in self.places]
+        row = numbers([label, self._ungrouped(start), self._ungrouped(end)])
+        if name and row and not (self.plain and any(cells[4 - self.places.count(None) :])):
+            return _unquoted(name), *row
+        return parse_row(text.strip()) if self.plain else None
+
+    def _ungrouped(self, cell: str) -> str:
+        """A number as Python writes it. Where commas part the cells, 1,250 could be either, and stays unreadable."""
+        if cell.replace(".", "").isdecimal() or (self.separator == "," and _AMBIGUOUS_COMMA.fullmatch(cell)):
+            return cell
+        return _THOUSANDS_MARK.sub("", cell).replace(",", ".") or "0"
 
 
 def parse_header(text: str) -> ListHeader | None:
@@ -49,7 +60,7 @@ def parse_header(text: str) -> ListHeader | None:
             plain = [place for place in places if place is not None] == list(range(len(names)))
             ranges = " ".join(names[place] for place in places[2:] if place is not None)
             in_frames = True if "frame" in ranges else False if re.search(r"sec|time|\bs\b", ranges) else None
-            return ListHeader(None if plain and None not in places[: len(names)] else separator, places, in_frames)
+            return ListHeader(separator, places, in_frames, plain and None not in places[: len(names)])
     return None
 
 
