@@ -1,4 +1,4 @@
-"""Arguments and exit codes of the `dataperf` command. Each command imports what it needs, so that all start at once."""
+"""Arguments and exit codes of the `dataperf` command. Commands are imported lazily, to keep start-up fast."""
 
 import argparse
 import math

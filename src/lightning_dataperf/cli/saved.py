@@ -42,32 +42,33 @@ def report(run: str | None, html: str | None) -> int:
     return 0
 
 
-def compare(runs: list[str], gate: bool, tolerance: float, min_pcc: float | None, html: str | None) -> int:
+def compare(runs: list[str], strict: bool, tolerance: float, min_pcc: float | None, html: str | None) -> int:
+    """`strict` is `--fail-on-regression`."""
     if len(runs) < 2:
         raise BadInput("compare needs two runs or more: the baseline first, then the runs to compare with it.")
     found = list(map(_find_stages, runs))
     if all(found):
-        return _compare_stages(list(filter(None, found)), gate, tolerance, min_pcc, html)
+        return _compare_stages(list(filter(None, found)), strict, tolerance, min_pcc, html)
     if any(found) or min_pcc is not None or html is not None:
         run = runs[found.index(None)]
         why = "as the others do" if any(found) else "which --min-pcc and --html are for"
         fault = f"holds no saved stages, {why}" if os.path.exists(os.path.expanduser(run)) else "does not exist"
         raise BadInput(f"{run} {fault}. Name a folder with a stages.json.")
-    return _compare_reports(runs, gate, tolerance)
+    return _compare_reports(runs, strict, tolerance)
 
 
-def _compare_reports(runs: list[str], fail_on_regression: bool, tolerance: float) -> int:
+def _compare_reports(runs: list[str], strict: bool, tolerance: float) -> int:
     saved = list(map(_open, runs))
     names = [f"run {number}" for number in range(1, len(saved) + 1)]
     notes = []
     for name, each in zip(names, saved, strict=True):
-        notes += _describe(name, each, saved[0], fail_on_regression)
+        notes += _describe(name, each, saved[0], strict)
     rows = comparison.compare([each.report for each in saved], tolerance)
     worse = comparison.regressions(rows)
     notes += ["", f"A change is marked if it exceeds both the noise within the runs and {tolerance:.0%} of a step."]
     notes += [f"Regression: {label}, in {names[number]}." for label, number in worse] or ["No regression."]
     print(text.comparison(names, rows, notes))
-    return int(fail_on_regression and bool(worse))
+    return int(strict and bool(worse))
 
 
 def _describe(name: str, saved: _SavedRun, baseline: _SavedRun, strict: bool) -> list[str]:
@@ -98,7 +99,7 @@ def _open(run: str) -> _SavedRun:
         notes.append(f"This is the latest of {count(len(paths), 'report')} in {run}. Name a file to see another.")
     opened = files.load(path)
     if opened.rank == 0 and opened.ranks and (opened.status != "finished" or len(opened.ranks) < opened.world_size):
-        # Rank 0 had not heard from all the others when it last saved.
+        # Rank 0's last save may lack results of other ranks, so read their own files.
         known = {rank.rank: rank for rank in opened.ranks}
         for number in range(1, min(opened.world_size, _MAX_RANK_FILES)):
             if files.exists(other := files.for_rank(path, number)):
@@ -108,7 +109,7 @@ def _open(run: str) -> _SavedRun:
 
 
 def _find_stages(run: str) -> Path | None:
-    """A folder stands for the latest stages in it, unless it holds a run's report too."""
+    """The saved stages that `run` names. For a log folder with no run report, its latest ones."""
     path = Path(os.path.expanduser(run))
     if path.suffix.lower() == ".csv" and path.is_file() and not storage.find(path):
         raise BadInput(f"{run} is no saved attempt. Make one with `StageReport.from_csv(...).save(FOLDER)`.")
@@ -126,7 +127,7 @@ def _report_stages(path: Path, html: str | None) -> int:
     return 0
 
 
-def _compare_stages(paths: list[Path], gate: bool, tolerance: float, min_pcc: float | None, html: str | None) -> int:
+def _compare_stages(paths: list[Path], strict: bool, tolerance: float, min_pcc: float | None, html: str | None) -> int:
     attempts = list(map(StageReport.load, paths))
     names = [attempt.name for attempt in attempts]
     for attempt, path in zip(attempts, paths, strict=True):
@@ -136,9 +137,9 @@ def _compare_stages(paths: list[Path], gate: bool, tolerance: float, min_pcc: fl
     if html is not None:
         print(printable(f"Page: {_write_page(stage_page.comparison(compared), html)}"))
     for outcome in compared.outcomes:
-        if why := outcome.mismatches * (gate or min_pcc is not None) + outcome.unchecked * (min_pcc is not None):
+        if why := outcome.mismatches * (strict or min_pcc is not None) + outcome.unchecked * (min_pcc is not None):
             raise BadInput(f"{outcome.name} cannot be compared with the first attempt. {' '.join(why)}")
-    return int((gate and compared.regressed) or (min_pcc is not None and compared.first_drift is not None))
+    return int((strict and compared.regressed) or (min_pcc is not None and compared.first_drift is not None))
 
 
 def _write_page(content: str, path: str | Path) -> Path:

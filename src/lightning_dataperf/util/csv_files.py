@@ -25,7 +25,7 @@ _csv = _load_private_csv()
 
 
 def decode(content: bytes) -> str:
-    """In the first encoding that fits. With no text to sample, the library cannot prefer one that only looks tidier."""
+    """In the first encoding that decodes. `chunk_size=0` stops the library from ranking them by language."""
     matches = charset_normalizer.from_bytes(
         content, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )

@@ -37,7 +37,7 @@ def cache_root(cache_dir: object = None) -> Path:
 
 
 def create(root: Path) -> None:
-    """A folder that we make is private. The default one is also kept so, since others could plant samples in it."""
+    """Create it with mode 0700. The default one must be ours and private, or others could plant samples in it."""
     root.mkdir(0o700, parents=True, exist_ok=True)
     if root == _default():
         found = root.stat()

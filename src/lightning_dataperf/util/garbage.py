@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For making many objects that all stay alive. Each full collection that they set off walks all of torch."""
+    """For allocating many long-lived objects, which would trigger full collections over all of torch's objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

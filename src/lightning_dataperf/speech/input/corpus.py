@@ -15,7 +15,7 @@ from lightning_dataperf.speech.options import GroupBy
 from lightning_dataperf.util.log import warn_fallback
 
 _CUTS_AT_ONCE = 256
-_MAX_KEPT_APART = 16
+_MAX_COPIES = 16
 
 
 class Corpus:
@@ -26,20 +26,16 @@ class Corpus:
         # Each rank starts at its own share of the manifests, and finds the rest indexed by the others.
         ranks = host.local_rank_count()
         first = len(sources) * (host.local_rank() % ranks) // ranks
-        tables = [self._table(source, group_by) for source in (*sources[first:], *sources[:first])]
-        tables = tables[len(sources) - first :] + tables[: len(sources) - first]
+        loaded = {at: self._load(sources[at], group_by) for at in (*range(first, len(sources)), *range(first))}
+        stores, tables, labels_of = zip(*(loaded[at] for at in range(len(sources))), strict=True)
         labels = LabelNumbers()
-        for source, (_, table, names) in zip(sources, tables, strict=True):
+        for source, table, names in zip(sources, tables, labels_of, strict=True):
             if not len(table):
                 raise ValueError(f"{source.title} is empty: it gives no cuts. Fill it, or leave it out.")
-            if source.group is not None:
-                table["label"] = labels[source.group]
-            elif (numbers := [labels[name] for name in names]) != list(range(len(names))):
-                table["label"] = np.array(numbers, np.uint32)[table["label"]]
-        self.labels = list(labels)
-        self.stores = Stores([store for store, _, _ in tables])
-        self.rows: np.ndarray = tables[0][1] if len(tables) == 1 else np.concatenate([each[1] for each in tables])
-        self._ends = np.cumsum([len(table) for _, table, _ in tables])
+            labels.renumber(table, names if source.group is None else [source.group])
+        self.labels, self.stores = list(labels), Stores(stores)
+        self.rows: np.ndarray = tables[0] if len(tables) == 1 else np.concatenate(tables)
+        self._ends = np.cumsum(list(map(len, tables)))
 
     def sources_of(self, numbers: np.ndarray) -> np.ndarray:
         return self._ends.searchsorted(numbers, "right")
@@ -60,12 +56,14 @@ class Corpus:
         keys = np.sort(self.rows["key"])
         if (keys[1:] != keys[:-1]).all():
             return None
-        # Where each of many sources numbers its cuts from 0, keeping all those apart would leave batches nearly empty.
-        common = np.isin(self.rows["key"], keys[_MAX_KEPT_APART:][keys[_MAX_KEPT_APART:] == keys[:-_MAX_KEPT_APART]])
+        # If many sources each number their cuts from 0, one copy of an ID per batch would leave batches nearly empty.
+        # So for a very common ID, only cuts of the same duration count as duplicates.
+        common = np.isin(self.rows["key"], keys[_MAX_COPIES:][keys[_MAX_COPIES:] == keys[:-_MAX_COPIES]])
         duplicates: np.ndarray = self.rows["key"] ^ (self.rows["duration"].view(np.uint64) * common)
         return duplicates
 
-    def _table(self, source: CutSource, group_by: GroupBy) -> tuple[ListStore | ManifestStore, np.ndarray, list[str]]:
+    def _load(self, source: CutSource, group_by: GroupBy) -> tuple[ListStore | ManifestStore, np.ndarray, list[str]]:
+        """A source's store, its rows, and the labels that they number. A named source has just one label."""
         group_by = None if source.group is not None else group_by
         labels = LabelNumbers()
         if source.manifest is None:

@@ -32,6 +32,11 @@ class LabelNumbers(dict[str, int]):
         self[label] = len(self)
         return len(self) - 1
 
+    def renumber(self, rows: np.ndarray, names: list[str]) -> None:
+        """Give our numbers to rows whose labels are places in `names`."""
+        if (numbers := [self[name] for name in names]) != list(range(len(names))):
+            rows["label"] = np.array(numbers, np.uint32)[rows["label"]]
+
 
 def key_of(cut_id: str) -> int:
     return xxh3_64_intdigest(cut_id.encode(errors="surrogatepass"))

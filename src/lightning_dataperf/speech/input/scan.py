@@ -55,7 +55,7 @@ def scan(path: str, field: str | None, copy: BinaryIO) -> tuple[np.ndarray, list
                 blocks = (text.encode() for text in codecs.iterdecode(blocks, "utf-16"))
             if copied := compressed or is_utf16:
                 blocks = _copying(blocks, copy)
-            parts = _parts(path, blocks, field, copy if copied else raw)
+            parts = _parsed_blocks(path, blocks, field, copy if copied else raw)
             return *_joined(path, stack.enter_context(contextlib.closing(parts))), copied
         except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:  # type: ignore[misc]
             raise ValueError(f"{path} is damaged or cut short ({error}). Copy or write it again.") from None
@@ -75,12 +75,12 @@ def _joined(path: str, parts: Iterator[_ParsedBlock]) -> tuple[np.ndarray, list[
         lines += part.lines
         if part.fault is not None:
             raise ValueError(f"{path}, line {lines}: {part.fault}")
-        part.rows["label"] = np.array([labels[name] for name in part.labels], np.uint32)[part.rows["label"]]
+        labels.renumber(part.rows, part.labels)
         table += part.rows.tobytes()
     return np.frombuffer(table, ROW), list(labels)
 
 
-def _parts(
+def _parsed_blocks(
     path: str, blocks: Iterator[bytes], field: str | None, text: BinaryIO
 ) -> Generator[_ParsedBlock, None, None]:
     first = next(blocks, b"")
@@ -88,23 +88,24 @@ def _parts(
     if first[offset:].lstrip().startswith(b"["):
         yield from _array(path, b"".join([first, *blocks]), offset, field)
         return
-    runs = _whole_lines(path, itertools.chain([first[offset:]], blocks), offset)
-    opening = list(itertools.islice(runs, _MIN_BLOCKS_FOR_WORKERS))
-    workers = min(math.ceil(host.Host().cores()), _MAX_WORKERS) if len(opening) == _MIN_BLOCKS_FOR_WORKERS else 0
-    runs = itertools.chain(opening, runs)
+    spans = _whole_lines(path, itertools.chain([first[offset:]], blocks), offset)
+    leading = list(itertools.islice(spans, _MIN_BLOCKS_FOR_WORKERS))
+    workers = min(math.ceil(host.Host().cores()), _MAX_WORKERS) if len(leading) == _MIN_BLOCKS_FOR_WORKERS else 0
+    spans = itertools.chain(leading, spans)
     if isinstance(text, io.BytesIO):
-        yield from (_lines(bytes(text.getbuffer()[start:end]), start, field) for start, end in runs)
+        yield from (_parse_lines(bytes(text.getbuffer()[start:end]), start, field) for start, end in spans)
     elif workers > 1 and pool.can_fork():
         parsing.decoder(field)  # Built once, before the fork.
         read = functools.partial(_read_lines, text.fileno(), field)
-        yield from pool.results(read, runs, workers, in_order=True, fork=True)
+        yield from pool.results(read, spans, workers, in_order=True, fork=True)
     else:
         with open(text.name, "rb") as again:
             again.seek(offset)
-            yield from (_lines(again.read(end - start), start, field) for start, end in runs)
+            yield from (_parse_lines(again.read(end - start), start, field) for start, end in spans)
 
 
 def _whole_lines(path: str, blocks: Iterator[bytes], start: int) -> Iterator[tuple[int, int]]:
+    """The start and end offsets of about a block of whole lines at a time."""
     end = start
     for block in blocks:
         # A carriage return at the very end may have its line feed in the next block.
@@ -118,11 +119,11 @@ def _whole_lines(path: str, blocks: Iterator[bytes], start: int) -> Iterator[tup
         yield start, end
 
 
-def _read_lines(descriptor: int, field: str | None, run: tuple[int, int]) -> _ParsedBlock:
-    return _lines(os.pread(descriptor, run[1] - run[0], run[0]), run[0], field)
+def _read_lines(descriptor: int, field: str | None, span: tuple[int, int]) -> _ParsedBlock:
+    return _parse_lines(os.pread(descriptor, span[1] - span[0], span[0]), span[0], field)
 
 
-def _lines(block: bytes, offset: int, field: str | None) -> _ParsedBlock:
+def _parse_lines(block: bytes, offset: int, field: str | None) -> _ParsedBlock:
     texts = block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
     offsets, kept = np.cumsum([offset, *map(len, texts)]), np.flatnonzero([not text.isspace() for text in texts])
     filled = texts if len(kept) == len(texts) else [texts[number] for number in kept]

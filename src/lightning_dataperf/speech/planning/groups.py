@@ -121,7 +121,7 @@ def _capped(shares: np.ndarray, limits: np.ndarray) -> np.ndarray:
 
 
 def draw_counts(shares: np.ndarray, phases: np.ndarray, total: int) -> np.ndarray:
-    """How many of the stream's first `total` cuts each group gives. Its k-th is due at `(k + phase) / share`."""
+    """Each group's count in the first `total` cuts, by stride scheduling: its k-th is at `(k + phase) / share`."""
     slack = len(shares) + 1
     least = np.ceil(max(total - slack, 0) * shares - phases).astype(np.int64)
     most = np.ceil((total + slack) * shares - phases).astype(np.int64)

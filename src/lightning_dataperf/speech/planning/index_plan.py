@@ -128,7 +128,7 @@ class IndexPlan(TrainingPlan):
         return numbers, groups, packing.split(batches, durations, most_padding=most_padding)
 
     def _shuffled(self, seed: int, groups: np.ndarray, passes: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """A pass draws from each band of durations in turn, so that any stretch of it has the group's mean length."""
+        """A shuffle that is stratified by duration, so that any stretch of a pass has the group's mean length."""
         sizes = self.groups.sizes[groups]
         strata = np.clip(sizes // _MIN_STRATUM, 1, _MAX_STRATA)
         place, stratum = np.divmod(places, strata)

@@ -14,13 +14,13 @@ import numpy as np
 from lightning_dataperf.datamodule import shuffle
 
 PADDING_AIM, PADDING_LIMIT = 0.044, 0.049
-_GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of this size cover every span evenly, with batches of every length.
+_TIME_STEP = (math.sqrt(5) - 1) / 2  # The golden ratio spreads batches of every length evenly over every span.
 _JITTER = 0.01  # So that neighbours in length do not share a batch in every pass.
-_LEAD = 1.3
+_DUE_MARGIN = 1.3
 _MIN_SPAN_BATCHES = 4
 
 _Queued = tuple[int, float, float, float, int, float]
-"""A cut's number, duration, the start and end of its span, its duplicate key, and the batch by which it is due."""
+"""A cut's number, duration, the start and end of its span, its duplicate key, and the batch that should take it."""
 Spans = tuple[np.ndarray, np.ndarray]
 """The start and end of each cut's span."""
 
@@ -35,26 +35,27 @@ class PackedBatch(NamedTuple):
 
 
 def spans(groups: np.ndarray, passes: np.ndarray, batches: float) -> Spans:
-    """For cuts in order of group, then pass. A span goes by its number of cuts, but is wide enough to meet a batch."""
+    """For cuts in order of group, then pass. A span's width follows its cut count, but fits at least one batch."""
     begins = np.ones(len(groups), bool)
     begins[1:] = (groups[1:] != groups[:-1]) | (passes[1:] != passes[:-1])
     span = np.cumsum(begins) - 1
-    cuts, owner = np.bincount(span), groups[begins]
-    least = np.minimum(_MIN_SPAN_BATCHES / batches, 1 / np.bincount(owner)[owner])
-    widths = np.maximum(cuts / np.bincount(owner, cuts)[owner], least)
+    cuts, group = np.bincount(span), groups[begins]
+    least = np.minimum(_MIN_SPAN_BATCHES / batches, 1 / np.bincount(group)[group])
+    widths = np.maximum(cuts / np.bincount(group, cuts)[group], least)
     ends = np.cumsum(widths)
-    first = np.append(True, owner[1:] != owner[:-1])
+    first = np.append(True, group[1:] != group[:-1])
     before = np.maximum.accumulate(np.where(first, np.append(0, ends[:-1]), 0))
-    ends = np.where(np.append(first[1:], True), 1.0, (ends - before) / np.bincount(owner, widths)[owner])
+    ends = np.where(np.append(first[1:], True), 1.0, (ends - before) / np.bincount(group, widths)[group])
     return np.where(first, 0.0, np.append(0, ends[:-1]))[span], ends[span]
 
 
 def pack(
     durations: np.ndarray, cap: float, key: int, within: Spans | None, duplicates: np.ndarray | None
 ) -> list[PackedBatch]:
-    """Longest first. Cuts with equal `duplicates` keys are kept apart.
+    """Batch the cuts from longest to shortest. Cuts with equal `duplicates` keys never share a batch.
 
-    Most cuts may go into any batch, and are taken a slice at a time. The others queue for one that suits them.
+    Free cuts may go into any batch, and are taken a slice at a time. Constrained ones, which have a narrow span or a
+    duplicate, wait in a queue for a batch that can take them.
     """
     count = len(durations)
     starts, ends = within or (np.zeros(count), np.ones(count))
@@ -63,32 +64,33 @@ def pack(
     # Only one batch in a few falls inside a narrow span, so its cuts are due that much earlier. An early cut is short
     # for its batch and pads only itself; a late one is long, and would pad every other cut.
     widths = (ends - starts)[order]
-    due = np.cumsum(durations[order]) / cap - np.where(widths < 1, _LEAD / widths - 1, 0)
-    bound = widths < 1
+    due = np.cumsum(durations[order]) / cap - np.where(widths < 1, _DUE_MARGIN / widths - 1, 0)
+    constrained = widths < 1
     if duplicates is not None:
         _, duplicates, copies = np.unique(duplicates, return_inverse=True, return_counts=True)
-        bound |= copies[duplicates[order]] > 1
-    turns = np.flatnonzero(bound)[np.argsort(due[bound], kind="stable")[::-1]]
-    queued = order[turns]
+        constrained |= copies[duplicates[order]] > 1
+    by_due = np.flatnonzero(constrained)[np.argsort(due[constrained], kind="stable")[::-1]]
+    queued = order[by_due]
     keys = queued if duplicates is None else duplicates[queued]
-    columns = (queued, durations[queued], starts[queued], ends[queued], keys, due[turns])
+    columns = (queued, durations[queued], starts[queued], ends[queued], keys, due[by_due])
     queue: list[_Queued] = list(zip(*(column.tolist() for column in columns), strict=True))
-    free, lengths, free_due = order[~bound].tolist(), durations[order[~bound]], np.append(due[~bound], math.inf)
-    tops, free_s = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), np.append(0, np.cumsum(lengths))
+    free, lengths = order[~constrained].tolist(), durations[order[~constrained]]
+    free_due = np.append(due[~constrained], math.inf)
+    longest_left, free_s = np.append(np.maximum.accumulate(lengths[::-1])[::-1], 0), np.append(0, np.cumsum(lengths))
 
-    batches, time, at, last_few = [], float(noise[0]), 0, False
+    batches, time, at, draining = [], float(noise[0]), 0, False
     while queue or at < len(free):
-        time = math.nextafter(min(cut[3] for cut in queue), 0) if last_few else (time + _GOLDEN) % 1
-        top = tops.item(at)
-        members, taken, ran_out = _take(queue, time, free_due.item(at) + 1, top, cap)
+        time = math.nextafter(min(cut[3] for cut in queue), 0) if draining else (time + _TIME_STEP) % 1
+        next_longest_s = longest_left.item(at)
+        members, taken, ran_out = _take(queue, time, free_due.item(at) + 1, next_longest_s, cap)
         longest_s, audio_s = max(taken, default=0.0), math.fsum(taken)
         if at < len(free):
-            longest_s = max(longest_s, top)
-            end = min(at + _fitting(longest_s, cap) - len(members), len(free))
+            longest_s = max(longest_s, next_longest_s)
+            end = min(at + _max_cuts(longest_s, cap) - len(members), len(free))
             members += free[at:end]
             audio_s, at = audio_s + (free_s.item(end) - free_s.item(at)), end
         else:
-            last_few |= ran_out
+            draining |= ran_out
         if members:
             batches.append(PackedBatch(time, members, len(members) * longest_s, audio_s))
     return batches
@@ -97,7 +99,7 @@ def pack(
 def _take(
     queue: list[_Queued], time: float, due_by: float, longest_s: float, cap: float
 ) -> tuple[list[int], list[float], bool]:
-    """The queued cuts for one batch, their durations, and whether that was all that suit it."""
+    """The queued cuts for one batch, their durations, and whether the queue had no more for it."""
     members: dict[int, int] = {}
     taken: list[float] = []
     passed: list[_Queued] = []
@@ -118,7 +120,7 @@ def _take(
     return list(members.values()), taken, ran_out
 
 
-def _fitting(longest_s: float, cap: float) -> int:
+def _max_cuts(longest_s: float, cap: float) -> int:
     size = int(cap / longest_s) + 1
     while size * longest_s > cap:
         size -= 1
@@ -133,9 +135,9 @@ def padding(batches: list[PackedBatch]) -> float:
 def split(
     batches: list[PackedBatch], durations: np.ndarray, least: int = 0, most_padding: float = 1.0
 ) -> list[PackedBatch]:
-    """Cut the most padded batches in two, until there are `least` and they pad no more than `most_padding`.
+    """Split the most padded batches in two, until there are `least` and they pad no more than `most_padding`.
 
-    For padding's sake their number at most triples: past that, small batches waste more than padding does.
+    Splitting to reduce padding at most triples their number: past that, small batches waste more than padding does.
     """
     audio_s = sum([batch.audio_s for batch in batches])
     padding_s = sum([batch.padded_s for batch in batches]) - audio_s
@@ -173,6 +175,6 @@ def _halves(batch: PackedBatch, durations: np.ndarray) -> list[PackedBatch]:
 def for_evaluation(
     durations: np.ndarray, cap: float, duplicates: np.ndarray | None, world_size: int
 ) -> list[PackedBatch]:
-    """Every cut once. Where there are cuts enough, the ranks get equal numbers of batches."""
+    """Every cut once. If there are enough cuts, the ranks get equal numbers of batches."""
     batches = split(pack(durations, cap, 0, None, duplicates), durations, most_padding=PADDING_LIMIT)
     return split(batches, durations, least=math.ceil(len(batches) / world_size) * world_size)

@@ -41,7 +41,7 @@ class TrainingSampler(PlannedSampler):
         return map(self._job, range(start + self.rank, start + self._steps * self.num_replicas, self.num_replicas))
 
     def set_epoch(self, epoch: int) -> None:
-        """The stream simply carries on, unless a run resumes at a later epoch with no state of ours."""
+        """Only matters when a run resumes at a later epoch from a checkpoint without the datamodule's state."""
         if epoch and not self._position.next and not self._position.restored:
             self._position.restart(self._position.seed, epoch * self._steps * self.num_replicas)
 

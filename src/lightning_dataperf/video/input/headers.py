@@ -24,7 +24,7 @@ class ContainerInfo(NamedTuple):
 
 
 def has_full_header(head: bytes) -> bool:
-    """Whether FFmpeg can list this file's packets with no look at a decoded frame."""
+    """Whether FFmpeg can list this file's packets without decoding a frame."""
     return head[4:8] in _MP4_BOXES or head.startswith(_MATROSKA)
 
 
@@ -48,7 +48,7 @@ def inspect(descriptor: int, size: int) -> ContainerInfo:
 
 
 def composition_offsets(moov: bytes, packets: int) -> np.ndarray | None:
-    """How long after its decoding each frame is shown (the `ctts` box), or `None` if that is not plain."""
+    """How long after its decoding each frame is shown (the `ctts` box), or `None` if the box is unusual."""
     at = moov.find(b"ctts")
     if at < 0:
         return np.zeros(packets, np.int64)

@@ -69,7 +69,7 @@ class VideoTrainingLoader(StatefulLoader):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Epochs are counted here. This matters only if a run resumes at a later one without our state."""
+        """Only matters when a run resumes at a later epoch from a checkpoint without the datamodule's state."""
         if not self._position.next:
             self._position.restart(self._position.seed, epoch * (self._clips.total + 1))
 
