@@ -121,6 +121,21 @@ def test_guesses_are_noted():
     assert "read as ns" in notes[0] and "Line 4, 'c', is the sum" in notes[1]
 
 
+@pytest.mark.parametrize(
+    ("rows", "calls"),
+    [
+        ("a;1.5;20\nb;2.0E+00;10\n", [1.5, 2]),
+        ("a;1,5;20\nb;1\u00a0200;10\n", [1.5, 1200]),
+        ("a;1.200;20,5\nb;2;10\n", [1200, 2]),
+        ("a;3;20\nb;n/a;10\n", [3, 1]),
+    ],
+)
+def test_calls_are_read_with_the_files_decimal_sign(rows, calls):
+    report = read("op;calls;time_ns\n" + rows)
+    assert [op.calls for op in report.rows[0].ops] == calls
+    assert ("Line 3: `calls` is 'n/a'" in str(report)) == ("n/a" in rows)
+
+
 def test_bad_paths():
     with pytest.raises(FileNotFoundError, match=r"no file a\.csv"):
         StageReport.from_csv({"a": "a.csv"})

@@ -57,11 +57,12 @@ class CsvOptions:
 
 
 class _OpLine(NamedTuple):
-    """One op's row of the file. Its time stays text until the column's decimal sign and unit are known."""
+    """One op's row of the file. Its numbers stay text until the file's decimal sign and unit are known."""
 
     number: int
     op: Op
     device: str
+    calls: str
     time: str
     unit: str | None
 
@@ -101,7 +102,7 @@ def _ops(path: str, options: CsvOptions, notes: list[str]) -> list[Op]:
         raise ValueError(f"{path} has no op with a time. Profile that stage again.")
     bare = any(line.unit is None for line in lines)
     unit = _column_unit(path, columns[1], options.time_unit, notes) if bare else "ns"
-    times = _numbers([(line.number, line.time) for line in lines], path, separator, options.decimal)
+    times, decimal = _times(lines, path, separator, options.decimal)
     if len(times) > 2 and times[-1] and math.isclose(times[-1], math.fsum(times[:-1]), rel_tol=1e-6):
         last = f"Line {lines[-1].number}, {lines[-1].op.op!r}, is the sum of those above it"
         if _plain(lines[-1].op.op).startswith(("sum", "som")):
@@ -112,8 +113,8 @@ def _ops(path: str, options: CsvOptions, notes: list[str]) -> list[Op]:
     # Devices run side by side, so the n-th call of an op takes as long as it does on the slowest of them.
     seen: Counter[tuple[str, str]] = Counter()
     slowest: dict[tuple[str, int], Op] = {}
-    for line, time in zip(lines, times, strict=True):
-        op = replace(line.op, time_s=time * _UNIT_SECONDS[line.unit or unit])
+    for line, time, calls in zip(lines, times, _calls(lines, decimal, notes), strict=True):
+        op = replace(line.op, calls=calls, time_s=time * _UNIT_SECONDS[line.unit or unit])
         seen[line.device, op.op] += 1
         call = op.op, seen[line.device, op.op]
         slowest[call] = max(slowest.get(call, op), op, key=lambda each: each.time_s)
@@ -149,11 +150,10 @@ def _lines(
             )
             shapes = row.get("shapes") or " ".join(shape for shape in inputs if shape.strip("x"))
             dtype = _plain(row.get("input_0_datatype") or row.get("dtype", ""))
-            calls = number(row.get("calls", "").strip(), ".")
+            device, calls = row.get("device id", "").strip(), _plain(row.get("calls", "1"))
             matmul_conv = _KINDS.get(_plain(row.get("kind", "")), is_matmul_conv(name))
-            op = Op(name, matmul_conv, shapes, dtype, 1.0 if calls is None else calls, 0.0)
             figure, unit = (match[1], _unit_name(match[2])) if (match := _IN_CELL.fullmatch(time)) else (time, None)
-            lines.append(_OpLine(line, op, row.get("device id", "").strip(), figure, unit))
+            lines.append(_OpLine(line, Op(name, matmul_conv, shapes, dtype, 0.0, 0.0), device, calls, figure, unit))
     if left_out:
         notes.append(
             f"Left out {count(left_out.total(), 'row')} of sums or of ops on the host: {listing(list(left_out))}."
@@ -193,20 +193,31 @@ def number(text: str, decimal: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _numbers(cells: Sequence[tuple[int, str]], path: str, separator: str, decimal: str | None) -> list[float]:
-    """Parses a column with the one decimal sign that fits all its cells."""
-    readings = {sign: [number(text, sign) for _, text in cells] for sign in decimal or ".,"}
-    whole = [sign for sign, values in readings.items() if None not in values]
-    if not whole:
-        line, text = cells[min(readings.values(), key=lambda values: values.count(None)).index(None)]
+def _times(lines: list[_OpLine], path: str, separator: str, decimal: str | None) -> tuple[list[float], str]:
+    """The column of times, read with the one decimal sign that fits all its cells, and that sign."""
+    readings = {sign: [number(line.time, sign) for line in lines] for sign in decimal or ".,"}
+    fitting = [sign for sign, values in readings.items() if None not in values]
+    if not fitting:
+        bad = lines[min(readings.values(), key=lambda values: values.count(None)).index(None)]
         raise ValueError(
-            f"{path}, line {line}: the time must be a number from 0 up, and is {text!r:.60}. Fix that row."
+            f"{path}, line {bad.number}: the time must be a number from 0 up, and is {bad.time!r:.60}. Fix that row."
         )
-    differing = [cell for at, cell in enumerate(cells) if readings[whole[0]][at] != readings[whole[-1]][at]]
-    if differing and separator != "," and (separator == ";" or "," in differing[0][1]):
-        line, text = differing[0]
-        raise ValueError(f'{path}, line {line}: {text} could be thousands or a fraction. Pass `decimal="."` or ",".')
-    return [value for value in readings[whole[0]] if value is not None]
+    times, others = readings[fitting[0]], readings[fitting[-1]]
+    unclear = next((line for line, one, other in zip(lines, times, others, strict=True) if one != other), None)
+    if unclear and separator != "," and (separator == ";" or "," in unclear.time):
+        where = f"{path}, line {unclear.number}"
+        raise ValueError(f'{where}: {unclear.time} could be thousands or a fraction. Pass `decimal="."` or ",".')
+    return [time for time in times if time is not None], fitting[0]
+
+
+def _calls(lines: list[_OpLine], decimal: str, notes: list[str]) -> list[float]:
+    """The column of calls, read with the times' decimal sign unless the other one fits more of its cells."""
+    readings = ([number(line.calls, sign) for line in lines] for sign in dict.fromkeys(decimal + ".,"))
+    calls = min(readings, key=lambda values: values.count(None))
+    if None in calls:
+        bad = lines[calls.index(None)]
+        notes.append(f"Line {bad.number}: `calls` is {bad.calls!r:.60}. Where it is no number, it is read as 1.")
+    return [1.0 if each is None else each for each in calls]
 
 
 def _column_unit(path: str, heading: str, given: str | None, notes: list[str]) -> str:
