@@ -44,80 +44,67 @@ class OutputCorrelation(NamedTuple):
     newly_not_finite: bool
 
 
-class AttemptOutcome(NamedTuple):
-    """Everything that comparing one later attempt with the first has found."""
+class AttemptComparison:
+    """One later attempt against the first: each stage's change in speed, and how well the outputs correlate."""
 
-    attempt: Attempt
-    name: str
-    changes: list[StageChange]
-    """For each stage, and for the total of each phase."""
-    mismatches: list[str]
-    """Why its speed cannot be compared fairly."""
-    unchecked: list[str]
-    """Why outputs have no PCC."""
-    notes: list[str]
-    correlations: list[OutputCorrelation]
-    """In the order in which the pass made them."""
+    def __init__(self, first: Attempt, later: Attempt, name: str, tolerance: float) -> None:
+        self.attempt, self.name, self._first, self._tolerance = later, name, first, tolerance
+        self.mismatches = _mismatches(first, later)
+        """Why its speed cannot be compared fairly."""
+        self.unchecked: list[str] = []
+        """Why outputs have no PCC."""
+        self._correlations = sorted(_correlations(first, later, self.unchecked), key=lambda each: each.turn)
+        self._machine_noise = _machine_speed_change(first, later)
+        self.changes = [
+            change for phase in later.phases() if phase in first.phases() for change in self._changes(phase)
+        ]
+        """For each stage, and for the total of each phase."""
 
     def first_drift(self, min_pcc: float) -> OutputCorrelation | None:
-        return next((each for each in self.correlations if each.pcc < min_pcc), None)
+        return next((each for each in self._correlations if each.pcc < min_pcc), None)
 
+    def notes(self) -> list[str]:
+        first, later, notes = self._first, self.attempt, self.mismatches + self.unchecked
+        if self._machine_noise > self._tolerance:
+            notes.append(f"The machine's own speed differed by up to {self._machine_noise:.0%}, which counts as noise.")
+        if first.threads != later.threads and first.clock == later.clock == "cpu":
+            notes.append(f"It ran on {count(later.threads, 'thread')}, and the first on {first.threads}.")
+        same_shapes = _shapes(first.weights) == _shapes(later.weights)
+        if self._correlations and same_shapes and not _alike(first.weights, later.weights):
+            notes.append("Its weights differ from the first's. If they should not, seed or load them.")
+        return notes
 
-def against(first: Attempt, later: Attempt, name: str, tolerance: float) -> AttemptOutcome:
-    outcome = AttemptOutcome(later, name, [], _mismatches(first, later), [], [], [])
-    outcome.correlations.extend(sorted(_correlations(first, later, outcome.unchecked), key=lambda each: each.turn))
-    pccs = {each.stage: each.pcc for each in sorted(outcome.correlations, key=lambda each: -each.pcc)}
-    machine = _machine_speed_change(first, later)
-    for phase, rows in later.phases().items():
-        if not (base := first.phases().get(phase)):
-            continue
+    def _changes(self, phase: str) -> Iterator[StageChange]:
+        base, rows = self._first.phases()[phase], self.attempt.phases()[phase]
         before, after = ({row.stage: row for row in (*each, total(each))} for each in (base, rows))
         least_s = _MIN_SHARE_OF_PASS * before[TOTAL].time_s * rows[0].batch_size / base[0].batch_size
-        least_s = max(least_s, _MIN_CHANGE_ON_CPU_S * (later.clock == "cpu"))
+        least_s = max(least_s, _MIN_CHANGE_ON_CPU_S * (self.attempt.clock == "cpu"))
         for stage in stage_order(base, rows):
-            pcc = pccs.get(OUTSIDE if stage == TOTAL else stage) if phase == "forward" else None
-            change = StageChange(stage, name, phase, pcc=pcc)
-            outcome.changes.append(
-                _with_speed(change, before.get(stage), after.get(stage), machine, tolerance, least_s)
-            )
-    if machine > tolerance:
-        outcome.notes.append(f"The machine's own speed differed by up to {machine:.0%}, which counts as noise.")
-    if first.threads != later.threads and first.clock == later.clock == "cpu":
-        outcome.notes.append(f"It ran on {count(later.threads, 'thread')}, and the first on {first.threads}.")
-    if pccs and _shapes(first.weights) == _shapes(later.weights) and not _alike(first.weights, later.weights):
-        outcome.notes.append("Its weights differ from the first's. If they should not, seed or load them.")
-    return outcome
+            pccs = [each.pcc for each in self._correlations if each.stage == (OUTSIDE if stage == TOTAL else stage)]
+            change = StageChange(stage, self.name, phase, pcc=min(pccs, default=None) if phase == "forward" else None)
+            then, now = before.get(stage), after.get(stage)
+            yield self._with_speed(change, then, now, least_s) if then and now and then.time_s + now.time_s else change
+
+    def _with_speed(self, change: StageChange, before: StageRow, after: StageRow, least_s: float) -> StageChange:
+        """A change is significant if it exceeds the tolerance plus the noise, and `least_s` too."""
+        scale = after.batch_size / before.batch_size
+        then_s, now_s = before.time_s * scale, after.time_s
+        noise = math.hypot(_relative_iqr(before.passes_s), _relative_iqr(after.passes_s)) + self._machine_noise
+        change = replace(change, speedup=then_s / now_s if now_s else math.inf, noise=noise)
+        if max(then_s, now_s) <= min(then_s, now_s) * (1 + self._tolerance + noise) or abs(now_s - then_s) <= least_s:
+            return change
+        added_s: dict[str, float] = defaultdict(float)
+        for row, factor in ((before, -scale), (after, 1.0)):
+            for op in row.ops:
+                added_s[op.op] += factor * op.time_s
+        top, *others = sorted(added_s.items(), key=lambda each: -each[1] / (now_s - then_s))[:_MAX_OPS]
+        ops = [top, *(each for each in others if each[1] / (now_s - then_s) >= _MIN_SHARE_OF_CHANGE)]
+        return replace(change, ops=ops, regressed=now_s > then_s, improved=now_s < then_s)
 
 
 def stage_order(*tables: Sequence[StageRow]) -> list[str]:
     stages = dict.fromkeys(row.stage for rows in tables for row in rows)
     return [*sorted(stages, key=lambda stage: stage == OUTSIDE), TOTAL]
-
-
-def _with_speed(
-    change: StageChange,
-    before: StageRow | None,
-    after: StageRow | None,
-    machine: float,
-    tolerance: float,
-    least_s: float,
-) -> StageChange:
-    if before is None or after is None or not (before.time_s or after.time_s):
-        return change
-    scale = after.batch_size / before.batch_size
-    then_s, now_s = before.time_s * scale, after.time_s
-    noise = math.hypot(_relative_iqr(before.passes_s), _relative_iqr(after.passes_s)) + machine
-    real = max(then_s, now_s) > min(then_s, now_s) * (1 + tolerance + noise) and abs(now_s - then_s) > least_s
-    added_s: dict[str, float] = defaultdict(float)
-    for row, factor in ((before, -scale), (after, 1.0)) if real else ():
-        for op in row.ops:
-            added_s[op.op] += factor * op.time_s
-    ops = sorted(added_s.items(), key=lambda each: -each[1] / (now_s - then_s))[:_MAX_OPS]
-    ops = [each for place, each in enumerate(ops) if not place or each[1] / (now_s - then_s) >= _MIN_SHARE_OF_CHANGE]
-    speedup = then_s / now_s if now_s else math.inf
-    return replace(
-        change, speedup=speedup, noise=noise, ops=ops, regressed=real and speedup < 1, improved=real and speedup > 1
-    )
 
 
 def _relative_iqr(passes_s: Sequence[float]) -> float:

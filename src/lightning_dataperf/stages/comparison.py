@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_dataperf.stages.changes import StageChange, against, stage_order
+from lightning_dataperf.stages.changes import AttemptComparison, StageChange, stage_order
 from lightning_dataperf.stages.report import StageReport, fps_cells
 from lightning_dataperf.stages.rows import TOTAL, Attempt, StageRow, total
 from lightning_dataperf.util import arguments
@@ -25,15 +25,14 @@ class StageComparison(Sequence[StageChange]):
         names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
         self.attempts, self.first, self._min_pcc = dict(zip(names, attempts, strict=True)), attempts[0], min_pcc
         later = zip(attempts[1:], names[1:], strict=True)
-        self.outcomes = [against(self.first, attempt, name, tolerance) for attempt, name in later]
+        self.outcomes = [AttemptComparison(self.first, attempt, name, tolerance) for attempt, name in later]
         self._changes = [change for outcome in self.outcomes for change in outcome.changes]
         self.rows = [each for each in self._changes if each.phase == "forward" and each.stage != TOTAL]
         self.backward = [each for each in self._changes if each.phase == "backward" and each.stage != TOTAL]
         self.regressed = any(change.regressed for change in self._changes)
         self.first_drift = next((drift.stage for each in self.outcomes if (drift := each.first_drift(min_pcc))), None)
         self.notes = [f"{name}: {note}" for name, attempt in self.attempts.items() for note in attempt.notes]
-        for each in self.outcomes:
-            self.notes += [f"{each.name}: {note}" for note in (*each.mismatches, *each.unchecked, *each.notes)]
+        self.notes += [f"{each.name}: {note}" for each in self.outcomes for note in each.notes()]
 
     def __getitem__(self, index: Any) -> Any:
         return self.rows[index]

@@ -11,7 +11,7 @@ import torch
 from lightning_dataperf.stages import attribution, events, rows, samples, selection
 from lightning_dataperf.stages.marks import Call, StageMarks
 from lightning_dataperf.stages.report import StageReport
-from lightning_dataperf.stages.rows import OUTSIDE, Op, TensorSample
+from lightning_dataperf.stages.rows import OUTSIDE, Op
 from lightning_dataperf.stages.selection import StageChoice
 from lightning_dataperf.util import batch
 from lightning_dataperf.util.log import listing
@@ -28,22 +28,21 @@ class StageRecorder:
         self._session: events.ProfilerSession | None = None
         self._passes: list[dict[tuple[str, str], list[Op]]] = []
         self._sizes: list[int] = []
-        self._yardstick_s: list[float] = []
-        self._inputs: list[TensorSample] = []
-        self._outputs: dict[str, list[TensorSample]] = {}
         self._turns = itertools.count()
-        self._compiled_whole = selection.is_compiled(model)
+        self._report = report = StageReport([], clock="cuda" if on_cuda else "cpu")
+        if selection.is_compiled(model):
+            report.notes.append("The model is compiled as a whole. Compile its stages one by one, to see them apart.")
 
     @property
     def passes(self) -> int:
         return len(self._passes)
 
     def keep_input(self, nested: Any) -> None:
-        samples.extend(self._inputs, nested)
+        samples.extend(self._report.inputs, nested)
 
     def keep_output(self, stage: str, nested: Any) -> None:
         """This is slow, so call it in a pass that is not timed."""
-        samples.extend(self._outputs.setdefault(stage, []), nested, next(self._turns))
+        samples.extend(self._report.outputs.setdefault(stage, []), nested, next(self._turns))
 
     def begin_pass(self) -> None:
         self._session = self._session or events.ProfilerSession(self._on_cuda)
@@ -62,20 +61,18 @@ class StageRecorder:
         if (session := self._session) is not None:
             self.abandon_pass()
             if not self._on_cuda:
-                self._yardstick_s.append(_time_reference_work())
+                self._report.yardstick_s.append(_time_reference_work())
             self._passes.append(attribution.attribute(session.events()))
             self._sizes.append(batch_size)
 
     def report(self) -> StageReport:
-        """Stages come in the order in which they first finish."""
-        order = [stage for stage in dict.fromkeys([*self._outputs, *self._stages]) if stage != OUTSIDE] + [OUTSIDE]
+        """Call this once, after the last pass. Stages come in the order in which they first finish."""
+        report = self._report
+        order = [stage for stage in dict.fromkeys([*report.outputs, *self._stages]) if stage != OUTSIDE] + [OUTSIDE]
         forward, backward = ([self._averaged(phase, stage) for stage in order] for phase in ("forward", "backward"))
-        report = StageReport(forward, backward if any(row.ops for row in backward) else [])
-        report.clock, report.threads = "cuda" if self._on_cuda else "cpu", torch.get_num_threads()
-        report.yardstick_s, report.inputs, report.outputs = self._yardstick_s, self._inputs, self._outputs
-        if self._compiled_whole:
-            report.notes.append("The model is compiled as a whole. Compile its stages one by one, to see them apart.")
-        if idle := [row.stage for row in forward[:-1] if not row.ops and row.stage not in self._outputs]:
+        report.rows, report.backward = forward, backward if any(row.ops for row in backward) else []
+        report.threads = torch.get_num_threads()
+        if idle := [row.stage for row in forward[:-1] if not row.ops and row.stage not in report.outputs]:
             report.notes.append(
                 f"Never called, or only inside compiled code or one of torch's fused layers: {listing(idle)}."
             )
