@@ -17,7 +17,7 @@ from lightning_dataperf.cache.codec import SampleCodec, UnknownClass
 from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.entry import PendingEntry
 from lightning_dataperf.cache.heap import HeapReserve
-from lightning_dataperf.cache.randomness import RandomnessCheck, counting_entropy
+from lightning_dataperf.cache.randomness import RandomnessCheck
 from lightning_dataperf.cache.settings import LiveFingerprint, confirm_all
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
@@ -195,16 +195,12 @@ class Cache:
         """The sample, and its entry if it may be stored."""
         if stamp is None or self._store is None or self._settings is None:
             return self.dataset[index], None
-        settings = self._settings
-        before = self._randomness.before_load(settings.found)
 
         def load() -> tuple[Any, PendingEntry]:
-            with settings.loading(index), counting_entropy():
-                sample = self.dataset[index]
-                return sample, PendingEntry(stamp, *self._codec.flatten(sample, f"{self.name}[{index}]"))
+            sample = self.dataset[index]
+            return sample, PendingEntry(stamp, *self._codec.flatten(sample, f"{self.name}[{index}]"))
 
-        sample, pending = load()
-        self._randomness.check(before, settings.found, index, lambda: pending.digest() != load()[1].digest())
+        sample, pending = self._randomness.load(self._settings, index, load)
         # A file that was replaced during the load may have given either version.
         return sample, pending if self._stamp(index) == stamp else None
 

@@ -6,10 +6,12 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 from lightning_dataperf.cache.counters import Counters
+from lightning_dataperf.cache.entry import PendingEntry
 from lightning_dataperf.cache.fingerprint import Fingerprint
+from lightning_dataperf.cache.settings import LiveFingerprint
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.log import say
@@ -21,35 +23,6 @@ _UNSEEDED_CALLS = frozenset({"Random", "seed"})
 _NEVER_SEEDED = frozenset({"urandom", "uuid4", "imgaug"})
 
 
-class _EntropyCounter(threading.local):
-    """How often this thread has asked `random` for entropy from the system."""
-
-    draws = 0
-
-
-_entropy = _EntropyCounter()
-
-
-def counting_entropy() -> Patches:
-    """A context for one load. NumPy seeds each new generator from `random._urandom`, unless it is given a seed."""
-
-    def counted(inner: Callable[[int], bytes], size: int) -> bytes:
-        _entropy.draws += 1
-        return inner(size)
-
-    patches = Patches()
-    if hasattr(random, "_urandom"):
-        patches.wrap(random, "_urandom", counted)
-    return patches
-
-
-class RngSnapshot(NamedTuple):
-    """The generators' states, and the count of entropy draws, before a load."""
-
-    states: generators.Saved
-    entropy_draws: int
-
-
 class RandomnessCheck:
     """Watches each load for random numbers. If there are any, it loads the sample again and compares the results."""
 
@@ -57,15 +30,33 @@ class RandomnessCheck:
         self._name, self._counters = name, counters
         self._seeded_by_load: set[int] = set()
 
-    def before_load(self, found: Fingerprint) -> RngSnapshot:
-        return RngSnapshot(generators.save_all(found.generators), _entropy.draws)
+    def load(
+        self, settings: LiveFingerprint, index: int, load: Callable[[], tuple[Any, PendingEntry]]
+    ) -> tuple[Any, PendingEntry]:
+        """What `load` returns: the sample and its entry. Raises `ValueError` if the sample is random."""
+        used_entropy: set[int] = set()
 
-    def check(self, before: RngSnapshot, found: Fingerprint, index: int, differs: Callable[[], bool]) -> None:
-        """`differs` loads the sample again, and compares."""
-        moved = self._moved(before.states)
-        unseen = _entropy.draws != before.entropy_draws or _draws_in_c(found)
-        if not (moved or unseen):
-            return
+        def urandom(inner: Callable[[int], bytes], size: int) -> bytes:
+            used_entropy.add(threading.get_ident())
+            return inner(size)
+
+        def watched_load() -> tuple[Any, PendingEntry]:
+            with settings.loading(index), Patches() as patches:
+                if hasattr(random, "_urandom"):  # NumPy seeds a new generator from this, unless it is given a seed.
+                    patches.wrap(random, "_urandom", urandom)
+                return load()
+
+        before = generators.save_all(settings.found.generators)
+        sample, pending = watched_load()
+        moved, unseen = self._moved(before), threading.get_ident() in used_entropy or _draws_in_c(settings.found)
+        if moved or unseen:
+            self._check(settings.found, index, moved, unseen, lambda: pending.digest() != watched_load()[1].digest())
+        return sample, pending
+
+    def _check(
+        self, found: Fingerprint, index: int, moved: set[int], unseen: bool, differs: Callable[[], bool]
+    ) -> None:
+        """`moved` numbers the generators that the load advanced. `unseen` is for a source with no state to compare."""
         # Each combination of sources is compared once: a rare class may get a pipeline that the others do not.
         topic = zlib.crc32(repr((sorted(moved), unseen)).encode())
         if not _global(moved) and self._counters.has_seen(topic):
@@ -100,6 +91,7 @@ class RandomnessCheck:
         return {number for number, (each, _) in enumerate(states) if id(each) in moved} - self._seeded_by_load
 
     def _compare(self, index: int, differs: Callable[[], bool], most: int) -> None:
+        """`differs` loads the sample again, and compares it with the first result."""
         deadline = time.monotonic() + _TIME_LIMIT_S
         for tries in range(most):
             if tries >= _MIN_TRIES and time.monotonic() > deadline:
