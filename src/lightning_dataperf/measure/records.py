@@ -15,6 +15,8 @@ PHASES = {
     "first_batch": "first batch",
 }
 """The phases of start-up in their order, and how a report words each."""
+SYNCING = "(syncing)"
+"""Stands for a stack's line while a rank waits for the others: in the backward pass, or in a collective."""
 
 
 @dataclass(frozen=True)

@@ -88,9 +88,7 @@ class Host:
     def _cpu_quota(self) -> float | None:
         quotas = []
         for folder in self._cgroups("cpu"):
-            words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-                folder / "cpu.cfs_period_us"
-            )
+            words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
                 quotas.append(int(words[0]) / int(words[1]))
         return min(quotas, default=None)
@@ -133,8 +131,8 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
+def _words(*paths: Path) -> list[str]:
+    return [word for path in paths for word in _text(path).split()]
 
 
 def _number(path: Path) -> int | None:

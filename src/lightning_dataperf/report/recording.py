@@ -123,8 +123,8 @@ class Recording:
                 report = replace(report, startup=startup.with_workers(report.startup, first))
             report = replace(report, findings=findings(report))
             if report.world_size > 1:
-                steps, syncing = history.samples.steps.copy(), history.samples.syncing
-                report = replace(report, ranks=[ranks.summarise(report, socket.gethostname(), steps, syncing)])
+                summary = ranks.summarise(report, socket.gethostname(), history.samples.steps.copy())
+                report = replace(report, ranks=[summary])
         except Exception as error:
             history.diagnosis_failed(error)
         return report

@@ -11,7 +11,7 @@ from typing import Any
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.clock import StepClock
-from lightning_dataperf.measure.records import LoopReport, Profile
+from lightning_dataperf.measure.records import SYNCING, LoopReport, Profile
 from lightning_dataperf.measure.sampling import sampler, source
 from lightning_dataperf.measure.sampling.activity import StackMemo
 from lightning_dataperf.measure.sampling.observer import Observer
@@ -22,7 +22,7 @@ from lightning_dataperf.measure.sampling.workers import SampleChannel, SamplingP
 from lightning_dataperf.measure.stats import LoopStats
 
 _IN_STEP_INTERVAL_S = 0.05
-_SYNCING = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
+_SYNCING_MODULES = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
 
 
 @dataclass
@@ -53,9 +53,7 @@ class RunSamples:
 
     loops: defaultdict[str, LoopSamples] = field(default_factory=lambda: defaultdict(LoopSamples))
     steps: Counter[str | None] = field(default_factory=Counter)
-    """With several ranks: stacks from outside the waits, by the user's line."""
-    syncing: int = 0
-    """Stacks from outside the waits that were in the backward pass or a collective, where a rank waits for others."""
+    """With several ranks: the stacks from outside the waits, by the user's line or `SYNCING`."""
 
 
 class RunSampler:
@@ -136,11 +134,7 @@ class RunSampler:
         self._thread.clock.cost()  # Discarded, so that the next wait is not charged for it.
         self._add_to(None)
         if stack:
-            syncing, where = self._in_step(stack)
-            if syncing:
-                self._samples.syncing += 1
-            else:
-                self._samples.steps[where] += 1
+            self._samples.steps[self._in_step(stack)] += 1
 
     def _add_to(self, totals: StackTotals | None) -> None:
         """Stacks go to `totals` from now on. If that is a change, the sample that was being loaded is done."""
@@ -157,7 +151,7 @@ class RunSampler:
                 self._fail(RuntimeError(f"in a worker: {message.failure}"))
 
 
-def _in_step(stack: list[Frame]) -> tuple[bool, str | None]:
-    """Whether the stack may be waiting for other ranks, and its line of the user's."""
+def _in_step(stack: list[Frame]) -> str | None:
+    """`SYNCING`, or else the line of the user's code."""
     inside = max((number for number, frame in enumerate(stack) if frame.function == lightning.RUN_FUNCTION), default=0)
-    return stack[-1].module.startswith(_SYNCING), source.locate(stack[inside:]).where
+    return SYNCING if stack[-1].module.startswith(_SYNCING_MODULES) else source.locate(stack[inside:]).where

@@ -242,11 +242,8 @@ def _builds_dataset(frame: Frame) -> bool:
     if frame.function != "__init__":
         return False
     for kind in list(frame.scope.values()):
-        if isinstance(type(kind), type) and issubclass(type(kind), type):
-            owns = getattr(vars(kind).get("__init__"), "__code__", None) is frame.code
-            names = [base.__name__ for base in kind.__mro__] if owns else []
-            if any(map(_DATASET_NAME.search, names)) or (
-                owns and "Module" not in names and hasattr(kind, "__getitem__")
-            ):
+        if issubclass(type(kind), type) and getattr(vars(kind).get("__init__"), "__code__", None) is frame.code:
+            names = [base.__name__ for base in kind.__mro__]
+            if any(map(_DATASET_NAME.search, names)) or ("Module" not in names and hasattr(kind, "__getitem__")):
                 return True
     return False

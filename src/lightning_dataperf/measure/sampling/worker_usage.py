@@ -88,9 +88,7 @@ def worker_count() -> int:
 
 def _memory() -> MemoryReading | None:
     try:
-        lines = [
-            line for name in ("smaps_rollup", "status") for line in Path("/proc/self", name).read_bytes().split(b"\n")
-        ]
+        lines = (Path("/proc/self/smaps_rollup").read_bytes() + Path("/proc/self/status").read_bytes()).splitlines()
     except OSError:
         return None
     sizes = {words[0]: int(words[1]) << 10 for words in map(bytes.split, lines) if words[2:] == [b"kB"]}

@@ -2,8 +2,10 @@
 
 import math
 import statistics
+from collections import Counter
 from dataclasses import replace
 
+from lightning_dataperf.measure.records import SYNCING
 from lightning_dataperf.report.diagnosis import hotspots
 from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Rank, Report
@@ -15,21 +17,19 @@ _LISTED_RANKS = 8
 _NO_WAIT = ("compute_bound", "slow_startup", "worker_memory", "slow_rank")
 
 
-def summarise(report: Report, host: str, step_stacks: dict[str | None, int], syncing: int) -> Rank:
-    stacks = sum(step_stacks.values()) + syncing
-    profiled = [(report.loops[name], profile) for name, profile in report.profiles.items()]
+def summarise(report: Report, host: str, step_stacks: Counter[str | None]) -> Rank:
     return Rank(
         rank=report.rank,
         host=host,
         steps=sum(loop.steps for loop in report.loops.values()),
         wall_s=report.wall_s,
         data_s=report.data_s,
-        load_s=sum(hotspots.total(hotspots.loading_sites(profile)) for _, profile in profiled),
+        load_s=sum(hotspots.total(hotspots.loading_sites(profile)) for profile in report.profiles.values()),
         startup_s=report.startup.total_s,
         cause=next((finding for finding in report.findings if finding.code not in _NO_WAIT), None),
-        step_stacks=stacks,
-        sync_share=syncing / stacks if stacks else 0.0,
-        step_where=max(filter(None, step_stacks), key=step_stacks.__getitem__, default=None),
+        step_stacks=step_stacks.total(),
+        sync_share=step_stacks[SYNCING] / (step_stacks.total() or 1),
+        step_where=next((where for where, _ in step_stacks.most_common() if where not in (None, SYNCING)), None),
     )
 
 
