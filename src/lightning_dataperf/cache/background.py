@@ -42,7 +42,7 @@ class _BackgroundWriter:
             os.register_at_fork(after_in_child=self._reset, after_in_parent=lambda: self._copies.clear())
 
     def write(self, pending: PendingEntry, put: Callable[[PendingEntry], None]) -> Entry | None:
-        """Has `put` called later, on a copy. Returns a view of that, or `None` if the caller must write for itself."""
+        """Copies the entry, and queues `put(copy)`. Returns a view of the copy, or `None` if the caller must write."""
         if not self._has_spare_core() or (copy := self._free_copy(pending.size)) is None:
             return None
         copied = pending.copied_to(copy.buffer)
@@ -70,7 +70,7 @@ class _BackgroundWriter:
 
     def _free_copy(self, size: int) -> _SampleCopy | None:
         with self._lock:
-            if self._jobs.unfinished_tasks >= _MAX_COPIES:  # The disk is behind, and sets the pace.
+            if self._jobs.unfinished_tasks >= _MAX_COPIES:  # The disk cannot keep up, so the caller writes.
                 return None
             free = [copy for copy in self._copies if not copy.writing and copy.view() is None]
             if (found := next((copy for copy in free if len(copy.buffer) >= size), None)) is None:

@@ -17,8 +17,8 @@ from lightning_dataperf.cache.codec import SampleCodec, UnknownClass
 from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.entry import PendingEntry
 from lightning_dataperf.cache.heap import HeapReserve
+from lightning_dataperf.cache.live_fingerprint import LiveFingerprint, confirm_all
 from lightning_dataperf.cache.randomness import RandomnessCheck
-from lightning_dataperf.cache.settings import LiveFingerprint, confirm_all
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
 from lightning_dataperf.measure import labels

@@ -52,7 +52,7 @@ def describe(folder: Path) -> Manifest:
         return Manifest()
 
 
-def label(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n", encoding="utf-8")
 
 

@@ -33,7 +33,7 @@ class _Unstorable(Exception):
 
 
 class UnknownClass(Exception):
-    """This process cannot look up a stored sample's class. It can once it has loaded one such sample itself."""
+    """A stored sample's class cannot be found by its name. It is known once this process has loaded such a sample."""
 
 
 class SampleCodec:
@@ -133,7 +133,7 @@ class SampleCodec:
 
 
 def _fields(kind: Any) -> list[str] | None:
-    """Of a named tuple or a data class."""
+    """The field names of a named tuple or a data class. `None` for any other class."""
     if issubclass(kind, tuple):
         return list(kind._fields) if hasattr(kind, "_fields") else None
     if dataclasses.is_dataclass(kind) and not kinds.hides_state(kind):  # type: ignore[arg-type]

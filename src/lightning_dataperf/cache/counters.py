@@ -39,7 +39,7 @@ class Counters:
         return sum(self._cells[:_ROWS]), sum(self._cells[_ROWS : 2 * _ROWS])
 
     def first_time(self, topic: str | int) -> bool:
-        """So that a warning comes once, and not from each worker in each epoch."""
+        """True only at the first call for `topic` in any process, so that workers do not repeat a warning."""
         seen = self.has_seen(topic)
         self._cells[_cell(topic)] = 1
         return not seen

@@ -41,7 +41,7 @@ class Body:
         return self.add(len(data), lambda: (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)))
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """Each is a multiple of 8 long."""
+        """The padded blocks in pieces. Each piece's length is a multiple of 8, which `_sum` needs."""
         for size, chunks in self._blocks:
             tail = np.zeros(_padded(size) - size + size % 8, np.uint8)
             for chunk in chunks():
@@ -101,7 +101,7 @@ class Entry(NamedTuple):
 
 
 def unpack(data: np.ndarray, stamp: bytes) -> Entry | None:
-    """A small entry, from the front of `data`. `None` if it is stale or damaged, here and below."""
+    """A small entry, from the front of `data`. `None` if it is stale or damaged."""
     size = _size(data[: _HEADER.size].data, stamp)
     if size is None or size > len(data):
         return None
@@ -110,6 +110,7 @@ def unpack(data: np.ndarray, stamp: bytes) -> Entry | None:
 
 
 def open_mapped(descriptor: int, size: int, stamp: bytes, verify: bool) -> Entry | None:
+    """A large entry, mapped from its own file. `None` if it is stale or damaged."""
     if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size or (
         verify and not _checksum_matches(descriptor, size)
     ):

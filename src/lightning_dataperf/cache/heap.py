@@ -13,7 +13,7 @@ _BLOCK_BYTES, _KEPT_BLOCKS = 30 << 20, 8
 
 
 class HeapReserve:
-    """While huge samples are being cached, keeps freed memory for the next decode. That saving pays for the write.
+    """While huge samples are being cached, keeps freed memory for the next decode, which offsets the write's cost.
 
     In the training process it calls no `mallopt`, which cannot be undone. glibc only trims the top of its heap, so an
     untouched block that lies 240 MB up keeps all that is freed below it, until we let go of that block.

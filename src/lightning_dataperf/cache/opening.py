@@ -54,7 +54,7 @@ def open_store(
         _announce(folder, manifest)
     if store.write_error is None:
         if catalogue.describe(folder) != manifest:
-            catalogue.label(folder, manifest)
+            catalogue.write_manifest(folder, manifest)
         os.utime(folder / catalogue.INDEX)
     return store
 

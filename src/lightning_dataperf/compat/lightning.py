@@ -49,7 +49,7 @@ STARTUP_PHASES = {
     "_run_sanity_check": "sanity_check",
     "_request_dataloader": "dataset",
 }
-"""The same for the phases of start-up."""
+"""The phase of start-up that a stack is in, by the name of a function of Lightning's in it."""
 
 RUN_FUNCTION = "_call_and_handle_interrupt"
 """In every stack that is inside `fit`, `validate`, `test` or `predict`."""
@@ -78,7 +78,7 @@ def datamodule_base(trainer: Any) -> Any:
 
 
 def hub_types() -> tuple[type, ...]:
-    """The classes through which the whole run can be reached, from the namespaces that are in use."""
+    """`Trainer` and the classes that refer to one, from the namespaces that have been imported."""
     loaded = [sys.modules[name] for name in _NAMESPACES if name in sys.modules]
     return tuple(getattr(module, name) for module in loaded for name in _HUBS if hasattr(module, name))
 

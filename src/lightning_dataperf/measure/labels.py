@@ -26,7 +26,7 @@ Stage = Literal[
     "transport",  # Packing or sending a batch.
     "receive",  # Waiting for workers while `parked`, and otherwise transport.
     "transfer",  # Pinning, or copying to the device.
-    "idle",  # Counts as nothing, like a worker with no request.
+    "idle",  # Left out of the profile, as when a worker has no request.
     "other",
     "video_read",
     "video_decode",
@@ -37,7 +37,7 @@ _stages: dict[int, tuple[Stage, CodeType]] = {}
 _datamodules: dict[type, str] = {}
 _fetches: dict[int, "Fetch"] = {}
 user_modules: set[str] = set()
-"""Modules of ours that play the user's part, as the demo does. Each adds its `__name__`."""
+"""Our modules that count as the user's code, such as the demo. Each adds its `__name__`."""
 on_tuned_loader: list[Callable[[type], None]] = []
 """Called with each class that `tuned_loader` labels."""
 
@@ -136,7 +136,7 @@ def tuned_loader(target: type[_T]) -> type[_T]:
 
 
 def _code_objects(target: Any) -> Iterator[CodeType]:
-    """Those of nested functions too, since they may run on another thread."""
+    """Includes nested functions, since they may run on another thread."""
     if isinstance(target, type):
         parts = list(vars(target).values())
     elif isinstance(target, CodeType):

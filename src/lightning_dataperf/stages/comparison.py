@@ -111,7 +111,7 @@ def compare_stages(
 
     Args:
         before: A report, or the folder of a saved one.
-        after: The same.
+        after: The attempt to compare with it, in either form.
         more: Further attempts.
         tolerance: How far beyond its noise a stage must change to be marked. 0.1 is 10%.
         min_pcc: A stage whose output correlates less with the first attempt's has drifted.

@@ -57,7 +57,7 @@ class StageReport(Attempt):
         Args:
             paths: `{stage: its CSV file}`, in the model's order.
             op_column: The heading over the ops' names. Tenstorrent's files and our own need none.
-            time_column: The heading over their times. Likewise.
+            time_column: The heading over their times. Those files need none either.
             time_unit: "ns", "us", "ms" or "s". By default the one in the heading, else "ns".
             name: This attempt's title in a comparison.
             batch_size: Frames in a pass.

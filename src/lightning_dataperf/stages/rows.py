@@ -96,7 +96,7 @@ class Attempt:
     inputs: list[TensorSample] = field(default_factory=list)
     weights: list[TensorSample] = field(default_factory=list)
     outputs: dict[str, list[TensorSample]] = field(default_factory=dict)
-    """The model's own is under `OUTSIDE`."""
+    """Each stage's output tensors. The whole model's are under `OUTSIDE`."""
 
     @property
     def total(self) -> StageRow:

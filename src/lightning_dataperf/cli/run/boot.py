@@ -90,7 +90,7 @@ class _ScriptHooks:
         self._patches.remove()
 
     def _stop(self) -> None:
-        """With no report: a Trainer counts the loops before it as its start-up."""
+        """Stop timing, and save no report. If a Trainer begins, the loops before it count as its start-up."""
         run, self._run, self._stopped = self._run, None, True
         self._patches.remove()
         if run is not None and os.getpid() == self._pid:

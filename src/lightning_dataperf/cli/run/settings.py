@@ -15,7 +15,7 @@ class RunSettings(NamedTuple):
     folder: str
     """Where the command was given."""
     pid: int
-    """Of the script's own process."""
+    """The script's own process, as against the ranks and workers that it starts."""
     prefix: str
     """The Python environment. A program that the script starts may use another."""
 

@@ -16,7 +16,7 @@ from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.totals import Costs, StackTotals
 
 _STACKS_WITH_SIZES = 400
-_STACKS_TO_BE_SURE, _LATE_S = 3, 0.05
+_MIN_STACKS_PER_SAMPLE, _LATE_S = 3, 0.05
 _MAX_BYTES = 1 << 29  # A larger array is the whole dataset, not a sample.
 
 
@@ -75,7 +75,7 @@ class Observer:
         """Records the load time of the sample that was being loaded, if enough stacks saw it."""
         load, self._sample = self._sample, _SampleLoad()
         # In a small dataset, two stacks can find the same index by chance.
-        if load.index is not None and load.costs and (load.stacks >= _STACKS_TO_BE_SURE or load.late):
+        if load.index is not None and load.costs and (load.stacks >= _MIN_STACKS_PER_SAMPLE or load.late):
             totals.add_sample(SlowSample(load.index, load.load_s, load.costs.sites()[0]))
 
 

@@ -1,4 +1,4 @@
-"""The one next step that fits a cause, and the most that it could gain."""
+"""The advice for each cause of a wait, and the most time that following it could save."""
 
 import math
 

@@ -100,7 +100,7 @@ def _epoch_start(case: LoopCase, wait_s: float) -> Finding | None:
         return _start_in_each_step(case, wait_s) if restarts else None
     usual_s = (loop.data_s - loop.epoch_start_s) / (loop.steps - loop.epochs)
     each_s = (loop.epoch_start_s - loop.first_batch_s) / (loop.epochs - 1)
-    # W busy workers deliver their first W batches together, so that wait would have come anyway.
+    # N busy workers deliver their first N batches together, so the first batch is expected to take N usual waits.
     expected_s = max(usual_s, case.load_s / max(case.workers, 1) - case.compute_s)
     expected_s *= min(max(case.workers, 1), loop.steps / loop.epochs)
     lost_s = (each_s - expected_s) * (loop.epochs - 1)

@@ -33,7 +33,7 @@ class LiveFingerprint:
         self._loading: list[None] = []
         self._unconfirmed: list[int] = []
         self._loads, self._loaded_since_full_check = 0, False
-        self._adopt(fingerprint(dataset))
+        self._start_watching(fingerprint(dataset))
         self.digest = self.found.digest
         if aliases is not None:
             self.digest = aliases.get(self.digest) or self._digest_after({})
@@ -56,7 +56,7 @@ class LiveFingerprint:
             unconfirmed, self._unconfirmed, self._loaded_since_full_check = self._unconfirmed, [], False
         if changed is not None:
             before = self.found
-            self._adopt(fingerprint(self._dataset))
+            self._start_watching(fingerprint(self._dataset))
             if self.found.digest != before.digest or _replaced(before.opaque, self.found.opaque):
                 self.digest, self._loads = self._digest_after(before.opaque), 0
                 self.drop(unconfirmed)
@@ -100,7 +100,7 @@ class LiveFingerprint:
             return hashlib.sha256(uuid.uuid4().bytes).digest()
         return self.found.digest
 
-    def _adopt(self, found: Fingerprint) -> None:
+    def _start_watching(self, found: Fingerprint) -> None:
         for cell in found.cells:
             if isinstance(cell, (Contents, Digest)):
                 cell.read()
