@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +14,6 @@ _SHORTEST_S = 1e-7
 _RECENT_STEPS = 100
 MAX_BINS = 256
 _MATTERS_FRACTION, _MATTERS_S = 0.05, 0.001
-_Step = tuple[float, float, int, bool]  # The arguments of `LoopStats.add`.
 
 
 class Durations:
@@ -72,8 +71,9 @@ class LoopStats:
         self._data, self._step = Durations(), Durations()
         self._samples, self._epochs, self._epoch_start_s = 0, 0, 0.0
         self._bins, self._first_batch_s = Bins(), 0.0
-        self._new: list[_Step] = []
-        self._recent: list[_Step] = []
+        self._recent_totals = (0, 0.0, 0.0)
+        self._new: list[tuple[float, float, int, bool]] = []
+        self._recent: deque[tuple[float, float, int, bool]] = deque(maxlen=_RECENT_STEPS)
 
     def add(self, data_s: float, step_s: float, samples: int, starts_epoch: bool) -> None:
         self._new.append((data_s, step_s, samples, starts_epoch))
@@ -88,14 +88,15 @@ class LoopStats:
 
     def wait_matters(self) -> bool:
         """Whether recent steps waited enough to sample densely. True before any step. Safe from another thread."""
-        steps = self._recent + self._new
-        data_s, step_s = sum([step[0] for step in steps]), sum([step[1] for step in steps])
-        return data_s >= max(_MATTERS_FRACTION * step_s, _MATTERS_S * len(steps))
+        new, (steps, data_s, step_s) = self._new, self._recent_totals
+        data_s += sum([step[0] for step in new])
+        step_s += sum([step[1] for step in new])
+        return data_s >= max(_MATTERS_FRACTION * step_s, _MATTERS_S * (steps + len(new)))
 
     def recent_fraction(self) -> float:
         """The data fraction over the later half of the steps, or the last hundred."""
         self._flush()
-        recent = self._recent[-max(self.steps // 2, 1) :]
+        recent = list(self._recent)[-max(self.steps // 2, 1) :]
         return ratio(sum(step[0] for step in recent), sum(step[1] for step in recent))
 
     def report(self) -> LoopReport:
@@ -127,7 +128,9 @@ class LoopStats:
             self._samples += sum(samples)
             self._epochs += sum(starts)
             self._epoch_start_s += sum(itertools.compress(data_times, starts))
-            self._recent = (self._recent + new)[-_RECENT_STEPS:]
+            self._recent.extend(new)
+            recent = self._recent
+            self._recent_totals = (len(recent), sum([step[0] for step in recent]), sum([step[1] for step in recent]))
 
 
 class Interval:

@@ -3,11 +3,13 @@
 import heapq
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lightning_dataperf.measure.probe import LoadCost
 from lightning_dataperf.measure.records import Profile, Site, SlowSample, Workers
 from lightning_dataperf.measure.sampling.activity import Activity
+from lightning_dataperf.measure.sampling.source import Location
 
 DATASET_STAGES = ("read", "decode", "transform")
 MAX_SLOW_SAMPLES = 50
@@ -17,10 +19,19 @@ _SLOW_FACTOR, _SLOW_FLOOR_S = 5, 0.02
 _BUCKETS_PER_DOUBLING = 4
 
 
-class Costs(dict[Site, LoadCost]):
-    """The time spent at each line and stage. The keys have no times of their own."""
+class SiteKey(NamedTuple):
+    """The fields of a `Site` that its times are grouped by. A tuple is quicker to make and hash for each stack."""
 
-    def add(self, key: Site, cost: LoadCost) -> None:
+    stage: str
+    location: Location
+    in_worker: bool = False
+    starts_epoch: bool = False
+
+
+class Costs(dict[SiteKey, LoadCost]):
+    """The time spent at each line and stage."""
+
+    def add(self, key: SiteKey, cost: LoadCost) -> None:
         old = self.get(key)
         self[key] = cost if old is None else LoadCost(old[0] + cost[0], old[1] + cost[1], old[2] + cost[2])
 
@@ -29,18 +40,18 @@ class Costs(dict[Site, LoadCost]):
         if activity.computes_while_asleep:
             cost = cost._replace(cpu_s=cost.own_s, blocked_s=0.0)
         elif activity.stage in DATASET_STAGES and cost.blocked_s:
-            self.add(Site("read", *activity.location, in_worker, starts_epoch), LoadCost(blocked_s=cost.blocked_s))
+            self.add(SiteKey("read", activity.location, in_worker, starts_epoch), LoadCost(blocked_s=cost.blocked_s))
             cost = cost._replace(blocked_s=0.0)
         if cost.wall_s:
-            self.add(Site(activity.stage, *activity.location, in_worker, starts_epoch), cost)
+            self.add(SiteKey(activity.stage, activity.location, in_worker, starts_epoch), cost)
 
     def sites(self, most: int = MAX_SITES) -> list[Site]:
         """Longest first. Past `most`, lines are added up without their names."""
         ranked = sorted(self.copy().items(), key=lambda item: -item[1].wall_s)
         kept = Costs(ranked[:most])
         for key, cost in ranked[most:]:
-            kept.add(replace(key, where=None, call=None, caller=None), cost)
-        return [replace(key, **cost._asdict()) for key, cost in kept.items()]
+            kept.add(key._replace(location=Location()), cost)
+        return [Site(key.stage, *key.location, key.in_worker, key.starts_epoch, *cost) for key, cost in kept.items()]
 
 
 @dataclass
