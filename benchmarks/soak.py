@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from workloads import Repeated, quiet_trainer, table
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.loader.engine import Engine
 from lightning_dataperf.loader.tuning.model import Setting
+from lightning_dataperf.loader.tuning.policy import Adjustment, Policy
 
 RETUNES, STEPS_A_RETUNE, BATCH, EPOCH_STEPS = 1000, 100, 4, 5000
 SETTINGS = [Setting(2, 2), Setting(0, 2), Setting(4, 1), Setting(1, 8), Setting(3, 4)]
@@ -39,17 +39,20 @@ class Checker(Empty):
 
 
 def run(folder):
-    calls, settings, retunes, observe = itertools.count(), itertools.cycle(SETTINGS), [], Engine.observe
+    calls, settings, retunes = itertools.count(), itertools.cycle(SETTINGS), []
 
-    def forced(engine, seen, starts_pass):
-        """The tuner's own policy runs too, and is overruled."""
-        observe(engine, seen, starts_pass)
-        if next(calls) % STEPS_A_RETUNE == 0:
-            retunes.append(next(settings))
-        if engine._steering.setting != retunes[-1]:
-            engine._steering.impose(retunes[-1], "the soak says so")
+    class Forced(Policy):
+        def observe(self, seen):
+            """The tuner's own policy runs too, and is overruled."""
+            before = self.setting
+            super().observe(seen)
+            if next(calls) % STEPS_A_RETUNE == 0:
+                retunes.append(next(settings))
+            if self.setting != retunes[-1]:
+                self.impose(retunes[-1])
+            return None if self.setting == before else Adjustment(self.setting, "the soak says so")
 
-    Engine.observe, model = forced, Checker()
+    WorkerTuner._make_policy, model = Forced, Checker()
     loader = DataLoader(Repeated(table(64, 3, 32, 32).tensors[0], EPOCH_STEPS * BATCH), BATCH)
     callbacks = [DataTimeMonitor(folder), WorkerTuner(), AutoPinMemory()]
     quiet_trainer(max_epochs=RETUNES * STEPS_A_RETUNE // EPOCH_STEPS, callbacks=callbacks).fit(model, loader)

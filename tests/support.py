@@ -15,9 +15,9 @@ import psutil
 import torch
 from torch.utils.data import Dataset
 
-from lightning_dataperf.loader.engine import Engine
-from lightning_dataperf.loader.tuning.model import Observation, Setting
-from lightning_dataperf.loader.tuning.policy import within
+from lightning_dataperf import TunedLoader, WorkerTuner
+from lightning_dataperf.loader.tuning.model import Setting
+from lightning_dataperf.loader.tuning.policy import Adjustment, Policy, within
 from lightning_dataperf.measure.probe import LoadCost
 from tests import interpreter
 
@@ -129,30 +129,50 @@ def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).tolist()
 
 
+def use_policy(policy, set_attribute=setattr):
+    for owner in (TunedLoader, WorkerTuner):
+        set_attribute(owner, "_make_policy", policy)
+
+
 def retuning(schedule=((2, 2), (0, 2), (3, 1), (1, 8)), every=3):
-    """A replacement for `Engine.observe` that changes the settings on a schedule, as far as the limits allow."""
+    """A policy that changes the settings on a schedule, as far as the limits allow."""
     settings, calls = itertools.cycle(schedule), itertools.count(1)
 
-    def observe(engine, seen, starts_pass):
-        if next(calls) % every == 0:
-            engine._steering.impose(within(Setting(*next(settings)), engine._limits()), "the test says so")
+    class Scheduled(Policy):
+        waits_for_check = True
 
-    return observe
+        def __init__(self, setting, limits):
+            super().__init__(setting, limits)
+            self.limits = limits
+
+        def observe(self, seen):
+            if next(calls) % every == 0:
+                setting = within(Setting(*next(settings)), self.limits())
+                if setting != self.setting and (setting.workers or self.setting.workers):
+                    self.impose(setting)
+                    return Adjustment(setting, "the test says so")
+            return None
+
+    return Scheduled
 
 
 def retune(monkeypatch, *args, **kwargs):
-    monkeypatch.setattr(Engine, "observe", retuning(*args, **kwargs))
+    use_policy(retuning(*args, **kwargs), monkeypatch.setattr)
 
 
 def script_times(monkeypatch, asleep_s, step_s):
     """The real policy sees loads of `asleep_s` and steps of `step_s`, however long they really take."""
 
-    def observe(engine, seen, starts_pass, real=Engine.observe):
-        workers = engine._steering.setting.workers
-        wait_s = max(asleep_s / workers - step_s, 0.0) if workers else asleep_s
-        real(engine, Observation(wait_s, LoadCost(asleep_s / 100, asleep_s), seen.step_s and step_s), starts_pass)
+    class Scripted(Policy):
+        waits_for_check = True
 
-    monkeypatch.setattr(Engine, "observe", observe)
+        def observe(self, seen):
+            workers = self.setting.workers
+            wait_s = max(asleep_s / workers - step_s, 0.0) if workers else asleep_s
+            load = LoadCost(asleep_s / 100, asleep_s)
+            return super().observe(seen._replace(wait_s=wait_s, load=load, step_s=seen.step_s and step_s, step_cpu_s=0))
+
+    use_policy(Scripted, monkeypatch.setattr)
 
 
 def column(batches, number=None):

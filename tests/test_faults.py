@@ -18,7 +18,7 @@ import pytest
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.loader.workers import pipeline
+from lightning_dataperf.loader.workers import dispatcher
 from lightning_dataperf.report.files import load
 from tests import interpreter, support
 from tests.ecosystem.support import EVERY_KIND, KINDS, callbacks, fit
@@ -74,7 +74,7 @@ def train_on(dataset, *given):
 @pytest.mark.slow
 def test_a_sample_kills_or_hangs_its_worker(fault, seed, monkeypatch):
     for patience in ("NEW_WORKER_PATIENCE_S", "PATIENCE_S"):
-        monkeypatch.setattr(pipeline, patience, 0.5)
+        monkeypatch.setattr(dispatcher, patience, 0.5)
     assert train_on(Troubled(seed, fault), *callbacks()) == train_on(support.Features()) and os.path.exists("happened")
 
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
 from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.loader.pinning import Mode, Stager
+from lightning_dataperf.loader.pinning import Mode, Pinner
 from tests.callbacks.test_auto_pin_memory import Custom
 from tests.support import Numbers, Recorder, trainer
 
@@ -46,8 +46,8 @@ def test_the_monitor_never_synchronises_within_an_epoch():
 
 
 def test_custom_objects_are_pinned():
-    stager = Stager(cuda_api.cuda(), lambda starts_pass: Mode.PINNED)
-    assert next(stager.over(iter([Custom(torch.ones(4))]))).values_.is_pinned()
+    pinner = Pinner(cuda_api.cuda(), lambda starts_pass: Mode.PINNED)
+    assert next(pinner.over(iter([Custom(torch.ones(4))]))).values_.is_pinned()
 
 
 def test_a_tuned_loader_honours_pin_memory():

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
-from lightning_dataperf.loader.pinning import Mode, Stager
+from lightning_dataperf.loader.pinning import Mode, Pinner
 from tests.simulated_cuda import SimulatedCuda
 from tests.support import Numbers, Recorder, trainer
 
@@ -75,7 +75,7 @@ class Graph:
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_batchs_own_pin_memory_is_called_and_trusted(cuda, nested, returns_itself):
     graph = Graph(torch.ones(2), torch.ones(2), returns_itself)
-    staged = next(Stager(cuda, lambda starts_pass: Mode.PINNED).over(iter([{"graphs": [graph]} if nested else graph])))
+    staged = next(Pinner(cuda, lambda starts_pass: Mode.PINNED).over(iter([{"graphs": [graph]} if nested else graph])))
     assert (staged["graphs"][0] if nested else staged) is graph
     assert (cuda.memory_of(graph.edges), cuda.memory_of(graph.stays_on_host)) == ("pinned", "pageable")
 

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.loader import reader
+from lightning_dataperf.loader import fetch
 from lightning_dataperf.util.log import FallbackWarning
 from tests.support import (
     RETAKEN,
@@ -274,7 +274,7 @@ def test_the_users_exception_passes_and_the_workers_stop():
 
 
 def test_our_own_failure_at_set_up_costs_one_warning(monkeypatch):
-    monkeypatch.setattr(reader, "survey", lambda *args: 1 / 0)
+    monkeypatch.setattr(fetch, "scan_dataset", lambda *args: 1 / 0)
     model = Recorder()
     with pytest.warns(FallbackWarning) as warned:
         trainer(WorkerTuner(2), max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(model, DataLoader(Numbers(), 4))

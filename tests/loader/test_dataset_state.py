@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.loader.safety import survey
+from lightning_dataperf.introspect import scan
 from tests.support import Located, Numbers, column, retune
 
 OFFSET = 0
@@ -74,7 +74,7 @@ def test_a_change_between_epochs_reaches_the_workers(monkeypatch, edit):
 
 
 def test_workers_start_afresh_when_the_dataset_is_too_large_to_prove_unchanged(monkeypatch):
-    monkeypatch.setattr(survey, "MAX_CONTENT_BYTES", 1000)
+    monkeypatch.setattr(scan, "MAX_CONTENT_BYTES", 1000)
     dataset = Editable()
     with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
         list(loader)
@@ -83,7 +83,7 @@ def test_workers_start_afresh_when_the_dataset_is_too_large_to_prove_unchanged(m
 
 
 def test_persistent_workers_are_kept_without_proof(monkeypatch):
-    monkeypatch.setattr(survey, "MAX_CONTENT_BYTES", 1000)
+    monkeypatch.setattr(scan, "MAX_CONTENT_BYTES", 1000)
     with TunedLoader(DataLoader(Editable(), 4, num_workers=1, persistent_workers=True), 1, 1) as loader:
         assert len({pid for _ in range(3) for pid in column(loader, 1)}) == 1
 

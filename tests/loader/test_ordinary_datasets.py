@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from lightning_dataperf import TunedLoader, WorkerTuner
-from lightning_dataperf.loader.safety.survey import survey
+from lightning_dataperf.introspect.scan import scan_dataset
 from tests.support import Numbers, Recorder, column, retune, trainer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it goes online.
@@ -120,6 +120,7 @@ def with_pid(samples):
 )
 def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, make):
     def epochs(dataset, workers):
+        torch.manual_seed(0)
         with TunedLoader(DataLoader(dataset, 2, collate_fn=with_pid), workers, workers) as loader:
             return zip(*loader, *loader, strict=True)
 
@@ -164,15 +165,15 @@ def test_a_long_list_of_records_is_sampled_and_generators_beside_it_are_still_fo
     dataset = Numbers()
     dataset.records = [{"boxes": [{"corner": [number, 0]}] * 3} for number in range(15_000)]
     dataset.transform = [np.random.default_rng()]
-    found = survey(dataset, None)
+    found = scan_dataset(dataset, None)
     assert (found.complete, found.generators) == (False, dataset.transform)
     assert len(found.watch._quick + found.watch._slow) < 500
 
 
 def test_every_generator_of_very_many_parts_is_found(monkeypatch):
-    monkeypatch.setattr("lightning_dataperf.loader.safety.survey.MAX_OBJECTS", 50)
+    monkeypatch.setattr("lightning_dataperf.introspect.scan.MAX_OBJECTS", 50)
     parts = [{"generator": random.Random()} for _ in range(300)]
-    assert len(survey(parts, None).generators) == 300
+    assert len(scan_dataset(parts, None).generators) == 300
 
 
 def test_albumentations_repeats_no_draw_across_workers_or_epochs(tmp_path):

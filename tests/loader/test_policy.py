@@ -127,7 +127,7 @@ def test_workers_go_when_starting_them_for_each_epoch_costs_more_than_they_save(
     policy = start(Machine(), 1)
     for _ in range(200):
         workers = policy.setting.workers
-        policy.observe_start(0.1 if workers else 0.001, 10)
+        policy.observe(Observation(0.1 if workers else 0.001, LoadCost(0.001), None, pass_length=10))
         for _ in range(9):
             policy.observe(Observation(0.0 if workers else 0.001, LoadCost(0.001), 0.005))
     assert policy.setting.workers == 0

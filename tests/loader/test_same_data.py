@@ -168,7 +168,8 @@ class ManyParts(torch.utils.data.ConcatDataset):
         super().__init__([OwnGenerators() for _ in range(2)])
 
 
-def draws(dataset, epochs=2, workers=0, **options):
+def draws(dataset, epochs=2, workers=0, torch_seed=0, **options):
+    torch.manual_seed(torch_seed)
     with TunedLoader(DataLoader(dataset, 4, num_workers=workers), **options) as loader:
         return [torch.cat(list(loader)).flatten().tolist() for _ in range(epochs)]
 
@@ -207,25 +208,70 @@ def test_the_seed_in_worker_info_follows_the_batch():
     assert len({*one[0], *one[1]}) == 96
 
 
-def test_wrapping_a_loader_again_for_each_epoch_is_pointed_out(said):
-    stock = DataLoader(Draws(), 4)
-    for wraps in range(2):
+@pytest.mark.parametrize("kind", [Draws, OwnGenerators])
+def test_wrapping_a_loader_again_for_each_epoch_repeats_nothing(said, kind):
+    stock, flat = DataLoader(kind(), 4), []
+    for _ in range(3):
         with TunedLoader(stock) as loader:
-            list(loader)
-        assert len(said("wrapped before")) == wraps
+            flat += torch.cat(list(loader)).flatten().tolist()
+    assert len(set(flat)) == len(flat)
 
 
-def test_the_seed_is_the_argument_then_seed_everything_then_zero(monkeypatch):
-    assert draws(Draws()) == draws(Draws(), seed=0) != draws(Draws(), seed=7)
-    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
-    assert draws(Draws()) == draws(Draws(), seed=7)
+def test_with_no_seed_the_draws_follow_torchs_random_state():
+    assert draws(Draws(), torch_seed=1) == draws(Draws(), torch_seed=1) != draws(Draws(), torch_seed=2)
 
 
-def test_set_epoch_selects_the_draws_of_that_epoch():
-    with TunedLoader(DataLoader(Draws(), 4)) as loader:
+def test_with_no_seed_the_draws_follow_the_loaders_generator():
+    def run(number):
+        with TunedLoader(DataLoader(Draws(), 4, generator=torch.Generator().manual_seed(number))) as loader:
+            return torch.cat(list(loader)).tolist()
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_a_seed_that_is_given_decides_alone():
+    assert draws(Draws(), seed=7, torch_seed=1) == draws(Draws(), seed=7, torch_seed=2) != draws(Draws(), seed=8)
+
+
+def test_a_seed_that_is_given_draws_as_release_0_3_0_did():
+    first, second = draws(Draws(), seed=7)
+    assert [*first[:3], *second[-3:]] == [
+        0.38467460119563257,
+        0.19516593479831446,
+        0.39295631765460337,
+        0.5360329285547111,
+        0.29312457138427284,
+        0.9211399177046049,
+    ]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("reset", ["replaced", "in place"])
+def test_a_generator_that_the_user_resets_gives_the_same_numbers_again(reset, workers):
+    class Noise(Numbers):
+        def sample(self, index):
+            return self.generator.random()
+
+    def one_pass():
+        if reset == "replaced":
+            dataset.generator = random.Random(0)
+        dataset.generator.seed(0)
+        return column(loader)
+
+    dataset = Noise()
+    dataset.generator = random.Random(5)
+    with TunedLoader(DataLoader(dataset, 4), workers, workers) as loader:
+        assert one_pass() == one_pass() != column(loader)
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 3}])
+def test_set_epoch_selects_the_draws_of_that_epoch(options):
+    expected = draws(Draws(), **options)[1]
+    with TunedLoader(DataLoader(Draws(), 4), **options) as loader:
         for _ in range(2):
+            torch.manual_seed(0)
             loader.set_epoch(1)
-            assert torch.cat(list(loader)).flatten().tolist() == draws(Draws())[1]
+            assert torch.cat(list(loader)).flatten().tolist() == expected
 
 
 def test_loading_in_the_main_process_leaves_its_random_state_alone():

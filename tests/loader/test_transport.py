@@ -151,7 +151,7 @@ def test_batches_that_outgrow_their_slots_still_arrive(monkeypatch):
         def sample(self, index):
             return torch.full((50_000 * (index + 1),), index)
 
-    monkeypatch.setattr(arena, "_ROOMY_SLOT_BYTES", 1 << 20)
+    monkeypatch.setattr(arena, "_WIDE_SLOT_BYTES", 1 << 20)
     with TunedLoader(DataLoader(Growing(20)), 2, 2) as loader:
         assert [(batch.numel(), batch[0, -1].item()) for batch in loader] == [(50_000 * (n + 1), n) for n in range(20)]
 

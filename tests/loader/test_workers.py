@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.loader.workers import pipeline
+from lightning_dataperf.loader.workers import dispatcher
 from lightning_dataperf.process import host
 from lightning_dataperf.util.log import FallbackWarning
 from tests import support
@@ -79,7 +79,7 @@ def test_a_worker_that_hangs_on_an_inherited_lock_is_abandoned(monkeypatch, said
                 lock.acquire()
             return index
 
-    monkeypatch.setattr(pipeline, "NEW_WORKER_PATIENCE_S", 0.5)
+    monkeypatch.setattr(dispatcher, "NEW_WORKER_PATIENCE_S", 0.5)
     with lock, TunedLoader(DataLoader(Locking(), 4), min_workers=2) as loader:
         assert column(loader) == column(loader) == list(range(48))
         assert loader.decisions[-1].workers == 0
@@ -88,7 +88,7 @@ def test_a_worker_that_hangs_on_an_inherited_lock_is_abandoned(monkeypatch, said
 
 @pytest.mark.slow
 def test_a_slow_batch_is_not_taken_for_a_hang(monkeypatch, said):
-    monkeypatch.setattr(pipeline, "NEW_WORKER_PATIENCE_S", 0.3)
+    monkeypatch.setattr(dispatcher, "NEW_WORKER_PATIENCE_S", 0.3)
     with TunedLoader(DataLoader(Located(5, 0.6)), 1, 1) as loader:
         batches = list(loader)
     assert column(batches, 0) == list(range(5))
@@ -167,13 +167,13 @@ def test_our_own_failure_falls_back_to_stock_loading_with_one_warning(monkeypatc
         torch.manual_seed(0)
         return [column(loader) for _ in range(3)]
 
-    def failing(self, stream, *arguments):
-        if stream.feed.position == 5:
+    def failing(self, epoch, *arguments):
+        if epoch.indices.position == 5:
             raise ZeroDivisionError("our bug")
-        return take(self, stream, *arguments)
+        return take(self, epoch, *arguments)
 
-    take = pipeline.Pipeline.take
-    monkeypatch.setattr(pipeline.Pipeline, "take", failing)
+    take = dispatcher.Dispatcher.take
+    monkeypatch.setattr(dispatcher.Dispatcher, "take", failing)
     stock = DataLoader(Numbers(), 4, shuffle=True, num_workers=users_workers)
     with pytest.warns(FallbackWarning, match="our bug") as warned, TunedLoader(stock, min_workers=2) as loader:
         assert epochs(loader) == epochs(stock)
@@ -222,7 +222,7 @@ def test_nothing_outlives_a_killed_parent(method):
         family = psutil.Process(parent.pid).children(recursive=True)
         mapped = {each.path for member in (psutil.Process(parent.pid), *family) for each in member.memory_maps()}
         parent.kill()
-    assert len(family) >= 3  # Two workers and the sampler's scout.
+    assert len(family) >= 3  # Two workers and the sampler's forecast.
     assert not support.survivors(family)
     assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.exists(path)]
 
@@ -243,8 +243,8 @@ class LargeDraws(Numbers):
 @pytest.mark.slow
 def test_spawned_workers_give_the_same_draws(spawn):
     with (
-        TunedLoader(DataLoader(LargeDraws(), 4), 0, 0) as here,
-        TunedLoader(DataLoader(LargeDraws(), 4), 1, 1) as there,
+        TunedLoader(DataLoader(LargeDraws(), 4), 0, 0, seed=1) as here,
+        TunedLoader(DataLoader(LargeDraws(), 4), 1, 1, seed=1) as there,
     ):
         for ours, expected in zip(there, here, strict=True):
             assert torch.equal(ours[0], expected[0])

@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
-from lightning_dataperf.loader.engine import Engine
 from tests import support
 
 
@@ -51,7 +50,7 @@ class Uneven(support.Recorder):
 def ddp():
     found = {"stock": fit(), "stock with workers": fit(num_workers=1), "fixed draws": draws(WorkerTuner(0, 0))}
     rank = torch.distributed.get_rank()
-    Engine.observe = support.retuning(every=3 + rank)
+    support.use_policy(support.retuning(every=3 + rank))
     tuner = WorkerTuner()
     found["tuned"] = fit(DataTimeMonitor("reports"), tuner, AutoPinMemory())
     found["decisions"] = len(tuner.decisions)

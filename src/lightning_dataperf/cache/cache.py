@@ -22,6 +22,7 @@ from lightning_dataperf.cache.randomness import RandomnessCheck
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
 from lightning_dataperf.measure import labels
+from lightning_dataperf.process import child
 from lightning_dataperf.util.log import say, size, warn_fallback
 
 _LOCK_TIMEOUT_S = 5.0
@@ -92,6 +93,8 @@ class Cache:
     def read(self, index: int) -> Any:
         stamp = self._stamp(index)
         sample = self._get(index, stamp)
+        if child.checking:
+            return self.dataset[index] if sample is _ABSENT else sample
         if sample is _ABSENT:
             with contextlib.ExitStack() as lock:
                 lock.enter_context(self._lock(index, stamp, _LOCK_TIMEOUT_S))

@@ -34,7 +34,7 @@ from lightning_dataperf.util.batch import bytes_of, slot_names
 _LONG = 64
 _CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_CELLS, _MAX_WATCHED_BYTES = 2000, 32 << 20
-_OUR_CACHE = "lightning_dataperf.cache."
+_OUR_CACHE = f"{__package__}."
 _SYNCHRONISERS = ("threading", "_thread", "multiprocessing")
 _NOT_SETTINGS = ("logging", "loguru", "tqdm", *_SYNCHRONISERS)
 _MANAGED_STATE = ("ValueProxy", "NamespaceProxy", "DictProxy", "ListProxy", "ArrayProxy")

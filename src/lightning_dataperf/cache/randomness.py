@@ -113,7 +113,7 @@ def _global(moved: set[int]) -> list[int]:
 
 
 def _draws_in_c(found: Fingerprint) -> bool:
-    opencv = "cv2" in found.read and found.read & generators.OPENCV_DRAWS
+    opencv = "cv2" in found.read and found.read & {"randu", "randn", "randShuffle"}
     return bool(opencv or found.called_bare & _UNSEEDED_CALLS or found.read & _NEVER_SEEDED)
 
 

@@ -58,7 +58,6 @@ def _start(cache: Cache) -> None:
     child.stop_sharing_descriptors()
     child.keep_large_allocations()
     child.use_one_thread()
-    child.limit_blas(child.thread_pool_libraries())
     _in_worker.append(cache)
 
 

@@ -7,8 +7,8 @@ from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.cuda import Cuda
-from lightning_dataperf.loader.pinning import Mode, StagedLoader, Stager
-from lightning_dataperf.loader.tuned_loader import ManagedLoader, stage
+from lightning_dataperf.loader.managed import ManagedLoader, use_pinner
+from lightning_dataperf.loader.pinning import Mode, Pinner
 from lightning_dataperf.loader.tuning.pin_trial import PinTrial, Verdict
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.process.patches import Patches
@@ -44,33 +44,31 @@ class AutoPinMemory(RunCallback):
                 say(f"AutoPinMemory has nothing to do: {reason}.", trainer.global_rank)
             return
         self._choosers = {}
-        lightning.wrap_loaders(patches, trainer, partial(self._stage, trainer, cuda), outermost=True)
+        lightning.wrap_loaders(patches, trainer, partial(self._wrap, trainer, cuda), outermost=True)
 
     @never_fatal
-    def _stage(self, trainer: Any, cuda: Cuda, loop: str, index: int, loader: Any) -> Any:
-        if self._choosers is None or isinstance(loader, StagedLoader):
+    def _wrap(self, trainer: Any, cuda: Cuda, loop: str, index: int, loader: Any) -> Any:
+        if self._choosers is None:
             return None
         name = lightning.loader_name(loop, index)
         managed = isinstance(loader, ManagedLoader)
         if name not in self._choosers:
-            # A stock loader sees to its own `pin_memory`. For one of ours that is the stager's job.
+            # A stock loader sees to its own `pin_memory`. For one of ours that is the pinner's job.
             modes = [Mode.PINNED] if managed and getattr(loader, "pin_memory", False) else [Mode.PLAIN, Mode.PINNED]
             # The user's transfer hooks expect a batch that is still on the host.
             if lightning.transfer_is_plain(trainer) and not lightning.step_fetches_for_itself(trainer, loop):
                 modes.append(Mode.OVERLAPPED)
             self._choosers[name] = _Chooser(name, trainer.global_rank, cuda, modes)
-        chooser = self._choosers[name]
-        if managed:
-            chooser.adopt(loader)
-            return loader
-        return StagedLoader(loader, chooser.stager)
+        proxy = loader if managed else ManagedLoader(loader)
+        self._choosers[name].adopt(proxy)
+        return proxy
 
     def _detach(self, trainer: Any, status: str) -> None:
         choosers, self._choosers = self._choosers or {}, None
         for chooser in choosers.values():
             chooser.close()
         if choosers:
-            lightning.restore_loaders(trainer, StagedLoader)
+            lightning.restore_loaders(trainer, ManagedLoader)
 
     def _results(self) -> dict[str, Any]:
         return {"_said_idle": self._said_idle}
@@ -80,7 +78,7 @@ class _Chooser:
     """Times one loader's steps on the device, and picks its mode."""
 
     def __init__(self, name: str, rank: int, cuda: Cuda, modes: list[Mode]) -> None:
-        self.stager = Stager(cuda, self._choose)
+        self.pinner = Pinner(cuda, self._choose)
         self._name, self._rank, self._modes = name, rank, modes
         self._trial = PinTrial(list(modes))
         self._clock = StepClock(self._record, cuda)
@@ -90,18 +88,18 @@ class _Chooser:
 
     def adopt(self, loader: ManagedLoader) -> None:
         self._managed = loader
-        stage(loader, self.stager)
+        use_pinner(loader, self.pinner)
 
     def pause(self) -> None:
         self._timing = None
         self._clock.abandon_step()
 
     def close(self) -> None:
-        self.stager.close()
+        self.pinner.close()
         self._clock.close()
         if self._managed is not None:
-            stage(self._managed, None)
-        if self._said is None and self._name == "train" and not self.stager.failed:
+            use_pinner(self._managed, None)
+        if self._said is None and self._name == "train" and not self.pinner.failed:
             say("train: the run was too short to measure pinning.", self._rank)
 
     def _choose(self, starts_pass: bool) -> Mode:

@@ -7,18 +7,20 @@ from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.loader.feed import Feed
-from lightning_dataperf.loader.session import manage
-from lightning_dataperf.loader.stream import Stream
-from lightning_dataperf.loader.tuned_loader import ManagedLoader
+from lightning_dataperf.loader.epoch import Moment
+from lightning_dataperf.loader.managed import ManagedLoader, set_up
+from lightning_dataperf.loader.run_seeds import RunSeeds
 from lightning_dataperf.loader.tuning.model import Setting
-from lightning_dataperf.loader.tuning.steering import MAX_DECISIONS, Steering
+from lightning_dataperf.loader.tuning.policy import Policy
+from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, MakePolicy, Tuner
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.report.schema import Decision
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import say
 
 STATE_FORMAT = 1
+SEEDS_KEY = "lightning_dataperf.seeds"
+"""In a checkpoint, beside the callbacks' states."""
 
 
 class WorkerTuner(RunCallback):
@@ -34,10 +36,11 @@ class WorkerTuner(RunCallback):
     Args:
         min_workers: Never use fewer workers for a loader than this, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
-        seed: For random augmentation. By default the seed of `seed_everything`, else 0.
+        seed: For random augmentation. By default it follows torch's random state, as the stock loader's does.
     """
 
-    _LIVE = ("_run",)
+    _LIVE = ("_run", "_seeds")
+    _make_policy: MakePolicy = Policy
 
     def __init__(self, min_workers: int = 0, max_workers: int | None = None, seed: int | None = None) -> None:
         super().__init__()
@@ -46,7 +49,7 @@ class WorkerTuner(RunCallback):
         self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
         self._learned: dict[str, Setting] = {}
         self._trainer_token: str | None = None
-        self._last_place: dict[str, tuple[tuple[object, ...], int]] = {}
+        self._seeds: RunSeeds | None = None
         self._run: _Run | None = None
 
     @property
@@ -73,6 +76,16 @@ class WorkerTuner(RunCallback):
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             say(f"WorkerTuner cannot use its state in the checkpoint, and tunes afresh: {error}", 0, logging.WARNING)
 
+    @never_fatal
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._seeds is not None and self.seed is None:
+            checkpoint[SEEDS_KEY] = self._seeds.state()
+
+    @never_fatal
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._seeds is not None and self.seed is None and SEEDS_KEY in checkpoint and trainer.state.fn == "fit":
+            self._seeds.load(checkpoint[SEEDS_KEY])
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
             self._run.note_validation()
@@ -80,10 +93,10 @@ class WorkerTuner(RunCallback):
     def _attach(self, trainer: Any, patches: Patches) -> None:
         if trainer.state.fn == "fit":
             self._learned = {}  # Lightning restores a checkpoint after `setup`.
-        if self._trainer_token != (token := lightning.identity(trainer)):
-            self._trainer_token, self._last_place = token, {}
+        if self._trainer_token != (token := lightning.identity(trainer)) or self._seeds is None:
+            self._trainer_token, self._seeds = token, RunSeeds(self.seed, trainer.global_rank, trainer.world_size)
         lightning.training_batches(trainer)  # Falling back needs it too, so its absence must show now.
-        self._run = _Run(self, trainer)
+        self._run = _Run(self, trainer, self._seeds)
         lightning.wrap_loaders(patches, trainer, self._manage, outermost=False)
 
     @never_fatal
@@ -103,9 +116,9 @@ class WorkerTuner(RunCallback):
 class _Run:
     """The loaders of one `fit`, `validate`, `test` or `predict` call."""
 
-    def __init__(self, tuner: WorkerTuner, trainer: Any) -> None:
-        self._tuner, self._trainer = tuner, trainer
-        self._steerings: dict[str, Steering] = {}
+    def __init__(self, callback: WorkerTuner, trainer: Any, seeds: RunSeeds) -> None:
+        self._callback, self._trainer, self._seeds = callback, trainer, seeds
+        self._tuners: dict[str, Tuner] = {}
         self._loaders: dict[str, ManagedLoader] = {}
 
     def manage(self, loop: str, index: int, loader: Any) -> ManagedLoader | None:
@@ -117,43 +130,42 @@ class _Run:
             if previous.loader is loader:
                 return previous
             self._loaders.pop(name).close()
-        if (session := manage(loader, self._steering(name))) is None:
+        placed = set_up(loader, self._tuner(name), self._seeds.of(name), partial(self._moment, loop, index, name))
+        if placed is None:
             return None
-        self._loaders[name] = ManagedLoader(loader, session, partial(self._place, loop, index, name))
+        self._loaders[name] = ManagedLoader(loader, placed)
         return self._loaders[name]
 
     def note_validation(self) -> None:
-        for steering in self._steerings.values():
-            steering.pauses += 1
+        for tuner in self._tuners.values():
+            tuner.pauses += 1
 
     def learned(self) -> dict[str, Setting]:
-        return {name: steering.policy.settled for name, steering in self._steerings.items() if steering.policy}
+        return {name: tuner.policy.settled for name, tuner in self._tuners.items() if tuner.policy}
 
     def close(self) -> None:
         for name, loader in self._loaders.items():
             loader.close()
-            self._steerings[name].conclude(loader)
+            self._tuners[name].conclude(loader)
         lightning.restore_loaders(self._trainer, ManagedLoader)
 
-    def _steering(self, name: str) -> Steering:
-        if name not in self._steerings:
-            tuner, trainer = self._tuner, self._trainer
-            steering = Steering(name, tuner.min_workers, tuner.max_workers, tuner._decisions.append)
-            steering.rank, steering.local_ranks = trainer.global_rank, lightning.local_ranks(trainer)
+    def _tuner(self, name: str) -> Tuner:
+        if name not in self._tuners:
+            callback, trainer = self._callback, self._trainer
+            worker_range = (callback.min_workers, callback.max_workers)
+            tuner = Tuner(name, worker_range, callback._decisions.append, callback._make_policy)
+            tuner.rank, tuner.local_ranks = trainer.global_rank, lightning.local_ranks(trainer)
             if trainer.state.fn == "fit":
-                steering.step = partial(lightning.training_batches, trainer)
-            steering.remembered = tuner._learned.get(name)
-            self._steerings[name] = steering
-        return self._steerings[name]
+                tuner.step = partial(lightning.training_batches, trainer)
+            tuner.remembered = callback._learned.get(name)
+            self._tuners[name] = tuner
+        return self._tuners[name]
 
-    def _place(self, loop: str, index: int, name: str, feed: Feed) -> Stream:
-        """A pass's place in the run, in terms that a resumed run arrives at too."""
+    def _moment(self, loop: str, index: int, name: str) -> Moment:
         trainer = self._trainer
-        moment = "sanity" if trainer.sanity_checking else 0 if loop == "train" else lightning.training_batches(trainer)
-        place = (arguments.resolve_seed(self._tuner.seed), trainer.global_rank, name, trainer.current_epoch, moment)
-        last, repeats = self._tuner._last_place.get(name, (None, 0))
-        repeats = repeats + 1 if place == last else 0  # A shorter loader cycles, or `predict` is called again.
-        self._tuner._last_place[name] = (place, repeats)
+        step = "sanity" if trainer.sanity_checking else 0 if loop == "train" else lightning.training_batches(trainer)
+        rank = lightning.data_ranks(trainer)[0] if self._callback.seed is None else trainer.global_rank
+        place = (rank, name, trainer.current_epoch, step)
         offset = lightning.batches_into_epoch(trainer) if loop == "train" else 0
         horizon = lightning.batch_limit(loop, lightning.loops(trainer)[loop], index)
-        return Stream(feed, (*place, repeats), offset, horizon)
+        return Moment((*place, self._seeds.repeats(name, place)), offset, horizon)

@@ -38,14 +38,10 @@ IMMUTABLE = (
     *(logging.Logger, type(threading.Lock()), type(threading.RLock()), types.CodeType, weakref.ReferenceType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
 )
-_FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas", "lightning_dataperf"})
-_OUR_CACHE = "lightning_dataperf.cache."
-_SHARED_MODULES = (
-    _OUR_CACHE + "cache",
-    *("lightning_dataperf.speech.input.stores", "lightning_dataperf.speech.loading.draws"),
-    *("multiprocessing.", "pyarrow.lib", "loguru.", "lightning_dataperf.loader", "lightning_dataperf.callbacks"),
-    "urllib3.",  # Under requests and boto3. A worker drops the connections that it inherits, and the pool opens others.
-)
+OUR_PACKAGE = __name__.partition(".")[0]
+FRAMEWORKS = frozenset({"torch", "torchvision", "torchaudio", "datasets", "numpy", "pandas", OUR_PACKAGE})
+# urllib3 is under requests and boto3. A worker drops the connections that it inherits, and the pool opens others.
+_SETTLED_MODULES = ("multiprocessing.", "pyarrow.lib", "loguru.", "urllib3.")
 _UNSHAREABLE = (
     (socket.socket, "an open network connection"),
     (subprocess.Popen, "a child process"),
@@ -53,15 +49,6 @@ _UNSHAREABLE = (
     ((queue.Queue, queue.SimpleQueue), "a queue"),
 )
 _CONNECTIONS = re.compile(r"(sqlite3|psycopg\w*|duckdb|_duckdb|MySQLdb)\..*(?i:connection|cursor)$")
-# The ways to a random number, or to code that we have not seen, from the modules below.
-_RANDOM_NAMES = re.compile(
-    r"(?i)rand|seed|normal|uniform|bernoulli|multinomial|binomial|poisson|exponential|geometric|cauchy|gumbel|gamma"
-    r"|dirichlet|dropout|rrelu|lowrank|lobpcg|^(nn|distributions|ops|utils|load|getattr|eval|exec|globals|__import__)$"
-)
-_DRAWLESS_MODULES = re.compile(
-    r"builtins|math|time|os|posix|posixpath|pathlib(\..*)?|_?collections(\.abc)?|_?abc|typing|dataclasses|_?operator"
-    r"|numpy|torch|torch\.utils\.data\.(dataset|_utils\.collate)"
-)
 _DECODERS = re.compile(r"cv2\.VideoCapture|av\.container\.|decord\..*Reader|soundfile\.SoundFile")
 _LIBRARY_FOLDERS = tuple(
     {*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")), *site.getsitepackages()}
@@ -69,12 +56,13 @@ _LIBRARY_FOLDERS = tuple(
 
 
 def is_settled(value: object) -> bool:
-    """It cannot change, or every process sees the same one. Ask `unshareable` first: a process pool passes here."""
+    """It cannot change, or looks after itself across a fork. Ask `unshareable` first: a process pool passes here."""
     return (
         isinstance(value, IMMUTABLE)
         or value is Ellipsis
         or type(value) is object
-        or type(value).__module__.startswith(_SHARED_MODULES)
+        or type(value).__module__.startswith(_SETTLED_MODULES)
+        or (package_of(type(value).__module__) == OUR_PACKAGE and not isinstance(value, Dataset))
     )
 
 
@@ -114,20 +102,8 @@ def unshareable(value: object) -> str | None:
     return None
 
 
-def origin(value: Any) -> tuple[str, str]:
-    """The module and name of a module, class or function; for anything else, those of its class."""
-    if isinstance(value, types.ModuleType):
-        return value.__name__, ""
-    named = value if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)) else type(value)
-    return named.__module__ or "builtins", named.__name__
-
-
-def sounds_random(name: str) -> bool:
-    return _RANDOM_NAMES.search(name) is not None
-
-
-def library_may_draw(module: str, name: str) -> bool:
-    return not _DRAWLESS_MODULES.fullmatch(module) or sounds_random(name)
+def package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
 
 
 def descriptor(file: io.IOBase) -> int:
@@ -154,7 +130,10 @@ def hides_state(kind: type) -> bool:
 
 
 def is_library(module_name: str | None) -> bool:
-    package = (module_name or "").partition(".")[0]
+    """Whether this module is installed, and so not the user's own code."""
+    package = package_of(module_name)
+    if package == OUR_PACKAGE:
+        return True
     if package == "__main__" or package not in sys.modules:
         return False
     found = vars(sys.modules[package])
@@ -164,25 +143,24 @@ def is_library(module_name: str | None) -> bool:
     return is_library_file(path)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_library_file(path: str) -> bool:
     return path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path or "dist-packages" in path
 
 
 class OwnCode:
-    """Tells the user's modules from libraries."""
+    """Tells the modules whose code decides a cache's samples from the libraries whose code does not count."""
 
     def __init__(self) -> None:
         self._packages: set[str] = set()
 
     def adopt(self, kind: type) -> None:
-        """An installed package that defines a dataset is as much the user's code as a script is."""
-        if (package := kind.__module__.partition(".")[0]) not in _FRAMEWORKS and issubclass(kind, Dataset):
+        """An installed package that defines a dataset counts as a script does."""
+        if (package := package_of(kind.__module__)) not in FRAMEWORKS and issubclass(kind, Dataset):
             self._packages.add(package)
 
     def has(self, module_name: str | None) -> bool:
-        if (module_name or "").startswith(_OUR_CACHE):
-            return False
-        return (module_name or "").partition(".")[0] in self._packages or not is_library(module_name)
+        return package_of(module_name) in self._packages or not is_library(module_name)
 
 
 def full_name(thing: Any) -> str:

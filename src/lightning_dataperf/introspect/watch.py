@@ -7,12 +7,13 @@ import mmap
 import operator
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lightning_dataperf.util import generators
 from lightning_dataperf.util.batch import bytes_of
 
 MISSING = object()
@@ -25,14 +26,18 @@ _READER_PACKAGES = frozenset({"h5py", "lmdb", "zarr", "zipfile", "tarfile", "tab
 
 
 class Change(NamedTuple):
+    """One place in a dataset that holds something else than it did."""
+
     label: str
-    opened: bool
-    """A file was opened on first use, which each process may do for itself."""
     own: bool
+    """Whether it is in the user's own objects. A library's object may write scratch state that means nothing."""
+    opened: bool = False
+    """A file was opened on first use, which each process may do for itself."""
+    made_generator: bool = False
 
 
 class Cell:
-    """One place that can change. `own` is false inside library objects, whose scratch state means nothing."""
+    """One place that can change, compared by identity or, for scalars, by value."""
 
     cost = 2
     copies_pages = False
@@ -47,14 +52,14 @@ class Cell:
         before, self._before = self._before, self._read()
         if _same(before, self._before):
             return None
-        return Change(self.label, _opened(before, self._before), self.own)
+        return _change(self.label, self.own, [(before, self._before)])
 
 
 class Items(Cell):
     """The members of a list, set or dict, by identity."""
 
-    def __init__(self, label: str, own: bool, container: Any, attributes: bool = False) -> None:
-        self.label, self.own, self._container, self._attributes = label, own, container, attributes
+    def __init__(self, label: str, own: bool, container: Any) -> None:
+        self.label, self.own, self._container = label, own, container
         self.cost = 6 + len(container) // 2
         self.copies_pages = len(container) > 16 * _LARGE and type(container) is not list
         self._remember()
@@ -73,11 +78,11 @@ class Items(Cell):
         else:
             before, after = dict(zip(keys, values, strict=True)), dict(zip(self._keys, self._values, strict=True))
         pairs = ((key, before.get(key, MISSING), after.get(key, MISSING)) for key in before | after)
-        changed = [(key, old, new) for key, old, new in pairs if not _same(old, new)]
-        if not changed:
-            return None
-        label = f"{self.label}.{changed[0][0]}" if self._attributes else self.label
-        return Change(label, all(_opened(old, new) for _, old, new in changed), self.own)
+        changed = {key: (old, new) for key, old, new in pairs if not _same(old, new)}
+        return self._describe(changed) if changed else None
+
+    def _describe(self, changed: dict[Any, tuple[Any, Any]]) -> Change:
+        return _change(self.label, self.own, changed.values())
 
     def _identical(self) -> bool:
         container = self._container
@@ -91,6 +96,19 @@ class Items(Cell):
             except Exception:  # A replaced member that does not compare, such as an array.
                 return False
         return all(map(operator.is_, container, self._keys))
+
+
+class Attributes(Items):
+    """An object's `__dict__`. With `own_names`, the other attributes belong to a library's base class."""
+
+    def __init__(self, label: str, own: bool, attributes: dict[str, Any], own_names: Container[str] | None) -> None:
+        super().__init__(label, own, attributes)
+        self._own_names = own_names
+
+    def _describe(self, changed: dict[Any, tuple[Any, Any]]) -> Change:
+        own = {name: pair for name, pair in changed.items() if self._own_names is None or name in self._own_names}
+        changed = own or changed
+        return _change(f"{self.label}.{next(iter(changed))}", self.own and bool(own), changed.values())
 
 
 class Records(Cell):
@@ -118,7 +136,7 @@ class Contents(Cell):
             return None
         before = self._digest
         self.read()
-        return None if before == self._digest else Change(self.label, False, self.own)
+        return None if before == self._digest else Change(self.label, self.own)
 
     def read(self) -> None:
         array = self._array  # Viewed anew each time: a tensor's storage can move.
@@ -150,7 +168,7 @@ class Bindings(Cell):
     def check(self) -> Change | None:
         before, self._before = self._before, [read() for read in self._reads]
         same = all(map(operator.is_, before, self._before)) or all(map(_same, before, self._before))
-        return None if same else Change(self.label, False, self.own)
+        return None if same else Change(self.label, self.own)
 
 
 class Watch:
@@ -185,6 +203,7 @@ class Watch:
         return found
 
     def accept_library_changes(self) -> None:
+        """Take what library objects hold now as the baseline, so that only later edits show."""
         for cell in (*self._quick, *self._slow):
             if not (cell.own or cell.copies_pages or isinstance(cell, Contents)):
                 cell.check()
@@ -198,6 +217,7 @@ class Watch:
             cell.forget()
 
     def spare_shared_pages(self) -> None:
+        """In a forked worker, drop the checks that would copy its parent's memory."""
         self._slow = [cell for cell in self._slow if not cell.copies_pages]
 
 
@@ -211,6 +231,11 @@ def _same(old: Any, new: Any) -> bool:
     return type(old) in SCALARS and bool(old == new)
 
 
-def _opened(old: Any, new: Any) -> bool:
-    is_file = isinstance(new, (np.memmap, mmap.mmap, io.IOBase)) or type(new).__name__ == "Environment"
-    return (old is None or old is MISSING) and (is_file or type(new).__module__.partition(".")[0] in _READER_PACKAGES)
+def _change(label: str, own: bool, pairs: Iterable[tuple[Any, Any]]) -> Change:
+    made = [new if old is None or old is MISSING else None for old, new in pairs]
+    return Change(label, own, all(map(_is_file, made)), any(isinstance(new, generators.TYPES) for new in made))
+
+
+def _is_file(value: Any) -> bool:
+    is_file = isinstance(value, (np.memmap, mmap.mmap, io.IOBase)) or type(value).__name__ == "Environment"
+    return is_file or type(value).__module__.partition(".")[0] in _READER_PACKAGES

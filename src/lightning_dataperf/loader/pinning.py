@@ -1,7 +1,6 @@
 """Pinning batches and copying them to the device, one batch ahead of the step where that changes nothing."""
 
 import enum
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -11,26 +10,29 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.cuda import Cuda, Event
-from lightning_dataperf.loader.feed import can_ask_early, index_sampler
-from lightning_dataperf.loader.proxy import LoaderProxy
+from lightning_dataperf.loader.indices import can_ask_early, index_sampler
 from lightning_dataperf.measure import labels
 from lightning_dataperf.util.batch import map_tensors
 from lightning_dataperf.util.log import warn_fallback
 
 
 class Mode(enum.IntEnum):
+    """How a batch gets to the device."""
+
     PLAIN = 0
     PINNED = 1
     OVERLAPPED = 2
     """Pinned, and copied to the device on a second stream."""
 
 
-class _Staged(NamedTuple):
+class _Prepared(NamedTuple):
+    """A batch, and the event that marks the end of its copy to the device."""
+
     batch: Any
     copied: Event | None = None
 
 
-class Stager:
+class Pinner:
     """Prepares batches in whichever mode `choose` returns, on one helper thread."""
 
     def __init__(self, device: Cuda, choose: Callable[[bool], Mode]) -> None:
@@ -41,7 +43,7 @@ class Stager:
 
     def over(self, batches: Iterator[Any]) -> Iterator[Any]:
         """`batches` may have a `peek()` that returns what `next` will, or `None`."""
-        return _StagedPass(self, batches)
+        return _PinnedIterator(self, batches)
 
     def close(self) -> None:
         if self._helper is not None:
@@ -56,30 +58,30 @@ class Stager:
                 self._fail(error)
         return Mode.PLAIN
 
-    def begin(self, batch: Any, mode: Mode) -> "Future[_Staged]":
+    def begin(self, batch: Any, mode: Mode) -> "Future[_Prepared]":
         if self._helper is None:
             self._helper = ThreadPoolExecutor(1, thread_name_prefix="dataperf-pin")
-        return self._helper.submit(self._stage, batch, mode)
+        return self._helper.submit(self._prepare, batch, mode)
 
     @labels.stage("transfer")
-    def finish(self, batch: Any, mode: Mode, begun: "Future[_Staged] | None") -> Any:
+    def finish(self, batch: Any, mode: Mode, begun: "Future[_Prepared] | None") -> Any:
         try:
-            staged = begun.result() if begun else self._stage(batch, mode)
-            if staged.copied is not None:
-                self._device.claim(staged.batch, staged.copied)
+            prepared = begun.result() if begun else self._prepare(batch, mode)
+            if prepared.copied is not None:
+                self._device.claim(prepared.batch, prepared.copied)
         except Exception as error:
             self._fail(error)
             return batch
-        return staged.batch
+        return prepared.batch
 
     @labels.stage("transfer")
-    def _stage(self, batch: Any, mode: Mode) -> _Staged:
+    def _prepare(self, batch: Any, mode: Mode) -> _Prepared:
         if mode == Mode.PLAIN:
-            return _Staged(batch)
+            return _Prepared(batch)
         pinned = map_tensors(batch, self._pin, whole=_pins_itself)
         if mode == Mode.PINNED:
-            return _Staged(pinned)
-        return _Staged(*self._device.copy_aside(lambda: lightning.move_to_device(pinned, self._device.device)))
+            return _Prepared(pinned)
+        return _Prepared(*self._device.copy_aside(lambda: lightning.move_to_device(pinned, self._device.device)))
 
     def _pin(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not _can_pin(value):
@@ -93,21 +95,23 @@ class Stager:
             warn_fallback("pinning failed, so batches go to the device as they are", error)
 
 
-class _StagedPass(Iterator[Any]):
-    def __init__(self, stager: Stager, batches: Iterator[Any]) -> None:
-        self._stager, self._batches = stager, batches
+class _PinnedIterator(Iterator[Any]):
+    """Begins on the next batch, if that has arrived, before it returns this one."""
+
+    def __init__(self, pinner: Pinner, batches: Iterator[Any]) -> None:
+        self._pinner, self._batches = pinner, batches
         self._peek: Callable[[], Any] = getattr(batches, "peek", lambda: None)
-        self._ahead: tuple[Any, Future[_Staged] | None] = (None, None)
+        self._ahead: tuple[Any, Future[_Prepared] | None] = (None, None)
         self._started = False
 
     def __next__(self) -> Any:
         batch = next(self._batches)
-        mode, self._started = self._stager.mode(not self._started), True
+        mode, self._started = self._pinner.mode(not self._started), True
         (peeked, begun), self._ahead = self._ahead, (None, None)
-        staged = self._stager.finish(batch, mode, begun if peeked is batch else None)
-        if mode != Mode.PLAIN and not self._stager.failed and (upcoming := self._peek()) is not None:
-            self._ahead = (upcoming, self._stager.begin(upcoming, mode))
-        return staged
+        prepared = self._pinner.finish(batch, mode, begun if peeked is batch else None)
+        if mode != Mode.PLAIN and not self._pinner.failed and (upcoming := self._peek()) is not None:
+            self._ahead = (upcoming, self._pinner.begin(upcoming, mode))
+        return prepared
 
 
 class _Lookahead(Iterator[Any]):
@@ -137,18 +141,14 @@ class _Lookahead(Iterator[Any]):
         return batch
 
 
-class StagedLoader(LoaderProxy):
-    """Any loader of the user's, with its batches staged."""
-
-    def __init__(self, loader: Any, stager: Stager) -> None:
-        self.loader, self._stager = loader, stager
-        self._expose_state()
-
-    def __iter__(self) -> Iterator[Any]:
-        if lightning.trainer_probing(sys._getframe(1)):
-            return iter(())
-        batches = iter(self.loader)
-        return self._stager.over(_Lookahead(batches) if _can_take_early(self.loader) else batches)
+def with_lookahead(batches: Iterator[Any], loader: Any) -> Iterator[Any]:
+    """Only from workers: in the main process, a batch loaded early would draw its random numbers out of turn."""
+    safe = (
+        type(loader) is DataLoader
+        and loader.num_workers > 0
+        and (isinstance(loader.dataset, IterableDataset) or can_ask_early(index_sampler(loader)))
+    )
+    return _Lookahead(batches) if safe else batches
 
 
 def _pins_itself(value: Any) -> bool:
@@ -159,12 +159,3 @@ def _pins_itself(value: Any) -> bool:
 def _can_pin(tensor: torch.Tensor) -> bool:
     plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.requires_grad)
     return plain and (tensor.is_contiguous() or 0 not in tensor.stride())  # torch cannot pin an expanded tensor.
-
-
-def _can_take_early(loader: Any) -> bool:
-    """Only from workers: in the main process, a batch loaded early would draw its random numbers out of turn."""
-    return (
-        type(loader) is DataLoader
-        and loader.num_workers > 0
-        and (isinstance(loader.dataset, IterableDataset) or can_ask_early(index_sampler(loader)))
-    )

@@ -1,9 +1,9 @@
 """TunedLoader."""
 
 import sys
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -12,62 +12,17 @@ from torch.utils.data import Dataset
 
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.loader.feed import Feed
-from lightning_dataperf.loader.pinning import Mode, Stager
-from lightning_dataperf.loader.planned import PlannedLoader
-from lightning_dataperf.loader.proxy import LoaderProxy
-from lightning_dataperf.loader.safety import eligibility
-from lightning_dataperf.loader.session import Session, manage
-from lightning_dataperf.loader.stream import Stream
-from lightning_dataperf.loader.tuning.steering import MAX_DECISIONS, Steering
+from lightning_dataperf.loader.epoch import Moment
+from lightning_dataperf.loader.managed import ManagedLoader, set_up
+from lightning_dataperf.loader.seeding import Seeds
+from lightning_dataperf.loader.sharding import data_rank, is_sharded
+from lightning_dataperf.loader.tuning.policy import Policy
+from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, MakePolicy, Tuner
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.process import host
 from lightning_dataperf.report.schema import Decision, Report
 from lightning_dataperf.util import arguments
-
-_first_places: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
-
-
-class ManagedLoader(LoaderProxy):
-    """What `WorkerTuner` hands to Lightning, and the core of `TunedLoader`."""
-
-    def __init__(self, loader: Any, session: Session | None, place: Callable[[Feed], Stream]) -> None:
-        self.loader, self._session, self._place = loader, session, place
-        self._stager: Stager | None = None
-        self._expose_state()
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(()) if lightning.trainer_probing(sys._getframe(1)) else self._batches()
-
-    def close(self) -> None:
-        """Stop the workers and free the shared memory. Batches that you keep stay valid, and you can iterate again."""
-        if self._session is not None:
-            self._session.close()
-        if self._stager is not None:
-            self._stager.close()
-
-    def _torn_down(self) -> None:
-        self.close()
-
-    def _batches(self) -> Iterator[Any]:
-        if self._session is not None and isinstance(self.loader, PlannedLoader):
-            return self.loader.delivering(self._loaded)
-        return self._loaded()
-
-    def _loaded(self) -> Iterator[Any]:
-        if self._session is None:
-            batches = iter(self.loader)
-        else:
-            batches = self._session.begin_pass(self._place)
-            if self._stager is None and self.loader.pin_memory and (cuda := cuda_api.cuda()):
-                self._stager = Stager(cuda, lambda starts_pass: Mode.PINNED)
-        return batches if self._stager is None else self._stager.over(batches)
-
-
-def stage(loader: ManagedLoader, stager: Stager | None) -> None:
-    """Have `stager` see to pinning in place of the loader's own `pin_memory`."""
-    loader._stager = stager
 
 
 @labels.tuned_loader
@@ -90,9 +45,11 @@ class TunedLoader(ManagedLoader):
         loader: Your `DataLoader`, already sharded among the ranks if there are several.
         min_workers: Never use fewer workers than this, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
-        seed: For random augmentation. By default the seed of `seed_everything`, else 0.
+        seed: For random augmentation. By default it follows torch's random state, as the stock loader's does.
         sharded: `True` says that this rank's loader is meant to be as it is, where we cannot see any sharding.
     """
+
+    _make_policy: MakePolicy = Policy
 
     def __init__(
         self,
@@ -119,11 +76,12 @@ class TunedLoader(ManagedLoader):
         self._reset(self._fabric[0] if self._fabric else loader)
 
     def _reset(self, loader: Any) -> None:
-        super().__init__(loader, None, Stream)
+        super().__init__(loader)
         self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
-        self._steering = Steering("loader", *self._range, self._decisions.append)
+        self._tuner = Tuner("loader", self._range, self._decisions.append, self._make_policy)
         self._timer = LoopTimer()
-        self._examined = False
+        self._moment: list[Moment] = []
+        """Of the current pass. The placement holds this list, and not us, so that dropping us stops the workers."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and none of the workers."""
@@ -153,7 +111,7 @@ class TunedLoader(ManagedLoader):
     def close(self) -> None:
         super().close()
         self._timer.end_step()
-        self._steering.conclude(self.loader)
+        self._tuner.conclude(self.loader)
 
     def __enter__(self) -> "TunedLoader":
         return self
@@ -173,9 +131,6 @@ class TunedLoader(ManagedLoader):
         return self._timer.time(self._begin_epoch, self.__len__, cuda)
 
     def _begin_epoch(self) -> Iterator[Any]:
-        if not self._examined:
-            self._examined, self._steering.rank = True, host.rank_and_world_size()[0]
-            self._session = manage(self.loader, self._steering)
         epoch, repeats = (self._passes, 0) if self._epoch is None else (self._epoch, self._passes)
         self._passes += 1
         if self._fabric:
@@ -183,33 +138,25 @@ class TunedLoader(ManagedLoader):
         elif self._epoch is None and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int:
             epoch = max(epoch, told)  # A framework that resumes tells only the sampler.
             self._passes = epoch + 1
-        place = (arguments.resolve_seed(self._seed), self._steering.rank, epoch, repeats)
-        self._place = lambda feed: Stream(feed, place)
-        if self._session is not None and self._epoch is None and self._passes == 1:
-            self._warn_of_repeats(self._session, place)
+        first, rank = not self._moment, host.rank_and_world_size()[0]
+        self._moment[:] = [Moment((data_rank(self.loader, rank) if self._seed is None else rank, epoch, repeats))]
+        if first:
+            self._tuner.rank = rank
+            self._placed = set_up(self.loader, self._tuner, Seeds(self._seed), partial(self._moment.__getitem__, 0))
         batches = self._batches()
         if self._fabric and (target := self._fabric[1]) is not None:
             return (lightning.move_to_device(batch, target) for batch in batches)
         return batches
 
-    def _warn_of_repeats(self, session: Session, place: object) -> None:
-        if _first_places.get(self.loader) == place and session.may_draw:
-            self._steering.tell_once(
-                "repeats",
-                "this DataLoader has been wrapped before, so any random augmentation repeats that run's. "
-                "Wrap it once, outside the epoch loop, or call `set_epoch`.",
-            )
-        _first_places[self.loader] = place
-
     def _check_sharding(self, trainer: Any) -> None:
         world_size = host.rank_and_world_size()[1]
-        if world_size == 1 or self._sharded or self._fabric or (sharded := eligibility.sharding(self.loader)):
+        if world_size == 1 or self._sharded or self._fabric or (sharded := is_sharded(self.loader)):
             return
         if trainer is not None and not lightning.shards_loaders(trainer):
             return
         if trainer is None and sharded is None:
             doubt = "cannot see that each rank gets its own samples. If so, pass `sharded=True`; if not, wrap it later."
-            self._steering.tell_once("sharding", doubt)
+            self._tuner.tell_once("sharding", doubt)
             return
         raise RuntimeError(
             f"This TunedLoader is not sharded, so all {world_size} ranks would see the same samples: frameworks shard "

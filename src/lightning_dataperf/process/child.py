@@ -1,56 +1,90 @@
-"""What a process does to itself before it starts loading. Most of it is for child processes alone."""
+"""Setting up a child process, and telling from outside whether one hangs."""
 
 import contextlib
 import ctypes
+import functools
 import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import platform
 import signal
 import socket
 import stat
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
+import threadpoolctl
 import torch
 
+HANG_S = 3.0
+HANG_REASON = "a worker hung at its first batch, on a lock or a thread pool that does not survive a fork"
+checking = False
+"""True in a child while it loads a batch only to compare it. Such a load must be neither counted nor cached."""
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _NICENESS = 5
 _KEEP_BYTES = 1 << 30
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+_FUTEX_SYSCALL = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 
 
-def leave_signals_to_parent() -> None:
-    """Ctrl-C and a scheduler's notices reach the whole process group, and it is the parent's job to answer them."""
+class Parent(NamedTuple):
+    """What a child must know of the process that starts it."""
+
+    pid: int
+    from_main_thread: bool
+
+    @classmethod
+    def here(cls) -> "Parent":
+        return cls(os.getpid(), threading.current_thread() is threading.main_thread())
+
+
+def attach(parent: Parent) -> None:
+    """The first call in every child of ours: it leaves signals to its parent, and ends with it."""
+    gc.freeze()  # A collection writes to every object's header, which copies the parent's pages.
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # These reach the whole process group.
         signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
+    _die_with(parent)
 
 
-def die_with_parent(parent_pid: int, from_main_thread: bool) -> None:
+def _die_with(parent: Parent) -> None:
     """Even when the parent is killed outright, and even while this process is stuck in the dataset."""
-    direct_child = os.getppid() == parent_pid
+    direct_child = os.getppid() == parent.pid
     # The kernel's signal needs no GIL, but it fires as soon as the thread that started us ends.
-    if sys.platform == "linux" and direct_child and from_main_thread:
+    if sys.platform == "linux" and direct_child and parent.from_main_thread:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() == parent_pid:
+        if os.getppid() == parent.pid:
             return
 
     def watch() -> None:
-        parent = multiprocessing.parent_process()
+        starter = multiprocessing.parent_process()
         if direct_child:
-            while os.getppid() == parent_pid:
+            while os.getppid() == parent.pid:
                 time.sleep(0.5)
-        elif parent is not None and parent.pid == parent_pid:  # Started by a fork server.
-            multiprocessing.connection.wait([parent.sentinel])
+        elif starter is not None and starter.pid == parent.pid:  # Started by a fork server.
+            multiprocessing.connection.wait([starter.sentinel])
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+@contextlib.contextmanager
+def only_checking() -> Iterator[None]:
+    global checking
+    checking = True
+    try:
+        yield
+    finally:
+        checking = False
 
 
 def keep_large_allocations() -> None:
@@ -61,10 +95,6 @@ def keep_large_allocations() -> None:
         mallopt(_M_TRIM_THRESHOLD, _KEEP_BYTES)
 
 
-def keep_sharing_pages() -> None:
-    gc.freeze()  # A collection writes to every object's header, which copies the parent's pages.
-
-
 def yield_to_parent() -> None:
     """The step comes first. Its threads wait for each other, so a worker that delays one of them delays all."""
     with contextlib.suppress(AttributeError, OSError):
@@ -73,36 +103,70 @@ def yield_to_parent() -> None:
         os.nice(_NICENESS)
 
 
-def use_one_thread() -> None:
-    """Workers are the parallelism. A full thread pool in each of them only fights the others."""
+def use_one_thread(blas: bool = True) -> None:
+    """Workers are the parallelism. A full thread pool in each of them only competes with the others."""
     torch.set_num_threads(1)
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # For libraries that are yet to load.
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
+    if not blas:
+        return
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # For libraries that are yet to load.
+    for library in blas_libraries():
+        try:
+            # After a fork, OpenBLAS's own setter first starts a whole new pool: 15 threads and 40 ms of CPU on 16
+            # cores, for each copy of it in each worker.
+            ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
+        except ValueError:
+            library.set_num_threads(1)
 
 
-def thread_pool_libraries() -> list[str]:
-    """The BLAS libraries in this process. The parent looks them up once, for all its forked workers."""
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/self/maps").read_text().splitlines()
-        return sorted({line.split(None, 5)[-1] for line in lines if "openblas" in line or "libmkl_rt" in line})
-    return []
+@contextlib.contextmanager
+def one_thread_here() -> Iterator[None]:
+    """For a while, the main process rounds as a worker does."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        for library in blas_libraries():
+            restore.callback(library.set_num_threads, library.num_threads)
+            library.set_num_threads(1)
+        yield
 
 
-def limit_blas(paths: list[str]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError, ValueError):
-            library = ctypes.CDLL(path, os.RTLD_NOLOAD)
-            if hasattr(library, "MKL_Set_Num_Threads"):
-                library.MKL_Set_Num_Threads(1)
-            else:  # OpenBLAS's setter would first start a whole new pool in a forked process.
-                ctypes.c_int.in_dll(library, "blas_cpu_number").value = 1
+def blas_libraries() -> list[threadpoolctl.LibController]:
+    """The search takes 10 ms. Call this before a fork, and the children inherit its result."""
+    return _find_blas_libraries(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _find_blas_libraries(imported_modules: int) -> list[threadpoolctl.LibController]:
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+class HangDetector:
+    """Tells a child that waits on a lock for ever, as one that needs its parent's threads does, from a slow one."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._switches, self._since = pid, -1, time.monotonic()
+
+    def hangs(self) -> bool:
+        """Whether its main thread has not run for `HANG_S`, and no thread sleeps or waits for I/O. Linux only."""
+        try:
+            process = psutil.Process(self._pid)
+            switches = sum(process.num_ctx_switches())
+            if switches != self._switches or process.status() != psutil.STATUS_SLEEPING:
+                self._switches, self._since = switches, time.monotonic()
+            if time.monotonic() - self._since < HANG_S:
+                return False
+            calls = {path.read_text().split()[0] for path in Path(f"/proc/{self._pid}/task").glob("*/syscall")}
+        except (psutil.Error, OSError):
+            return False
+        return calls == {_FUTEX_SYSCALL}
 
 
 def stop_sharing_descriptors(keep: int | None = None) -> None:
-    """A forked process shares its parent's file positions and TCP streams. Reopen the one, and let go of the other.
+    """A forked process shares its parent's file positions and TCP streams. Reopen the files, and drop the streams.
 
-    With `keep`, every other descriptor is pointed at nothing, so that this process cannot write or take anything.
+    With `keep`, every other descriptor is pointed at /dev/null, so that this process cannot write or consume anything.
     """
     import fcntl
 

@@ -1,9 +1,7 @@
 """A process pool for work that comes before training. Its processes end when this one does."""
 
 import multiprocessing
-import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -29,9 +27,8 @@ def results(
     prepare: Callable[[], None] | None = None,
 ) -> Generator[_R, None, None]:
     """Tasks are submitted only a little ahead of their results. `prepare` runs once in each process."""
-    arguments = (os.getpid(), threading.current_thread() is threading.main_thread(), prepare)
     context = multiprocessing.get_context("fork") if fork else None
-    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=arguments)
+    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(child.Parent.here(), prepare))
     running: deque[Future[Any]] = deque()
 
     def take() -> Any:
@@ -54,9 +51,7 @@ def results(
         pool.shutdown(cancel_futures=True)
 
 
-def _start(parent_pid: int, from_main_thread: bool, prepare: Callable[[], None] | None) -> None:
-    child.leave_signals_to_parent()
-    child.die_with_parent(parent_pid, from_main_thread)
-    child.keep_sharing_pages()
+def _start(parent: child.Parent, prepare: Callable[[], None] | None) -> None:
+    child.attach(parent)
     if prepare is not None:
         prepare()

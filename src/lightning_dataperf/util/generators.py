@@ -1,5 +1,6 @@
 """The states of random generators: saving them, and seeing whether anything has drawn."""
 
+import hashlib
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 
 TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 GLOBAL = (random._inst, np.random.mtrand._rand, torch.default_generator)
-OPENCV_DRAWS = frozenset({"randu", "randn", "randShuffle"})
 
 Saved = list[tuple[Any, Any]]
 
@@ -18,8 +18,19 @@ def is_global(generator: object) -> bool:
     return any(generator is known for known in GLOBAL)
 
 
+def save(some: Sequence[Any]) -> Saved:
+    return [(generator, _state(generator)) for generator in some]
+
+
 def save_all(own: Sequence[Any]) -> Saved:
-    return [(generator, _state(generator)) for generator in (*GLOBAL, *own)]
+    return save((*GLOBAL, *own))
+
+
+def digest(generator: Any) -> str:
+    """Of its state."""
+    state = _state(generator)
+    text = repr(state.tolist() if isinstance(state, torch.Tensor) else state)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def restore_all(saved: Saved) -> None:

@@ -5,6 +5,7 @@ however the run ends. Pages exist only once they are written, so room that no ba
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -12,12 +13,12 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_ROOMY_SLOT_BYTES, _TIGHT_SLOT_BYTES = 128 << 20, 1 << 20
-_ROOMY_SPAN_BYTES = 64 << 30
+_WIDE_SLOT_BYTES, _NARROW_SLOT_BYTES = 128 << 20, 1 << 20
+_WIDE_SPAN_BYTES = 64 << 30
 _MAX_KEPT_SLOTS = 8
 LARGE_BYTES = 1 << 20
 _MAIN = -1
@@ -26,6 +27,8 @@ ALIGNMENT = 64  # As torch aligns its own tensors; some kernels round differentl
 
 
 class Slot(NamedTuple):
+    """A range of bytes in shared memory."""
+
     offset: int
     size: int
 
@@ -73,12 +76,12 @@ class Arena:
         self.descriptor = -1
         self.mapping: Mapping | None = None
         self._span, self._min_slot_bytes = 0, 0
-        # Roomy slots fit the first batches, whose size nobody knows yet. `ulimit -v` may rule them out, or any
+        # Wide slots fit the first batches, whose size nobody knows yet. `ulimit -v` may rule them out, or any
         # mapping at all; batches then go through the sockets.
-        roomy = (max(_ROOMY_SPAN_BYTES, 2 * max_bytes), _ROOMY_SLOT_BYTES)
-        for span, min_slot_bytes in (roomy, (min(max_bytes, 1 << 30), _TIGHT_SLOT_BYTES)):
+        wide = (max(_WIDE_SPAN_BYTES, 2 * max_bytes), _WIDE_SLOT_BYTES)
+        for span, min_slot_bytes in (wide, (min(max_bytes, 1 << 30), _NARROW_SLOT_BYTES)):
             with contextlib.suppress(OSError, ValueError):
-                self.descriptor = self.descriptor if self.descriptor >= 0 else _nameless_file()
+                self.descriptor = self.descriptor if self.descriptor >= 0 else nameless_file()
                 os.ftruncate(self.descriptor, span)
                 self.mapping, self._span, self._min_slot_bytes = Mapping(self.descriptor), span, min_slot_bytes
                 break
@@ -129,7 +132,7 @@ class Arena:
         assert self.mapping is not None
         view = self.mapping.view(slot)
         self._kept += 1
-        # A finalizer runs on any thread, and in forked children too, so it only leaves a note.
+        # A finalizer runs on any thread, and in forked children too, so it only queues the slot.
         weakref.finalize(view, self._dropped.append, (slot, writer)).atexit = False
         return view
 
@@ -173,11 +176,14 @@ class SlotWriter:
             self._prepare(self._used)
         return self.room[self._used - padded :][:size]
 
-    def offset_of(self, data: np.ndarray) -> int | None:
-        if self.room is None or not self._used:
+    def place(self, address: int, size: int, copy: bool) -> int | None:
+        """The offset in the slot of the memory at `address`. With `copy`, memory from elsewhere is copied in first."""
+        if self._used and 0 <= (offset := address - _address(self.room)) < self._used:
+            return offset
+        if not copy or (target := self.allocate(size)) is None:
             return None
-        offset = data.__array_interface__["data"][0] - self.room.__array_interface__["data"][0]
-        return int(offset) if 0 <= offset < self._used else None
+        ctypes.memmove(_address(target), address, size)
+        return _address(target) - _address(self.room)
 
 
 class LazyWriter:
@@ -199,7 +205,11 @@ class LazyWriter:
         return self._writer.allocate(size)
 
 
-def _nameless_file() -> int:
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def nameless_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("dataperf")
     with tempfile.TemporaryFile() as file:

@@ -17,6 +17,8 @@ _parent_ends: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 class Channel:
+    """One end of a socket pair that carries pickled messages."""
+
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
         self._inbox, self._outbox = bytearray(), bytearray()

@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data import get_worker_info
+
+from lightning_dataperf.compat.torch import collate_tensor_fn, default_collate_fn_map
 
 Allocate = Callable[[int], np.ndarray | None]
 
 SMALL_BYTES = 32 << 10
 """Smaller tensors get ordinary memory, so that keeping a batch's labels does not hold on to its images."""
+
+
+def nowhere(size: int) -> None:
+    """The `Allocate` that leaves a batch in ordinary memory."""
 
 
 class CollatingInto:
@@ -30,7 +36,10 @@ class CollatingInto:
             default_collate_fn_map[torch.Tensor] = collate_tensor_fn
 
     def __call__(self, samples: Any, *, collate_fn_map: Any = None) -> Any:
-        if threading.get_ident() != self._thread or samples[0].layout != torch.strided or samples[0].is_nested:
+        first = samples[0]
+        unusual = type(first) is not torch.Tensor or first.is_quantized or first.requires_grad
+        ours = threading.get_ident() == self._thread and first.layout == torch.strided and not first.is_nested
+        if not ours or (unusual and self._had_workers and get_worker_info()):
             return collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
         return _stack(samples, self._allocate, self._had_workers)
 

@@ -1,86 +1,185 @@
-"""A batch as a short pickle plus places in a slot. Pickle walks the structure, so any structure works."""
+"""A batch as a short pickle of its structure, plus blocks of memory for its tensors and arrays.
 
+Pickle walks the structure, so any structure works. Tensors that overlap go in one block, and still share memory after.
+"""
+
+import ctypes
 import io
+import itertools
 import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lightning_dataperf.loader.transport.arena import SlotWriter
+from lightning_dataperf.compat.torch import reduce_subclass
+from lightning_dataperf.loader.transport.arena import LARGE_BYTES, Slot, SlotWriter
 from lightning_dataperf.loader.transport.collate import SMALL_BYTES
 
 _MAX_INLINE_BYTES = 64 << 10  # Well inside a socket's buffer, so a worker need not wait for the main process.
+_SPARSE = 4  # A view that spans this many times its own size is copied out of its base first.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+
+_Leaf = torch.Tensor | np.ndarray
 
 
 class Packed(NamedTuple):
+    """The pickle has a placeholder for each view. `unpack` makes the views from the blocks and fills them in."""
+
     pickled: bytes
-    places: list[tuple[int, int]]
+    blocks: list[Slot | bytes]
+    """Each is a part of the slot, or its bytes."""
+    views: list[tuple[Any, ...]]
+    """Each is a block's number, an offset in it, a dtype, a shape and strides."""
+
+    @property
+    def uses_slot(self) -> bool:
+        return any(isinstance(block, Slot) for block in self.blocks)
 
 
-def pack(value: Any, writer: SlotWriter | None = None) -> Packed:
-    places: list[tuple[int, int]] = []
-    inline_bytes = 0
+class _Span(NamedTuple):
+    """The addresses that one leaf covers. Only spans with the same owner can share a block."""
 
-    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-        nonlocal inline_bytes
-        data = np.frombuffer(buffer.raw(), np.uint8)
-        if writer is None or not len(data):
-            return True
-        offset = writer.offset_of(data)
-        if offset is None:
-            if len(data) < SMALL_BYTES and inline_bytes + len(data) <= _MAX_INLINE_BYTES:
-                inline_bytes += len(data)
-                return True
-            if (room := writer.allocate(len(data))) is None:
-                return True
-            room[:] = data
-            offset = writer.offset_of(room)
-        assert offset is not None
-        places.append((offset, len(data)))
-        return False
+    owner: int
+    low: int
+    high: int
+    number: int
+    first: int
+    leaf: _Leaf
 
+
+def pack(value: Any, writer: SlotWriter | None = None, had_workers: bool = False) -> Packed:
+    """With `had_workers`, memory is shared as after a stock worker: only among tensors of one storage."""
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=stays_inline).dump(value)
-    return Packed(file.getvalue(), places)
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    blocks: list[Slot | bytes] = []
+    views: list[tuple[Any, ...]] = [()] * len(pickler.leaves)
+    inline_bytes = 0
+    for group in _groups([_span(number, leaf, had_workers) for number, leaf in enumerate(pickler.leaves)]):
+        low = group[0].low
+        size = max(span.high for span in group) - low
+        for span in group:
+            leaf = span.leaf
+            strides = leaf.strides if isinstance(leaf, np.ndarray) else leaf.stride()
+            views[span.number] = (len(blocks), span.first - low, leaf.dtype, tuple(leaf.shape), strides)
+        small = size < SMALL_BYTES and inline_bytes + size <= _MAX_INLINE_BYTES
+        offset = None if writer is None else writer.place(low, size, copy=not small)
+        inline_bytes += size if offset is None else 0
+        blocks.append(bytes(_memory(low, size)) if offset is None else Slot(offset, size))
+    return Packed(file.getvalue(), blocks, views)
 
 
 def unpack(packed: Packed, room: np.ndarray | None = None, copy: bool = False) -> Any:
     """What this returns refers to `room`, unless we `copy`. The bytes come from our own worker, never from a file."""
-    views = [] if room is None else [room[offset : offset + size] for offset, size in packed.places]
-    if copy:
-        views = [torch.from_numpy(view).clone().numpy() for view in views]
-    return pickle.loads(packed.pickled, buffers=views)
+    users = [0] * len(packed.blocks)
+    for view in packed.views:
+        users[view[0]] += 1
+    leaves: list[_Leaf] = []
+    opened: dict[int, Any] = {}
+    for number, offset, dtype, shape, strides in packed.views:
+        block = packed.blocks[number]
+        if number not in opened:
+            if isinstance(block, Slot):
+                assert room is not None
+                opened[number] = room[block.offset : block.offset + block.size]
+            else:
+                opened[number] = bytearray(block)
+        borrowed = copy or not isinstance(block, Slot)
+        if isinstance(dtype, np.dtype) or users[number] > 1:
+            if copy and isinstance(opened[number], np.ndarray):
+                opened[number] = bytearray(opened[number])
+            borrowed = False
+        leaves.append(_view(opened[number], offset, dtype, shape, strides, clone=borrowed))
+    return pickle.loads(packed.pickled, buffers=leaves)
+
+
+def _view(block: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], clone: bool) -> _Leaf:
+    if isinstance(dtype, np.dtype):
+        return np.ndarray(shape, dtype, block, offset, strides)
+    flat = torch.frombuffer(block, dtype=dtype, offset=offset, count=(len(block) - offset) // dtype.itemsize)
+    return (flat.clone() if clone else flat).as_strided(shape, strides)  # torch's own memory can be resized.
 
 
 class _Pickler(pickle.Pickler):
+    """Collects the tensors and arrays in `leaves`, in place of pickling them."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
+        self.leaves: list[_Leaf] = []
+
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, np.memmap):  # Would be pickled as a copy, in line.
-            return np.asarray, (np.array(value),)
-        if not isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor):
+            if not value.is_cpu:
+                raise pickle.PicklingError(f"the batch holds a tensor on {value.device}")
+            if value.requires_grad:
+                raise pickle.PicklingError("the batch holds a tensor that needs gradients")
+            if value.layout != torch.strided or value.is_nested or value.is_quantized or not value.numel():
+                return NotImplemented
+            if type(value) is not torch.Tensor or vars(value):
+                return reduce_subclass(value) or NotImplemented
+            self.leaves.append(value.resolve_conj().resolve_neg())
+        elif type(value) in (np.ndarray, np.memmap) and value.nbytes and not value.dtype.hasobject:
+            self.leaves.append(value)
+        else:
             return NotImplemented
-        if not value.is_cpu:
-            raise pickle.PicklingError(f"the batch holds a tensor on {value.device}")
-        if value.requires_grad and not value.is_leaf:
-            raise pickle.PicklingError("the batch holds a tensor that is part of an autograd graph")
-        special = value.layout != torch.strided or value.is_nested or value.is_quantized or value.requires_grad
-        if special or type(value) is not torch.Tensor or vars(value) or not value.numel():
-            return NotImplemented
-        tensor = value.resolve_conj().resolve_neg()
-        if _span(tensor) > 4 * tensor.numel():  # A small window on a large tensor.
-            tensor = tensor.clone()
-        flat = tensor.as_strided((_span(tensor),), (1,)).view(torch.uint8)
-        return _tensor, (pickle.PickleBuffer(flat.numpy().data), tensor.dtype, tuple(tensor.shape), tensor.stride())
+        return _filled_in, (_PLACEHOLDER,)
 
 
-def _span(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _filled_in(leaf: _Leaf) -> _Leaf:
+    return leaf
 
 
-def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-    flat = torch.frombuffer(data, dtype=dtype)
-    if isinstance(data, bytearray):  # Came in line. torch's own memory is aligned, and can be resized.
-        flat = flat.clone()
-    return flat.as_strided(shape, strides)
+def _span(number: int, leaf: _Leaf, had_workers: bool) -> _Span:
+    if isinstance(leaf, np.ndarray):
+        if had_workers and not leaf.flags.forc:
+            leaf = leaf.copy()
+        first, owner = leaf.__array_interface__["data"][0], -1 - number if had_workers else 0
+    else:
+        first, owner = leaf.data_ptr(), leaf.untyped_storage().data_ptr() if had_workers else 0
+        if leaf.is_contiguous():
+            return _Span(owner, first, first + leaf.nbytes, number, first, leaf)
+    reaches = [(size - 1) * stride for size, stride in zip(leaf.shape, _byte_strides(leaf), strict=True)]
+    low = first + sum(reach for reach in reaches if reach < 0)
+    high = first + sum(reach for reach in reaches if reach > 0) + leaf.itemsize
+    return _Span(owner, low, high, number, first, leaf)
+
+
+def _groups(spans: list[_Span]) -> list[list[_Span]]:
+    """The spans that go in each block, in order of address."""
+    overlapping: list[list[_Span]] = []
+    end = 0
+    for span in sorted(spans):
+        if not overlapping or span.owner != overlapping[-1][0].owner or span.low >= end:
+            overlapping.append([])
+            end = 0
+        overlapping[-1].append(span)
+        end = max(end, span.high)
+    return [part for group in overlapping for part in _without_gaps(group)]
+
+
+def _without_gaps(group: list[_Span]) -> list[list[_Span]]:
+    """Small windows on a large tensor travel as copies of the windows, provided that they have no element in common."""
+    size = max(span.high for span in group) - group[0].low
+    if size <= _SPARSE * sum(span.leaf.nbytes for span in group) or (len(group) > 1 and size < LARGE_BYTES):
+        return [group]
+    if any(np.shares_memory(one, other) for one, other in itertools.combinations(map(_as_array, group), 2)):
+        raise pickle.PicklingError("the batch holds overlapping views of a much larger tensor")
+    copies = [span.leaf.copy() if isinstance(span.leaf, np.ndarray) else span.leaf.clone() for span in group]
+    return [[_span(span.number, copy, False)] for span, copy in zip(group, copies, strict=True)]
+
+
+def _byte_strides(leaf: _Leaf) -> tuple[int, ...]:
+    return leaf.strides if isinstance(leaf, np.ndarray) else tuple(step * leaf.itemsize for step in leaf.stride())
+
+
+def _as_array(span: _Span) -> np.ndarray:
+    memory, leaf = _memory(span.low, span.high - span.low), span.leaf
+    return np.ndarray(tuple(leaf.shape), f"V{leaf.itemsize}", memory, span.first - span.low, _byte_strides(leaf))
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview(_ADDRESS_SPACE.from_address(address))[:size]
+
+
+_ADDRESS_SPACE = ctypes.c_char * (1 << 46)  # One type for all sizes: ctypes keeps each array type for ever.

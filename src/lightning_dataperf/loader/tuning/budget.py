@@ -14,6 +14,8 @@ _MEASURE_SHARE = 0.002
 
 
 class Budget:
+    """Measures the free memory and descriptors, and turns them into limits."""
+
     def __init__(self, machine: host.Host) -> None:
         self._host = machine
         self.cores = machine.cores()

@@ -18,12 +18,16 @@ QUICK_LOAD_S, BULK_PREFETCH = 0.003, 8
 
 
 class Setting(NamedTuple):
+    """What the tuner chooses."""
+
     workers: int
     prefetch: int = DEFAULT_PREFETCH
     """Batches in flight for each worker, as `prefetch_factor` is."""
 
 
 class Limits(NamedTuple):
+    """What the machine and the user allow."""
+
     cores: float
     min_workers: int
     max_workers: int
@@ -43,10 +47,14 @@ class Observation(NamedTuple):
     step_s: float | None
     """The user's time since the batch before; `None` at the start of a pass, or after a pause such as validation."""
     step_cpu_s: float = 0.0
+    steady: bool = True
+    """False if it was not loaded under the policy's setting, as while workers start."""
+    pass_length: float = 0
+    """For the first batch of a pass, the batches in that pass."""
 
 
 @dataclass(frozen=True)
-class Profile:
+class Averages:
     """Means for one batch over a stretch of the run."""
 
     wait_s: float
@@ -76,12 +84,12 @@ class Profile:
         return max(self.cpu_s + self.step_cpu_s, 1e-9) / cores
 
 
-def profile(observations: list[Observation]) -> Profile:
+def average(observations: list[Observation]) -> Averages:
     steps = sorted((seen.step_s or 0.0, seen.step_cpu_s) for seen in observations)
     if len(steps) > 2 and steps[-1][0] > 10 * steps[-2][0]:  # A checkpoint or a compilation, not a step.
         steps.pop()
     step_s = _mean([step for step, _ in steps])
-    return Profile(
+    return Averages(
         wait_s=_mean([seen.wait_s for seen in observations]),
         step_s=step_s,
         step_cpu_s=_mean([cpu for _, cpu in steps]),
@@ -93,19 +101,19 @@ def profile(observations: list[Observation]) -> Profile:
     )
 
 
-def workers_for_step(seen: Profile) -> int:
+def workers_for_step(seen: Averages) -> int:
     """Enough to load a batch in the time of a step."""
     return math.ceil(HEADROOM * seen.load_s / max(seen.step_s, HANDOVER_S))
 
 
-def workers_for_cores(seen: Profile, cores: float) -> int:
+def workers_for_cores(seen: Averages, cores: float) -> int:
     """Enough to keep every core busy: one for each core, and more for the time that they spend asleep."""
     return math.ceil((seen.cpu_s + HEADROOM * seen.blocked_s) / seen.fastest_s(cores) - 0.25)
 
 
-def workers_needed(seen: Profile, limits: Limits, have_workers: bool) -> int:
+def workers_needed(seen: Averages, limits: Limits, have_workers: bool) -> int:
     saved_s = seen.load_s - HANDOVER_S - limits.restart_s
-    # A lower bar for keeping a worker than for starting one, so that a load near the line does not flap.
+    # Keeping a worker takes less gain than starting one, so that the count does not oscillate.
     if saved_s <= (WORTH_FIXING / 2 if have_workers else WORTH_FIXING) * (seen.step_s + seen.load_s):
         return 0
     # n workers take load / n for a batch, and n restarts. The sum is least at the square root.
@@ -113,7 +121,7 @@ def workers_needed(seen: Profile, limits: Limits, have_workers: bool) -> int:
     return max(1, min(workers_for_step(seen), workers_for_cores(seen, limits.cores), worth_starting))
 
 
-def least_prefetch(seen: Profile, limits: Limits) -> int:
+def least_prefetch(seen: Averages, limits: Limits) -> int:
     return BULK_PREFETCH if limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
 
 

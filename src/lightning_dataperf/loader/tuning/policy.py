@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lightning_dataperf.loader.tuning import model
-from lightning_dataperf.loader.tuning.model import Limits, Observation, Profile, Setting
+from lightning_dataperf.loader.tuning.model import Averages, Limits, Observation, Setting
 from lightning_dataperf.util.log import count, duration
 
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.15, 2.0
@@ -19,39 +19,48 @@ _WINDOWS_BEFORE_SHRINKING = 3
 _MARGIN = 0.03
 
 
-class Change(NamedTuple):
+class Adjustment(NamedTuple):
+    """A new setting, and why."""
+
     setting: Setting
     reason: str
 
 
 @dataclass
 class _Trial:
+    """A move whose effect has yet to be measured."""
+
     previous: Setting
-    before: Profile
+    before: Averages
     grows: bool
 
 
 @dataclass
-class _Bar:
+class _Rejected:
     """A move that was tried and lost. It is tried again after a while, or once the costs have changed."""
 
     setting: Setting
-    seen: Profile
+    seen: Averages
     until_s: float
 
 
 class Policy:
+    """Turns observed batches into adjustments. `Tuner` applies them, and takes any subclass in its place."""
+
+    waits_for_check = False
+    """Whether the loop waits for the first workers to be allowed. If not, the main process loads meanwhile."""
+
     def __init__(self, setting: Setting, limits: Callable[[], Limits]) -> None:
         self.setting = setting
-        self.latest: Profile | None = None
+        self.latest: Averages | None = None
         self._limits = limits
         self._trial: _Trial | None = None
         self._window: list[Observation] = []
         self._window_s, self._window_target_s = 0.0, _SHORTEST_WINDOW_S
         self._skip = 0
         self._elapsed_s = 0.0
-        self._history: deque[Profile] = deque(maxlen=_WINDOWS_BEFORE_SHRINKING)
-        self._bars: dict[str, _Bar] = {}
+        self._history: deque[Averages] = deque(maxlen=_WINDOWS_BEFORE_SHRINKING)
+        self._rejected: dict[str, _Rejected] = {}
         self._losses = 0
         self._stalls_s: deque[float] = deque(maxlen=3)
         self._pass_length = math.inf
@@ -66,7 +75,7 @@ class Policy:
         self._trial = None
         self._move(setting)
 
-    def enforce(self) -> Change | None:
+    def enforce(self) -> Adjustment | None:
         """Come within the limits now, without waiting for a measurement."""
         if change := self._enforce(self._limits()):
             self._move(change.setting)
@@ -76,12 +85,14 @@ class Policy:
         """The next batches pay a one-off cost."""
         self._skip = max(self._skip, batches)
 
-    def observe_start(self, wait_s: float, pass_length: float) -> None:
-        """The wait for the first batch of a pass, which is paid once for `pass_length` batches."""
-        self._stalls_s.append(wait_s)
-        self._pass_length = pass_length
-
-    def observe(self, seen: Observation) -> Change | None:
+    def observe(self, seen: Observation) -> Adjustment | None:
+        if not seen.steady:
+            return None
+        if seen.pass_length:  # The wait for its first batch is paid once for the whole pass.
+            self._stalls_s.append(seen.wait_s)
+            self._pass_length = seen.pass_length
+        if seen.step_s is None:
+            return None
         if self._skip:
             self._skip -= 1
             return None
@@ -91,7 +102,7 @@ class Policy:
         self._elapsed_s += period_s
         if not self._window_is_full():
             return None
-        now = self.latest = model.profile(self._window)
+        now = self.latest = model.average(self._window)
         self._window, self._window_s = [], 0.0
         self._window_target_s = min(2 * self._window_target_s, _LONGEST_WINDOW_S)
         self._history.append(now)
@@ -128,14 +139,14 @@ class Policy:
         self._history.clear()
         self._stalls_s.clear()
 
-    def _enforce(self, limits: Limits) -> Change | None:
+    def _enforce(self, limits: Limits) -> Adjustment | None:
         allowed = within(self.setting, limits)
         if allowed == self.setting:
             return None
         self._trial = None
-        return Change(allowed, f"limited by {limits.bound_by if allowed < self.setting else 'min_workers'}")
+        return Adjustment(allowed, f"limited by {limits.bound_by if allowed < self.setting else 'min_workers'}")
 
-    def _judge(self, now: Profile, limits: Limits) -> Change | None:
+    def _judge(self, now: Averages, limits: Limits) -> Adjustment | None:
         trial, self._trial = self._trial, None
         if trial is None:
             return None
@@ -150,22 +161,22 @@ class Policy:
             keep = not extra_wait or lost_s < margin_s
         if keep:
             return self._trim_saturated(trial, now, limits)
-        self._bar(_direction(trial.previous, self.setting), self.setting, before)
+        self._reject(_direction(trial.previous, self.setting), self.setting, before)
         times = f"{duration(now.period_s)} a step against {duration(before.period_s)} before"
-        return Change(trial.previous, f"reverted: {times}")
+        return Adjustment(trial.previous, f"reverted: {times}")
 
-    def _trim_saturated(self, trial: _Trial, now: Profile, limits: Limits) -> Change | None:
+    def _trim_saturated(self, trial: _Trial, now: Averages, limits: Limits) -> Adjustment | None:
         """If more workers mostly made each read slower, the storage is the limit, and fewer keep it as busy."""
         if not trial.grows or now.wait_share < model.WORTH_FIXING or now.blocked_s < _DRIFT * trial.before.load_s:
             return None
         fewer = max(math.ceil(model.HEADROOM * trial.before.load_s / now.period_s), trial.previous.workers, 1)
         if fewer >= self.setting.workers:
             return None
-        self._bar("more", Setting(fewer + 1), replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
+        self._reject("more", Setting(fewer + 1), replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
         reason = f"the storage is saturated: a batch now waits {duration(now.blocked_s)} for it"
         return self._try(self.setting._replace(workers=fewer), now, reason, limits)
 
-    def _propose(self, now: Profile, limits: Limits) -> Change | None:
+    def _propose(self, now: Averages, limits: Limits) -> Adjustment | None:
         workers = self.setting.workers
         needed = model.workers_needed(now, limits, workers > 0)
         costs = (
@@ -177,7 +188,7 @@ class Policy:
             if now.step_s + now.load_s < (1 - _MARGIN) * (now.period_s + stall_s) and stall_s > now.wait_s:
                 reason = f"starting workers for each short epoch costs more than they save; {costs}"
                 if change := self._try(self.setting._replace(workers=0), now, reason, limits):
-                    self._bar("more", Setting(1), now)
+                    self._reject("more", Setting(1), now)
                     assert self._trial is not None
                     self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
                     return change
@@ -188,7 +199,7 @@ class Policy:
             return self._try(predicted, now, reason, limits)
         return self._shrink(now, limits, costs, waiting) or (self._smooth(now, limits) if waiting else None)
 
-    def _shrink(self, now: Profile, limits: Limits, costs: str, waiting: bool) -> Change | None:
+    def _shrink(self, now: Averages, limits: Limits, costs: str, waiting: bool) -> Adjustment | None:
         workers, prefetch = self.setting
         needed = max(model.workers_needed(seen, limits, True) for seen in self._history)
         sure = len(self._history) == _WINDOWS_BEFORE_SHRINKING
@@ -205,7 +216,7 @@ class Policy:
                 return self._try(Setting(workers, shallower), now, "batches arrive evenly", limits)
         return None
 
-    def _smooth(self, now: Profile, limits: Limits) -> Change | None:
+    def _smooth(self, now: Averages, limits: Limits) -> Adjustment | None:
         """There are enough workers on average, and still a wait: one slow batch holds up those behind it."""
         workers, prefetch = self.setting
         if workers and prefetch < model.least_prefetch(now, limits):
@@ -223,25 +234,31 @@ class Policy:
             return self._try(Setting(2, max(depth // 2, prefetch)), now, reason, limits)
         return self._try(Setting(workers, depth), now, reason, limits) if depth > prefetch else None
 
-    def _try(self, wanted: Setting, now: Profile, reason: str, limits: Limits) -> Change | None:
+    def _try(self, wanted: Setting, now: Averages, reason: str, limits: Limits) -> Adjustment | None:
         setting = within(wanted, limits)
         if setting == self.setting or setting.workers == self.setting.workers != wanted.workers:
             return None
         if setting.workers < wanted.workers:
             reason += f"; {wanted.workers} would help, but the count is limited by {limits.bound_by}"
         direction = _direction(self.setting, setting)
-        if (bar := self._bars.get(direction)) and self._elapsed_s < bar.until_s and not _drifted(bar.seen, now):
-            # A long jump that lost leaves the ground halfway untried.
-            halfway = (self.setting.workers + bar.setting.workers) // 2
+        if (
+            (rejected := self._rejected.get(direction))
+            and self._elapsed_s < rejected.until_s
+            and not _drifted(rejected.seen, now)
+        ):
+            # After a large change was rejected, half of that change is still worth a try.
+            halfway = (self.setting.workers + rejected.setting.workers) // 2
             if direction not in ("more", "fewer") or abs(halfway - self.setting.workers) < 2 + self.setting.workers / 4:
                 return None
             low, high = sorted((self.setting.workers, halfway))
             setting = setting._replace(workers=min(max(setting.workers, low), high))
         self._trial = _Trial(self.setting, now, grows=setting > self.setting)
-        return Change(setting, reason)
+        return Adjustment(setting, reason)
 
-    def _bar(self, direction: str, setting: Setting, seen: Profile) -> None:
-        self._bars[direction] = _Bar(setting, seen, self._elapsed_s + _RETRY_AFTER_S * 2 ** min(self._losses, 7))
+    def _reject(self, direction: str, setting: Setting, seen: Averages) -> None:
+        self._rejected[direction] = _Rejected(
+            setting, seen, self._elapsed_s + _RETRY_AFTER_S * 2 ** min(self._losses, 7)
+        )
         self._losses += 1
 
 
@@ -258,7 +275,7 @@ def _direction(old: Setting, new: Setting) -> str:
     return "deeper" if new.prefetch > old.prefetch else "shallower"
 
 
-def _drifted(old: Profile, new: Profile) -> bool:
+def _drifted(old: Averages, new: Averages) -> bool:
     pairs = ((old.load_s, new.load_s), (old.step_s, new.step_s))
     return any(
         max(pair) > _DRIFT * min(pair) and abs(pair[0] - pair[1]) > max(0.1 * new.period_s, _DRIFT_FLOOR_S)

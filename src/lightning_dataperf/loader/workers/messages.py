@@ -1,43 +1,56 @@
-"""What the main process and a worker say to each other."""
+"""The messages between the main process and a worker."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_dataperf.introspect.watch import Change
+from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport.arena import Slot
 from lightning_dataperf.loader.transport.packing import Packed
 from lightning_dataperf.loader.workers.failure import Failure
 from lightning_dataperf.measure.probe import LoadCost
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
+    """Load this batch into this slot. With `recheck`, load it twice and compare."""
+
     indices: Packed
-    key: bytes
+    seed: BatchSeed
     slot: Slot | None
+    recheck: bool = False
 
 
 class Cancel(NamedTuple):
-    """Skip the orders that you have not begun."""
+    """Skip the requests that you have not begun."""
 
 
 class Ready(NamedTuple):
+    """The worker has started. `changed` says whether `worker_init_fn` changed its copy of the dataset."""
+
     changed: bool
-    """Whether `worker_init_fn` changed this copy of the dataset."""
 
 
-class Unfit(NamedTuple):
+class Unsupported(NamedTuple):
     """This worker cannot do what the user's loader does."""
 
     reason: str
 
 
+class Recheck(NamedTuple):
+    """The leaves that differed in a second load of one batch, and the CPU time that finding out took."""
+
+    differing: frozenset[str]
+    cpu_s: float
+
+
 class Reply(NamedTuple):
-    """A worker answers each order, in the order given. A cancelled one has no batch and no failure."""
+    """A worker answers each request, in the order given. A cancelled one has no batch and no failure."""
 
     batch: Packed | None = None
-    failure: Failure | Unfit | None = None
+    failure: Failure | Unsupported | None = None
     cost: LoadCost = LoadCost()
     needed_bytes: int = 0
     changes: tuple[Change, ...] = ()
     first: bool = False
-    long_sum: str | None = None
-    drew: bool = False
+    drew_from: Sequence[int] = ()
+    recheck: Recheck | None = None

@@ -1,23 +1,27 @@
-"""A worker process: takes orders, loads batches into their slots, and replies."""
+"""A worker process: takes requests, loads batches into their slots, and replies."""
 
 import pickle
+import time
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch.utils.data import default_collate
-from torch.utils.data._utils import worker as torch_worker
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.loader import seeding
-from lightning_dataperf.loader.reader import Reader
+from lightning_dataperf.compat.torch import set_worker_info
+from lightning_dataperf.introspect.watch import Change
+from lightning_dataperf.loader.check import leaves
+from lightning_dataperf.loader.fetch import Fetcher, Loaded
+from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport.arena import Mapping, SlotWriter
 from lightning_dataperf.loader.transport.channel import Channel
+from lightning_dataperf.loader.transport.collate import Allocate, nowhere
 from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.loader.tuning.model import QUICK_LOAD_S
 from lightning_dataperf.loader.workers.failure import Failure
-from lightning_dataperf.loader.workers.messages import Cancel, Order, Ready, Reply, Unfit
+from lightning_dataperf.loader.workers.messages import Cancel, Ready, Recheck, Reply, Request, Unsupported
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.probe import Probe
 from lightning_dataperf.process import child
@@ -27,138 +31,162 @@ _THOROUGH_BATCHES = 2
 
 
 @dataclass
-class Brief:
+class WorkerConfig:
     """What a worker starts from. A forked one inherits it; any other gets it as its first message."""
 
-    reader: Reader
+    fetcher: Fetcher
     worker_init_fn: Any
-    worker_id: int
+    worker_id: int | None
+    """`None` for a probe that loads as the main process does."""
     worker_count: int
-    key: bytes
-    inspect: bool
+    seed: BatchSeed
     mapping: Mapping | None = None
-    blas_libraries: list[str] | None = None
     arena_file: Any = None
     settings: dict[str, str] | None = None
-    set_up: bool = False
 
 
 @labels.worker_target
 @labels.stage("start")
-def run(channel: Channel, brief: Brief | None, parent_pid: int, from_main_thread: bool) -> None:
-    child.leave_signals_to_parent()
-    child.die_with_parent(parent_pid, from_main_thread)
+def run_worker(channel: Channel, inherited: WorkerConfig | None, parent: child.Parent) -> None:
+    if copy := start(channel, inherited, parent):
+        _Server(channel, copy).serve()
+
+
+def start(channel: Channel, config: WorkerConfig | None, parent: child.Parent) -> "DatasetCopy | None":
+    """Set this process up, and tell the main process how that went."""
+    child.attach(parent)
     try:
-        brief = _adopt(brief) if brief else _receive(channel)
+        copy = DatasetCopy(_adopt(config) if config else _receive(channel))
     except Exception as error:
-        channel.send(Unfit(describe(error)), block=True)
-        return
-    if failure := _initialise(brief):
-        channel.send(failure, block=True)
-        return
-    channel.send(Ready(brief.set_up), block=True)
-    _Server(channel, brief).serve()
+        channel.send(Unsupported(describe(error)), block=True)
+        return None
+    outcome = copy.initialise()
+    channel.send(outcome, block=True)
+    return copy if isinstance(outcome, Ready) else None
 
 
-def _adopt(brief: Brief) -> Brief:
-    child.keep_sharing_pages()
+def _adopt(config: WorkerConfig) -> WorkerConfig:
     child.stop_sharing_descriptors()
-    brief.reader.survey.watch.spare_shared_pages()
-    return brief
+    config.fetcher.scan.watch.spare_shared_pages()
+    return config
 
 
-def _receive(channel: Channel) -> Brief:
-    brief: Brief = pickle.loads(channel.receive(block=True)[0])
-    if brief.arena_file is not None:
-        brief.mapping = Mapping(brief.arena_file.detach())
-    ours = brief.reader.survey.settings
-    for name, value in (brief.settings or {}).items():
-        if ours.get(name) != value:
+def _receive(channel: Channel) -> WorkerConfig:
+    config: WorkerConfig = pickle.loads(channel.receive(block=True)[0])
+    if config.arena_file is not None:
+        config.mapping = Mapping(config.arena_file.detach())
+    for name, value in (config.settings or {}).items():
+        if config.fetcher.scan.settings.get(name) != value:
             raise ValueError(f"`{name}` has another value in a new process")
-    brief.reader.survey.watch.read_contents()
-    return brief
+    config.fetcher.scan.watch.read_contents()
+    return config
 
 
-def _initialise(brief: Brief) -> Failure | None:
-    child.keep_large_allocations()
-    child.yield_to_parent()
-    child.use_one_thread()
-    child.limit_blas(child.thread_pool_libraries() if brief.blas_libraries is None else brief.blas_libraries)
-    seeding.seed_all(brief.key, ())
-    _set_worker_info(brief, brief.key)
-    if brief.worker_init_fn is not None and not lightning.seeds_only(brief.worker_init_fn):
+class DatasetCopy:
+    """The dataset in a worker or a probe. Each load reports what it changed there."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config, self.fetcher = config, config.fetcher
+        self.loads = 0
+
+    def initialise(self) -> Ready | Failure:
+        config = self.config
+        child.keep_large_allocations()
+        child.yield_to_parent()
+        if config.worker_id is None:
+            return Ready(False)
+        child.use_one_thread()
+        if self.fetcher.scan.shared:
+            self.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
+        config.seed.apply(())
+        self._set_worker_info(config.seed)
+        if config.worker_init_fn is None or lightning.seeds_only(config.worker_init_fn):
+            return Ready(False)
         try:
-            brief.worker_init_fn(brief.worker_id)
+            config.worker_init_fn(config.worker_id)
         except Exception as error:
             return Failure.of(error)
-        brief.set_up = bool(brief.reader.survey.watch.changes(libraries=True, thorough=True))
-        if brief.set_up:  # It may have made new generators.
-            brief.reader.resurvey()
-            brief.reader.survey.watch.read_contents()
-    return None
+        if changed := bool(self.fetcher.scan.watch.changes(libraries=True, thorough=True)):
+            self._rescan()
+        return Ready(changed)
 
+    def load(
+        self, indices: Any, seed: BatchSeed, allocate: Allocate, watch_draws: bool = False
+    ) -> tuple[Loaded, list[Change]]:
+        self._set_worker_info(seed)  # Datasets seed generators from it.
+        loaded = self.fetcher.load(indices, seed, allocate, watch_draws)
+        scan = self.fetcher.scan
+        # A dataset with shared state is never checked, so nothing shows that its libraries' changes are harmless.
+        changes = scan.watch.changes(libraries=bool(scan.shared), thorough=self.loads < _THOROUGH_BATCHES)
+        self.loads += 1
+        if self.loads == 1 and changes and self._rescan():  # This batch drew from the new generators unseeded.
+            loaded = self.fetcher.load(indices, seed, allocate, watch_draws)
+        return loaded, changes
 
-def _set_worker_info(brief: Brief, key: bytes) -> None:
-    seed = seeding.integer_seed(key)
-    torch_worker._worker_info = torch_worker.WorkerInfo(
-        id=brief.worker_id, num_workers=brief.worker_count, seed=seed, dataset=brief.reader.dataset
-    )
+    def _rescan(self) -> bool:
+        """Whether there are new generators."""
+        known = len(self.fetcher.generators)
+        self.fetcher.rescan(keep_numbers=True)
+        self.fetcher.scan.watch.read_contents()
+        return len(self.fetcher.generators) > known
+
+    def _set_worker_info(self, seed: BatchSeed) -> None:
+        if self.config.worker_id is not None:
+            set_worker_info(self.config.worker_id, self.config.worker_count, seed.integer, self.fetcher.dataset)
 
 
 class _Server:
-    def __init__(self, channel: Channel, brief: Brief) -> None:
-        self._channel, self._brief, self._reader = channel, brief, brief.reader
-        self._served = 0
-        # A `collate_fn` that keeps what it made must not find it overwritten, so one of the user's proves itself first.
-        self._in_place = brief.reader.collate_fn is default_collate
+    """The worker's loop."""
+
+    def __init__(self, channel: Channel, copy: DatasetCopy) -> None:
+        self._channel, self._copy = channel, copy
+        # A `collate_fn` that keeps its result must not find it overwritten. The user's gets slots from the second
+        # batch on, if the first changed nothing.
+        self._in_place = copy.fetcher.collate_fn is default_collate
 
     @labels.stage("idle")
     def serve(self) -> None:
-        orders: deque[Order] = deque()
+        requests: deque[Request] = deque()
         while True:
-            for message in self._channel.receive(block=not orders):
+            for message in self._channel.receive(block=not requests):
                 if isinstance(message, Cancel):
-                    for _ in orders:
+                    for _ in requests:
                         self._channel.send(Reply(), block=True)
-                    orders.clear()
+                    requests.clear()
                 else:
-                    orders.append(message)
+                    requests.append(message)
             if self._channel.closed:
                 return
-            if orders:
-                self._channel.send(self._fill(orders.popleft()), block=True)
+            if requests:
+                self._channel.send(self._answer(requests.popleft()), block=True)
 
     @labels.stage("transport")
-    def _fill(self, order: Order) -> Reply:
-        probe = Probe()
-        mapping, first = self._brief.mapping, self._served == 0
+    def _answer(self, request: Request) -> Reply:
+        timer, mapping, first = Probe(), self._copy.config.mapping, not self._copy.loads
         writer = SlotWriter(None)
-        if mapping and order.slot:
-            writer = SlotWriter(mapping.view(order.slot), partial(mapping.prepare, order.slot))
-        _set_worker_info(self._brief, order.key)  # Datasets seed generators from it.
-        allocate = writer.allocate if self._in_place else _nowhere
-        loaded = self._reader.load(unpack(order.indices), order.key, allocate, first and self._brief.inspect)
-        changes = self._reader.survey.watch.changes(libraries=False, thorough=self._served < _THOROUGH_BATCHES)
-        if first and changes:
-            known = len(self._reader.survey.generators)
-            self._reader.resurvey()
-            self._reader.survey.watch.read_contents()
-            if len(self._reader.survey.generators) > known:  # Made on first use, so this batch drew from it unseeded.
-                loaded = self._reader.load(unpack(order.indices), order.key, allocate)
+        if mapping and request.slot:
+            writer = SlotWriter(mapping.view(request.slot), partial(mapping.prepare, request.slot))
+        allocate = writer.allocate if self._in_place else nowhere
+        loaded, changes = self._copy.load(unpack(request.indices), request.seed, allocate)
         self._in_place |= first and not changes
-        self._served += 1
-        batch, failure = None, None
         if loaded.error is not None:
-            failure = Failure.of(loaded.error)
-        else:
-            try:
-                batch = pack(loaded.batch, writer)
-            except Exception as error:
-                return Reply(failure=Unfit(f"its batches cannot leave a worker ({describe(error)})"))
+            return Reply(None, Failure.of(loaded.error), loaded.cost, 0, tuple(changes), first)
+        try:
+            batch = pack(loaded.batch, writer, self._copy.fetcher.had_workers)
+        except Exception as error:
+            return Reply(failure=cannot_leave(error))
         # Packing a small batch costs as much as loading it, and the main process would not have to pack.
-        cost = probe.cost() if loaded.cost.wall_s > QUICK_LOAD_S else loaded.cost
-        return Reply(batch, failure, cost, writer.needed_bytes, tuple(changes), first, loaded.long_sum, loaded.drew)
+        cost = timer.cost() if loaded.cost.wall_s > QUICK_LOAD_S else loaded.cost
+        recheck = self._recheck(request, loaded.batch) if request.recheck and not changes else None
+        return Reply(batch, None, cost, writer.needed_bytes, tuple(changes), first, loaded.drew_from, recheck)
+
+    def _recheck(self, request: Request, batch: Any) -> Recheck:
+        began, first = time.process_time(), leaves.digests(batch)
+        with child.only_checking():
+            again = self._copy.fetcher.load(unpack(request.indices), request.seed, nowhere)
+        differing = leaves.differing(first, leaves.digests(again.batch)) if again.error is None else ()
+        return Recheck(frozenset(differing), time.process_time() - began)
 
 
-def _nowhere(size: int) -> None:
-    return None
+def cannot_leave(error: Exception) -> Unsupported:
+    return Unsupported(f"its batches cannot leave a worker ({describe(error)})")

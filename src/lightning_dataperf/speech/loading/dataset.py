@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lightning_dataperf.loader import seeding
+from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.speech.input.rows import label_of, rate_of
 from lightning_dataperf.speech.input.stores import Stores
 from lightning_dataperf.speech.loading import audio, ids
-from lightning_dataperf.speech.loading.draws import Draws
+from lightning_dataperf.speech.loading.draws import SeededLoads
 from lightning_dataperf.util.log import describe
 
 
@@ -41,7 +41,7 @@ class JobDataset(Dataset[Parcel]):
         """`names` are the groups' names, if they may stand in for a missing language."""
         self.dataset, self._stores, self._names = dataset, stores, names
         self._sampling_rate, self._skips = sampling_rate, skips
-        self._draws = Draws()
+        self._draws = SeededLoads()
 
     def __getitem__(self, job: Job) -> Parcel:
         cuts = job.cuts
@@ -68,7 +68,7 @@ class JobDataset(Dataset[Parcel]):
         cuts = [cuts[number] for number in chosen]
         if self.dataset is None:
             return _default_batch(cuts, [self._names and self._names[job.groups[number]] for number in chosen])
-        return self._draws.load(self.dataset, cuts, seeding.batch_key(*job.seed, job.place))
+        return self._draws.load(self.dataset, cuts, BatchSeed(job.seed, job.place))
 
     def _resampled(self, cut: Any) -> Any:
         return (

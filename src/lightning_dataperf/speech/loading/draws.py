@@ -2,34 +2,37 @@
 
 from typing import Any
 
-from lightning_dataperf.loader import seeding
-from lightning_dataperf.loader.safety.survey import survey
+from lightning_dataperf.introspect.scan import DatasetScan, scan_dataset
+from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.util import generators
 
 
-class Draws:
+class SeededLoads:
+    """Seeds the global generators and the dataset's own for each batch, and restores them afterwards."""
+
     def __init__(self) -> None:
-        self._own: list[Any] = []
-        self._loads = 0
+        self._scan: DatasetScan | None = None
 
-    def load(self, dataset: Any, cuts: Any, key: bytes) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeededLoads, ()  # A spawned worker scans its own copy of the dataset.
+
+    def load(self, dataset: Any, cuts: Any, seed: BatchSeed) -> Any:
         """lhotse's transforms make their generators on first use, so a batch that brings a new one is loaded again."""
-        self._loads += 1
-        if self._loads & (
-            self._loads - 1
-        ):  # Looking is slow for a dataset that holds much, so we look ever less often.
-            return self._seeded(dataset, cuts, key)
-        self._own = known = survey(dataset, None).generators
-        batch = self._seeded(dataset, cuts, key)
-        self._own = survey(dataset, None).generators
-        return self._seeded(dataset, cuts, key) if len(self._own) > len(known) else batch
+        scan = self._scan = self._scan or scan_dataset(dataset, None)
+        batch = _seeded(dataset, cuts, seed, scan.generators)
+        if any(change.made_generator for change in scan.watch.changes(libraries=True)):
+            self._scan = scan_dataset(dataset, None)
+            if self._scan.generators != scan.generators:
+                return _seeded(dataset, cuts, seed, self._scan.generators)
+        return batch
 
-    def _seeded(self, dataset: Any, cuts: Any, key: bytes) -> Any:
-        from lhotse import CutSet
 
-        saved = generators.save_all(self._own)
-        try:
-            seeding.seed_all(key, self._own)
-            return dataset[CutSet(list(cuts))]
-        finally:
-            generators.restore_all(saved)
+def _seeded(dataset: Any, cuts: Any, seed: BatchSeed, held: list[Any]) -> Any:
+    from lhotse import CutSet
+
+    saved = generators.save_all(held)
+    try:
+        seed.apply(held)
+        return dataset[CutSet(list(cuts))]
+    finally:
+        generators.restore_all(saved)

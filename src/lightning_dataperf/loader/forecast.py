@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import signal
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,25 +17,22 @@ from lightning_dataperf.process import child
 
 
 @labels.stage("sampler")
-class Scout:
+class SamplerForecast:
     """A forked copy of the sampler's iterator that runs ahead.
 
     Asking the real one early could take random numbers out of turn, or miss what the model feeds back to it. What the
-    scout says is only a forecast: the real sampler is still asked at the usual time, and has the last word.
+    copy yields is only a forecast: the real sampler is still asked at the usual time, and has the last word.
     """
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         self._channel, theirs = channel.pair()
-        self._parent = os.getpid()
-        state, from_main_thread = random.getstate(), threading.current_thread() is threading.main_thread()
+        self._parent, state = child.Parent.here(), random.getstate()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             self._pid = os.fork()
         if self._pid == 0:
             try:
-                child.keep_sharing_pages()
-                child.leave_signals_to_parent()
-                child.die_with_parent(self._parent, from_main_thread)
+                child.attach(self._parent)
                 child.stop_sharing_descriptors(keep=theirs.fileno())
                 torch.set_num_threads(1)
                 random.setstate(state)  # Python reseeds it in a child.
@@ -57,7 +53,7 @@ class Scout:
 
     def close(self) -> None:
         self._channel.close()
-        if self._pid and os.getpid() == self._parent:
+        if self._pid and os.getpid() == self._parent.pid:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(self._pid, signal.SIGKILL)
                 os.waitpid(self._pid, 0)

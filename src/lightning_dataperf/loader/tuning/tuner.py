@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from lightning_dataperf.loader.check.evidence import Evidence
 from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loader.tuning.policy import Policy, within
@@ -12,12 +13,22 @@ from lightning_dataperf.util.log import count, describe, say, warn_fallback
 
 MAX_DECISIONS = 1000
 
+MakePolicy = Callable[[Setting, Callable[[], Limits]], Policy]
 
-class Steering:
+
+class Tuner:
     """Outlives the loader when Lightning builds a new one for each epoch."""
 
-    def __init__(self, name: str, min_workers: int, max_workers: int | None, keep: Callable[[Decision], None]) -> None:
-        self.name, self.min_workers, self.max_workers = name, min_workers, max_workers
+    def __init__(
+        self,
+        name: str,
+        worker_range: tuple[int, int | None],
+        keep: Callable[[Decision], None],
+        make_policy: MakePolicy,
+    ) -> None:
+        self.name, (self.min_workers, self.max_workers) = name, worker_range
+        self._make_policy = make_policy
+        self.evidence = Evidence()
         self.rank = 0
         self.local_ranks: int | None = None
         self.step: Callable[[], int] = lambda: self.batches
@@ -28,7 +39,8 @@ class Steering:
         self.pauses = 0
         """Goes up when the time between two batches was no step, as around validation."""
         self.left_alone: str | None = None
-        self.handed_back = False
+        self.failed = False
+        """Our own code raised, so the stock loader has taken over."""
         self._concluded_at = 0
         self._told: set[str] = set()
         self._limits: Callable[[], Limits] | None = None
@@ -38,11 +50,15 @@ class Steering:
         assert self.policy is not None
         return self.policy.setting
 
+    @property
+    def waits_for_check(self) -> bool:
+        return self.min_workers > 0 or (self.policy is not None and self.policy.waits_for_check)
+
     def attach(self, users: Setting, limits: Callable[[], Limits]) -> None:
-        """Begin steering a new engine, from what is known so far."""
+        """Begin tuning for a new scheduler, from what is known so far."""
         self._limits = limits
         if self.policy is None:
-            self.policy = Policy(users, self._current_limits)
+            self.policy = self._make_policy(users, self._current_limits)
             if self.remembered is not None:
                 self.impose(within(self.remembered, limits()), "resuming from what was learned before")
         self.enforce()
@@ -60,7 +76,7 @@ class Steering:
             self.policy.impose(setting)
             self._record(before, reason)
 
-    def retreat(self, workers: int, reason: str) -> None:
+    def cap(self, workers: int, reason: str, outcome: str = "") -> None:
         """Go down to `workers`, because more would fail or change the data."""
         assert self.policy is not None
         if self.setting.workers > workers:
@@ -69,15 +85,11 @@ class Steering:
         if workers:
             self.tell_once(reason, f"staying at {count(workers, 'worker')}, because {reason}.")
         else:
-            self.leave_alone(reason)
+            self.leave_alone(reason, outcome)
 
     def disregard(self, batches: int) -> None:
         assert self.policy is not None
         self.policy.disregard(batches)
-
-    def observe_start(self, wait_s: float, pass_length: float) -> None:
-        assert self.policy is not None
-        self.policy.observe_start(wait_s, pass_length)
 
     def observe(self, seen: Observation) -> None:
         assert self.policy is not None
@@ -88,24 +100,23 @@ class Steering:
     def tell(self, message: str, level: int = logging.INFO) -> None:
         say(f"{self.name}: {message}", self.rank, level)
 
-    def tell_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
+    def tell_once(self, topic: str, message: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            self.tell(message, level)
+            self.tell(message, logging.WARNING)
 
-    def leave_alone(self, reason: str) -> None:
+    def leave_alone(self, reason: str, outcome: str = "") -> None:
         self.left_alone = reason
-        self.tell_once("left alone", f"not tuned, because {reason}.")
+        self.tell_once("placement", f"not tuned, because {reason}. {outcome}".rstrip())
 
     def fail(self, error: Exception) -> None:
         self.left_alone = f"tuning failed ({describe(error)})"
-        if "failed" not in self._told:
-            self._told.add("failed")
+        if not self.failed:
+            self.failed = True
             warn_fallback(f"tuning of {self.name} failed, so it goes on with your own settings", error)
 
-    def hand_back(self, users_workers: int) -> None:
-        """Stock loading has taken over, for good."""
-        self.handed_back = True
+    def stop(self, users_workers: int) -> None:
+        """The user's own worker count has taken over."""
         if self.policy is not None and self.setting.workers != users_workers:
             self._keep(Decision(self.step(), users_workers, self.left_alone or "", DEFAULT_PREFETCH, self.name))
         self.policy = None

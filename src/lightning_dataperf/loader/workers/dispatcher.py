@@ -1,5 +1,6 @@
 """Batches in flight: who loads which, in what order they come out, and what happens when a worker is lost."""
 
+import itertools
 import logging
 import signal
 import time
@@ -10,15 +11,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_dataperf.loader.feed import UNKNOWN
-from lightning_dataperf.loader.stream import Stream
+from lightning_dataperf.loader.epoch import Epoch
+from lightning_dataperf.loader.indices import UNKNOWN
+from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.arena import Arena, Slot
 from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.loader.tuning.model import BULK_PREFETCH, QUICK_LOAD_S, Setting
-from lightning_dataperf.loader.workers.crew import CannotStart, Crew, Worker
 from lightning_dataperf.loader.workers.failure import Failure
-from lightning_dataperf.loader.workers.messages import Cancel, Order, Ready, Reply, Unfit
+from lightning_dataperf.loader.workers.messages import Cancel, Ready, Reply, Request, Unsupported
+from lightning_dataperf.loader.workers.pool import CannotStart, Worker, WorkerPool
+from lightning_dataperf.loader.workers.worker import run_worker
 from lightning_dataperf.measure import labels
 from lightning_dataperf.util.log import duration
 
@@ -26,8 +29,8 @@ NEW_WORKER_PATIENCE_S = 5.0
 PATIENCE_S = 30.0
 START_PATIENCE_S = 120.0
 _DEATHS_BEFORE_ERROR = 3
-_ORDERS_PER_WORKER = 2  # One in hand and one waiting. More would queue behind a slow batch while others idle.
-_POLL_S = 0.05
+_REQUESTS_PER_WORKER = 2  # One in hand and one waiting. More would queue behind a slow batch while others idle.
+POLL_S = 0.05
 
 
 class WorkerError(RuntimeError):
@@ -36,6 +39,8 @@ class WorkerError(RuntimeError):
 
 @dataclass(eq=False)
 class Task:
+    """One batch, from the request for it until it is delivered or dropped."""
+
     position: int
     indices: Any
     worker: Worker | None = None
@@ -47,14 +52,24 @@ class Task:
 
 
 @labels.stage("receive")
-class Pipeline:
-    def __init__(self, loader: DataLoader[Any], crew: Crew, arena: Arena, tell: Callable[[str, int], None]) -> None:
-        self._loader, self.crew, self._arena, self._tell = loader, crew, arena, tell
+class Dispatcher:
+    """Keeps the wanted number of workers running, and each of them busy with the batches that come next."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        pool: WorkerPool,
+        arena: Arena,
+        tell: Callable[[str, int], None],
+        recheck_due: Callable[[], bool],
+    ) -> None:
+        self._loader, self.pool, self._arena, self._tell, self._recheck_due = loader, pool, arena, tell, recheck_due
         self._tasks: dict[int, Task] = {}
         self._slowest_s, self._recent_s = 0.0, QUICK_LOAD_S
         self._failed_starts = 0
         self._suspect: tuple[Worker, float] | None = None
-        self.inspect = True
+        self.hung = False
+        """The first workers hang, as the user's own would."""
         self.ceiling: tuple[int, str] | None = None
         """The most workers that can run, and why no more."""
         self.start_failure: Failure | None = None
@@ -62,17 +77,17 @@ class Pipeline:
 
     @property
     def idle(self) -> bool:
-        return not self._tasks and self.crew.empty
+        return not self._tasks and self.pool.empty
 
-    def staffed(self, workers: int) -> bool:
-        return len(self.crew.workers) == workers and all(member.ready for member in self.crew.workers)
+    def all_ready(self, workers: int) -> bool:
+        return len(self.pool.workers) == workers and all(worker.ready for worker in self.pool.workers)
 
-    def take(self, stream: Stream, indices: Any, setting: Setting, wait_for_start_s: float | None) -> Task | None:
-        """The finished task for the feed's current batch, or `None` if the caller should load it.
+    def take(self, epoch: Epoch, indices: Any, setting: Setting, wait_for_start_s: float | None) -> Task | None:
+        """The finished task for the epoch's current batch, or `None` if the caller should load it.
 
         `wait_for_start_s` is how long to wait while no worker is ready; `None` if the caller cannot load.
         """
-        position, began = stream.feed.position, time.monotonic()
+        position, began = epoch.indices.position, time.monotonic()
         task = self._tasks.setdefault(position, Task(position, indices))
         in_bulk = self._recent_s < QUICK_LOAD_S and setting.prefetch >= BULK_PREFETCH
         if in_bulk and task.reply is not None and len(self._tasks) > setting.workers * setting.prefetch // 2:
@@ -81,14 +96,14 @@ class Pipeline:
         while True:
             self._collect(timeout_s)
             wanted = setting.workers if self.ceiling is None else min(setting.workers, self.ceiling[0])
-            starting = self._staff(wanted, stream.key(position))
-            self._dispatch(stream, wanted * setting.prefetch, setting.prefetch if in_bulk else _ORDERS_PER_WORKER)
+            starting = self._resize(wanted, epoch.seed(position))
+            self._dispatch(epoch, wanted * setting.prefetch, setting.prefetch if in_bulk else _REQUESTS_PER_WORKER)
             if task.reply is not None:
                 if in_bulk:
                     self._open_small_batches()
                 return self._tasks.pop(position)
             waited_s = time.monotonic() - began
-            if task.worker is None and not any(member.ready for member in self.crew.staying):
+            if task.worker is None and not any(worker.ready for worker in self.pool.staying):
                 if not wanted or self.start_failure or (wait_for_start_s is not None and waited_s >= wait_for_start_s):
                     del self._tasks[position]
                     return None
@@ -97,13 +112,13 @@ class Pipeline:
                 return None
             if 0 < self._loader.timeout < waited_s:
                 raise WorkerError(f"DataLoader timed out after {self._loader.timeout} seconds")
-            timeout_s = 0.0 if starting else 0.002 if stream.feed.scouting or task.worker is None else _POLL_S
+            timeout_s = 0.0 if starting else 0.002 if epoch.indices.forecasting or task.worker is None else POLL_S
 
     def open(self, task: Task) -> Any:
         """The task's batch. Its slot stays the batch's for as long as any view of it lives."""
         assert task.reply is not None and task.reply.batch is not None and task.worker is not None
         if not task.opened:
-            if not task.reply.batch.places:
+            if not task.reply.batch.uses_slot:
                 self.release(task)
             slot, task.slot, copy = task.slot, None, not self._arena.can_lend
             task.opened = (unpack(task.reply.batch, slot and self._arena.lend(slot, task.worker.id), copy),)
@@ -122,29 +137,29 @@ class Pipeline:
     def main_loaded(self, wall_s: float) -> None:
         """The caller has loaded a batch. If a silent worker had it, we now know which of the two is slow."""
         if self._suspect is not None:
-            (member, silent_since), self._suspect = self._suspect, None
+            (worker, silent_since), self._suspect = self._suspect, None
             self._collect(0.0)
             silent_s = time.monotonic() - silent_since
-            if member in self.crew.workers and member.heard_at == silent_since and silent_s > 4 * wall_s:
-                self._abandon(member, silent_s)
+            if worker in self.pool.workers and worker.heard_at == silent_since and silent_s > 4 * wall_s:
+                self._abandon(worker, silent_s)
         self._slowest_s = max(self._slowest_s, wall_s)
 
     def cancel(self) -> None:
         """Forget every batch that was loaded ahead."""
         while self._tasks:
             self._drop(self._tasks.popitem()[1])
-        for member in self.crew.workers:
-            if member.tasks:
-                member.channel.send(Cancel())
+        for worker in self.pool.workers:
+            if worker.tasks:
+                worker.channel.send(Cancel())
 
     def stop_workers(self) -> None:
         self.cancel()
-        for member in list(self.crew.workers):
-            self.crew.dismiss(member)
+        for worker in list(self.pool.workers):
+            self.pool.dismiss(worker)
 
     def close(self) -> None:
         self.stop_workers()
-        self.crew.reap(self._gone, block=True)
+        self.pool.reap(self._gone, block=True)
 
     def limit(self, workers: int, reason: str) -> None:
         if self.ceiling is None or workers < self.ceiling[0]:
@@ -153,119 +168,124 @@ class Pipeline:
     def _open_small_batches(self) -> None:
         """After a step the caches are cold, and the second batch opens several times faster than the first."""
         for task in self._tasks.values():
-            if task.reply is not None and task.reply.batch is not None and not task.reply.batch.places:
+            if task.reply is not None and task.reply.batch is not None and not task.reply.batch.uses_slot:
                 self.open(task)
 
-    def _staff(self, wanted: int, key: bytes) -> bool:
+    def _resize(self, wanted: int, seed: BatchSeed) -> bool:
         """Move toward `wanted` workers, one start at a time so that no step waits long. True if more must start."""
-        self.crew.reap(self._gone)
-        for rank, member in enumerate(sorted(self.crew.workers, key=lambda member: member.id)):
-            member.retiring = rank >= wanted
-            if member.retiring and not member.tasks:
-                self.crew.dismiss(member)
-            elif not member.ready and member.id >= self._loader.num_workers:
-                silent_s = time.monotonic() - member.heard_at
+        self.pool.reap(self._gone)
+        for rank, worker in enumerate(sorted(self.pool.workers, key=lambda worker: worker.id)):
+            worker.retiring = rank >= wanted
+            if worker.retiring and not worker.tasks:
+                self.pool.dismiss(worker)
+            elif not worker.ready and worker.id >= self._loader.num_workers:
+                silent_s = time.monotonic() - worker.heard_at
                 if silent_s > START_PATIENCE_S:
-                    self._abandon(member, silent_s)
-        if len(self.crew.workers) < wanted and not self.start_failure:
+                    self._abandon(worker, silent_s)
+        if len(self.pool.workers) < wanted and not self.start_failure:
+            taken = {worker.id for worker in self.pool.workers}
+            number = next(number for number in itertools.count() if number not in taken)
             try:
-                self.crew.start_one(wanted, key, self.inspect)
+                self.pool.start(run_worker, number, max(wanted, number + 1), BatchSeed((seed.key, number)))
             except CannotStart as error:
-                self.limit(len(self.crew.workers), str(error))
+                self.limit(len(self.pool.workers), str(error))
             return True
         return False
 
-    def _dispatch(self, stream: Stream, depth: int, orders_per_worker: int) -> None:
-        available = [member for member in self.crew.workers if member.ready and not member.retiring]
-        first = stream.feed.position
+    def _dispatch(self, epoch: Epoch, depth: int, requests_per_worker: int) -> None:
+        available = [worker for worker in self.pool.workers if worker.ready and not worker.retiring]
+        first = epoch.indices.position
         for position in range(first, first + depth + 1):
             task = self._tasks.get(position)
             if task is not None and task.worker is not None:
                 continue
-            member = min(available, key=lambda member: len(member.tasks), default=None)
-            if member is None or len(member.tasks) >= orders_per_worker:
+            worker = min(available, key=lambda worker: len(worker.tasks), default=None)
+            if worker is None or len(worker.tasks) >= requests_per_worker:
                 return
-            if member.tasks and len(available) < len(self.crew.staying) and self.crew.forks and not member.proven:
+            if worker.tasks and len(available) < len(self.pool.staying) and self.pool.forks and not worker.delivered:
                 return  # Leave it for a worker that is about to be ready.
             if task is None:
-                indices = UNKNOWN if first < stream.horizon <= position else stream.feed.peek(position)
+                indices = UNKNOWN if first < epoch.horizon <= position else epoch.indices.peek(position)
                 if indices is UNKNOWN:
                     return
                 task = self._tasks[position] = Task(position, indices)
-            task.worker, task.slot = member, self._arena.take(member.id)
-            if not member.tasks:
-                member.heard_at = time.monotonic()
-            member.tasks.append(task)
-            member.channel.send(Order(pack(task.indices), stream.key(position), task.slot))
+            task.worker, task.slot = worker, self._arena.take(worker.id)
+            if not worker.tasks:
+                worker.heard_at = time.monotonic()
+            worker.tasks.append(task)
+            worker.channel.send(Request(pack(task.indices), epoch.seed(position), task.slot, self._recheck_due()))
 
     def _collect(self, timeout_s: float) -> None:
-        if not self.crew.workers:
+        if not self.pool.workers:
             return
-        readable = channel.wait([member.channel for member in self.crew.workers], timeout_s)
-        for member in list(self.crew.workers):
-            if member.channel.fileno() in readable:
-                for message in member.channel.receive():
-                    self._hear(member, message)
-                if member.channel.closed and member in self.crew.workers:
-                    self._died(member)
-            elif timeout_s >= _POLL_S and not readable and not member.process.is_alive():
-                self._died(member)  # Its own children may be holding its channel open.
+        readable = channel.wait([worker.channel for worker in self.pool.workers], timeout_s)
+        for worker in list(self.pool.workers):
+            if worker.channel.fileno() in readable:
+                for message in worker.channel.receive():
+                    self._on_message(worker, message)
+                if worker.channel.closed and worker in self.pool.workers:
+                    self._died(worker)
+            elif timeout_s >= POLL_S and not readable and not worker.process.is_alive():
+                self._died(worker)  # Its own children may be holding its channel open.
 
-    def _hear(self, member: Worker, message: Any) -> None:
-        member.heard_at = time.monotonic()
+    def _on_message(self, worker: Worker, message: Any) -> None:
+        worker.heard_at = time.monotonic()
         if isinstance(message, Ready):
-            member.ready, member.set_up = True, message.changed
+            worker.ready, worker.set_up = True, message.changed
         elif isinstance(message, Reply):
-            task = member.tasks.popleft()
+            task = worker.tasks.popleft()
             task.reply = message
             if message.batch is not None:
-                member.proven, self._failed_starts = True, 0
+                worker.delivered, self._failed_starts = True, 0
             self._arena.expect(message.needed_bytes)
             self._slowest_s = max(self._slowest_s, message.cost.wall_s)
             self._recent_s += (message.cost.wall_s - self._recent_s) / 8
             if task.dropped:
                 self.release(task)
         else:
-            self.crew.dismiss(member)
-            if isinstance(message, Unfit):
+            self.pool.dismiss(worker)
+            if isinstance(message, Unsupported):
                 self.limit(0, f"a worker could not take over the dataset ({message.reason})")
-            elif member.id < self._loader.num_workers:
+            elif worker.id < self._loader.num_workers:
                 self.start_failure = message
             else:
-                self.limit(member.id, f"`worker_init_fn` failed in worker {member.id} ({message.summary})")
+                self.limit(worker.id, f"`worker_init_fn` failed in worker {worker.id} ({message.summary})")
 
-    def _overdue(self, member: Worker, main_may_load: bool) -> bool:
+    def _overdue(self, worker: Worker, main_may_load: bool) -> bool:
         """Whether the caller should load this worker's batch, to learn if the worker hangs."""
-        patience_s = PATIENCE_S if member.proven or not self.crew.forks else NEW_WORKER_PATIENCE_S
-        silent_s = time.monotonic() - member.heard_at
+        if not main_may_load and not any(other.delivered for other in self.pool.workers):
+            self.hung = worker.hang_detector.hangs()
+            return self.hung
+        patience_s = PATIENCE_S if worker.delivered or not self.pool.forks else NEW_WORKER_PATIENCE_S
+        silent_s = time.monotonic() - worker.heard_at
         if silent_s < max(patience_s, 10 * self._slowest_s):
             return False
         if main_may_load:
-            self._suspect = (member, member.heard_at)
+            self._suspect = (worker, worker.heard_at)
             return True
-        if not member.proven and any(other.proven for other in self.crew.workers):
-            self._abandon(member, silent_s)
+        if not worker.delivered:
+            self._abandon(worker, silent_s)
         return False
 
-    def _abandon(self, member: Worker, silent_s: float) -> None:
-        self._replace(member)
+    def _abandon(self, worker: Worker, silent_s: float) -> None:
+        self._replace(worker)
         reason = f"a worker hung for {duration(silent_s)}, perhaps on a lock that was held as it started"
-        if member.proven:
+        if worker.delivered:
             self._tell(f"{reason}; replacing it", logging.WARNING)
             return
-        for other in [other for other in self.crew.workers if not other.proven and other.tasks]:
+        for other in [other for other in self.pool.workers if not other.delivered and other.tasks]:
             self._replace(other)
-        self.limit(sum(other.proven for other in self.crew.workers), reason)
+        self.limit(sum(other.delivered for other in self.pool.workers), reason)
 
-    def _died(self, member: Worker) -> None:
-        member.process.join(1.0)
-        cause, pid = _cause(member.process.exitcode), member.process.pid
-        task = member.tasks[0] if member.tasks and not member.tasks[0].dropped else None
-        self._replace(member)
-        if not member.ready:
+    def _died(self, worker: Worker) -> None:
+        worker.process.join(1.0)
+        cause, pid = _cause(worker.process.exitcode), worker.process.pid
+        task = worker.tasks[0] if worker.tasks and not worker.tasks[0].dropped else None
+        self._replace(worker)
+        if not worker.ready:
             self._failed_starts += 1
-            if self._failed_starts >= _DEATHS_BEFORE_ERROR or not self.crew.forks:
-                self.limit(len(self.crew.workers), f"workers die as they start ({cause})")
+            if self._failed_starts >= _DEATHS_BEFORE_ERROR or not self.pool.forks:
+                self.limit(len(self.pool.workers), f"workers die as they start ({cause})")
             return
         if task is not None:
             task.deaths += 1
@@ -277,10 +297,10 @@ class Pipeline:
                 )
         self._tell(f"worker {pid} died ({cause}); loading its batches again", logging.WARNING)
 
-    def _replace(self, member: Worker) -> None:
+    def _replace(self, worker: Worker) -> None:
         """Kill a worker and put its batches back in line. Their slots stay with it until it is surely gone."""
-        self.crew.dismiss(member, kill=True)
-        lost, member.tasks = member.tasks, deque(replace(task) for task in member.tasks)
+        self.pool.dismiss(worker, kill=True)
+        lost, worker.tasks = worker.tasks, deque(replace(task) for task in worker.tasks)
         for task in lost:
             task.worker, task.slot = None, None
 
@@ -289,9 +309,9 @@ class Pipeline:
         if task.reply is not None:
             self.release(task)
 
-    def _gone(self, member: Worker) -> None:
-        while member.tasks:
-            self.release(member.tasks.pop())
+    def _gone(self, worker: Worker) -> None:
+        while worker.tasks:
+            self.release(worker.tasks.pop())
 
 
 def _cause(exit_code: int | None) -> str:

@@ -12,13 +12,14 @@ import torch
 from torch.utils import data
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader.forecast import SamplerForecast
 from lightning_dataperf.loader.planned import PlannedSampler
-from lightning_dataperf.loader.scout import Scout
 from lightning_dataperf.measure import labels
 
 UNKNOWN = object()
 _MISSES_BEFORE_GIVING_UP = 3
 _USEFUL_RUN = 8
+_SAMPLED_BATCHES = 4
 _FIXED_AFTER_FIRST = (
     *(list, tuple, range),
     *(data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler),
@@ -44,14 +45,17 @@ def can_ask_early(sampler: Any) -> bool:
 
 
 @labels.stage("sampler")
-class Feed:
+class IndexStream:
     """Made in `iter()`, where it takes from the random state what a stock iterator takes."""
 
     def __init__(self, loader: data.DataLoader[Any], first_pass: bool) -> None:
         sampler = index_sampler(loader)
         self._iterator: Iterator[Any] = iter(sampler)
+        self.base_seed: int | None = None
+        self.base_state = (loader.generator or torch.default_generator).get_state() if loader.num_workers else None
+        """From which a stock iterator would draw the same base seed."""
         if first_pass or not loader.persistent_workers:
-            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The stock loader's base seed.
+            self.base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
             if loader.num_workers:
                 self._iterator = iter(sampler)  # With workers it starts the sampler twice.
         self._lead = loader.num_workers * (loader.prefetch_factor or 0)
@@ -62,11 +66,12 @@ class Feed:
             with contextlib.suppress(TypeError):
                 self.length = len(sampler)
         self._drawn: deque[Any] = deque()
+        self._latest: deque[Any] = deque(maxlen=_SAMPLED_BATCHES)
         self._ended = False
         self._errors: list[Exception] = []
-        self._scout: Scout | None = None
+        self._forecast: SamplerForecast | None = None
         self._forecasts: deque[Any] = deque()
-        self._scout_lag = 0
+        self._forecast_lag = 0
         self._hits, self._misses = 0, 0
         self.position = -1
         """Of the batch that `advance` returned last."""
@@ -79,8 +84,8 @@ class Feed:
         return self._misses >= _MISSES_BEFORE_GIVING_UP
 
     @property
-    def scouting(self) -> bool:
-        return self._scout is not None and not self._scout.finished
+    def forecasting(self) -> bool:
+        return self._forecast is not None and not self._forecast.finished
 
     def advance(self) -> Any:
         """The next batch's indices. Raises what the sampler raises, `StopIteration` included."""
@@ -91,7 +96,8 @@ class Feed:
                 raise self._errors.pop()
             raise StopIteration
         self.position += 1
-        return self._drawn.popleft()
+        self._latest.appendleft(self._drawn.popleft())
+        return self._latest[0]
 
     def peek(self, position: int) -> Any:
         """The indices of a later batch, or `UNKNOWN`."""
@@ -103,13 +109,21 @@ class Feed:
         if self._ended or self.unpredictable:
             return UNKNOWN
         ahead -= len(self._drawn)
-        if self._scout is None:
-            self._scout, self._scout_lag, self._hits = Scout(self._iterator), 0, 0
+        if self._forecast is None:
+            self._forecast, self._forecast_lag, self._hits = SamplerForecast(self._iterator), 0, 0
         if ahead >= len(self._forecasts):
-            news = self._scout.forecasts()
-            self._forecasts.extend(news[self._scout_lag :])
-            self._scout_lag = max(self._scout_lag - len(news), 0)
+            news = self._forecast.forecasts()
+            self._forecasts.extend(news[self._forecast_lag :])
+            self._forecast_lag = max(self._forecast_lag - len(news), 0)
         return self._forecasts[ahead] if ahead < len(self._forecasts) else UNKNOWN
+
+    def sample(self, horizon: float = math.inf) -> list[Any]:
+        """The indices of a few batches for the check, the current one first. None lies past `horizon`."""
+        ahead = max(int(min(horizon - self.position - 1, _SAMPLED_BATCHES)), 0)
+        if self._early and self.position >= 0:
+            self._draw(ahead)
+        latest = list(self._latest)
+        return [*latest[:1], *list(self._drawn)[:ahead], *latest[1:]][:_SAMPLED_BATCHES]
 
     def rest(self) -> Iterator[Any]:
         """All that is left, drawn only as it is asked for."""
@@ -122,9 +136,9 @@ class Feed:
                 return
 
     def close(self) -> None:
-        if self._scout is not None:
-            self._scout.close()
-            self._scout = None
+        if self._forecast is not None:
+            self._forecast.close()
+            self._forecast = None
             self._forecasts.clear()
             self.corrections += 1
 
@@ -141,7 +155,7 @@ class Feed:
             if self._forecasts:
                 self._confirm(self._forecasts.popleft(), indices)
             else:
-                self._scout_lag += 1
+                self._forecast_lag += 1
 
     def _confirm(self, forecast: Any, actual: Any) -> None:
         if _same(forecast, actual):

@@ -1,4 +1,8 @@
-"""A walk over everything that loading a batch can reach: attributes, containers, closures and the globals in use."""
+"""The dataset scan: a bounded walk over what loading a batch can reach, for what running the dataset cannot show.
+
+It covers attributes, containers and closures, and the globals that the user's own code names. It never enters an
+installed library's modules.
+"""
 
 import builtins
 import collections
@@ -12,6 +16,7 @@ import multiprocessing.sharedctypes
 import os
 import random
 import sys
+import time
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,79 +24,100 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils import data
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat.torch import write_count
 from lightning_dataperf.introspect import bytecode, kinds
-from lightning_dataperf.introspect.watch import MISSING, SCALARS, Cell, Contents, Items, Records, Watch
-from lightning_dataperf.util import generators
+from lightning_dataperf.introspect.watch import MISSING, SCALARS, Attributes, Cell, Contents, Items, Records, Watch
+from lightning_dataperf.util import garbage, generators
 from lightning_dataperf.util.batch import slot_names
 
-MAX_OBJECTS = 20_000
+MAX_OBJECTS = 5000
 MAX_CONTENT_BYTES = 32 << 20  # Past this, starting workers afresh is quicker than proving that we need not.
-_SAMPLED_MEMBERS = 16
+MAX_CPU_S = 0.5  # A backstop. The limits on size come first, so that the result does not depend on the machine.
+_SAMPLED_MEMBERS, _MAX_MEMBERS = 16, 200_000
+_SELDOM = 1000  # The cost of a cell that is checked between passes, and otherwise only when there is time.
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _NOT_LOADING = frozenset({"__init__", "__post_init__", "__new__", "__repr__", "__del__", "__annotate_func__"})
+_INDEXING_ONLY = frozenset(
+    {data.TensorDataset, data.Subset, data.ConcatDataset, data.default_collate.__code__, data.default_convert.__code__}
+)
 
 
 @dataclass
-class Survey:
+class DatasetScan:
+    """What the scan found. Each text names the place, for a message to the user."""
+
     watch: Watch = field(default_factory=lambda: Watch(()))
     generators: list[Any] = field(default_factory=list)
+    code: set[Any] = field(default_factory=set)
+    """The code objects of the functions that it reached, and the classes of the callables and datasets."""
     names: set[str] = field(default_factory=set)
     """Every global and attribute name in the user's loading code."""
     settings: dict[str, str] = field(default_factory=dict)
     """Plain globals and class attributes, which pickling does not carry to a spawned worker."""
     unshareable: str | None = None
     iterator: str | None = None
+    shared: str | None = None
+    """Something that other processes see, so that loading a sample twice may leave a trace."""
+    library: str | None = None
+    """A package other than torch, NumPy and the standard library, which may have state that we do not see."""
     complete: bool = True
     """Whether the watch sees every change, so that no change proves the dataset unchanged."""
     members: int = 0
-    may_draw: bool = False
-    """False only if nothing that we reached has a way to a random number."""
+    """Of its containers. A forked worker ends up with a copy of each that it reads."""
+    only_indexes: bool = True
+    """Whether it is only torch's own datasets over tensors, so that no other code runs and nothing is drawn."""
 
 
-def survey(dataset: object, collate_fn: object, watch_shared: bool = True) -> Survey:
+@garbage.paused()
+def scan_dataset(dataset: object, collate_fn: object, watch_shared: bool = True) -> DatasetScan:
     """Workers see shared tensors and values by themselves. `watch_shared` is for when loading ahead would be wrong."""
-    return _Walk(dataset, watch_shared).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
+    return _Scanner(watch_shared).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
 
 
-class _Walk:
-    def __init__(self, dataset: object, watch_shared: bool) -> None:
+class _Scanner:
+    """Breadth first, so that what is near the dataset is found before any limit is reached."""
+
+    def __init__(self, watch_shared: bool) -> None:
         self._watch_shared = watch_shared
         self._shared_values: list[tuple[Any, str]] = []
-        self._found = Survey()
+        self._found = DatasetScan()
         self._cells: list[Cell] = []
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, tuple[Any, bool]] = {}
         self._hub_types = lightning.hub_types()
         self._hubs: list[tuple[Any, set[str]]] = []
         self._files: list[tuple[Any, str]] = []
-        self._own = kinds.OwnCode()
-        self._content_bytes = 0
-        self._own.adopt(type(dataset))
+        self._content_bytes, self._visits_left = 0, MAX_OBJECTS
+        self._deadline = time.thread_time() + MAX_CPU_S
 
-    def run(self, roots: list[tuple[object, str]]) -> Survey:
+    def run(self, roots: list[tuple[object, str]]) -> DatasetScan:
+        found = self._found
         for root, label in roots:
             self._push(root, label, True)
         self._drain()
-        if "seek" not in self._found.names:  # Code that never seeks reads on from wherever the last sample ended.
+        if "seek" not in found.names:  # Code that never seeks reads on from wherever the last sample ended.
             self._cells += [Cell(f"the position in {label}", True, _position(file)) for file, label in self._files]
-        if "value=" not in self._found.names:  # Else the workers' own writes would look like the user's.
+        if "value=" not in found.names:  # Else the workers' own writes would look like the user's.
             for shared, label in self._shared_values:
                 self._variable(label, False, functools.partial(getattr, shared.get_obj(), "value"))
-        if self._found.names & {"globals", "eval", "exec", "import_module", "modules"}:
-            self._found.complete = False
-        if self._found.names & {"environ", "getenv"}:
-            self._variable("os.environ", False, lambda: hash(tuple(os.environ.items())), cost=1000)
-        self._found.may_draw |= any(map(kinds.sounds_random, self._found.names))
-        self._found.watch = Watch(self._cells)
-        return self._found
+        if found.names & {"globals", "eval", "exec", "import_module", "modules"}:
+            found.complete = False
+        if found.names & {"environ", "getenv"}:
+            self._variable("os.environ", False, lambda: hash(tuple(os.environ.items())), _SELDOM)
+        found.only_indexes &= found.code <= _INDEXING_ONLY
+        found.watch = Watch(self._cells)
+        return found
 
     def _push(self, value: Any, label: str, own: bool) -> None:
-        if type(value) not in SCALARS and value is not MISSING and id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self._queue.append((value, label, own))
+        """A container that a library holds is visited again if the user's code turns out to hold it too."""
+        if type(value) not in SCALARS and value is not MISSING:
+            seen = self._seen.get(id(value))
+            if seen is None or (own and not seen[1] and type(value) in _CONTAINERS):
+                self._seen[id(value)] = (value, own)
+                self._queue.append((value, label, own))
 
     def _drain(self) -> None:
         while self._queue:
@@ -103,22 +129,35 @@ class _Walk:
 
     def _empty_queue(self) -> None:
         while self._queue:
+            self._visits_left -= 1
+            if self._visits_left < 0 or (self._visits_left % 64 == 0 and time.thread_time() > self._deadline):
+                self._visits_left = 0
+                self._queue.clear()
+                self._left_out()
+                return
             try:
                 self._visit(*self._queue.popleft())
             except Exception:  # Proxies and the like can refuse even `isinstance`.
-                self._found.complete, self._found.may_draw = False, True
+                self._left_out()
+
+    def _left_out(self) -> None:
+        self._found.complete = self._found.only_indexes = False
 
     def _visit(self, value: Any, label: str, own: bool) -> None:
-        self._note_origin(value)
+        found = self._found
         if isinstance(value, generators.TYPES):
             if not generators.is_global(value) and not isinstance(value, random.SystemRandom):
-                self._found.generators.append(value)
+                found.generators.append(value)
         elif what := kinds.unshareable(value):
-            self._found.unshareable = self._found.unshareable or f"`{label}` is {what}"
+            found.unshareable = found.unshareable or f"`{label}` is {what}"
         elif isinstance(value, types.ModuleType):
-            if self._own.has(value.__name__):
+            if self._is_users(value.__name__):
                 self._hubs.append((value, set()))
+        elif isinstance(value, self._hub_types):
+            self._hubs.append((value, set()))
         elif kinds.is_settled(value):
+            if kinds.package_of(type(value).__module__) == "multiprocessing":
+                self._note_shared(label)
             if self._watch_shared and isinstance(value, multiprocessing.sharedctypes.Synchronized):
                 self._shared_values.append((value, label))
         elif isinstance(value, torch.Tensor):
@@ -128,38 +167,49 @@ class _Walk:
         elif isinstance(value, (io.IOBase, mmap.mmap)):
             if own and (isinstance(value, mmap.mmap) or kinds.descriptor(value) not in (0, 1, 2)):
                 self._files.append((value, label))
-            self._found.complete = False
-        elif isinstance(value, self._hub_types):
-            self._hubs.append((value, set()))
+            found.complete = False
         elif not self._code(value, label, own):
             self._object(value, label, own)
 
-    def _note_origin(self, value: Any) -> None:
-        if not self._found.may_draw:
-            module, name = kinds.origin(value)
-            self._found.may_draw = not self._own.has(module) and kinds.library_may_draw(module, name)
+    def _is_users(self, module_name: str | None) -> bool:
+        """Notes the library, if it is one."""
+        if not kinds.is_library(module_name):
+            return True
+        if (package := kinds.package_of(module_name)) not in ("torch", "numpy", kinds.OUR_PACKAGE):
+            self._found.library = self._found.library or (None if package in sys.stdlib_module_names else package)
+        return False
+
+    def _note_shared(self, label: str) -> None:
+        self._found.shared = self._found.shared or f"`{label}` is shared between processes"
 
     def _tensor(self, tensor: torch.Tensor, label: str, own: bool) -> None:
         if tensor.device.type != "cpu":
             self._found.unshareable = self._found.unshareable or f"`{label}` is a tensor on {tensor.device}"
             return
+        self._found.only_indexes &= type(tensor) is torch.Tensor and not tensor.requires_grad
+        if tensor.requires_grad:  # A worker that was started without gradients must not serve a pass with them.
+            self._cells.append(Cell("the gradient mode", False, torch.is_grad_enabled))
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             self._found.complete = False
         elif tensor.is_shared():
+            if own:
+                self._note_shared(label)
             if self._watch_shared and not tensor.is_inference():  # Each process counts only its own writes.
-                self._cells.append(Cell(label, False, lambda: tensor._version))
+                self._cells.append(Cell(label, False, functools.partial(write_count, tensor)))
         else:
             if not tensor.is_inference():
-                self._cells.append(Cell(label, own, lambda: tensor._version))
+                self._cells.append(Cell(label, own, functools.partial(write_count, tensor)))
             self._contents(tensor, label, own)  # Writes through `.data` or `.numpy()` leave the version as it was.
 
     def _array(self, array: np.ndarray, label: str, own: bool) -> None:
         if array.dtype.hasobject:
-            self._found.complete, self._found.may_draw = False, True
+            self._left_out()
             for member in array.flat[:_SAMPLED_MEMBERS]:
                 self._push(member, f"{label}[…]", own)
         elif not kinds.is_shared_mapping(array):
             self._contents(np.asarray(array), label, own)
+        elif own and array.flags.writeable:
+            self._note_shared(label)
 
     def _contents(self, array: np.ndarray | torch.Tensor, label: str, own: bool) -> None:
         if self._content_bytes + array.nbytes > MAX_CONTENT_BYTES:
@@ -176,6 +226,7 @@ class _Walk:
         elif isinstance(value, type):
             self._class(value)
         elif isinstance(value, (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)):
+            self._found.only_indexes = False
             parts = (value.__self__, getattr(value, "__func__", None))
         elif isinstance(value, functools.partial):
             parts = (value.func, value.args, value.keywords)
@@ -186,6 +237,8 @@ class _Walk:
         elif hasattr(type(value), "cache_info"):
             self._cells.append(Cell(f"{label}.cache_info()", own, lambda: value.cache_info().currsize))
             parts = (value.__wrapped__,)
+        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()) and not self._is_users(_module(value)):
+            parts = (value.__wrapped__,)  # A compiled function, as numba's is, holds the whole compiler.
         else:
             return False
         for part in parts:
@@ -193,11 +246,15 @@ class _Walk:
         return True
 
     def _function(self, function: types.FunctionType) -> None:
-        own = self._own.has(function.__globals__.get("__name__"))
+        own = self._is_users(function.__globals__.get("__name__"))
+        self._found.code.add(function.__code__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._variable(name, own, functools.partial(kinds.cell_contents, cell))
         if not own:
             return
+        reloaded = Cell(f"the code of {function.__name__}", True, functools.partial(getattr, function, "__code__"))
+        reloaded.cost = _SELDOM  # A notebook's reload replaces it in place.
+        self._cells.append(reloaded)
         self._push(function.__defaults__, f"a default of {function.__name__}", True)
         self._push(function.__kwdefaults__, f"a default of {function.__name__}", True)
         global_names, names, imports = bytecode.names(function.__code__)
@@ -214,8 +271,8 @@ class _Walk:
         value = namespace.get(name, MISSING)
         if value is MISSING and hasattr(builtins, name):
             return
-        code = isinstance(value, (types.FunctionType, type, types.ModuleType))  # Seldom replaced, so checked seldom.
-        self._variable(label, True, functools.partial(namespace.get, name, MISSING), cost=1000 if code else Cell.cost)
+        code = isinstance(value, (types.FunctionType, type, types.ModuleType))
+        self._variable(label, True, functools.partial(namespace.get, name, MISSING), _SELDOM if code else Cell.cost)
         if not code and (text := kinds.plain_text(value)) is not None:
             self._found.settings[label] = text
 
@@ -234,12 +291,16 @@ class _Walk:
         if issubclass(kind, self._hub_types):
             return
         for base in kind.__mro__:
-            self._note_origin(base)
-            if self._own.has(base.__module__):
+            if self._is_users(base.__module__):
                 for name, member in list(vars(base).items()):
                     special = name.startswith(("__", "_abc_")) and not isinstance(member, types.FunctionType)
                     if not special and name not in _NOT_LOADING:
                         self._member(vars(base), name, f"{base.__name__}.{name}")
+                continue
+            for name in [name for name, member in vars(base).items() if type(member) in generators.TYPES]:
+                self._push(vars(base)[name], f"{base.__name__}.{name}", False)
+            if issubclass(base, data.Dataset) and kinds.package_of(base.__module__) not in kinds.FRAMEWORKS:
+                self._found.complete = False  # Its code may read settings of its own package.
 
     def _hub_attribute(self, hub: Any, name: str) -> None:
         """A trainer or module reaches the whole run, which always changes. Follow only what the loading code names."""
@@ -259,43 +320,49 @@ class _Walk:
 
     def _object(self, value: Any, label: str, own: bool) -> None:
         kind: Any = type(value)
-        if isinstance(value, Dataset):
-            self._own.adopt(kind)
+        if callable(value) or isinstance(value, data.Dataset):
+            self._found.code.add(kind)
         if own and isinstance(value, Iterator) and kinds.hides_state(kind):
             self._found.iterator = self._found.iterator or label
         if isinstance(value, _CONTAINERS):
             self._container(value, label, own)
             if kind in _CONTAINERS:
                 return
-        else:
-            own = isinstance(value, (Dataset, types.SimpleNamespace)) or self._own.has(kind.__module__)
-            if kinds.hides_state(kind) and kind is not types.SimpleNamespace:
+        elif kind is not types.SimpleNamespace:
+            own = self._is_users(kind.__module__)
+            if kinds.hides_state(kind):
                 self._found.complete = False
                 for referent in gc.get_referents(value)[:MAX_OBJECTS]:
                     if referent is not getattr(value, "__dict__", None):
                         self._push(referent, label, False)
+        self._found.only_indexes &= kind in _INDEXING_ONLY
         self._push(kind, kind.__name__, own)
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
-            self._cells.append(Items(label, own, attributes, attributes=True))
+            own_names = _own_attributes(kind) if own else None
+            self._cells.append(Attributes(label, own, attributes, own_names))
             for name, member in attributes.items():
-                self._push(member, f"{label}.{name}", own)
+                self._push(member, f"{label}.{name}", own and (own_names is None or name in own_names))
         for name in slot_names(kind):
             self._variable(f"{label}.{name}", own, functools.partial(getattr, value, name, MISSING))
 
     def _container(self, container: Any, label: str, own: bool) -> None:
         if not isinstance(container, (tuple, frozenset)):
             self._cells.append(Items(label, own, container))
-        members = list(dict.values(container) if isinstance(container, dict) else container)
+        members = list(dict.values(container)) if isinstance(container, dict) else container
+        members = members if type(members) is list else list(members)
         self._found.members += len(members)
-        if kinds.is_flat(members):
-            return
-        if len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
-            self._found.complete, self._found.may_draw = False, True
-            self._cells.append(Records(f"{label}[…]", own, members))
-            return
-        for member in members:
-            self._push(member, f"{label}[…]", own)
+        step = len(members) // _MAX_MEMBERS + 1
+        if kinds.is_flat(members[::step] if step > 1 else members):
+            if step > 1:
+                self._found.complete = False
+        elif len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
+            self._left_out()
+            if own:
+                self._cells.append(Records(f"{label}[…]", own, members[::step]))
+        else:
+            for member in members:
+                self._push(member, f"{label}[…]", own)
 
     def _worth_walking(self, members: list[Any], label: str, own: bool) -> bool:
         """Walks a sample. The rest follow if they fit, or if they hold generators: we must find all of those."""
@@ -303,7 +370,7 @@ class _Walk:
         self._push(members[0], label, own)
         self._empty_queue()  # What the members have in common is found here, and counts for none of the others.
         objects, generators = len(self._seen), len(self._found.generators)
-        one_of_each_type = dict(zip(map(type, members), members, strict=True)).values()
+        one_of_each_type = dict(zip(map(type, members[:_MAX_MEMBERS]), members, strict=False)).values()
         sample = [*members[1 :: len(members) // _SAMPLED_MEMBERS], *one_of_each_type]
         for member in sample:
             self._push(member, label, own)
@@ -311,7 +378,23 @@ class _Walk:
         self._queue = waiting
         expected = (len(self._seen) - objects) * len(members) // len(sample)
         self._found.members += expected
-        return len(self._seen) + expected <= MAX_OBJECTS or len(self._found.generators) > generators
+        if has_generators := len(self._found.generators) > generators:
+            self._visits_left += 2 * expected
+        return has_generators or expected <= self._visits_left // 2
+
+
+def _module(value: Any) -> str:
+    return type(value).__module__
+
+
+def _own_attributes(kind: type) -> set[str] | None:
+    """For the user's subclass of a library's dataset: the names in the user's loading code. Else `None`, for all."""
+    bases = [base for base in kind.__mro__ if kinds.is_library(base.__module__)]
+    if not any(issubclass(base, data.Dataset) and kinds.package_of(base.__module__) != "torch" for base in bases):
+        return None
+    members = [item for base in kind.__mro__ if base not in bases for item in vars(base).items()]
+    methods = [inspect.unwrap(getattr(member, "fget", member)) for name, member in members if name not in _NOT_LOADING]
+    return {name for method in methods if hasattr(method, "__code__") for name in bytecode.names(method.__code__).all}
 
 
 def _position(file: Any) -> Any:

@@ -1,0 +1,93 @@
+"""Where each loader's batches are loaded, and why."""
+
+import enum
+import sys
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat.torch import ITERATION_METHODS
+from lightning_dataperf.introspect.scan import DatasetScan
+from lightning_dataperf.loader.check.evidence import Evidence
+from lightning_dataperf.loader.planned import PlannedLoader
+from lightning_dataperf.util.log import count
+
+HANG_ADVICE = 'To use workers, pass `multiprocessing_context="spawn"`.'
+
+
+class Kind(enum.Enum):
+    """The three placements. `docs/same-data.md` gives the promises of each."""
+
+    ELASTIC = "elastic"
+    """Our workers, as many as help, or the main process."""
+    FIXED = "fixed"
+    """The stock loader and the user's worker count, with our transport."""
+    MAIN_PROCESS = "main process"
+
+
+class Placement(NamedTuple):
+    """A kind, and for all but the elastic one a line that says why."""
+
+    kind: Kind
+    reason: str = ""
+    outcome: str = ""
+
+
+def place(loader: Any, scan: DatasetScan | None, evidence: Evidence, max_workers: int | None) -> Placement:
+    """From what is known so far. Without a `scan`, only the loader itself is judged."""
+    reason = _loader_obstacle(loader) or (scan and _dataset_obstacle(loader, scan, max_workers)) or evidence.obstacle
+    if not reason:
+        return Placement(Kind.ELASTIC)
+    workers = loader.num_workers if isinstance(loader, DataLoader) and sys.platform != "win32" else 0
+    repeated = "Random numbers may have repeated so far. " if evidence.late else ""
+    if not workers:
+        return Placement(Kind.MAIN_PROCESS, reason, repeated)
+    if evidence.hangs and scan and not needs_a_worker(loader, scan):
+        return Placement(Kind.MAIN_PROCESS, reason, f"It loads in the main process instead. {HANG_ADVICE}")
+    outcome = f"{repeated}It keeps your {count(workers, 'worker')}, with faster transport."
+    if evidence.repeats:
+        outcome += (
+            " As with the stock loader, each worker has its own copy of that state, so random numbers may repeat"
+            " across workers and epochs. Seed that generator in a `worker_init_fn`, if you have not."
+        )
+    return Placement(Kind.FIXED, reason, f"{outcome} {HANG_ADVICE}" if evidence.hangs else outcome)
+
+
+def needs_a_worker(loader: DataLoader[Any], scan: DatasetScan) -> bool:
+    """Whether the user's code may count on running in a worker, as it always has."""
+    initialises = loader.worker_init_fn is not None and not lightning.seeds_only(loader.worker_init_fn)
+    return loader.num_workers > 0 and (initialises or "get_worker_info" in scan.names)
+
+
+def _loader_obstacle(loader: object) -> str | None:
+    name = type(loader).__name__
+    if not isinstance(loader, DataLoader):
+        return f"it is a {name}, not a torch DataLoader"
+    if isinstance(loader.dataset, (IterableDataset, MapDataPipe)):
+        return (
+            f"{type(loader.dataset).__name__} is an IterableDataset or a data pipe, whose samples depend on the worker "
+            "count. If it waits for data, split it among workers with `get_worker_info()`, then raise `num_workers`"
+        )
+    known = PlannedLoader if isinstance(loader, PlannedLoader) else DataLoader
+    if hasattr(loader, "state_dict") and known is DataLoader:
+        return f"{name} saves its own state, which holds for one worker count"
+    for method in ITERATION_METHODS:
+        if getattr(type(loader), method) is not getattr(known, method):
+            return f"{name} has its own `{method}`"
+    if sys.platform == "win32":
+        return "our workers do not run on Windows"
+    return None
+
+
+def _dataset_obstacle(loader: DataLoader[Any], scan: DatasetScan, max_workers: int | None) -> str | None:
+    if scan.iterator:
+        return f"`{scan.iterator}` is an iterator, and each worker would run through its own copy"
+    if scan.unshareable:
+        advice = "create that inside a `worker_init_fn`" + ("" if loader.num_workers else " and pass `num_workers=1`")
+        return f"{scan.unshareable}, which workers cannot share. To have it tuned, {advice}"
+    if scan.shared and scan.library:
+        return f"{scan.shared}, so we cannot load a sample twice to check the code of `{scan.library}`"
+    if max_workers == 0 and needs_a_worker(loader, scan):
+        return "`max_workers` is 0, and its dataset or `worker_init_fn` expects to run in a worker"
+    return None

@@ -1,1 +1,0 @@
-"""Whether a copy of the dataset in another process gives what the original would."""
