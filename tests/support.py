@@ -134,12 +134,12 @@ def use_policy(policy, set_attribute=setattr):
         set_attribute(owner, "_make_policy", policy)
 
 
-def retuning(schedule=((2, 2), (0, 2), (3, 1), (1, 8)), every=3):
+def retuning(schedule=((2, 2), (0, 2), (3, 1), (1, 8)), every=3, waits=True):
     """A policy that changes the settings on a schedule, as far as the limits allow."""
     settings, calls = itertools.cycle(schedule), itertools.count(1)
 
     class Scheduled(Policy):
-        waits_for_check = True
+        waits_for_check = waits
 
         def __init__(self, setting, limits):
             super().__init__(setting, limits)

@@ -76,9 +76,9 @@ def test_a_transfer_hook_of_the_users_always_gets_a_host_batch(cuda):
 def test_with_workers_the_next_batch_is_staged_during_the_step(cuda, order, tuned):
     class Waiting(Simulated):
         def training_step(self, batch, batch_index):
-            stager = self.trainer.train_dataloader._stager
-            if batch_index > 100 and stager._helper:
-                stager._helper.submit(int).result()
+            pinner = self.trainer.train_dataloader._pinner
+            if batch_index > 100 and pinner._helper:
+                pinner._helper.submit(int).result()
                 ahead.append(last_pinned[0] - batch_index)
             return super().training_step(batch, batch_index)
 

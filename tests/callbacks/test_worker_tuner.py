@@ -132,7 +132,8 @@ class Collecting(Recorder):
         self.batches += batch.flatten().tolist()
 
 
-def augmented(*callbacks, ckpt_path=None, **options):
+def augmented(*callbacks, ckpt_path=None, torch_seed=0, **options):
+    seed(torch_seed)
     model = Collecting()
     run = trainer(*callbacks, max_epochs=3, val_check_interval=4, **options)
     run.fit(model, [DataLoader(Draws(32), 4), DataLoader(Draws(12), 4)], DataLoader(Draws(8), 4), ckpt_path=ckpt_path)
@@ -153,6 +154,7 @@ def test_predicting_again_draws_afresh():
             return batch
 
     def thrice():
+        seed()
         run = trainer(WorkerTuner())
         return torch.cat([torch.cat(run.predict(Echo(), DataLoader(Draws(8), 4))) for _ in range(3)]).flatten().tolist()
 
@@ -165,7 +167,7 @@ def test_a_resumed_run_draws_what_the_whole_run_did():
     whole = augmented(WorkerTuner(), saver, enable_checkpointing=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        rest = augmented(WorkerTuner(2), ckpt_path="saved/epoch=0.ckpt", num_sanity_val_steps=0)
+        rest = augmented(WorkerTuner(2), ckpt_path="saved/epoch=0.ckpt", num_sanity_val_steps=0, torch_seed=1)
     assert len(rest) > 400 and rest == whole[-len(rest) :]
 
 

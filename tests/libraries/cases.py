@@ -30,18 +30,11 @@ def augmented(dataset):
 def keeping_workers(row, loader, **options):
     """A loader whose data depends on its worker count, with no workers and with two."""
     yield LoaderCase(row, "no workers", partial(loader, workers=0), MAIN, **options)
-    yield LoaderCase(row, "workers", partial(loader, workers=2), FIXED, faults=STOCK_WORKERS, **options)
+    yield LoaderCase(row, "workers", partial(loader, workers=2), FIXED, **options)
 
 
 WRAPPER = {"placement": Fault("a loader inside a wrapper is not tuned")}
 SUBCLASS = {"placement": Fault("a DataLoader subclass with its own iteration is not tuned")}
-STOCK_WORKERS = {"placement": Fault("a loader that must keep its worker count does not get our transport")}
-SLOW_SCAN = {"no stall": Fault("the dataset scan goes through the library's own code")}
-REFUSED_BY_SCAN = {**SLOW_SCAN, "placement": Fault("the scan finds harmless state, and refuses to tune")}
-HIDDEN_GENERATOR = {
-    "same batches": Fault("each of our workers makes the collator's seeded generator anew, so masks repeat"),
-    "placement": Fault("a generator that is made on first use is not noticed, so the loader is taken for elastic"),
-}
 LOST_SYNC = {"same batches": Fault("accelerate does not prepare a TunedLoader, so an epoch's last step does not sync")}
 REJECTED = dict.fromkeys(
     ("same batches", "no stall", "placement"), Fault("TunedLoader takes a WebLoader for a dataset", TypeError)
@@ -97,19 +90,18 @@ CASES = [
     LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC,
                faults=SUBCLASS),
 
-    # A run that stalls goes on for the other checks, which takes seconds. So these cases have one loop each.
-    LoaderCase(row := "MONAI", "Dataset", scientific.monai_loader, ELASTIC, loops=PLAIN_LOOP, faults=REFUSED_BY_SCAN),
+    LoaderCase(row := "MONAI", "Dataset", scientific.monai_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "CacheDataset random", partial(scientific.monai_loader, augment=True, cached=True), ELASTIC,
-               itemgetter("label"), TRAINER, faults=REFUSED_BY_SCAN),
+               itemgetter("label"), TRAINER),
     CacheCase(row, "", scientific.monai_dataset, faults=NO_HITS),
 
-    LoaderCase("PyG", "", scientific.pyg_loader, ELASTIC, loops=TRAINER, faults=REFUSED_BY_SCAN),
+    LoaderCase("PyG", "", scientific.pyg_loader, ELASTIC, loops=TRAINER),
 
-    LoaderCase(row := "numba", "", shuffled(scientific.RunningSums), ELASTIC, loops=PLAIN_LOOP, faults=SLOW_SCAN),
+    LoaderCase(row := "numba", "", shuffled(scientific.RunningSums), ELASTIC, loops=PLAIN_LOOP),
     CacheCase(row, "", scientific.RunningSums),
 
-    LoaderCase(row := "lhotse", "", speech.lhotse_loader, ELASTIC, loops=PLAIN_LOOP, faults=REFUSED_BY_SCAN),
-    DataModuleCase(row, "", speech.lhotse_dataset, faults=SLOW_SCAN),
+    LoaderCase(row := "lhotse", "", speech.lhotse_loader, ELASTIC, loops=PLAIN_LOOP),
+    DataModuleCase(row, "", speech.lhotse_dataset),
 
     LoaderCase(row := "Hugging Face `datasets`", "padded text", hugging_face.padding_loader, ELASTIC),
     LoaderCase(row, "masked text", hugging_face.unseeded_masking_loader, ELASTIC, itemgetter("row"), PLAIN_LOOP),
@@ -119,8 +111,8 @@ CASES = [
     *keeping_workers("Hugging Face iterable datasets", hugging_face.streaming_loader),
 
     LoaderCase(row := "`DataCollatorForLanguageModeling(seed=7)`", "no workers",
-               partial(hugging_face.masking_loader, workers=0), MAIN, faults=HIDDEN_GENERATOR),
-    LoaderCase(row, "workers", partial(hugging_face.masking_loader, workers=2), FIXED, faults=HIDDEN_GENERATOR),
+               partial(hugging_face.masking_loader, workers=0), MAIN),
+    LoaderCase(row, "workers", partial(hugging_face.masking_loader, workers=2), FIXED),
 
     ScriptCase("Hugging Face `Trainer`", "", "transformers_train.py", faults=NO_TRAINER),
 

@@ -120,8 +120,7 @@ def with_pid(samples):
 )
 def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, make):
     def epochs(dataset, workers):
-        torch.manual_seed(0)
-        with TunedLoader(DataLoader(dataset, 2, collate_fn=with_pid), workers, workers) as loader:
+        with TunedLoader(DataLoader(dataset, 2, collate_fn=with_pid), workers, workers, seed=0) as loader:
             return zip(*loader, *loader, strict=True)
 
     expected, _ = epochs(make(tmp_path), 0)

@@ -174,15 +174,27 @@ def draws(dataset, epochs=2, workers=0, torch_seed=0, **options):
         return [torch.cat(list(loader)).flatten().tolist() for _ in range(epochs)]
 
 
-@pytest.mark.parametrize("kind", [Draws, OwnGenerators, GlobalGenerator, ImportsAsItGoes, ManyParts])
-def test_one_seed_gives_one_result_and_no_draw_repeats(monkeypatch, kind):
-    expected = draws(kind(), max_workers=0)
+class SeededGenerators(OwnGenerators):
+    def __init__(self):
+        super().__init__()
+        self.generators = np.random.default_rng(0), np.random.RandomState(1), random.Random(2), torch.Generator()
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        *((kind, 0) for kind in (Draws, OwnGenerators, GlobalGenerator, ImportsAsItGoes, ManyParts)),
+        *((kind, None) for kind in (Draws, SeededGenerators)),
+    ],
+)
+def test_one_seed_gives_one_result_and_no_draw_repeats(monkeypatch, kind, given):
+    expected = draws(kind(), max_workers=0, seed=given)
     flat = [value for epoch in expected for value in epoch]
     assert len(set(flat)) == len(flat)
-    assert draws(kind(), min_workers=3) == expected
-    assert draws(kind(), workers=2) == expected
+    assert draws(kind(), min_workers=3, seed=given) == expected
+    assert draws(kind(), workers=2, seed=given) == expected
     retune(monkeypatch)
-    assert draws(kind()) == expected
+    assert draws(kind(), seed=given) == expected
 
 
 def test_a_generator_made_on_first_use_repeats_nothing():

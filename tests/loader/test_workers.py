@@ -41,10 +41,10 @@ def test_a_slow_worker_start_does_not_hold_up_the_batches(tmp_path, monkeypatch)
         while not (tmp_path / "done").exists():
             time.sleep(0.01)
 
-    retune(monkeypatch, schedule=[(2, 2)])
+    retune(monkeypatch, schedule=[(2, 2)], waits=False)
     with TunedLoader(DataLoader(Numbers(), 2, worker_init_fn=wait_for_the_end)) as loader:
         assert column(loader) == list(range(48))
-        assert len(children()) == 2
+        assert list(filter(support.is_running, children()))
         (tmp_path / "done").touch()
 
 
