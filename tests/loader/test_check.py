@@ -1,0 +1,308 @@
+"""Datasets whose safety only running can show."""
+
+import ctypes
+import importlib
+import multiprocessing
+import os
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from lightning_dataperf import CachedDataset, TunedLoader, WorkerTuner
+from lightning_dataperf.loader.check import evidence
+from lightning_dataperf.process import child
+from tests.support import Located, Numbers, Recorder, column, seed, trainer
+
+LIBRARY = """
+import numpy as np
+
+GENERATOR = np.random.default_rng(0)
+
+def noise():
+    return GENERATOR.random()
+
+class Scratch:
+    def __call__(self, index):
+        self.last = [index]
+        return float(index)
+
+class Previous:
+    last = -1
+
+    def __call__(self, index):
+        before, self.last = self.last, index
+        return float(before)
+
+class KeepsItsFirstDraw:
+    def __init__(self):
+        self.memo = {}
+
+    def __call__(self, index):
+        return self.memo.setdefault(index, np.random.rand())
+
+class SeededOnFirstUse:
+    generator = None
+
+    def __call__(self, index):
+        self.generator = self.generator or np.random.default_rng(7)
+        return self.generator.random()
+
+class CountsBehindEntropy:
+    calls = 0
+
+    def __call__(self, index):
+        self.calls += 1
+        return self.calls + np.random.default_rng().random()
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """An installed package, whose modules the scan does not enter."""
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/installed.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    yield importlib.import_module("installed")
+    del sys.modules["installed"]
+
+
+class Calling(Numbers):
+    def __init__(self, function, length=48):
+        super().__init__(length)
+        self.function = function
+
+    def sample(self, index):
+        return self.function(index)
+
+
+def module_generator(library):
+    library.GENERATOR = np.random.default_rng(0)
+    return lambda index: library.noise()
+
+
+def spawned_generator(library):
+    generator = np.random.default_rng(0)
+    return lambda index: generator.spawn(1)[0].random()
+
+
+def sobol(library):
+    engine = torch.quasirandom.SobolEngine(1, scramble=True, seed=0)
+    return lambda index: engine.draw(1).item()
+
+
+def c_generator(library):
+    libc = ctypes.CDLL(None)
+    libc.srand(1)
+    return lambda index: ctypes.CDLL(None).rand()
+
+
+HIDDEN = {
+    "a generator in a library's module": module_generator,
+    "a generator that spawns others": spawned_generator,
+    "a Sobol sequence": sobol,
+    "state in C": c_generator,
+    "the sample before": lambda library: library.Previous(),
+    "a generator made on first use": lambda library: library.SeededOnFirstUse(),
+}
+
+
+def epochs(loader, count=3):
+    torch.manual_seed(0)
+    return [column(loader) for _ in range(count)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", HIDDEN)
+def test_hidden_state_gives_the_stock_loaders_values(library, said, kind, workers):
+    def stock():
+        return DataLoader(Calling(HIDDEN[kind](library)), 4, shuffle=True, num_workers=workers)
+
+    expected = epochs(stock())
+    with TunedLoader(stock(), min_workers=3) as loader:
+        assert epochs(loader) == expected
+    [line] = said("not tuned")
+    assert ("may repeat" in line) == bool(workers)
+
+
+def test_hidden_state_with_persistent_workers_and_random_draws_gives_the_stock_values(library):
+    def stock():
+        function = module_generator(library)
+        dataset = Calling(lambda index: function(index) + torch.rand(()).item() + np.random.rand())
+        return DataLoader(dataset, 4, shuffle=True, num_workers=2, persistent_workers=True)
+
+    expected = epochs(stock())
+    with TunedLoader(stock()) as loader:
+        assert epochs(loader) == expected
+
+
+def test_a_draw_that_a_library_keeps_for_its_sample_is_hidden_state(library, said):
+    with TunedLoader(DataLoader(Calling(library.KeepsItsFirstDraw()), 4), min_workers=2) as loader:
+        first, second = epochs(loader, 2)
+    assert first == second
+    assert said("differs when the same samples are loaded again")
+
+
+def with_pid(function):
+    return Calling(lambda index: (function(index), os.getpid()))
+
+
+def test_a_librarys_scratch_state_is_tuned(library, said):
+    with TunedLoader(DataLoader(with_pid(library.Scratch()), 4), min_workers=2) as loader:
+        batches = list(loader)
+    assert column(batches, 0) == list(range(48))
+    assert os.getpid() not in column(batches, 1) and not said("not tuned")
+
+
+def test_fresh_entropy_is_tuned_only_if_no_other_state_moves(library, said):
+    with TunedLoader(DataLoader(with_pid(lambda index: np.random.default_rng().random()), 4), 2) as loader:
+        assert os.getpid() not in column(loader, 1)
+    assert not said("not tuned")
+    with TunedLoader(DataLoader(Calling(library.CountsBehindEntropy()), 4), 2) as loader:
+        assert [int(value) for value in column(loader)] == list(range(1, 49))
+    assert said("not tuned")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_late_mismatch_steps_down_in_order_with_one_warning(library, monkeypatch, said, workers):
+    monkeypatch.setattr(evidence, "RECHECK_EVERY", 1)
+    monkeypatch.setattr(evidence, "_RECHECK_SHARE", np.inf)
+    dataset = Calling(lambda index: (index, library.noise() if index >= 500 else 0.0), 600)
+    with TunedLoader(DataLoader(dataset, 4, num_workers=workers), min_workers=3) as loader:
+        for _ in range(2):
+            assert column(loader, 0) == list(range(600))
+        assert loader.decisions[-1].workers == workers
+    [line] = said("not tuned")
+    assert "may have repeated" in line
+
+
+class Logged(Numbers):
+    def sample(self, index):
+        with open("loads", "a") as file:
+            file.write(f"{index} {os.getpid()}\n")
+        return index, os.getpid()
+
+
+def loads():
+    return [tuple(map(int, line.split())) for line in Path("loads").read_text().splitlines()]
+
+
+def test_about_one_batch_in_a_hundred_is_loaded_twice():
+    with TunedLoader(DataLoader(Logged(1000), 1, num_workers=1), 1, 1) as loader:
+        [worker] = set(column(loader, 1))
+    assert 1 <= sum(pid == worker for _, pid in loads()) - 1000 <= 10
+
+
+def test_a_loader_that_is_built_anew_each_epoch_is_checked_once():
+    class Rebuilding(Recorder):
+        def train_dataloader(self):
+            return DataLoader(Logged(16), 4, num_workers=1)
+
+    model = Rebuilding()
+    trainer(WorkerTuner(1, 1), max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model)
+    probes = {pid for _, pid in loads()} - set(column(model.batches, 1))
+    assert len(probes) == 2 + 4  # The process id in the batch calls for the second round.
+
+
+def test_the_check_counts_in_no_cache_statistics(tmp_path):
+    dataset = CachedDataset(Numbers(), cache_dir=tmp_path / "cache")
+    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+        assert column(loader) == column(loader) == list(range(48))
+    assert (dataset.stats().misses, dataset.stats().hits) == (48, 48)
+
+
+def test_a_dataset_with_shared_state_is_never_loaded_twice(library, said):
+    class Counting(Numbers):
+        def sample(self, index):
+            with self.loads.get_lock():
+                self.loads.value += 1
+            return self.function(index)
+
+    for function, tuned in ((float, True), (library.Scratch(), False)):
+        dataset = Counting(480)
+        dataset.loads, dataset.function = multiprocessing.Value("i"), function
+        with TunedLoader(DataLoader(dataset, 4, num_workers=2), 2) as loader:
+            assert column(loader) == list(range(480))
+        assert dataset.loads.value == 480
+        assert bool(said("not tuned")) != tuned
+
+
+def shifted(samples):
+    tokens = torch.stack(samples)
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+@pytest.mark.parametrize("length", [20, 100_000])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_views_in_a_batch_still_share_memory(workers, length):
+    stock = DataLoader(
+        Calling(lambda index: torch.full((length,), index), 16), 4, collate_fn=shifted, num_workers=workers
+    )
+    with TunedLoader(stock, 2) as loader:
+        for inputs, labels in loader:
+            inputs[:, 1] = -1
+            assert labels[0, 0] == -1
+
+
+def test_samples_that_need_gradients_stay_in_the_main_process(said):
+    latents = [torch.ones(3, requires_grad=True) for _ in range(48)]
+    with TunedLoader(DataLoader(Calling(latents.__getitem__), 4, collate_fn=list), 2) as loader:
+        for batch in loader:
+            torch.stack(batch).sum().backward()
+    assert all(latent.grad is not None for latent in latents)
+    assert said("needs gradients")
+
+
+def test_a_model_in_the_dataset_gives_the_same_bits():
+    seed()
+    layers = torch.nn.Conv2d(3, 16, 3), torch.nn.Flatten(), torch.nn.Linear(16 * 62 * 62, 8)
+    model = torch.nn.Sequential(*layers).requires_grad_(False)
+    dataset = Calling(lambda index: model(torch.sin(torch.arange(3 * 64 * 64.0) * (index + 1)).view(1, 3, 64, 64)), 16)
+    with TunedLoader(DataLoader(dataset, 4), 2) as loader:
+        assert column(loader) == column(DataLoader(dataset, 4))
+
+
+def test_code_that_a_notebook_reloads_reaches_the_workers():
+    class Edited(Numbers):
+        def sample(self, index):
+            return 1
+
+    with TunedLoader(DataLoader(Edited(), 4), 2) as loader:
+        assert set(column(loader)) == {1}
+        Edited.sample.__code__ = (lambda self, index: 2).__code__
+        assert set(column(loader)) == {2}
+
+
+class HangsAfterAFork(Located):
+    def __init__(self):
+        super().__init__()
+        self.main = os.getpid()
+
+    def sample(self, index):
+        if os.getpid() != self.main:
+            threading.Event().wait()
+        return super().sample(index)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a hang is seen in /proc")
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_users_own_workers_that_hang_get_one_line_and_loading_goes_on(monkeypatch, said, shared):
+    monkeypatch.setattr(child, "HANG_S", 0.3)
+    dataset = HangsAfterAFork()
+    dataset.unchecked = multiprocessing.Value("i") if shared else None
+    with TunedLoader(DataLoader(dataset, 4, num_workers=2)) as loader:
+        for _ in range(2):
+            assert column(loader, 0) == list(range(48))
+    [line] = said("hung")
+    assert "main process instead" in line and "spawn" in line
+
+
+def test_samples_that_depend_on_the_workers_id_keep_the_users_count(said):
+    stock = DataLoader(Calling(lambda index: get_worker_info().id), 4, num_workers=2)
+    with TunedLoader(stock, min_workers=3) as loader:
+        assert column(loader) == column(stock)
+    assert said("keeps your 2 workers")
