@@ -84,7 +84,7 @@ CASES = [
     LoaderCase(row := "Ultralytics, training", "no workers", partial(vision.yolo_loader, mode="train", workers=0),
                MAIN),
     LoaderCase(row, "workers", partial(vision.yolo_loader, mode="train", workers=2), FIXED,
-               iterate=vision.two_epochs_with_reset, faults=SUBCLASS),
+               iterate=vision.two_epochs_with_reset),
     ScriptCase(row, "", "yolo_train.py", faults=NO_TRAINER),
 
     LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC,

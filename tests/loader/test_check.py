@@ -306,3 +306,36 @@ def test_samples_that_depend_on_the_workers_id_keep_the_users_count(said):
     with TunedLoader(stock, min_workers=3) as loader:
         assert column(loader) == column(stock)
     assert said("keeps your 2 workers")
+
+
+def test_generators_that_worker_init_fn_replaces_draw_as_the_main_processs_do(said):
+    def replace(worker_id):
+        get_worker_info().dataset.function.__self__.generator = np.random.default_rng(worker_id)
+
+    class Noise:
+        def __init__(self):
+            self.generator = np.random.default_rng(5)
+
+        def draw(self, index):
+            return self.generator.random()
+
+    def run(workers):
+        with TunedLoader(DataLoader(Calling(Noise().draw), 4, worker_init_fn=replace), workers, workers) as loader:
+            return epochs(loader)
+
+    assert run(2) == run(0)
+    assert not said("not tuned")
+
+
+def test_a_sampler_that_is_its_own_iterator_is_forecast(said):
+    class Restarting:
+        def __iter__(self):
+            self.rest = iter(range(48))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    with TunedLoader(DataLoader(Located(delay_s=0.01), sampler=Restarting()), 2, 2) as loader:
+        assert column(loader, 0) == list(range(48))
+    assert not said("not tuned")

@@ -44,9 +44,16 @@ class Fetcher:
     def rescan(self, keep_numbers: bool = False) -> None:
         """In a worker, `keep_numbers` leaves each generator under the number by which the main process knows it."""
         self.scan = scan_dataset(self.dataset, self.collate_fn, watch_shared=not self.had_workers)
-        if self.seeds_new_generators:
-            found = [*self.generators, *self.scan.generators] if keep_numbers else self.scan.generators
-            self.generators = list({id(generator): generator for generator in found}.values())
+        if not self.seeds_new_generators:
+            return
+        found = self.scan.generators
+        if keep_numbers:
+            known, held = set(map(id, self.generators)), set(map(id, found))
+            new = [generator for generator in found if id(generator) not in known]
+            if not self.had_workers:  # The main process loads too, so a replacement takes the old one's number.
+                self.generators = [old if id(old) in held or not new else new.pop(0) for old in self.generators]
+            found = [*self.generators, *new]
+        self.generators = found
 
     def load(self, indices: Any, seed: BatchSeed, allocate: Allocate, watch_draws: bool = False) -> Loaded:
         if self.scan.only_indexes:  # Seeding would cost as much as a small batch does.

@@ -36,10 +36,8 @@ class SamplerForecast:
                 child.stop_sharing_descriptors(keep=theirs.fileno())
                 torch.set_num_threads(1)
                 random.setstate(state)  # Python reseeds it in a child.
-                for indices in iterator:
-                    theirs.send(pack(indices), block=True)
-                    if theirs.closed:
-                        break
+                while not theirs.closed:  # A `for` would call `iter()`, which restarts a sampler such as lhotse's.
+                    theirs.send(pack(next(iterator)), block=True)
             finally:
                 os._exit(0)
         theirs.close()
