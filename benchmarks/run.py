@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import cache
+import checks
 import diagnosis
 import lightning
 import loading
@@ -24,7 +25,7 @@ from harness import apart, print_table
 
 def main():
     everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech", "video", "stages"]
-    everything += ["soak", "scale"]
+    everything += ["checks", "soak", "scale"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -56,6 +57,9 @@ def main():
                 "Whole run",
             ]
             print_table(header, map(loading.libraries_row, runs, runs.values()))
+        if "checks" in options.only:
+            met &= print_table(checks.INSPECTION_HEADER, checks.inspection_rows(folder, options.repeats))
+            met &= print_table(["Figure", "Result", "Target"], checks.rows(folder, options))
         if "monitor" in options.only:
             met &= print_table(["Monitor", "Result", "Target"], monitor.rows(folder))
         if "diagnosis" in options.only:

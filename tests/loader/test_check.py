@@ -336,6 +336,6 @@ def test_a_sampler_that_is_its_own_iterator_is_forecast(said):
         def __next__(self):
             return next(self.rest)
 
-    with TunedLoader(DataLoader(Located(delay_s=0.01), sampler=Restarting()), 2, 2) as loader:
-        assert column(loader, 0) == list(range(48))
+    with TunedLoader(DataLoader(Located(delay_s=0.01), None, sampler=Restarting()), 2, 2) as loader:
+        assert [index for index, _ in loader] == list(range(48))
     assert not said("not tuned")
