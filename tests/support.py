@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from lightning_dataperf import TunedLoader, WorkerTuner
 from lightning_dataperf.loader.tuning.model import Setting
 from lightning_dataperf.loader.tuning.policy import Adjustment, Policy, within
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 from tests import interpreter
 
 ROOT = Path(__file__).parent.parent

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lightning_dataperf.loader.tuning.budget import Budget
 from lightning_dataperf.loader.tuning.model import Limits, Observation, Setting
 from lightning_dataperf.loader.tuning.policy import Policy
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.process import host
 
 

@@ -21,6 +21,7 @@ from lightning_dataperf.cache.live_fingerprint import LiveFingerprint, confirm_a
 from lightning_dataperf.cache.randomness import RandomnessCheck
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
+from lightning_dataperf.introspect.fingerprint import NoSetting
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
 from lightning_dataperf.util.log import say, size, warn_fallback
@@ -40,7 +41,7 @@ class FillResult(enum.Enum):
 
 
 @labels.cache
-class Cache:
+class Cache(NoSetting):
     """What a `CachedDataset` reads through. If anything of ours fails, it warns once and loads from the dataset.
 
     A pickled dataset names this class and the attributes in `__getstate__`, so those names must stay.

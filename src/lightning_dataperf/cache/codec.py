@@ -13,6 +13,7 @@ import torch
 from lightning_dataperf.cache import pictures
 from lightning_dataperf.cache.entry import Body
 from lightning_dataperf.introspect import kinds
+from lightning_dataperf.introspect.kinds import is_picture
 from lightning_dataperf.util.batch import attributes, bytes_of
 
 MAX_DEPTH = 64
@@ -103,7 +104,7 @@ class SampleCodec:
             return [tag, str(value)]
         if kind is complex:
             return ["complex", value.real, value.imag]
-        if pictures.is_picture(value):
+        if is_picture(value):
             return ["picture", pictures.flatten(value, body), self._outline(pictures.extras(value), body, depth + 1)]
         if pictures.is_rational(value):
             return ["rational", value.numerator, value.denominator]

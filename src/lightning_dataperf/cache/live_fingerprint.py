@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_dataperf.cache.fingerprint import Fingerprint, fingerprint
+from lightning_dataperf.introspect.fingerprint import Fingerprint, fingerprint
 from lightning_dataperf.introspect.watch import Contents, Digest, Watch
 
 _THOROUGH_LOADS = 2

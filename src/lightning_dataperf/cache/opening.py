@@ -10,10 +10,10 @@ from typing import Any
 
 from lightning_dataperf.cache import catalogue, job
 from lightning_dataperf.cache.catalogue import Manifest
-from lightning_dataperf.cache.fingerprint import Fingerprint
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
 from lightning_dataperf.introspect import kinds
+from lightning_dataperf.introspect.fingerprint import Fingerprint
 from lightning_dataperf.process import host
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import say

@@ -11,11 +11,6 @@ from lightning_dataperf.cache.entry import CHUNK_BYTES, Body
 _BYTES_PER_PIXEL = {"L": 1, "P": 1, "I;16": 2, "I;16L": 2, "I;16B": 2, "I;16N": 2}
 
 
-def is_picture(value: object) -> bool:
-    module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(value, module.Image)
-
-
 def is_rational(value: object) -> bool:
     """Pillow's fraction type, which holds the resolution in a camera's metadata."""
     return type(value).__name__ == "IFDRational" and type(value).__module__.startswith("PIL.")

@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.entry import PendingEntry
-from lightning_dataperf.cache.fingerprint import Fingerprint
 from lightning_dataperf.cache.live_fingerprint import LiveFingerprint
+from lightning_dataperf.introspect.fingerprint import Fingerprint
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.log import say

@@ -1,4 +1,4 @@
-"""The seam for CUDA: every call that needs a device is in this file, so the logic above it runs on a CPU in tests."""
+"""Every call that needs a CUDA device is in this file, so that the logic above it runs on a CPU in tests."""
 
 import time
 from collections.abc import Callable
@@ -23,6 +23,8 @@ class Event(Protocol):
 
 
 class Cuda:
+    """One CUDA device. Tests put a simulated one in its place."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         self._copy_stream: torch.cuda.Stream | None = None
@@ -66,7 +68,7 @@ class Cuda:
 
 
 def cuda(device: torch.device | None = None) -> Cuda | None:
-    """The seam for `device`, or `None` if that is no CUDA device. With no argument: the current one, if any."""
+    """The `Cuda` for `device`, or `None` if that is no CUDA device. With no argument: the current one, if any."""
     if device is None:
         return Cuda(torch.device("cuda")) if torch.cuda.is_available() else None
     return Cuda(device) if device.type == "cuda" else None

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 
 class Names(NamedTuple):
+    """The names that a function's code mentions."""
+
     globals: tuple[str, ...]
     all: frozenset[str]
     """Globals and attributes; `x=` if it assigns to an attribute `x`; and `__import__` if it imports anything."""
@@ -33,6 +35,8 @@ def names(code: types.CodeType) -> Names:
 
 
 class Uses(NamedTuple):
+    """What a function's code does with those names."""
+
     read: frozenset[str]
     written: frozenset[str]
     """Assigned to, counted up or appended to."""

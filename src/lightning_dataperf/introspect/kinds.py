@@ -102,6 +102,11 @@ def unshareable(value: object) -> str | None:
     return None
 
 
+def is_picture(value: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
+
+
 def package_of(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 

@@ -14,7 +14,6 @@ import io
 import mmap
 import multiprocessing.sharedctypes
 import os
-import random
 import sys
 import time
 import types
@@ -146,7 +145,7 @@ class _Scanner:
     def _visit(self, value: Any, label: str, own: bool) -> None:
         found = self._found
         if isinstance(value, generators.TYPES):
-            if not generators.is_global(value) and not isinstance(value, random.SystemRandom):
+            if generators.is_held(value):
                 found.generators.append(value)
         elif what := kinds.unshareable(value):
             found.unshareable = found.unshareable or f"`{label}` is {what}"

@@ -8,7 +8,7 @@ from lightning_dataperf.introspect.scan import scan_dataset
 from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport.collate import Allocate, CollatingInto
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.probe import BRIEF_S, LoadCost, Probe
+from lightning_dataperf.measure.load_cost import BRIEF_S, LoadCost, LoadTimer
 from lightning_dataperf.process.child import one_thread_here
 from lightning_dataperf.util import generators
 
@@ -77,7 +77,7 @@ class Fetcher:
 
     @labels.stage("collate")
     def _collated(self, indices: Any, allocate: Allocate) -> Loaded:
-        timer = Probe(brief=self._last_wall_s < BRIEF_S)
+        timer = LoadTimer(brief=self._last_wall_s < BRIEF_S)
         batch, error = None, None
         try:
             with CollatingInto(allocate, self.had_workers):

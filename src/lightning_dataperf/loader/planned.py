@@ -17,6 +17,8 @@ class PlannedSampler(DistributedSampler[Any], SequentialSampler):
 
 
 class PlannedLoader(DataLoader[Any]):
+    """Passes its batches through its sampler's `deliver`."""
+
     def __iter__(self) -> Any:
         return self.delivering(super().__iter__)
 

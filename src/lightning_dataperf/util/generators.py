@@ -14,8 +14,9 @@ GLOBAL = (random._inst, np.random.mtrand._rand, torch.default_generator)
 Saved = list[tuple[Any, Any]]
 
 
-def is_global(generator: object) -> bool:
-    return any(generator is known for known in GLOBAL)
+def is_held(generator: object) -> bool:
+    """Whether it has a state of its own, apart from the global generators'."""
+    return not isinstance(generator, random.SystemRandom) and all(generator is not known for known in GLOBAL)
 
 
 def save(some: Sequence[Any]) -> Saved:

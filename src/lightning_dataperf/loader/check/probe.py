@@ -18,8 +18,6 @@ from lightning_dataperf.loader.workers import worker
 from lightning_dataperf.process import child
 from lightning_dataperf.util.log import describe
 
-LEAST_LOADS = 2
-
 
 class ProbePlan(NamedTuple):
     """What to load, in order. Each load has a number that gives its seed."""
@@ -28,7 +26,7 @@ class ProbePlan(NamedTuple):
     threads: int = 1
     """torch's, for a probe that loads as the main process does."""
     time_limit_s: float = math.inf
-    """No load after the first `LEAST_LOADS` begins later than this."""
+    """No load after that of number 0 begins later than this."""
     watch_libraries: bool = False
     one_thread: bool = False
     """In every thread pool, as a worker has."""
@@ -72,7 +70,7 @@ def _load_all(channel: Channel, copy: worker.DatasetCopy, plan: ProbePlan) -> No
         copy.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
     deadline = time.monotonic() + plan.time_limit_s
     for number, indices in plan.loads:
-        if channel.closed or (copy.loads >= LEAST_LOADS and time.monotonic() > deadline):
+        if channel.closed or (number > 0 and time.monotonic() > deadline):
             break
         loaded, changes = copy.load(unpack(indices), BatchSeed(("check",), number), nowhere, watch_draws=True)
         moved = plan.watch_libraries and bool(copy.fetcher.scan.watch.changes(libraries=True, thorough=True))

@@ -6,6 +6,7 @@ differs, a second round adds two more, to tell fresh entropy and rounding from h
 
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -72,7 +73,7 @@ class Check:
         swapped = [load for pair in zip(loads[2::2], loads[1::2], strict=False) for load in pair]
         history = (_HISTORY, pack(_mixed(batches[0], batches[1 % len(batches)])))
         self._plans = [
-            ProbePlan([loads[0], *loads], 1, _TIME_LIMIT_S),
+            ProbePlan(loads, 1, _TIME_LIMIT_S),
             ProbePlan([history, loads[0], *swapped], torch.get_num_threads(), _TIME_LIMIT_S),
         ]
         self._differing, self._code = set(), self._fetcher.scan.code
@@ -158,8 +159,10 @@ class Check:
             self._explain(*probes)
         elif differing := _differing([*as_worker.results, *as_main.results]):
             self._differing = differing
-            plans = [
-                ProbePlan(plan.loads[: len(each.results)], plan.threads, watch_libraries=True)
+            plans = [  # The same loads, and then the first batch once more.
+                ProbePlan(
+                    [*plan.loads[: len(each.results)], self._plans[0].loads[0]], plan.threads, watch_libraries=True
+                )
                 for plan, each in zip(self._plans, probes, strict=True)
             ]
             self._start_round([*plans, plans[0], plans[1]._replace(one_thread=True)])
@@ -201,9 +204,9 @@ class Check:
 
 
 def _mixed(first: Any, second: Any) -> Any:
-    """Half of each batch. Loaded before `first`, it shows state that one sample leaves for itself or for the next."""
+    """A quarter of each batch. Loaded before `first`, it shows state that one sample leaves for itself or for the next."""
     if type(first) is list and type(second) is list:
-        return first[: len(first) // 2] + second[len(second) // 2 :]
+        return first[: math.ceil(len(first) / 4)] + second[-math.ceil(len(second) / 4) :]
     return second
 
 

@@ -14,6 +14,8 @@ _WATCH_STEPS = 50
 
 
 class Verdict(NamedTuple):
+    """The mode that won, and each mode's step time."""
+
     mode: int
     step_s: dict[int, float]
     """The typical step under each mode."""

@@ -14,6 +14,8 @@ class WorkerTraceback(Exception):
 
 
 class Failure(NamedTuple):
+    """The exception itself if it pickles, and else its text."""
+
     pickled: bytes | None
     summary: str
     traceback: str
@@ -36,6 +38,8 @@ class Failure(NamedTuple):
 
 
 class _WithoutInit:
+    """Pickles as the exception, without calling its `__init__` again."""
+
     def __init__(self, error: Exception) -> None:
         self._error = error
 

@@ -8,7 +8,7 @@ from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport.arena import Slot
 from lightning_dataperf.loader.transport.packing import Packed
 from lightning_dataperf.loader.workers.failure import Failure
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 
 
 class Request(NamedTuple):

@@ -23,7 +23,7 @@ from lightning_dataperf.loader.tuning.model import QUICK_LOAD_S
 from lightning_dataperf.loader.workers.failure import Failure
 from lightning_dataperf.loader.workers.messages import Cancel, Ready, Recheck, Reply, Request, Unsupported
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.probe import Probe
+from lightning_dataperf.measure.load_cost import LoadTimer
 from lightning_dataperf.process import child
 from lightning_dataperf.util.log import describe
 
@@ -162,7 +162,7 @@ class _Server:
 
     @labels.stage("transport")
     def _answer(self, request: Request) -> Reply:
-        timer, mapping, first = Probe(), self._copy.config.mapping, not self._copy.loads
+        timer, mapping, first = LoadTimer(), self._copy.config.mapping, not self._copy.loads
         writer = SlotWriter(None)
         if mapping and request.slot:
             writer = SlotWriter(mapping.view(request.slot), partial(mapping.prepare, request.slot))

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 
 _CARRY_S = 0.05
 _BUSY_SHARE = 0.9

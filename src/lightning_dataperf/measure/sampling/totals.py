@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import Profile, Site, SlowSample, Workers
 from lightning_dataperf.measure.sampling.activity import Activity
 from lightning_dataperf.measure.sampling.source import Location

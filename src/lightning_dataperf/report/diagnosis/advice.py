@@ -2,7 +2,7 @@
 
 import math
 
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import Profile, Site
 from lightning_dataperf.report.diagnosis import hotspots, wording
 from lightning_dataperf.report.schema import Report

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from lightning_dataperf.measure.probe import LoadCost
+from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import Profile, Site
 from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 

@@ -27,14 +27,18 @@ class Job(NamedTuple):
     seed: tuple[object, ...] = ()
 
 
-class Parcel(NamedTuple):
+class LoadedJob(NamedTuple):
+    """A job's batch, and the reason for each cut that was skipped."""
+
     place: int
     batch: Any
     skipped: dict[str, str]
     empty: bool = False
 
 
-class JobDataset(Dataset[Parcel]):
+class JobDataset(Dataset[LoadedJob]):
+    """Makes a job's cuts, and loads them with the user's dataset or the default one."""
+
     def __init__(
         self, stores: Stores | None, names: Sequence[str] | None, dataset: Any, sampling_rate: int | None, skips: bool
     ) -> None:
@@ -43,14 +47,14 @@ class JobDataset(Dataset[Parcel]):
         self._sampling_rate, self._skips = sampling_rate, skips
         self._draws = SeededLoads()
 
-    def __getitem__(self, job: Job) -> Parcel:
+    def __getitem__(self, job: Job) -> LoadedJob:
         cuts = job.cuts
         if cuts is None:
             assert self._stores is not None and job.sources is not None and job.rows is not None
             cuts = self._stores.read(job.sources, job.rows)
         cuts = ids.made_distinct([self._resampled(cut) for cut in cuts])
         try:
-            return Parcel(job.place, self._load(job, cuts, range(len(cuts))), {})
+            return LoadedJob(job.place, self._load(job, cuts, range(len(cuts))), {})
         except Exception as error:
             # Whoever's dataset it is, its error need not say which cut is at fault, or be about audio at all.
             faults = {number: fault for number, cut in enumerate(cuts) if (fault := self._fault(cut))}
@@ -62,7 +66,7 @@ class JobDataset(Dataset[Parcel]):
                 advice = 'Mend or remove it, or pass `on_error="skip"`.'
                 raise RuntimeError(f"{name} has unreadable audio ({fault}). {advice}") from error
         rest = [number for number in range(len(cuts)) if number not in faults]
-        return Parcel(job.place, self._load(job, cuts, rest) if rest else None, skipped, empty=not rest)
+        return LoadedJob(job.place, self._load(job, cuts, rest) if rest else None, skipped, empty=not rest)
 
     def _load(self, job: Job, cuts: list[Any], chosen: Sequence[int]) -> Any:
         cuts = [cuts[number] for number in chosen]

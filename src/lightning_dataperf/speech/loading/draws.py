@@ -12,6 +12,7 @@ class SeededLoads:
 
     def __init__(self) -> None:
         self._scan: DatasetScan | None = None
+        self._changes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SeededLoads, ()  # A spawned worker scans its own copy of the dataset.
@@ -20,7 +21,10 @@ class SeededLoads:
         """lhotse's transforms make their generators on first use, so a batch that brings a new one is loaded again."""
         scan = self._scan = self._scan or scan_dataset(dataset, None)
         batch = _seeded(dataset, cuts, seed, scan.generators)
-        if any(change.made_generator for change in scan.watch.changes(libraries=True)):
+        changes = scan.watch.changes(libraries=True)
+        self._changes += bool(changes)
+        # Any change may hide a new generator. A dataset that changes all the time is scanned ever less often.
+        if changes and (self._changes.bit_count() == 1 or any(change.made_generator for change in changes)):
             self._scan = scan_dataset(dataset, None)
             if self._scan.generators != scan.generators:
                 return _seeded(dataset, cuts, seed, self._scan.generators)

@@ -7,7 +7,7 @@ from lightning_dataperf.datamodule.base import check_has_batches
 from lightning_dataperf.datamodule.resume import Position, StatefulLoader
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.measure import labels
-from lightning_dataperf.speech.loading.dataset import Job, JobDataset, Parcel
+from lightning_dataperf.speech.loading.dataset import Job, JobDataset, LoadedJob
 from lightning_dataperf.speech.loading.metrics import SpeechMetrics
 from lightning_dataperf.speech.planning.index_plan import IndexPlan
 from lightning_dataperf.speech.planning.stream_plan import StreamPlan
@@ -45,12 +45,12 @@ class TrainingSampler(PlannedSampler):
         if epoch and not self._position.next and not self._position.restored:
             self._position.restart(self._position.seed, epoch * self._steps * self.num_replicas)
 
-    def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
+    def deliver(self, loaded: Iterator[LoadedJob]) -> Iterator[Any]:
         self._metrics.begin_epoch()
-        for parcel in loaded:
-            start = parcel.place - self.rank
-            self._metrics.note_skipped(parcel.skipped)
-            batch = self._replacement(parcel.place) if parcel.empty else parcel.batch
+        for job in loaded:
+            start = job.place - self.rank
+            self._metrics.note_skipped(job.skipped)
+            batch = self._replacement(job.place) if job.empty else job.batch
             for place in range(start, start + self.num_replicas) if self._metrics.active else ():
                 self._metrics.add(*self._plan.contents(place))
             self._position.advance(start, start + self.num_replicas)
@@ -63,10 +63,10 @@ class TrainingSampler(PlannedSampler):
     def _replacement(self, place: int) -> Any:
         """Every rank must take this step, so a batch with no readable cut is replaced by a later one."""
         for ahead in range(1, _MAX_EMPTY_BATCHES):
-            parcel = self._dataset[self._job(place + ahead * self.num_replicas)]
-            if not parcel.empty:
-                return parcel.batch
-        name, fault = next(iter(parcel.skipped.items()))
+            job = self._dataset[self._job(place + ahead * self.num_replicas)]
+            if not job.empty:
+                return job.batch
+        name, fault = next(iter(job.skipped.items()))
         raise RuntimeError(
             f"{_MAX_EMPTY_BATCHES} batches in a row had no readable audio. Check the paths; a relative one starts "
             f"from the working directory. One of them is {name} ({fault})."
@@ -91,13 +91,13 @@ class FixedOrderSampler(PlannedSampler):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._jobs())
 
-    def deliver(self, loaded: Iterator[Parcel]) -> Iterator[Any]:
+    def deliver(self, loaded: Iterator[LoadedJob]) -> Iterator[Any]:
         delivered = 0
-        for parcel in loaded:
-            self._metrics.note_skipped(parcel.skipped)
-            if not parcel.empty:
+        for job in loaded:
+            self._metrics.note_skipped(job.skipped)
+            if not job.empty:
                 delivered += 1
-                yield parcel.batch
+                yield job.batch
         check_has_batches(delivered, self.num_replicas)
 
 

@@ -1,13 +1,13 @@
 import time
 
-from lightning_dataperf.measure.probe import Probe
+from lightning_dataperf.measure.load_cost import LoadTimer
 
 
 def test_sleep_is_blocked_time_and_work_is_cpu_time():
-    probe = Probe()
+    probe = LoadTimer()
     time.sleep(0.05)
     asleep = probe.cost()
-    probe, until = Probe(), time.thread_time() + 0.05
+    probe, until = LoadTimer(), time.thread_time() + 0.05
     while time.thread_time() < until:
         pass
     working = probe.cost()

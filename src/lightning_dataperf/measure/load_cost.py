@@ -28,7 +28,7 @@ class LoadCost(NamedTuple):
 
 
 @labels.stage("other")
-class Probe:
+class LoadTimer:
     """Measures the `LoadCost` of this thread from construction until `cost`."""
 
     def __init__(self, brief: bool = False) -> None:

@@ -11,7 +11,6 @@ import logging
 import os
 import pathlib
 import pickle
-import random
 import sys
 import types
 import weakref
@@ -23,10 +22,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_dataperf.cache import pictures
-from lightning_dataperf.cache.counting import LeftOut, Usage
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.introspect import bytecode, kinds
+from lightning_dataperf.introspect.usage import LeftOut, Usage
 from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.batch import bytes_of, slot_names
@@ -34,7 +32,6 @@ from lightning_dataperf.util.batch import bytes_of, slot_names
 _LONG = 64
 _CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_CELLS, _MAX_WATCHED_BYTES = 2000, 32 << 20
-_OUR_CACHE = f"{__package__}."
 _SYNCHRONISERS = ("threading", "_thread", "multiprocessing")
 _NOT_SETTINGS = ("logging", "loguru", "tqdm", *_SYNCHRONISERS)
 _MANAGED_STATE = ("ValueProxy", "NamespaceProxy", "DictProxy", "ListProxy", "ArrayProxy")
@@ -43,8 +40,14 @@ _BOOKKEEPING = ("__repr__", "__str__", "__del__", "__annotate_func__")
 _DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
 
 
+class NoSetting:
+    """The base of our own objects that a dataset may hold, and whose state decides no sample."""
+
+
 @dataclass
 class Fingerprint:
+    """The digest, with what the cache needs to watch the dataset and to explain a difference."""
+
     digest: bytes = b""
     parts: dict[str, str] = field(default_factory=dict)
     """A digest for each of the dataset's attributes, to tell the user which one differs."""
@@ -64,16 +67,18 @@ def fingerprint(dataset: object) -> Fingerprint:
     """What to leave out, and what to follow, depends on all the code. So we walk again until that is settled."""
     before, usage = Fingerprint(), Usage()
     while True:
-        walk = _Walk(dataset, before, usage)
-        found = walk.run()
+        hasher = _Hasher(dataset, before, usage)
+        found = hasher.run()
         # `places` go by identity, and pickle's recipes may make new objects in each walk.
         same_rules = found.left_out._replace(places=before.left_out.places) == before.left_out
-        if (same_rules and found.read == before.read) or not walk.depends_on_names():
+        if (same_rules and found.read == before.read) or not hasher.depends_on_names():
             return found
         before = found
 
 
-class _Walk:
+class _Hasher:
+    """Depth first and with no limit, unlike the scan: a part that it left out could make the cache serve stale samples."""
+
     def __init__(self, dataset: object, before: Fingerprint, usage: Usage) -> None:
         self.found = Fingerprint()
         self._followed, self._usage = sorted(before.read), usage
@@ -113,7 +118,7 @@ class _Walk:
         if isinstance(value, type):
             return [self._class(value, constructed=True)]
         if isinstance(value, generators.TYPES):
-            if not generators.is_global(value) and not isinstance(value, random.SystemRandom):
+            if generators.is_held(value):
                 self.found.generators.append(value)
             return [kind.__name__]
         if isinstance(value, (types.ModuleType, *self._hub_types)):
@@ -132,14 +137,14 @@ class _Walk:
             return described
         if isinstance(value, (pathlib.PurePath, logging.Logger)) or value is MISSING:
             return [kind.__name__, os.fspath(value) if isinstance(value, os.PathLike) else ""]
-        if pictures.is_picture(value):  # One that was only opened must not be decoded here.
+        if kinds.is_picture(value):  # One that was only opened must not be decoded here.
             self._watch(lambda: self._digest_cell(value, label))
             return [value.mode, value.size, getattr(value, "filename", None) or value.tobytes()]
         self.found.unshareable |= kinds.unshareable(value) is not None
         package = kind.__module__.partition(".")[0]
         if package in _SYNCHRONISERS and (shared := self._shared(value, label)) is not None:
             return shared
-        if (package in _NOT_SETTINGS or kind.__module__.startswith(_OUR_CACHE)) and not hasattr(kind, "__getitem__"):
+        if isinstance(value, NoSetting) or (package in _NOT_SETTINGS and not hasattr(kind, "__getitem__")):
             return [kind.__name__]
         unseen = self._unseen
         parts = [self._class(kind, constructed=False), *self._object(value, label)]
@@ -358,11 +363,11 @@ class _Walk:
 
     @classmethod
     def _digest_of(cls, part: Any, dataset: object, before: Fingerprint) -> bytes:
-        walk = cls(dataset, before, Usage())
-        walk._watching = False
+        hasher = cls(dataset, before, Usage())
+        hasher._watching = False
         if part is not dataset:
-            walk._known[id(dataset)] = (b"itself", dataset)
-        return walk._digest(part, "")
+            hasher._known[id(dataset)] = (b"itself", dataset)
+        return hasher._digest(part, "")
 
     def _watch(self, make: Callable[[], Cell]) -> None:
         if self._watching and len(self.found.cells) < _MAX_CELLS:
