@@ -77,7 +77,7 @@ def fingerprint(dataset: object) -> Fingerprint:
 
 
 class _Hasher:
-    """Depth first and with no limit, unlike the scan: a part that it left out could make the cache serve stale samples."""
+    """Depth first and with no limit, unlike the scan: leaving a part out could mean stale samples."""
 
     def __init__(self, dataset: object, before: Fingerprint, usage: Usage) -> None:
         self.found = Fingerprint()

@@ -158,11 +158,9 @@ class Check:
         elif self._differing:
             self._explain(*probes)
         elif differing := _differing([*as_worker.results, *as_main.results]):
-            self._differing = differing
+            self._differing, first = differing, self._plans[0].loads[0]
             plans = [  # The same loads, and then the first batch once more.
-                ProbePlan(
-                    [*plan.loads[: len(each.results)], self._plans[0].loads[0]], plan.threads, watch_libraries=True
-                )
+                ProbePlan([*plan.loads[: len(each.results)], first], plan.threads, watch_libraries=True)
                 for plan, each in zip(self._plans, probes, strict=True)
             ]
             self._start_round([*plans, plans[0], plans[1]._replace(one_thread=True)])
@@ -204,7 +202,7 @@ class Check:
 
 
 def _mixed(first: Any, second: Any) -> Any:
-    """A quarter of each batch. Loaded before `first`, it shows state that one sample leaves for itself or for the next."""
+    """A quarter of each batch. Loaded before `first`, it shows state that a sample leaves for itself or the next."""
     if type(first) is list and type(second) is list:
         return first[: math.ceil(len(first) / 4)] + second[-math.ceil(len(second) / 4) :]
     return second
