@@ -39,6 +39,15 @@ def test_no_draw_repeats_across_ranks_and_decisions_change_none(ranks):
     assert len({*ranks[0]["fixed draws"], *ranks[1]["fixed draws"]}) == 3 * 48 * 3
 
 
+def test_each_rank_resumes_with_its_own_draws(ranks):
+    for whole, rest in (rank["resumed draws"] for rank in ranks):
+        assert rest == whole[len(whole) // 3 :]
+
+
+def test_ranks_with_the_same_shard_draw_alike(ranks):
+    assert ranks[0]["one shard"] == ranks[1]["one shard"]
+
+
 def test_each_rank_saves_its_own_report(folder, ranks):
     reports = {path.name: json.loads(path.read_text()) for path in (folder / "reports").iterdir()}
     assert {name: (report["rank"], report["loops"]["train"]["steps"]) for name, report in reports.items()} == {

@@ -1,12 +1,14 @@
 """Several two-rank runs in one launch, which takes most of the time. Each rank writes what it saw as JSON."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import lightning
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
@@ -32,6 +34,29 @@ def draws(tuner):
     model = support.Recorder()
     two_ranks(tuner).fit(model, DataLoader(support.Draws(), 4))
     return torch.cat(model.batches).flatten().tolist()
+
+
+def resumed_draws(rank):
+    """Each rank has a seed of its own, and another one in the resumed run."""
+
+    def run(torch_seed, *callbacks, **options):
+        torch.manual_seed(torch_seed + rank)
+        model = support.Recorder()
+        trainer = two_ranks(WorkerTuner(0, 0), *callbacks, enable_checkpointing=bool(callbacks))
+        trainer.fit(model, DataLoader(support.Draws(), 4), **options)
+        return torch.cat(model.batches).flatten().tolist()
+
+    del os.environ["PL_GLOBAL_SEED"]
+    whole = run(10, ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
+    return whole, run(20, ckpt_path="saved/epoch=0.ckpt")
+
+
+def one_shard_for_both():
+    """As under tensor parallelism."""
+    torch.manual_seed(0)
+    dataset = support.Draws()
+    loader = TunedLoader(DataLoader(dataset, 4, sampler=DistributedSampler(dataset, num_replicas=1, rank=0)))
+    return torch.cat(list(loader)).flatten().tolist()
 
 
 def refusal(action):
@@ -71,6 +96,7 @@ def ddp():
     found["refused in a trainer"] = refusal(
         lambda: two_ranks().fit(support.Recorder(), TunedLoader(DataLoader(numbers)))
     )
+    found["resumed draws"], found["one shard"] = resumed_draws(rank), one_shard_for_both()
     Path(f"rank{rank}.json").write_text(json.dumps(found))
 
 
