@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from lightning_dataperf import CachedDataset, TunedLoader, WorkerTuner
 from lightning_dataperf.loader.check import evidence
 from lightning_dataperf.process import child
-from tests.support import Located, Numbers, Recorder, column, seed, trainer
+from tests.support import Located, Numbers, Recorder, column, retune, seed, trainer
 
 LIBRARY = """
 import numpy as np
@@ -51,6 +51,23 @@ class SeededOnFirstUse:
     def __call__(self, index):
         self.generator = self.generator or np.random.default_rng(7)
         return self.generator.random()
+
+class RarelyShowsItsGenerator:
+    generator = None
+
+    def __init__(self, first_use=0):
+        self.first_use = first_use
+
+    def __call__(self, index):
+        if index < self.first_use:
+            return 0.0
+        self.generator = self.generator or np.random.default_rng(0)
+        return float(self.generator.random() < 0.01)
+
+def needs_a_worker(index):
+    import torch
+
+    return index + 0 * torch.utils.data.get_worker_info().id
 
 class CountsBehindEntropy:
     calls = 0
@@ -108,6 +125,7 @@ HIDDEN = {
     "state in C": c_generator,
     "the sample before": lambda library: library.Previous(),
     "a generator made on first use": lambda library: library.SeededOnFirstUse(),
+    "one that rarely changes a sample": lambda library: library.RarelyShowsItsGenerator(),
 }
 
 
@@ -145,6 +163,19 @@ def test_a_draw_that_a_library_keeps_for_its_sample_is_hidden_state(library, sai
         first, second = epochs(loader, 2)
     assert first == second
     assert said("differs when the same samples are loaded again")
+
+
+def test_a_generator_that_a_library_makes_late_is_noticed_in_the_worker(library, said):
+    with TunedLoader(DataLoader(Calling(library.RarelyShowsItsGenerator(40)), 4, num_workers=1), 2) as loader:
+        assert len(column(loader)) == 48
+    assert len(said("made on first use")) == 1
+
+
+def test_a_library_that_needs_a_worker_is_tuned_and_keeps_one(library, monkeypatch, said):
+    retune(monkeypatch)
+    with TunedLoader(DataLoader(Calling(library.needs_a_worker), 4, num_workers=1)) as loader:
+        assert column(loader) == column(loader) == list(range(48))
+    assert min(decision.workers for decision in loader.decisions) == 1 and not said("not tuned")
 
 
 def with_pid(function):

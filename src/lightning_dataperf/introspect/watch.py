@@ -36,6 +36,11 @@ class Change(NamedTuple):
     made_generator: bool = False
 
 
+def made_by_a_library(changes: Iterable[Change]) -> str | None:
+    """Where a library's object has made a random generator, if one has."""
+    return next((change.label for change in changes if change.made_generator and not change.own), None)
+
+
 class Cell:
     """One place that can change, compared by identity or, for scalars, by value."""
 

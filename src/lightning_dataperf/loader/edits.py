@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_dataperf.introspect.watch import Change
+from lightning_dataperf.introspect.watch import Change, made_by_a_library
 from lightning_dataperf.loader.fetch import Fetcher
 from lightning_dataperf.loader.placement import needs_a_worker
 from lightning_dataperf.loader.planned import PlannedLoader
@@ -124,10 +124,10 @@ class EditTracker:
 
     def _all_changes(self) -> list[Change]:
         changes = self._fetcher.scan.watch.changes(libraries=True, thorough=True)
-        lazy = [change.label for change in changes if change.made_generator and not change.own]
+        lazy = made_by_a_library(changes)
         if lazy and self._main_has_loaded and not (self._had_workers or self._seeds_itself):
             # Seeding it from now on would make the data depend on when we happened to look.
-            self.lazy_generator, self._fetcher.seeds_new_generators = lazy[0], False
+            self.lazy_generator, self._fetcher.seeds_new_generators = lazy, False
         return changes
 
     def _original_changed(self) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from lightning_dataperf.loader import resets
 from lightning_dataperf.loader.indices import IndexStream
 from lightning_dataperf.loader.seeding import BatchSeed, Place, Seeds
 
@@ -26,8 +27,8 @@ class Epoch:
         self._seeds, self._moment = seeds, moment
         self._place = seeds.place(indices.base_seed, moment.place)
         self._held: list[Any] = []
-        self._held_places: tuple[Place, ...] = ()
-        self._moved: set[int] = set()
+        self._held_places: tuple[tuple[Place, int], ...] = ()
+        self._counted: set[int] = set()
 
     def seed(self, position: int) -> BatchSeed:
         return BatchSeed(self._place, self._moment.offset + position, self._held_places)
@@ -42,6 +43,7 @@ class Epoch:
 
     def drew_from(self, numbers: Iterable[int]) -> None:
         """A delivered batch drew from these held generators."""
-        if fresh := {number for number in numbers if number < len(self._held)} - self._moved:
-            self._moved |= fresh
-            self._seeds.move_on(self._held, fresh)
+        if fresh := {number for number in numbers if number < len(self._held)} - self._counted:
+            self._counted |= fresh
+            for history in resets.histories(self._held[number] for number in fresh):
+                history.count_pass()

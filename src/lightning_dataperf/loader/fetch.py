@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightning_dataperf.introspect.scan import scan_dataset
-from lightning_dataperf.loader.seeding import BatchSeed
+from lightning_dataperf.loader.seeding import BatchSeed, stream_numbers
 from lightning_dataperf.loader.transport.collate import Allocate, CollatingInto
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.load_cost import BRIEF_S, LoadCost, LoadTimer
@@ -34,11 +34,14 @@ class Fetcher:
         self._last_wall_s = BRIEF_S
         self.generators: list[Any] = []
         """Those that the dataset holds, which each batch seeds."""
+        self.reseeded: set[int] = set()
+        """The numbers of those that the user's `worker_init_fn` has seeded in this process."""
+        self._streams: list[int] = []
         self.seeds_new_generators = True
         self.rescan()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"generators": self.generators}
+        state = {"generators": self.generators, "_streams": self._streams}
         return Fetcher, (self.dataset, self.collate_fn, self._batched, self.had_workers), state
 
     def rescan(self, keep_numbers: bool = False) -> None:
@@ -53,12 +56,13 @@ class Fetcher:
             if not self.had_workers:  # The main process loads too, so a replacement takes the old one's number.
                 self.generators = [old if id(old) in held or not new else new.pop(0) for old in self.generators]
             found = [*self.generators, *new]
-        self.generators = found
+        streams = stream_numbers(list(map(generators.digest, found)))
+        self.generators, self._streams = found, streams
 
     def load(self, indices: Any, seed: BatchSeed, allocate: Allocate, watch_draws: bool = False) -> Loaded:
         if self.scan.only_indexes:  # Seeding would cost as much as a small batch does.
             return self._collated(indices, allocate)
-        seed.apply(self.generators)
+        seed.apply(self.generators, self._streams, self.reseeded)
         seeded = generators.save_all(self.generators) if watch_draws else generators.save(self.generators)
         loaded = self._collated(indices, allocate)
         if moved := set(map(id, generators.moved_since(seeded))):

@@ -13,7 +13,7 @@ from lightning_dataperf.loader.check.evidence import Evidence
 from lightning_dataperf.loader.planned import PlannedLoader
 from lightning_dataperf.util.log import count
 
-HANG_ADVICE = 'To use workers, pass `multiprocessing_context="spawn"`.'
+HANG_ADVICE = 'To use workers, pass `multiprocessing_context="spawn"`, with `num_workers` at 1 or more.'
 
 
 class Kind(enum.Enum):
@@ -42,7 +42,7 @@ def place(loader: Any, scan: DatasetScan | None, evidence: Evidence, max_workers
     workers = loader.num_workers if isinstance(loader, DataLoader) and sys.platform != "win32" else 0
     repeated = "Random numbers may have repeated so far. " if evidence.late else ""
     if not workers:
-        return Placement(Kind.MAIN_PROCESS, reason, repeated)
+        return Placement(Kind.MAIN_PROCESS, reason, HANG_ADVICE if evidence.hangs else repeated)
     if evidence.hangs and scan and not needs_a_worker(loader, scan):
         return Placement(Kind.MAIN_PROCESS, reason, f"It loads in the main process instead. {HANG_ADVICE}")
     outcome = f"{repeated}It keeps your {count(workers, 'worker')}, with faster transport."
@@ -66,8 +66,8 @@ def _loader_obstacle(loader: object) -> str | None:
         return f"it is a {name}, not a torch DataLoader"
     if isinstance(loader.dataset, (IterableDataset, MapDataPipe)):
         return (
-            f"{type(loader.dataset).__name__} is an IterableDataset or a data pipe, whose samples depend on the worker "
-            "count. If it waits for data, split it among workers with `get_worker_info()`, then raise `num_workers`"
+            "its dataset is an IterableDataset or a data pipe, whose samples depend on the worker count. If it waits "
+            "for data, raise `num_workers`; a dataset of your own must first split itself with `get_worker_info()`"
         )
     known = PlannedLoader if isinstance(loader, PlannedLoader) else DataLoader
     if hasattr(loader, "state_dict") and known is DataLoader:
@@ -85,7 +85,7 @@ def _dataset_obstacle(loader: DataLoader[Any], scan: DatasetScan, max_workers: i
         return f"`{scan.iterator}` is an iterator, and each worker would run through its own copy"
     if scan.unshareable:
         advice = "create that inside a `worker_init_fn`" + ("" if loader.num_workers else " and pass `num_workers=1`")
-        return f"{scan.unshareable}, which workers cannot share. To have it tuned, {advice}"
+        return f"{scan.unshareable}, which workers cannot share. If it is yours, {advice} to have it tuned"
     if scan.shared and scan.library:
         return f"{scan.shared}, so we cannot load a sample twice to check the code of `{scan.library}`"
     if max_workers == 0 and needs_a_worker(loader, scan):

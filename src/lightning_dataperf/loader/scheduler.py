@@ -189,7 +189,7 @@ class Scheduler:
 
     @property
     def _main_may_load(self) -> bool:
-        return self._edits.main_may_load or self._tuner.max_workers == 0
+        return (self._edits.main_may_load and not self._evidence.worker_only) or self._tuner.max_workers == 0
 
     @property
     def _needs_check(self) -> bool:
@@ -234,6 +234,9 @@ class Scheduler:
         assert reply is not None and task.worker is not None
         if isinstance(reply.failure, Unsupported):
             self._dispatcher.limit(0, reply.failure.reason)
+            return None
+        if reply.lazy_generator:
+            evidence.found_lazy_generator(reply.lazy_generator, late=True)
             return None
         self._edits.workers_differ |= task.worker.set_up
         if change := self._edits.after_worker_loaded(reply.changes, reply.first):

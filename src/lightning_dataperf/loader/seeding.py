@@ -3,16 +3,15 @@
 import hashlib
 import random
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_dataperf.loader import resets
 from lightning_dataperf.util import generators
 
 _MAX_REMEMBERED = 10_000
-# torch's serialised generator: 24 bytes of header, then the Mersenne Twister's 624 words, eight bytes apart.
-_TORCH_STATE_BYTES, _TORCH_WORDS = 5056, 624
 
 
 Place = tuple[object, ...]
@@ -24,8 +23,8 @@ class BatchSeed(NamedTuple):
 
     place: Place
     position: int = 0
-    held: tuple[Place, ...] = ()
-    """The places for the generators that the dataset holds. Any further generator follows `place`."""
+    held: tuple[tuple[Place, int], ...] = ()
+    """The place and stream number of each generator that the dataset holds."""
 
     @property
     def key(self) -> bytes:
@@ -35,13 +34,18 @@ class BatchSeed(NamedTuple):
     def integer(self) -> int:
         return int.from_bytes(self.key[:8], "little") >> 1
 
-    def apply(self, held: Sequence[Any]) -> None:
-        """Seed Python, NumPy, torch, OpenCV and the `held` generators, each with a stream of its own."""
+    def apply(self, held: Sequence[Any] = (), streams: Sequence[int] = (), reseeded: Container[int] = ()) -> None:
+        """Seed Python, NumPy, torch, OpenCV and the `held` generators.
+
+        One that has no place in `self.held`, or that a worker has `reseeded`, follows `place` and its `streams` entry.
+        """
         key = self.key
-        keys = [key] * len(generators.GLOBAL) + [batch_key(*place, self.position) for place in self.held]
-        for number, generator in enumerate((*generators.GLOBAL, *held)):
-            source = keys[number] if number < len(keys) else key
-            _seed(generator, hashlib.shake_128(source + number.to_bytes(4, "little")))
+        for number, generator in enumerate(generators.GLOBAL):
+            _seed(generator, _stream(key, number))
+        for number, (generator, stream) in enumerate(zip(held, streams, strict=True)):
+            known = number < len(self.held) and number not in reseeded
+            place, stream = self.held[number] if known else (self.place, stream)
+            _seed(generator, _stream(batch_key(*place, self.position), len(generators.GLOBAL) + stream))
         if "cv2" in sys.modules:
             sys.modules["cv2"].setRNGSeed(int.from_bytes(key[:4], "little") >> 1)
 
@@ -56,7 +60,7 @@ class Seeds:
         """The user's, or else the first base seed that the stock loader would have drawn."""
         self.origins: list[str] = []
         """For each held generator, its state as we first saw it or as the user last set it."""
-        self._left_as: dict[int, str] = {}
+        self._resets_seen: dict[int, object] = {}
         self._used: dict[object, Place] = {}
 
     def place(self, base_seed: int | None, moment: Place) -> Place:
@@ -67,24 +71,17 @@ class Seeds:
         place = (self.seed, *moment)
         return place if self._explicit or base_seed is None else self._remember(base_seed, place)
 
-    def held_places(self, held: Sequence[Any], moment: Place) -> tuple[Place, ...]:
+    def held_places(self, held: Sequence[Any], moment: Place) -> list[tuple[Place, int]]:
         places = []
-        for number, generator in enumerate(held):
-            state = generators.digest(generator)
-            untouched = self._left_as.get(number) == state
-            if number == len(self.origins) or (number in self._left_as and not untouched):
-                self.origins[number : number + 1] = [state]
+        for number, history in enumerate(resets.histories(held)):
+            seen, self._resets_seen[number] = self._resets_seen.get(number), history.last_reset
+            if number == len(self.origins) or seen not in (None, history.last_reset):
+                self.origins[number : number + 1] = [history.state]
                 self._on_change()
-            self._left_as[number] = state
-            place = (self.seed if self._explicit else self.origins[number], *moment)
-            places.append(place if untouched else self._remember((number, state), place))
-        return tuple(places)
-
-    def move_on(self, held: Sequence[Any], numbers: Iterable[int]) -> None:
-        """Once a pass, for the generators that loading drew from. Only thus does a reset show."""
-        for number in numbers:
-            _seed(held[number], hashlib.shake_128(generators.digest(held[number]).encode()))
-            self._left_as[number] = generators.digest(held[number])
+            origin = self.origins[number]
+            place = (self.seed if self._explicit else origin, *moment)
+            places.append(place if seen is history.last_reset else self._remember(origin, place))
+        return list(zip(places, stream_numbers(self.origins[: len(held)]), strict=True))
 
     def _remember(self, source: object, place: Place) -> Place:
         return (
@@ -92,8 +89,18 @@ class Seeds:
         )
 
 
+def stream_numbers(states: Sequence[str]) -> list[int]:
+    """Generators in equal states share a stream, so that an image and its mask still get the same crop."""
+    first: dict[str, int] = {}
+    return [first.setdefault(state, number) for number, state in enumerate(states)]
+
+
 def batch_key(*place: object) -> bytes:
     return hashlib.blake2b(repr(place).encode(), digest_size=16).digest()
+
+
+def _stream(key: bytes, number: int) -> Any:
+    return hashlib.shake_128(key + number.to_bytes(4, "little"))
 
 
 def _seed(generator: Any, stream: Any) -> None:
@@ -109,7 +116,7 @@ def _seed(generator: Any, stream: Any) -> None:
         # `manual_seed` keeps 32 bits, so two of 100,000 batches would likely share their draws. Fill the whole state.
         generator.manual_seed(number >> 65)
         state = generator.get_state()
-        if len(state) == _TORCH_STATE_BYTES:
-            words = state.numpy().view(np.uint64)
-            words[3 : 3 + _TORCH_WORDS] = np.frombuffer(stream.digest(4 * _TORCH_WORDS), np.uint32)
+        if len(state) == generators.TORCH_STATE_BYTES:
+            words = generators.torch_words(state)
+            words[:] = np.frombuffer(stream.digest(4 * len(words)), np.uint32)
             generator.set_state(state)

@@ -1,6 +1,7 @@
 """TunedLoader."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -12,6 +13,7 @@ from torch.utils.data import Dataset
 
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader.elastic import Elastic
 from lightning_dataperf.loader.epoch import Moment
 from lightning_dataperf.loader.managed import ManagedLoader, set_up
 from lightning_dataperf.loader.seeding import Seeds
@@ -23,6 +25,8 @@ from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.process import host
 from lightning_dataperf.report.schema import Decision, Report
 from lightning_dataperf.util import arguments
+
+_first_passes: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 
 
 @labels.tuned_loader
@@ -143,10 +147,21 @@ class TunedLoader(ManagedLoader):
         if first:
             self._tuner.rank = rank
             self._placed = set_up(self.loader, self._tuner, Seeds(self._seed), partial(self._moment.__getitem__, 0))
+            self._warn_of_repeats()
         batches = self._batches()
         if self._fabric and (target := self._fabric[1]) is not None:
             return (lightning.move_to_device(batch, target) for batch in batches)
         return batches
+
+    def _warn_of_repeats(self) -> None:
+        if self._seed is not None and self._epoch is None and isinstance(self._placed, Elastic):
+            if _first_passes.get(self.loader) == (self._seed, self._moment[0]):
+                self._tuner.tell_once(
+                    "repeats",
+                    "this DataLoader has been wrapped before with this `seed`, so any random augmentation repeats "
+                    "that run's. Wrap it once, outside the epoch loop, or call `set_epoch`.",
+                )
+            _first_passes[self.loader] = (self._seed, self._moment[0])
 
     def _check_sharding(self, trainer: Any) -> None:
         world_size = host.rank_and_world_size()[1]

@@ -10,6 +10,7 @@ import torch
 
 TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 GLOBAL = (random._inst, np.random.mtrand._rand, torch.default_generator)
+TORCH_STATE_BYTES = 5056
 
 Saved = list[tuple[Any, Any]]
 
@@ -32,6 +33,11 @@ def digest(generator: Any) -> str:
     state = _state(generator)
     text = repr(state.tolist() if isinstance(state, torch.Tensor) else state)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def torch_words(state: torch.Tensor) -> np.ndarray:
+    """A view of the Mersenne Twister's 624 words in a CPU generator's state, after its 24 bytes of header."""
+    return state.numpy().view(np.uint64)[3:627]
 
 
 def restore_all(saved: Saved) -> None:

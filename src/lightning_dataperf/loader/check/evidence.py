@@ -25,6 +25,8 @@ class Evidence:
     """It was found after workers had delivered batches."""
     hangs: bool = False
     """The obstacle is that any worker hangs, the user's own included."""
+    worker_only: bool = False
+    """It loads in the user's workers, and raises in the main process."""
     one_thread: bool = False
     """The main process must load with one thread, to round as a worker does."""
     unprovable: frozenset[str] = field(default_factory=frozenset)
@@ -58,7 +60,8 @@ class Evidence:
             "so the dataset has a random generator or other state that we cannot see"
         )
 
-    def found_lazy_generator(self, label: str) -> None:
+    def found_lazy_generator(self, label: str, late: bool = False) -> None:
+        self.repeats, self.late = True, late
         self.obstacle = f"`{label}` is a random generator that a library made on first use, and workers would repeat it"
 
     def found_change(self, label: str) -> None:

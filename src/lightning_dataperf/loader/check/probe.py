@@ -1,6 +1,7 @@
 """A probe: a throwaway process that loads a few batches, and sends back only their digests."""
 
 import math
+import multiprocessing
 import sys
 import threading
 import time
@@ -27,7 +28,6 @@ class ProbePlan(NamedTuple):
     """torch's, for a probe that loads as the main process does."""
     time_limit_s: float = math.inf
     """No load after that of number 0 begins later than this."""
-    watch_libraries: bool = False
     one_thread: bool = False
     """In every thread pool, as a worker has."""
 
@@ -41,11 +41,14 @@ class ProbeResult(NamedTuple):
     changes: list[Change]
     library_changed: bool
     drew: bool
+    lazy_generator: str | None
 
 
 def run_probe(plan: ProbePlan, channel: Channel, inherited: worker.WorkerConfig | None, parent: child.Parent) -> None:
     if (copy := worker.start(channel, inherited, parent)) is None:
         return
+    if copy.config.worker_id is None:
+        multiprocessing.current_process().name = "MainProcess"  # Libraries tell a worker by its name, too.
     if copy.config.worker_id is not None or plan.one_thread:
         child.use_one_thread()
         _load_all(channel, copy, plan)
@@ -66,16 +69,17 @@ def _load_as_main(channel: Channel, copy: worker.DatasetCopy, plan: ProbePlan, g
 
 @child.only_checking()
 def _load_all(channel: Channel, copy: worker.DatasetCopy, plan: ProbePlan) -> None:
-    if plan.watch_libraries:
-        copy.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
+    copy.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
     deadline = time.monotonic() + plan.time_limit_s
     for number, indices in plan.loads:
         if channel.closed or (number > 0 and time.monotonic() > deadline):
             break
         loaded, changes = copy.load(unpack(indices), BatchSeed(("check",), number), nowhere, watch_draws=True)
-        moved = plan.watch_libraries and bool(copy.fetcher.scan.watch.changes(libraries=True, thorough=True))
         digests, error = (None, describe(loaded.error)) if loaded.error else (leaves.digests(loaded.batch), None)
-        channel.send(ProbeResult(number, digests, error, changes, moved, loaded.drew), block=True)
+        channel.send(
+            ProbeResult(number, digests, error, changes, copy.library_changed, loaded.drew, copy.lazy_generator),
+            block=True,
+        )
         if copy.loads == 1 and loaded.error is None and copy.config.worker_id is not None:
             try:
                 pack(loaded.batch, had_workers=copy.fetcher.had_workers)

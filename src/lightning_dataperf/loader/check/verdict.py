@@ -110,7 +110,8 @@ class Check:
         """Even plans are loaded as a worker would, and odd ones as the main process would, if it may load at all."""
         count = max(self._loader.num_workers, 2)
         last_id = count - 1 if self._loader.num_workers != 1 or not self._evidence.attempts else 0
-        roles = itertools.cycle((last_id, 0 if needs_a_worker(self._loader, self._fetcher.scan) else None))
+        worker_only = self._evidence.worker_only or needs_a_worker(self._loader, self._fetcher.scan)
+        roles = itertools.cycle((last_id, 0 if worker_only else None))
         try:
             for plan, worker_id in zip(plans, roles, strict=False):
                 worker = self._pool.start(partial(run_probe, plan), worker_id, count, BatchSeed(("check", worker_id)))
@@ -149,6 +150,8 @@ class Check:
             evidence.found_hang(in_worker=as_worker.hung)
         elif isinstance(as_worker.failure, Unsupported):
             evidence.obstacle = as_worker.failure.reason
+        elif lazy := next(filter(None, (result.lazy_generator for each in probes for result in each.results)), None):
+            evidence.found_lazy_generator(lazy)
         elif change and self._loader.num_workers:
             evidence.found_change(change.label)
         elif change and not comparable:
@@ -160,7 +163,7 @@ class Check:
         elif differing := _differing([*as_worker.results, *as_main.results]):
             self._differing, first = differing, self._plans[0].loads[0]
             plans = [  # The same loads, and then the first batch once more.
-                ProbePlan([*plan.loads[: len(each.results)], first], plan.threads, watch_libraries=True)
+                ProbePlan([*plan.loads[: len(each.results)], first], plan.threads)
                 for plan, each in zip(self._plans, probes, strict=True)
             ]
             self._start_round([*plans, plans[0], plans[1]._replace(one_thread=True)])
@@ -171,7 +174,9 @@ class Check:
         """The user's code raised, or crashed its process. A bad sample does that in any process, so we try again."""
         evidence = self._evidence
         evidence.attempts += 1
-        error = next((result.error for result in as_worker.results if result.error), None)
+        evidence.worker_only |= self._loader.num_workers > 0 and bool(_loaded(as_worker))
+        errors = (result.error for result in (*as_worker.results, *as_main.results))
+        error = next((error.rstrip(".") for error in errors if error), None)
         if isinstance(as_worker.failure, Failure):
             detail = "" if self._loader.num_workers else f" ({as_worker.failure.summary})"  # Theirs will raise it.
             reason, certain = f"`worker_init_fn` failed in a worker{detail}", True

@@ -54,3 +54,4 @@ class Reply(NamedTuple):
     first: bool = False
     drew_from: Sequence[int] = ()
     recheck: Recheck | None = None
+    lazy_generator: str | None = None

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.torch import set_worker_info
-from lightning_dataperf.introspect.watch import Change
+from lightning_dataperf.introspect.watch import Change, made_by_a_library
 from lightning_dataperf.loader.check import leaves
 from lightning_dataperf.loader.fetch import Fetcher, Loaded
 from lightning_dataperf.loader.seeding import BatchSeed
@@ -25,6 +25,7 @@ from lightning_dataperf.loader.workers.messages import Cancel, Ready, Recheck, R
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.load_cost import LoadTimer
 from lightning_dataperf.process import child
+from lightning_dataperf.util import generators
 from lightning_dataperf.util.log import describe
 
 _THOROUGH_BATCHES = 2
@@ -40,6 +41,8 @@ class WorkerConfig:
     """`None` for a probe that loads as the main process does."""
     worker_count: int
     seed: BatchSeed
+    seeds_itself: bool
+    """The dataset seeds its own generators for each batch, as our speech datamodule's does."""
     mapping: Mapping | None = None
     arena_file: Any = None
     settings: dict[str, str] | None = None
@@ -87,7 +90,9 @@ class DatasetCopy:
 
     def __init__(self, config: WorkerConfig) -> None:
         self.config, self.fetcher = config, config.fetcher
-        self.loads = 0
+        self.loads, self.library_changed = 0, False
+        self.lazy_generator: str | None = None
+        """Where a library has made a generator on first use. Each worker would make the same one."""
 
     def initialise(self) -> Ready | Failure:
         config = self.config
@@ -98,15 +103,20 @@ class DatasetCopy:
         child.use_one_thread()
         if self.fetcher.scan.shared:
             self.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
-        config.seed.apply(())
+        config.seed.apply()
         self._set_worker_info(config.seed)
         if config.worker_init_fn is None or lightning.seeds_only(config.worker_init_fn):
             return Ready(False)
+        saved = generators.save(self.fetcher.generators)
         try:
             config.worker_init_fn(config.worker_id)
         except Exception as error:
             return Failure.of(error)
-        if changed := bool(self.fetcher.scan.watch.changes(libraries=True, thorough=True)):
+        if self.fetcher.had_workers:  # Else the stock loader would never have called it.
+            moved = set(map(id, generators.moved_since(saved)))
+            self.fetcher.reseeded = {number for number, (each, _) in enumerate(saved) if id(each) in moved}
+        changed = bool(self.fetcher.scan.watch.changes(libraries=True, thorough=True))
+        if changed or self.fetcher.reseeded:
             self._rescan()
         return Ready(changed)
 
@@ -116,8 +126,12 @@ class DatasetCopy:
         self._set_worker_info(seed)  # Datasets seed generators from it.
         loaded = self.fetcher.load(indices, seed, allocate, watch_draws)
         scan = self.fetcher.scan
-        # A dataset with shared state is never checked, so nothing shows that its libraries' changes are harmless.
-        changes = scan.watch.changes(libraries=bool(scan.shared), thorough=self.loads < _THOROUGH_BATCHES)
+        changes = scan.watch.changes(libraries=True, thorough=self.loads < _THOROUGH_BATCHES)
+        self.library_changed |= any(not change.own for change in changes)
+        if not self.config.seeds_itself:
+            self.lazy_generator = self.lazy_generator or made_by_a_library(changes)
+        if not scan.shared:  # That is never checked, so nothing shows that its libraries' changes are harmless.
+            changes = [change for change in changes if change.own]
         self.loads += 1
         if self.loads == 1 and changes and self._rescan():  # This batch drew from the new generators unseeded.
             loaded = self.fetcher.load(indices, seed, allocate, watch_draws)
@@ -168,6 +182,8 @@ class _Server:
             writer = SlotWriter(mapping.view(request.slot), partial(mapping.prepare, request.slot))
         allocate = writer.allocate if self._in_place else nowhere
         loaded, changes = self._copy.load(unpack(request.indices), request.seed, allocate)
+        if self._copy.lazy_generator:
+            return Reply(lazy_generator=self._copy.lazy_generator)
         self._in_place |= first and not changes
         if loaded.error is not None:
             return Reply(None, Failure.of(loaded.error), loaded.cost, 0, tuple(changes), first)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_dataperf.introspect.scan import DatasetScan, scan_dataset
-from lightning_dataperf.loader.seeding import BatchSeed
+from lightning_dataperf.loader.seeding import BatchSeed, stream_numbers
 from lightning_dataperf.util import generators
 
 
@@ -36,7 +36,7 @@ def _seeded(dataset: Any, cuts: Any, seed: BatchSeed, held: list[Any]) -> Any:
 
     saved = generators.save_all(held)
     try:
-        seed.apply(held)
+        seed.apply(held, stream_numbers(list(map(generators.digest, held))))
         return dataset[CutSet(list(cuts))]
     finally:
         generators.restore_all(saved)
