@@ -109,8 +109,8 @@ class DALIVideoDataModule(ResumableDataModule):
         cache_dir: str | os.PathLike[str] | None = None,
         num_threads: int | None = None,
     ) -> None:
-        arguments.require_extra("DALIVideoDataModule", "av", "video")
         arguments.require_extra("DALIVideoDataModule", "nvidia.dali", "video-cuda12", "video-cuda13")
+        arguments.require_extra("DALIVideoDataModule", "av", "video")
         given = {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files}
         super().__init__("files", given, on_error, seed, cache_dir)
         length = arguments.whole_number("sequence_length", sequence_length, 1)
