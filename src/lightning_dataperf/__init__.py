@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lightning_dataperf.cache.dataset import CachedDataset
     from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
+    from lightning_dataperf.callbacks.decode_cache import DecodeCache
     from lightning_dataperf.callbacks.stage_profiler import StageProfiler
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
     from lightning_dataperf.loader.tuned_loader import TunedLoader
@@ -22,6 +23,7 @@ __all__ = [
     "CachedDataset",
     "DALIVideoDataModule",
     "DataTimeMonitor",
+    "DecodeCache",
     "StageProfiler",
     "StageReport",
     "TunedLoader",
@@ -37,6 +39,7 @@ _MODULES = {
     "CachedDataset": "cache.dataset",
     "DALIVideoDataModule": "video.datamodule",
     "DataTimeMonitor": "callbacks.data_time_monitor",
+    "DecodeCache": "callbacks.decode_cache",
     "StageProfiler": "callbacks.stage_profiler",
     "StageReport": "stages.report",
     "TunedLoader": "loader.tuned_loader",

@@ -39,8 +39,6 @@ LOST_SYNC = {"same batches": Fault("accelerate does not prepare a TunedLoader, s
 REJECTED = dict.fromkeys(
     ("same batches", "no stall", "placement"), Fault("TunedLoader takes a WebLoader for a dataset", TypeError)
 )
-TV_TENSORS = {"cache": Fault("CachedDataset cannot store tv_tensors", TypeError)}
-NO_HITS = {"cache": Fault("CachedDataset gets no hits on a MONAI dataset, whose transforms write to themselves")}
 NO_TRAINER = {"tuned": Fault("`dataperf run --tune` does nothing without a Lightning Trainer")}
 
 # fmt: off
@@ -53,8 +51,8 @@ CASES = [
     LoaderCase(row, "boxes", vision.boxes_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "random", augmented(vision.image_folder_v2), ELASTIC, LABELS, PLAIN_LOOP),
     LoaderCase(row, "mixed", vision.mixup_loader, ELASTIC, lambda batch: batch[1] > 0, TRAINER),
-    CacheCase(row, "pictures", vision.image_folder_v2, faults=TV_TENSORS),
-    CacheCase(row, "boxes", vision.Boxes, faults=TV_TENSORS),
+    CacheCase(row, "pictures", vision.image_folder_v2),
+    CacheCase(row, "boxes", vision.Boxes),
 
     LoaderCase(row := "Albumentations", "", shuffled(vision.Albumented), ELASTIC),
     LoaderCase(row, "random", augmented(vision.Albumented), ELASTIC, LABELS),
@@ -93,7 +91,7 @@ CASES = [
     LoaderCase(row := "MONAI", "Dataset", scientific.monai_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "CacheDataset random", partial(scientific.monai_loader, augment=True, cached=True), ELASTIC,
                itemgetter("label"), TRAINER),
-    CacheCase(row, "", scientific.monai_dataset, faults=NO_HITS),
+    CacheCase(row, "", scientific.monai_dataset),
 
     LoaderCase("PyG", "", scientific.pyg_loader, ELASTIC, loops=TRAINER),
 

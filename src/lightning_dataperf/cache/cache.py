@@ -23,7 +23,7 @@ from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
 from lightning_dataperf.introspect.fingerprint import NoSetting
 from lightning_dataperf.measure import labels
-from lightning_dataperf.process import child
+from lightning_dataperf.process import checking
 from lightning_dataperf.util.log import say, size, warn_fallback
 
 _LOCK_TIMEOUT_S = 5.0
@@ -94,7 +94,7 @@ class Cache(NoSetting):
     def read(self, index: int) -> Any:
         stamp = self._stamp(index)
         sample = self._get(index, stamp)
-        if child.checking:
+        if checking.active:
             return self.dataset[index] if sample is _ABSENT else sample
         if sample is _ABSENT:
             with contextlib.ExitStack() as lock:

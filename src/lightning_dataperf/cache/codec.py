@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import math
 import pathlib
 import sys
@@ -51,8 +52,8 @@ class SampleCodec:
         except _Unstorable as error:
             raise TypeError(
                 f"CachedDataset cannot store `{name}{''.join(error.steps[::-1][:8])}`, which is {error.what}. "
-                "It stores dense CPU tensors, NumPy arrays, PIL images, numbers, strings, bytes, paths and None, "
-                "in tuples, named tuples, lists, dicts and data classes. "
+                "It stores dense CPU tensors, NumPy arrays, PIL images, numbers, strings, bytes, paths, enums and "
+                "None, in tuples, named tuples, lists, dicts and data classes. "
                 "Return those from the dataset, and make the rest in `transform`."
             ) from None
 
@@ -78,6 +79,14 @@ class SampleCodec:
             return _PATHS[tag](parts[0])
         if tag in ("complex", "rational"):
             return complex(*parts) if tag == "complex" else pictures.rational(*parts)
+        if tag == "dtype":
+            return _DTYPES[parts[0]]
+        if tag == "enum":
+            return self._class(parts[0], enum.Enum)[parts[1]]
+        if tag == "subclass":
+            tensor = self.rebuild(parts[1], body).as_subclass(self._class(parts[0], torch.Tensor))
+            vars(tensor).update(self.rebuild(parts[2], body))
+            return tensor
         return self._record(tag, parts[0], parts[1], self.rebuild(parts[2], body))
 
     def _outline(self, value: Any, body: Body, depth: int) -> Any:
@@ -108,11 +117,19 @@ class SampleCodec:
             return ["picture", pictures.flatten(value, body), self._outline(pictures.extras(value), body, depth + 1)]
         if pictures.is_rational(value):
             return ["rational", value.numerator, value.denominator]
+        if kind is torch.dtype:
+            return ["dtype", str(value)]
+        name = kinds.full_name(kind)
+        self._classes[name] = kind
+        if isinstance(value, enum.Enum) and value.name in kind.__members__:
+            return ["enum", name, value.name]
+        if _only_adds_attributes(kind):
+            plain = self._outline(torch.Tensor.as_subclass(value, torch.Tensor), body, depth)
+            return ["subclass", name, plain, self._outline(vars(value), body, depth)]
         if (fields := _fields(kind)) is None:
-            raise _Unstorable(f"a {kinds.full_name(kind)}")
-        self._classes[kinds.full_name(kind)] = kind
+            raise _Unstorable(f"a {name}")
         named = dict(zip(fields, value, strict=True)) if isinstance(value, tuple) else attributes(value)
-        return ["record", kinds.full_name(kind), fields, self._outline(named, body, depth)]
+        return ["record", name, fields, self._outline(named, body, depth)]
 
     def _part(self, value: Any, body: Body, depth: int, key: object) -> Any:
         try:
@@ -121,9 +138,15 @@ class SampleCodec:
             error.steps.append(f"[{key!r}]")
             raise
 
-    def _record(self, tag: str, name: str, fields: list[str], values: dict[str, Any]) -> Any:
+    def _class(self, name: str, base: type) -> Any:
         kind = self._classes.get(name) or _loaded_class(name)
-        if tag != "record" or not isinstance(kind, type) or _fields(kind) != fields:
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise UnknownClass(name)
+        return kind
+
+    def _record(self, tag: str, name: str, fields: list[str], values: dict[str, Any]) -> Any:
+        kind = self._class(name, object)
+        if tag != "record" or _fields(kind) != fields:
             raise UnknownClass(name)
         if issubclass(kind, tuple):
             return tuple.__new__(kind, values.values())
@@ -131,6 +154,12 @@ class SampleCodec:
         for field, value in values.items():
             object.__setattr__(record, field, value)
         return record
+
+
+def _only_adds_attributes(kind: Any) -> bool:
+    """Whether it is a tensor subclass that is an ordinary tensor and a `__dict__`, as tv_tensors and MetaTensor are."""
+    ordinary = issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return ordinary and kind.__basicsize__ == torch.Tensor.__basicsize__
 
 
 def _fields(kind: Any) -> list[str] | None:

@@ -1,7 +1,10 @@
 """CachedDataset."""
 
+import logging
 import operator
 import os
+import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from lightning_dataperf.cache.cache import Cache
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.util import arguments, folders
+from lightning_dataperf.util.log import say
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,7 @@ class CachedDataset(Dataset[Any]):
             raise TypeError(f"`key` must be a text, such as 'v1', or a whole number; got {key!r}.")
         if not isinstance(trust_key, bool):
             raise TypeError(f"`trust_key` must be True or False; got {trust_key!r}.")
-        if isinstance(max_bytes, float) and max_bytes >= 1 and max_bytes < float("inf"):  # As in `50e9`.
-            max_bytes = int(max_bytes)
-        limit, root = arguments.optional_whole_number("max_bytes", max_bytes), folders.cache_root(cache_dir)
+        limit, root = arguments.optional_bytes("max_bytes", max_bytes), folders.cache_root(cache_dir)
         self.transform = None if transform is None else arguments.function("transform", transform)
         self._dataset = dataset
         sources = None if files is None else Sources(files, dataset)
@@ -75,6 +77,12 @@ class CachedDataset(Dataset[Any]):
     @property
     def dataset(self) -> Any:
         return self._dataset
+
+    def __getattr__(self, name: str) -> Any:
+        """The dataset's public attributes, such as `classes`."""
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._dataset, name)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -89,7 +97,11 @@ class CachedDataset(Dataset[Any]):
         if not -length <= place < length:
             raise IndexError(f"index {place} is out of range for a dataset of {length} samples")
         sample = self._cache.read(place % length)
-        return sample if self.transform is None else self.transform(sample)
+        try:
+            return sample if self.transform is None else self.transform(sample)
+        except (TypeError, AttributeError) as error:
+            _explain_whole_sample(error, sample)
+            raise
 
     def warm(self, workers: int | None = None, progress: bool = True) -> "CachedDataset":
         """Fill the cache now. The ranks of a node that call this share the work, and each returns when it is done.
@@ -108,3 +120,21 @@ class CachedDataset(Dataset[Any]):
     def stats(self) -> Stats:
         """Reads through this object and its workers that were `hits` and `misses`, and the whole cache's `bytes`."""
         return Stats(*self._cache.counters.totals(), self._cache.stored_bytes())
+
+
+def _explain_whole_sample(error: Exception, sample: Any) -> None:
+    """For a transform that complains of the sample's type. A note leaves the error's type and message as they are."""
+    kind = type(sample).__name__
+    if isinstance(sample, (tuple, list, dict)) and re.search(rf"\b{kind}\b", str(error)):
+        if isinstance(sample, dict):
+            example = "lambda sample: {**sample, KEY: augment(sample[KEY])}"
+        else:
+            example = "lambda sample: (augment(sample[0]), *sample[1:])"
+        note = (
+            f"CachedDataset gives `transform` the whole sample, here a {kind} of {len(sample)}, and not the image "
+            f"alone. Pass a function that picks the image out, such as `{example}`."
+        )
+        if sys.version_info >= (3, 11):
+            error.add_note(note)
+        else:
+            say(note, level=logging.ERROR)

@@ -27,11 +27,7 @@ def open_store(
     if sys.platform == "win32":
         raise OSError("the cache does not work on Windows")
     folders.create(root)
-    if kind := folders.network_file_system(root):
-        message = (
-            f"the cache folder {root} is on a network file system ({kind}), which is slow to map and may be shared"
-        )
-        say(f"{message} among nodes. Pass `cache_dir`, or set {folders.VARIABLE}, to a local disk.", 0, logging.WARNING)
+    folders.warn_if_remote(root)
     job.sweep(root)
     private = bool(found.opaque) and not trust_key
     owner = job.name() if private or (files is None and key is None) else None

@@ -62,8 +62,7 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
     if mode == "1":
         image = rebuild(body, offset, "L", width, height, None, {}, None).convert("1", dither=Image.Dither.NONE)
     elif width and height:
-        buffer = body[offset : offset + _size_in_memory(mode, width, height)]
-        image = Image.Image()._new(_core_on(buffer, mode, width, height))
+        image = Image.Image()._new(core_of(body, offset, mode, width, height))
     else:
         image = Image.new(mode, (width, height))
     if palette is not None:
@@ -71,6 +70,11 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
         image.load()
     image.info, image.format = info, file_format
     return image
+
+
+def core_of(body: np.ndarray, offset: int, mode: str, width: int, height: int) -> Any:
+    """Pillow's C object for the pixels, on the entry's own memory."""
+    return _core_on(body[offset : offset + _size_in_memory(mode, width, height)], mode, width, height)
 
 
 def _core_on(buffer: np.ndarray, mode: str, width: int, height: int) -> Any:

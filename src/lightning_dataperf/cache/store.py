@@ -5,18 +5,15 @@ replaced and never changed, so it can be mapped. Locks only save work and keep t
 """
 
 import contextlib
-import functools
 import os
 import struct
 import weakref
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from lightning_dataperf.cache import catalogue, entry, mapping
 from lightning_dataperf.cache.entry import Entry, PendingEntry
+from lightning_dataperf.process import host
 from lightning_dataperf.util import locks
 
 LARGE_BYTES = 256 << 10
@@ -206,12 +203,4 @@ def _slot_offset(index: int) -> int:
 
 def _signature(status: os.stat_result) -> int:
     """Changes if anything touches the file, and at a reboot, when a power cut may have lost some of its pages."""
-    return (status.st_mtime_ns ^ status.st_ino << 24 ^ _boot() << 32 ^ 1) % 2**64
-
-
-@functools.cache
-def _boot() -> int:
-    try:
-        return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes())
-    except OSError:
-        return round(psutil.boot_time())
+    return (status.st_mtime_ns ^ status.st_ino << 24 ^ host.boot_id() << 32 ^ 1) % 2**64

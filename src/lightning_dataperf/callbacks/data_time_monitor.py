@@ -6,7 +6,9 @@ import uuid
 from functools import partial
 from typing import Any
 
+from lightning_dataperf.cache.decoding import session
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
+from lightning_dataperf.callbacks.decode_cache import DecodeCache
 from lightning_dataperf.callbacks.loop_log import LoopLog
 from lightning_dataperf.callbacks.step_hooks import StepHooks
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
@@ -134,6 +136,9 @@ class DataTimeMonitor(RunCallback):
             self.sample_stacks,
         )
         self._recording.tuners = [callback for callback in trainer.callbacks if isinstance(callback, WorkerTuner)]
+        caches = [callback for callback in trainer.callbacks if isinstance(callback, DecodeCache)]
+        if (cache := caches[-1] if caches else session.current()) is not None:
+            self._recording.decode_cache = cache.stats
         for name, loop in lightning.loops(trainer).items():
             StepHooks(name, trainer, self._logs[name].clock, self._fail).attach(patches, loop)
         lightning.wrap_loaders(patches, trainer, self._note_loader, outermost=False)

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_dataperf.cache import catalogue, job, store
+from lightning_dataperf.cache.decoding import folder as decoded
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput, count, describe, printable, size, table
 
 _INDEXES = {indexes.SPEECH: "WeightedLangDataModule", indexes.VIDEO: "DALIVideoDataModule"}
+_DELETE = {decoded.NAME: decoded.delete, **dict.fromkeys(_INDEXES, indexes.delete)}
 
 
 class _DiskUsage(NamedTuple):
@@ -37,6 +39,8 @@ def _row(folder: Path, usage: _DiskUsage) -> list[str]:
     used = "?" if usage.used is None else f"{datetime.datetime.fromtimestamp(usage.used):%Y-%m-%d %H:%M}"
     if folder.name in _INDEXES:
         return [folder.name, _INDEXES[folder.name], "", size(usage.bytes), "files", used]
+    if folder.name == decoded.NAME:
+        return [folder.name, "DecodeCache", str(usage.entries), size(usage.bytes), "the encoded bytes", used]
     manifest = catalogue.describe(folder)
     checks = ["files"] * manifest.checks_files + [f"key {manifest.key!r}"] * (manifest.key is not None)
     if manifest.format != catalogue.FORMAT:
@@ -54,7 +58,7 @@ def clear(cache_dir: str | None, names: list[str]) -> int:
     freed = sum(_usage(folder).bytes for folder in chosen)
     for folder in chosen:
         try:
-            (indexes.delete if folder.name in _INDEXES else catalogue.delete)(folder)
+            _DELETE.get(folder.name, catalogue.delete)(folder)
         except OSError as error:
             raise BadInput(f"cannot delete {folder} ({describe(error)}).") from error
         if folder.exists():
@@ -70,7 +74,8 @@ def _find(cache_dir: str | None) -> tuple[Path, list[Path]]:
         root = folders.cache_root(cache_dir)
         if cache_dir is not None and not root.exists():
             raise ValueError(f"{root} does not exist. Name the folder that was passed as `cache_dir`.")
-        return root, catalogue.folders(root) + [root / name for name in _INDEXES if indexes.files(root / name)]
+        found = [root / decoded.NAME] * (root / decoded.NAME / catalogue.INDEX).exists() + catalogue.folders(root)
+        return root, found + [root / name for name in _INDEXES if indexes.files(root / name)]
     except (TypeError, ValueError, OSError) as error:
         raise BadInput(f"--cache-dir: {error}") from error
 
@@ -81,6 +86,8 @@ def _usage(folder: Path) -> _DiskUsage:
             found = [path.stat() for path in indexes.files(folder)]
             used = max((max(each.st_atime, each.st_mtime) for each in found), default=None)
             return _DiskUsage(sum(each.st_size for each in found), used=used)
+        if folder.name == decoded.NAME:  # Each job adds and removes a file in it.
+            return _DiskUsage(*decoded.usage_in(folder.parent), folder.stat().st_mtime)
         with open(folder / catalogue.INDEX, "rb") as file:
             totals = store.read_totals(file.fileno()) or store.StoreTotals()
             return _DiskUsage(totals.bytes, totals.entries, os.fstat(file.fileno()).st_mtime)

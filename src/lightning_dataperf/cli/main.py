@@ -41,9 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 
-    usage = "dataperf run [--tune] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = "dataperf run [--tune] [--cache] [--cache-dir DIR] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
     run = command("run", "Run a training script unedited, and say what it waits for.", usage=usage)
     run.add_argument("--tune", action="store_true", help="also add WorkerTuner and AutoPinMemory")
+    run.add_argument("--cache", action="store_true", help="also keep decoded pictures, for later epochs and runs")
+    run.add_argument("--cache-dir", metavar="DIR", help="where --cache writes (default: ~/.cache/lightning-dataperf)")
     run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, then its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its arguments")
@@ -62,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--min-pcc", type=_correlation, metavar="PCC", help=about)
     compare.add_argument("--html", metavar="FILE", help="for stages: also write a page")
 
-    cache = command("cache", "List or delete the caches of CachedDataset, and the speech and video indexes.")
+    cache = command("cache", "List or delete the decode cache, CachedDataset's caches, and the indexes.")
     cache.add_argument("action", choices=("list", "clear"))
     cache.add_argument("names", nargs="*", metavar="NAME", help="the caches to clear (default: all)")
     cache.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
@@ -86,7 +88,8 @@ def _dispatch(options: argparse.Namespace) -> int:
 
         # argparse ends the words of `-m` at a `--`, which belongs to the module.
         words = options.script if options.module is None else ["-m", *options.module, *options.script]
-        launch(words[1:] if words[:1] == ["--"] else words, options.tune, options.dirpath)
+        words = words[1:] if words[:1] == ["--"] else words
+        launch(words, options.tune, options.dirpath, options.cache, options.cache_dir)
     if options.command == "cache":
         from lightning_dataperf.cli import cache
 

@@ -77,6 +77,8 @@ parked = Mark()
 """A function that blocks until another thread or process is done. It counts as the innermost frame only."""
 cache = Mark()
 """Loading a sample through a cache."""
+hidden = Mark()
+"""A wrapper around a library's function. Stacks leave it out, with what it calls of ours, and so name the library."""
 plain_loop = Mark()
 """A script with no Trainer asking its loader for a batch, under `dataperf run`."""
 

@@ -80,6 +80,7 @@ class Site:
     cpu_s: float = 0.0
     blocked_s: float = 0.0
     queued_s: float = 0.0
+    decoder: str | None = None
 
     @property
     def wall_s(self) -> float:
@@ -123,6 +124,18 @@ class Profile:
     length: int = 0
     decoded_bytes: int = 0
     datamodule: str = ""
+
+
+@dataclass(frozen=True)
+class DecodeCacheStats:
+    """What a `DecodeCache` has done in one process and its workers, and the size of the whole cache."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes: int = 0
+    saved_s: float = 0.0
+    """The decoding time that hits avoided, less all that the cache itself took. Negative while it only fills."""
+    full: bool = False
 
 
 @dataclass(frozen=True)

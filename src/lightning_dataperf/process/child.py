@@ -24,8 +24,6 @@ import torch
 
 HANG_S = 3.0
 HANG_REASON = "a worker hung at its first batch, on a lock or a thread pool that does not survive a fork"
-checking = False
-"""True in a child while it loads a batch only to compare it. Such a load must be neither counted nor cached."""
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _NICENESS = 5
@@ -75,16 +73,6 @@ def _die_with(parent: Parent) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-@contextlib.contextmanager
-def only_checking() -> Iterator[None]:
-    global checking
-    checking = True
-    try:
-        yield
-    finally:
-        checking = False
 
 
 def keep_large_allocations() -> None:

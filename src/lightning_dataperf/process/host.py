@@ -1,14 +1,14 @@
 """This rank's share of the machine: cores, memory and file descriptors."""
 
+import functools
 import os
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch
-import torch.distributed as dist
 
 _LOCAL_RANK_COUNTS = (
     "LOCAL_WORLD_SIZE",
@@ -20,7 +20,8 @@ _LOCAL_RANK_COUNTS = (
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
+    dist = sys.modules.get("torch.distributed")  # Not imported here: `dataperf run` asks before the script loads torch.
+    if dist is not None and dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
 
@@ -36,7 +37,7 @@ def local_rank_count() -> int:
     for name in _LOCAL_RANK_COUNTS:
         if number := _leading_number(name):
             return number if name == "LOCAL_WORLD_SIZE" else min(number, world_size)
-    devices = torch.cuda.device_count()
+    devices = sys.modules["torch"].cuda.device_count() if world_size > 1 else 0
     return min(world_size, devices) if devices else world_size
 
 
@@ -101,6 +102,15 @@ class Host:
                 group = Path(path.lstrip("/"))
                 for level in (group, *group.parents):
                     yield self._root / "sys/fs/cgroup" / (controller if controllers else "") / level
+
+
+@functools.cache
+def boot_id() -> int:
+    """Changes at each reboot."""
+    try:
+        return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+    except OSError:
+        return round(psutil.boot_time())
 
 
 def private_memory_bytes(pid: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from lightning_dataperf.measure.clock import StepClock
-from lightning_dataperf.measure.records import Startup
+from lightning_dataperf.measure.records import DecodeCacheStats, Startup
 from lightning_dataperf.measure.sampling.run_sampler import RunSampler, RunSamples
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process import host
@@ -70,6 +70,7 @@ class Recording:
         """`base` has the rank and the kind of clock. `run_id` is the same on all ranks, and new for each recording."""
         self.tuners: list[Any] = []
         """The `WorkerTuner` or `TunedLoader` whose decisions go in the report."""
+        self.decode_cache: Callable[[], DecodeCacheStats] | None = None
         self.rank_store: RankStore | None = None
         self._history, cores = history, host.Host(local_ranks).cores()
         self._base = replace(base, cores=cores, machine_cores=host.machine_cores())
@@ -117,6 +118,7 @@ class Recording:
         report = replace(self._base, status=status, loops=loops, tuned=bool(self.tuners), decisions=decisions)
         report = replace(report, startup=history.startup, first_step=history.first_step)
         try:
+            report = replace(report, decode_cache=self.decode_cache() if self.decode_cache else None)
             if self._sampler is not None:
                 report = replace(report, profiles=self._sampler.profiles(loops))
             if first := next(iter(report.profiles.values()), None):

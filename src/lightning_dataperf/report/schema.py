@@ -6,7 +6,7 @@ A key that is added later needs a default, so that reports from earlier releases
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_dataperf.measure.records import LoopReport, Profile, Startup
+from lightning_dataperf.measure.records import DecodeCacheStats, LoopReport, Profile, Startup
 
 FORMAT = 1
 
@@ -75,6 +75,7 @@ class Report:
     first_step: int = 0
     cores: float = 0.0
     machine_cores: int = 0
+    decode_cache: DecodeCacheStats | None = None
 
     @property
     def wall_s(self) -> float:

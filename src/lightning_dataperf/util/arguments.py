@@ -22,6 +22,11 @@ def optional_whole_number(name: str, value: object, minimum: int = 0) -> int | N
     return None if value is None else whole_number(name, value, minimum)
 
 
+def optional_bytes(name: str, value: object) -> int | None:
+    """A size, which may be written as in `50e9`."""
+    return optional_whole_number(name, int(value) if isinstance(value, float) and 1 <= value < math.inf else value)
+
+
 def number(name: str, value: object, above_zero: bool = False) -> float:
     """Finite, and not negative."""
     wanted = f"`{name}` must be a number{' above 0' if above_zero else ', 0 or more'}; got {value!r}."

@@ -1,6 +1,7 @@
 """Where caches and indexes live, and how files are replaced and deleted."""
 
 import contextlib
+import logging
 import os
 import re
 import uuid
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 import psutil
+
+from lightning_dataperf.util.log import say
 
 VARIABLE = "LIGHTNING_DATAPERF_CACHE_DIR"
 _NETWORK = re.compile(
@@ -74,6 +77,13 @@ def delete_matching(folder: Path, pattern: re.Pattern[str]) -> None:
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             folder.rmdir()
+
+
+def warn_if_remote(root: Path) -> None:
+    if kind := network_file_system(root):
+        problem = f"the cache folder {root} is on a network file system ({kind}), which is slow to map"
+        advice = f"Pass `cache_dir`, or set {VARIABLE}, to a local disk."
+        say(f"{problem} and may be shared among nodes. {advice}", level=logging.WARNING)
 
 
 def network_file_system(folder: Path) -> str | None:

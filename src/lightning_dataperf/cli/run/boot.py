@@ -5,21 +5,19 @@ Nothing here imports torch, since the script may set environment variables that 
 
 import atexit
 import contextlib
-import importlib.abc
-import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_dataperf.cli.run import settings
 from lightning_dataperf.cli.run.exit_code import ExitCode
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling.startup import process
+from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import say, warn_fallback
 
@@ -36,11 +34,29 @@ def boot() -> None:
         return
     try:
         # A spawned worker has no start-up of its own to report, and a spawned rank inherits its launcher's.
+        # Both get the decode cache from the process that starts them.
         if not any(word.startswith("from multiprocessing") for word in sys.orig_argv[1:]):
             process.sample_from_now(_failed)
+            if options.cache_dir is not None:
+                _start_decode_cache(Path(options.cache_dir), options.pid == os.getpid())
         atexit.register(_ScriptHooks(options).at_exit)
     except Exception as error:
         _failed(error)
+
+
+def _start_decode_cache(root: Path, own_process: bool) -> None:
+    """Every Python program that the script starts comes here, so those that decode nothing say nothing."""
+    from lightning_dataperf.cache.decoding.job import Job
+    from lightning_dataperf.cache.decoding.session import Session
+
+    session = Session(Job(root, max_bytes=None), os.getpid())
+    session.start(quiet=not own_process)
+
+    def stop() -> None:
+        stats = session.stats()
+        session.stop(quiet=not (stats.hits or stats.misses or (own_process and _LAUNCHER not in sys.modules)))
+
+    atexit.register(stop)
 
 
 def _failed(error: Exception) -> None:
@@ -60,14 +76,11 @@ class _ScriptHooks:
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._tuned_classes: list[type] = []
         self._exit_code = ExitCode(self._patches)
-        finder = _AfterImport(
-            {
-                "torch.utils.data.dataloader": lambda m: self._patch(m.DataLoader, m._BaseDataLoaderIter),
-                "torchdata.stateful_dataloader.stateful_dataloader": lambda m: self._patch(m.StatefulDataLoader),
-            }
-        )
-        sys.meta_path.insert(0, finder)
-        self._patches.on_remove(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+        for module, patch in (
+            ("torch.utils.data.dataloader", lambda m: self._patch(m.DataLoader, m._BaseDataLoaderIter)),
+            ("torchdata.stateful_dataloader.stateful_dataloader", lambda m: self._patch(m.StatefulDataLoader)),
+        ):
+            when_imported(self._patches, module, patch, _failed)
         labels.on_tuned_loader.append(self._patch_tuned)
         process.on_trainer_start = self._stop
 
@@ -77,16 +90,17 @@ class _ScriptHooks:
         error = getattr(sys, "last_value", None)
         failed = error is not None or self._exit_code.failed
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed" if failed else "finished"
-        own_process = self._pid == self._options.pid
-        # After Ctrl-C in a long start-up, the report still says what that was doing.
-        if self._run is not None or (status == "interrupted" and own_process and "torch" in sys.modules):
+        own_process, saw_a_loader = self._pid == self._options.pid, self._run is not None
+        # With no step, the report still says what start-up was doing. A launcher's ranks have their own reports.
+        only_started = own_process and not (process.has_trainer or _LAUNCHER in sys.modules)
+        if saw_a_loader or ((only_started or (own_process and status == "interrupted")) and "torch" in sys.modules):
             self._guarded(lambda run: run.finish(status))
             if status == "interrupted":
                 # Any `exec`, as in importing a data class, makes Python forget that it must exit by SIGINT.
                 with contextlib.suppress(KeyboardInterrupt):
                     exec("raise KeyboardInterrupt")
-        elif status == "finished" and own_process and not (process.has_trainer or _LAUNCHER in sys.modules):
-            say("this process has no report of its own: it made no Trainer, and its main thread used no DataLoader.")
+        if status == "finished" and only_started and not saw_a_loader:
+            say("this process made no Trainer, and its main thread used no DataLoader, so no step was timed.")
         self._patches.remove()
 
     def _stop(self) -> None:
@@ -147,28 +161,3 @@ class _ScriptHooks:
                 self._stop()
             warn_fallback("timing the script's loaders failed, and it goes on untimed", error)
             return None
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """An import hook that calls an action on a module once the script has imported it."""
-
-    def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
-        self._actions = actions
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        action = self._actions.pop(name, None)
-        spec = importlib.util.find_spec(name) if action else None
-        if action is None or spec is None or spec.loader is None:
-            return None
-        patches = Patches()
-
-        def exec_module(inner: Callable[[ModuleType], None], module: ModuleType) -> None:
-            patches.remove()
-            inner(module)
-            try:
-                action(module)
-            except Exception as error:
-                _failed(error)
-
-        patches.wrap(spec.loader, "exec_module", exec_module)
-        return spec

@@ -16,7 +16,7 @@ from lightning_dataperf.util.log import BadInput
 _SITE = str(Path(__file__).parent / "site")
 
 
-def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
+def launch(words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None) -> NoReturn:
     """`words` are what would follow `python`."""
     if words in ([], ["-m"]):
         raise BadInput("run needs a script, as in `dataperf run train.py ARGS`, or a module, as in `-m package.train`.")
@@ -28,7 +28,13 @@ def launch(words: list[str], tune: bool, dirpath: str | None) -> NoReturn:
         dirpath = folders.absolute(dirpath)
         if os.path.isfile(dirpath):
             raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
-    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix)
+    if cache_dir is not None and not cache:
+        raise BadInput("--cache-dir needs --cache. Write `dataperf run --cache --cache-dir DIR train.py`.")
+    try:
+        cache_dir = str(folders.cache_root(cache_dir)) if cache else None
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"--cache-dir: {error}") from error
+    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir)
     # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}

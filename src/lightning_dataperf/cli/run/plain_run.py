@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
+from lightning_dataperf.cache.decoding import session
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
@@ -57,6 +58,7 @@ class PlainRun:
         """Before `iter(loader)`. Returns what to call with the iterator."""
         self._end_step()
         self._switch_to(self._loop_of(loader))
+        self._note_decode_cache()
         self._history.samples.loops[self._loop].note_loader(0, loader)
         if type(loader) in self._tuned_classes and self._loop == "train":
             self._recording.tuners = [loader]
@@ -92,6 +94,7 @@ class PlainRun:
     def finish(self, status: str) -> None:
         """A step that is still open has no known end, and is left out."""
         self._recording.stop()
+        self._note_decode_cache()
         if not self._has_startup:
             self._note_startup()
         if status == "finished":
@@ -145,6 +148,10 @@ class PlainRun:
     def _end_step(self) -> None:
         self._iterators_in_step.clear()
         self._timer.end_step()
+
+    def _note_decode_cache(self) -> None:
+        if (cache := session.current()) is not None:
+            self._recording.decode_cache = cache.stats
 
     def _note_startup(self) -> None:
         if (timer := process.timer) is not None:

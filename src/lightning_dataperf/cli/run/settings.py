@@ -18,6 +18,8 @@ class RunSettings(NamedTuple):
     """The script's own process, as against the ranks and workers that it starts."""
     prefix: str
     """The Python environment. A program that the script starts may use another."""
+    cache_dir: str | None = None
+    """`None` without `--cache`."""
 
 
 def current() -> RunSettings | None:

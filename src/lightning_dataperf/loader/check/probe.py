@@ -16,7 +16,7 @@ from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.loader.transport.collate import nowhere
 from lightning_dataperf.loader.transport.packing import Packed, pack, unpack
 from lightning_dataperf.loader.workers import worker
-from lightning_dataperf.process import child
+from lightning_dataperf.process import checking, child
 from lightning_dataperf.util.log import describe
 
 
@@ -67,7 +67,7 @@ def _load_as_main(channel: Channel, copy: worker.DatasetCopy, plan: ProbePlan, g
         _load_all(channel, copy, plan)
 
 
-@child.only_checking()
+@checking.only_checking()
 def _load_all(channel: Channel, copy: worker.DatasetCopy, plan: ProbePlan) -> None:
     copy.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
     deadline = time.monotonic() + plan.time_limit_s

@@ -24,7 +24,7 @@ from lightning_dataperf.loader.workers.failure import Failure
 from lightning_dataperf.loader.workers.messages import Cancel, Ready, Recheck, Reply, Request, Unsupported
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.load_cost import LoadTimer
-from lightning_dataperf.process import child
+from lightning_dataperf.process import checking, child
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.log import describe
 
@@ -198,7 +198,7 @@ class _Server:
 
     def _recheck(self, request: Request, batch: Any) -> Recheck:
         began, first = time.process_time(), leaves.digests(batch)
-        with child.only_checking():
+        with checking.only_checking():
             again = self._copy.fetcher.load(unpack(request.indices), request.seed, nowhere)
         differing = leaves.differing(first, leaves.digests(again.batch)) if again.error is None else ()
         return Recheck(frozenset(differing), time.process_time() - began)

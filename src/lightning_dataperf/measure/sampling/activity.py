@@ -57,6 +57,8 @@ class Activity(NamedTuple):
     location: Location = Location()
     parked: bool = False
     """Waiting for another thread or process."""
+    builder: str | None = None
+    """During start-up, the line of a library's dataset that is being built."""
 
     @property
     def computes_while_asleep(self) -> bool:
@@ -102,6 +104,8 @@ def loading(stack: list[Frame]) -> Activity:
 
 def dataset_stage(stack: list[Frame], location: Location) -> str:
     """Reading, decoding, or anything else, by the names in the user's innermost frame and below it."""
+    if location.decoder and location.decoder != "PIL.ImageFile.load":  # Pillow's also reads the file.
+        return "decode"
     below = stack[(source.user_frames(stack) or [0])[-1] :]
     names = [f"{frame.module}.{frame.function}" for frame in below[1:]] + [location.call or ""]
     if below and (innermost := source.call_in(below[-1])):
@@ -160,9 +164,8 @@ class HelperThreads:
         if doing.location != _IN_VIDEO and not any(frame.is_users for frame in stack):
             if not (in_pool and doing.location.where):
                 return None
-            doing = doing._replace(
-                location=waiting.location._replace(call=doing.location.call or waiting.location.call)
-            )
+            call, decoder = doing.location.call or waiting.location.call, doing.location.decoder
+            doing = doing._replace(location=waiting.location._replace(call=call, decoder=decoder))
         keeps_stage = waiting.stage in ("collate", "sampler", "transfer", "start")
         return 2 + in_pool, doing._replace(stage=waiting.stage) if keeps_stage else doing
 

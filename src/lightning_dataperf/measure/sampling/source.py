@@ -17,6 +17,7 @@ _OUR_PACKAGE = __name__.partition(".")[0]
 _FRAMEWORKS = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "tqdm", _OUR_PACKAGE}
 )
+_OPENCV_DECODERS = ("cv2.imread", "cv2.imdecode", "imread", "imdecode")
 
 
 class Frame(NamedTuple):
@@ -71,11 +72,18 @@ class Location(NamedTuple):
     """`file:line function`, in the user's code if the stack has any."""
     call: str | None = None
     caller: str | None = None
+    decoder: str | None = None
+    """The image decoder that is running, if `DecodeCache` covers it."""
 
 
 def snapshot(live: list[FrameType]) -> list[Frame]:
-    """Outermost first."""
-    return [Frame(frame.f_code, frame.f_lasti, frame.f_globals) for frame in reversed(live)]
+    """Outermost first, without our hidden wrappers."""
+    stack, hidden = [], False
+    for each in reversed(live):
+        frame = Frame(each.f_code, each.f_lasti, each.f_globals)
+        if not (hidden := frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)):
+            stack.append(frame)
+    return stack
 
 
 def stack_of(thread: int) -> list[Frame]:
@@ -93,12 +101,26 @@ def user_frames(stack: list[Frame]) -> list[int]:
 def locate(stack: list[Frame]) -> Location:
     found = user_frames(stack)
     if not found:
-        return Location(call=_library_call(stack))
+        return Location(call=_library_call(stack), decoder=_decoder(stack))
     frame, below = stack[found[-1]], stack[found[-1] + 1 :]
     named = [number for number in found if not _is_expression(stack[number])] or found
-    where = _where(frame, stack[named[-1]].function)
+    line = _where(frame, stack[named[-1]].function)
     caller = _where(stack[named[-2]], stack[named[-2]].function) if len(named) > 1 else None
-    return Location(where, _library_call(below) or call_in(frame), caller)
+    return Location(line, _library_call(below) or call_in(frame), caller, _decoder(stack))
+
+
+def where(frame: Frame) -> str:
+    return _where(frame, frame.function)
+
+
+def _decoder(stack: list[Frame]) -> str | None:
+    for frame in stack:
+        if frame.module == "torchvision.io.image" and frame.function.startswith("decode_"):
+            return f"torchvision.io.{frame.function}"
+        if frame.function == "load" and frame.package == "PIL":  # A plugin with a `load` of its own is not covered.
+            return "PIL.ImageFile.load" if frame.module == "PIL.ImageFile" else None
+    call = call_in(stack[-1]) if stack else None
+    return f"cv2.{call.removeprefix('cv2.')}" if call in _OPENCV_DECODERS else None
 
 
 def call_in(frame: Frame) -> str | None:

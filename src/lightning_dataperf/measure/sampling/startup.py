@@ -121,6 +121,8 @@ class StartupTimer:
             if stack:
                 phase, own = phase_of(stack)
                 doing, helper = helpers.working_for(own)
+                if own.builder and (decoder := doing.location.decoder):  # A library's preload.
+                    doing = doing._replace(location=source.Location(own.builder, decoder, own.location.where, decoder))
                 if self.loading_is_script and phase in ("worker_start", "first_batch"):
                     phase = "script"
                 self._sampler.set_fast_switching(own.stage != "import" and not own.parked)
@@ -206,7 +208,8 @@ def phase_and_activity(stack: list[Frame]) -> tuple[str, Activity]:
         return "imports" if phase in ("script", "trainer", "dataset") else phase, Activity("import", location)
     if phase == "script":
         phase = "dataset" if any(map(_builds_dataset, stack)) else "imports" if any(map(_imports, stack)) else phase
-    return phase, Activity(activity.dataset_stage(below, location), location, activity.is_parked(stack))
+    builder = next((source.where(each) for each in below[:innermost:-1] if _builds_dataset(each)), None)
+    return phase, Activity(activity.dataset_stage(below, location), location, activity.is_parked(stack), builder)
 
 
 def _phase(stack: list[Frame]) -> tuple[str, int]:

@@ -51,7 +51,10 @@ class Costs(dict[SiteKey, LoadCost]):
         kept = Costs(ranked[:most])
         for key, cost in ranked[most:]:
             kept.add(key._replace(location=Location()), cost)
-        return [Site(key.stage, *key.location, key.in_worker, key.starts_epoch, *cost) for key, cost in kept.items()]
+        return [
+            Site(stage, line.where, line.call, line.caller, in_worker, starts_epoch, *cost, line.decoder)
+            for (stage, line, in_worker, starts_epoch), cost in kept.items()
+        ]
 
 
 @dataclass

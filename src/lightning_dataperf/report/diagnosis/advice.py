@@ -4,7 +4,7 @@ import math
 
 from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import Profile, Site
-from lightning_dataperf.report.diagnosis import hotspots, wording
+from lightning_dataperf.report.diagnosis import decoding, hotspots, wording
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import count, size
 
@@ -71,6 +71,8 @@ def for_any_cause(case: LoopCase, site: Site) -> str | None:
         )
     if case.only_first_epoch_waits and case.profile.cached:
         return "Nothing: only the first epoch waits, as the cache fills. With `files` or `key`, later runs will not."
+    if site.decoder and site.stage == "decode" and not case.profile.cached and case.report.decode_cache:
+        return decoding.despite_the_cache(case.report.decode_cache)
     if case.tuned_to and case.late_fraction < HEALTHY_FRACTION:
         return (
             f"The tuner has since cut the wait to {case.late_fraction:.0%}. "
@@ -107,8 +109,8 @@ def for_computing(case: LoopCase, site: Site, lost_s: float) -> tuple[str, float
 def _for_known_work(case: LoopCase, site: Site) -> str | None:
     if case.profile.datamodule == "speech" and not case.workers_for_computing:
         return "Store the audio as WAV at the rate that you train on, or precompute features with lhotse."
-    if site.stage == "decode" and not case.profile.datamodule and not case.profile.iterable:
-        return _for_decoding(case)
+    if site.stage == "decode" and not case.profile.datamodule and (site.decoder or not case.profile.iterable):
+        return _for_decoding(case, site)
     if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
         return "A batch loads too quickly for workers to help, and the step is quicker still. Use larger batches."
     if (site.where or "").startswith("datasets/formatting/"):
@@ -118,24 +120,26 @@ def _for_known_work(case: LoopCase, site: Site) -> str | None:
     return None
 
 
-def _for_decoding(case: LoopCase) -> str:
+def _for_decoding(case: LoopCase, site: Site) -> str:
     profile, loop = case.profile, case.loop
     if profile.cached:
         return (
             "It is inside a `CachedDataset`, so later epochs skip it for the samples that fit. "
             "If the wait lasts, the cache is full: raise `max_bytes`, or resize before caching."
         )
-    if profile.decoded_bytes and profile.length:
-        disk = f"about {size(profile.decoded_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
+    if site.decoder:
+        how, left_s = decoding.how_to_add(case.report), case.batch_cost("decode").own_s
+        sample_bytes = decoding.stored_bytes(profile.decoded_bytes, site)
+    else:
+        how = "wrap the dataset in `CachedDataset(dataset, transform=..., files=...)`, with the random part as `transform`"
+        sample_bytes, left_s = profile.decoded_bytes, case.batch_cost("read", "decode").own_s
+    if sample_bytes and profile.length:
+        disk = f"about {size(sample_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
     else:
         disk = "as much disk as the decoded samples take"
-    left_s = case.batch_cost("read", "decode").own_s
     step_s = max(case.compute_s, left_s / case.workers) if case.workers else case.compute_s + left_s
     speed_up = max(loop.wall_s / loop.steps / max(step_s, 1e-4), 1.0)
-    step = (
-        f"Decode once: wrap the dataset in `CachedDataset(dataset, transform=..., files=...)`, with the random part as "
-        f"`transform`. It needs {disk}, and should make later epochs about {speed_up:.1f}x faster. "
-    )
+    step = f"Decode once: {how}. It needs {disk}, and should make later epochs about {speed_up:.1f}x faster. "
     if wanted := case.workers_for_computing:
         return f"{step}{case.more_workers(wanted)}. {_NO_HELP}"
     more = "More workers, faster" if case.workers >= case.report.cores else "Faster"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lightning_dataperf.measure.records import PHASES, Phase, Profile, Site, Startup
-from lightning_dataperf.report.diagnosis import hotspots, wording
+from lightning_dataperf.report.diagnosis import decoding, hotspots, wording
 from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
@@ -51,11 +51,12 @@ def slow_startup(report: Report) -> list[Finding]:
         lost_s = min(hotspots.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
         threshold_s = min(HEALTHY_FRACTION * (startup.total_s + report.wall_s), _SLOW_IN_ANY_RUN_S)
         if lost_s >= max(_SLOW_S, threshold_s) and (top := hotspots.hotspot(sites)):
-            found.append(_finding(startup, name, top, lost_s))
+            found.append(_finding(report, name, top, lost_s))
     return found
 
 
-def _finding(startup: Startup, name: str, top: hotspots.Hotspot, lost_s: float) -> Finding:
+def _finding(report: Report, name: str, top: hotspots.Hotspot, lost_s: float) -> Finding:
+    startup = report.startup
     phase, seconds, site = startup.details[name], startup.phases[name], top.site
     share = min(top.seconds / seconds, 1.0)
     asleep = site.blocked_s > site.cpu_s + site.queued_s
@@ -66,11 +67,11 @@ def _finding(startup: Startup, name: str, top: hotspots.Hotspot, lost_s: float) 
         f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
     )
     evidence = {"phase": name, "wall_s": seconds, "cpu_s": phase.cpu_s, "read_bytes": phase.read_bytes}
-    step, where = _advice(name, site, asleep), (site.where, site.call, site.stage)
+    step, where = _advice(report, name, site, asleep), (site.where, site.call, site.stage)
     return Finding("slow_startup", message, step, *where, share, lost_s=lost_s, max_gain_s=lost_s, evidence=evidence)
 
 
-def _advice(phase: str, site: Site, asleep: bool) -> str:
+def _advice(report: Report, phase: str, site: Site, asleep: bool) -> str:
     function = wording.name(site)
     if site.stage == "import":
         if asleep:
@@ -84,6 +85,8 @@ def _advice(phase: str, site: Site, asleep: bool) -> str:
         return "This is outside your code: look at how long the other ranks take to arrive, and at checkpoint loading."
     if asleep:
         return f"Save what {function} reads or lists in one local file, and load that on later starts."
+    if site.stage == "decode" and site.decoder:
+        return decoding.for_preload(report, site)
     if site.stage == "decode":
         return "Faster storage will not help. Decode in `__getitem__`, under a `CachedDataset`, which starts at once."
     return f"Faster storage will not help. Save the result of {function} to a file once, and load that on later starts."

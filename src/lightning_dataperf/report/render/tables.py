@@ -74,7 +74,7 @@ def details(report: Report) -> list[Section]:
     found = [_startup(report), _ranks(report)]
     for name, profile in report.profiles.items():
         found += [_loader(name, profile), _slow_samples(name, profile)]
-    return [*found, _decisions(report)]
+    return [*found, _decisions(report), _decode_cache(report)]
 
 
 def _startup(report: Report) -> Section:
@@ -137,6 +137,14 @@ def _decisions(report: Report) -> Section:
     for each in report.decisions:
         rows.append([str(each.step), each.loader, str(each.workers), str(each.prefetch_factor), each.reason])
     return Section("decisions", "The tuner's decisions", rows, (1, 4))
+
+
+def _decode_cache(report: Report) -> Section:
+    rows = [["hits", "misses", "size", "CPU time saved"]]
+    if (cache := report.decode_cache) is not None:
+        held = size(cache.bytes) + " (full)" * cache.full
+        rows.append([str(cache.hits), str(cache.misses), held, duration(max(cache.saved_s, 0.0))])
+    return Section("decode-cache", "The decode cache", rows, ())
 
 
 def _line(site: Site) -> str:

@@ -1,0 +1,174 @@
+"""Pillow's JPEG and PNG decoders, and the `convert`, `copy` and `resize` that may follow them.
+
+We replace only the C decoder. Pillow's own `load` still reads the file, fills `info`, raises and closes as it would.
+The pixels are then kept out of the image until something asks for them. Until then nobody can have edited them, so
+a copy of the image costs nothing, and its `resize` depends on the file alone.
+"""
+
+import operator
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from lightning_dataperf.cache.decoding.adapters import pillow_pixels
+from lightning_dataperf.cache.decoding.adapters.pillow_pixels import Pixels, Resize
+from lightning_dataperf.measure import labels
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util.call_sites import ignores_result
+
+_CONVERTIBLE, _TARGETS = ("L", "RGB", "RGBA", "CMYK"), ("L", "RGB", "RGBA")
+
+
+class _Deferred(NamedTuple):
+    """An image whose pixels nobody has asked for yet."""
+
+    image: "weakref.ref[Any]"
+    pixels: Pixels
+    mode: str
+
+
+_deferred: dict[int, _Deferred] = {}
+_latest: deque[int] = deque(maxlen=32)
+_deferring = threading.Event()
+
+
+def install(patches: Patches, image_file: Any) -> None:
+    if not isinstance(vars(Image.Image).get("im"), property):
+        raise ImportError(f"it needs Pillow 11 or later, and this is {Image.__version__}")
+    Image.Image._im = _PixelsOnDemand()  # type: ignore[assignment]
+    _deferring.set()
+    patches.on_remove(_uninstall)
+    patches.wrap(image_file.ImageFile, "load", _load)
+    for name, wrapper in (("convert", _convert), ("copy", _copy), ("resize", _resize)):
+        patches.wrap(Image.Image, name, wrapper)
+
+
+@labels.hidden
+class _PixelsOnDemand:
+    """`Image._im`, which every use of pixels reads. Python asks us only for an image that lacks the attribute."""
+
+    def __get__(self, image: Any, owner: type | None = None) -> Any:
+        if image is None:
+            return self
+        if (deferred := _deferred.get(id(image))) is not None:
+            _give_pixels(image, deferred)
+        try:
+            return vars(image)["_im"]
+        except KeyError:
+            raise AttributeError(f"{type(image).__name__!r} object has no attribute '_im'") from None
+
+
+@labels.hidden
+def _load(inner: Callable[..., Any], image: Any) -> Any:
+    if vars(image).get("_im") is None and _unedited(image) and ignores_result(sys._getframe(1), "load"):
+        return None  # The result would give access to the pixels.
+    return inner(image)
+
+
+@labels.hidden
+def _copy(inner: Callable[..., Any], image: Any) -> Any:
+    if vars(image).get("_im") is None and (deferred := _unedited(image)):
+        return _derive(image, deferred, inner)
+    return inner(image)
+
+
+@labels.hidden
+def _convert(inner: Callable[..., Any], image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if vars(image).get("_im") is None and len(args) + len(kwargs) == 1:
+        mode = args[0] if args else kwargs.get("mode")
+        if type(mode) is str and mode in _TARGETS and (deferred := _unedited(image)):
+            is_first = deferred.mode == deferred.pixels.mode and deferred.mode in _CONVERTIBLE
+            if mode == deferred.mode or (is_first and "transparency" not in image.info):
+                return _derive(image, deferred, lambda stand_in: inner(stand_in, mode))
+    return inner(image, *args, **kwargs)
+
+
+@labels.hidden
+def _resize(inner: Callable[..., Any], image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if vars(image).get("_im") is None and "transparency" not in image.info:
+        resize = _shrinking(image.size, args, kwargs)
+        if resize is not None and (deferred := _unedited(image)) and "transparency" not in image.info:
+            core = deferred.pixels.resized(deferred.mode, resize, lambda whole: inner(whole, *args, **kwargs))
+            return image._new(core)
+    return inner(image, *args, **kwargs)
+
+
+def _shrinking(source: tuple[int, int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resize | None:
+    """The arguments of a plain resize of the whole picture to fewer pixels. `None` for any other call."""
+
+    def parse(size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None) -> Resize | None:
+        if type(size) not in (tuple, list) or not (box is None or (type(box) is tuple and box == (0, 0, *source))):
+            return None
+        width, height = map(operator.index, size)
+        if not (width > 0 and height > 0 and width * height < source[0] * source[1]):
+            return None
+        if reducing_gap is not None and not (type(reducing_gap) in (int, float) and reducing_gap >= 1):
+            return None
+        return Resize(width, height, None if resample is None else Image.Resampling(resample).value, reducing_gap)
+
+    try:
+        return parse(*args, **kwargs)
+    except (TypeError, ValueError):
+        return None
+
+
+def _unedited(image: Any) -> _Deferred | None:
+    """Loads the image if it is one that we cover. `None` unless its pixels are still the file's and nothing else."""
+    if "_im" in vars(image):
+        pillow_pixels.load(image, _defer)
+    deferred = _deferred.get(id(image))
+    if deferred is None or "_im" in vars(image) or image.palette is not None or vars(image).get("tile"):
+        return None
+    return deferred if (image.mode, image.size) == (deferred.mode, deferred.pixels.size) else None
+
+
+def _derive(image: Any, deferred: _Deferred, operation: Callable[[Any], Any]) -> Any:
+    """Pillow does the operation on one pixel, so that the result's type and metadata are its own."""
+    result = operation(image._new(Image.core.new(image.mode, (1, 1))))
+    result._size = image.size
+    _defer(result, deferred.pixels)
+    return result
+
+
+def _defer(image: Any, pixels: Pixels) -> None:
+    _forget_replaced()
+    identity = id(image)
+    del image._im  # First, or another thread would take it for a replaced one.
+    deferred = _deferred[identity] = _Deferred(weakref.ref(image, lambda _: _forget(identity)), pixels, image.mode)
+    pixels.holders.add(identity)
+    _latest.append(identity)
+    if not _deferring.is_set():  # Another thread has ended the cache meanwhile.
+        _give_pixels(image, deferred)
+
+
+def _give_pixels(image: Any, deferred: _Deferred) -> None:
+    shared = any(holder != id(image) for holder in deferred.pixels.holders.copy())
+    vars(image).setdefault("_im", deferred.pixels.take(deferred.mode, shared))
+    _forget(id(image))
+
+
+def _forget(identity: int) -> None:
+    if (deferred := _deferred.pop(identity, None)) is not None:
+        deferred.pixels.holders.discard(identity)
+
+
+def _forget_replaced() -> None:
+    """`close` and `thumbnail` replace an image's pixels without asking for them, and expect the old ones to be freed."""
+    for identity in set(_latest.copy()):
+        if (deferred := _deferred.get(identity)) and (image := deferred.image()) is not None and "_im" in vars(image):
+            _forget(identity)
+
+
+def _uninstall() -> None:
+    _deferring.clear()
+    for identity, deferred in _deferred.copy().items():
+        if (image := deferred.image()) is not None and "_im" not in vars(image):
+            deferred.pixels.is_only_kept = True
+            _give_pixels(image, deferred)
+        _forget(identity)
+    del Image.Image._im

@@ -1,0 +1,144 @@
+"""The decode cache as an adapter sees it. If anything of ours fails, it warns once and leaves the call to the decoder."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from lightning_dataperf.cache.decoding.folder import CacheFolder
+from lightning_dataperf.cache.decoding.job import Job
+from lightning_dataperf.cache.decoding.payoff import Payoff
+from lightning_dataperf.cache.decoding.store import DecodeStore
+from lightning_dataperf.cache.entry import Body, Entry, PendingEntry
+from lightning_dataperf.process import checking, host
+from lightning_dataperf.util.log import say, size, warn_fallback
+
+_RETRY_AFTER_FAULT_S, _RETRY_WHEN_FULL_S = 30.0, 600.0
+_CHECK_MEMORY_EVERY_S, _MEMORY_SHARE = 1.0, 0.8
+
+
+class Client:
+    """One process's access to the cache: the store, what pays, and the counts."""
+
+    def __init__(self, folder: CacheFolder, job: Job) -> None:
+        self.job, self.payoff = job, Payoff()
+        self._folder, self._store = folder, DecodeStore(folder, job)
+        self._retry_at = 0.0
+        self._memory_checked_at, self._memory_bytes, self._used_bytes = -math.inf, 0.0, 0
+
+    def lookup(self, kind: Hashable, clock: Callable[[], float] = time.thread_time) -> "Lookup | None":
+        """The start of one decode. `None` if the cache should stay out of it."""
+        if not self.job.is_set("running"):
+            return None
+        if self.payoff.worth_looking_up(kind):
+            return Lookup(self, kind, clock)
+        self.count(misses=1)
+        return None
+
+    def count(self, hits: int = 0, misses: int = 0, saved_s: float = 0.0) -> None:
+        if not checking.active:
+            if hits:
+                self.job.add("hits", hits)
+            if misses:
+                self.job.add("misses", misses)
+            if saved_s:
+                self.job.add("saved_ns", round(saved_s * 1e9))
+
+    def get(self, key: bytes) -> Entry | None:
+        try:
+            if (found := self._store.get(key, self.payoff.worth_reading_from_disk())) is None:
+                return None
+            self.payoff.note_entry(found.entry.outline["cost_s"], found.size, found.disk_s)
+            self.count(saved_s=-(found.disk_s or 0.0))
+            return found.entry
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def may_store(self) -> bool:
+        now = time.monotonic()
+        return (
+            now >= self._retry_at and self.payoff.may_write(now) and self.job.is_set("running") and not checking.active
+        )
+
+    def put(self, key: bytes, outline: dict[str, Any], body: Body, key_s: float) -> float:
+        """Stores it if that pays and there is room. Returns what each hit will save, or 0 if it was not stored."""
+        try:
+            cost_s, fits = outline["cost_s"], self._is_within_memory()
+            if not (gain_s := self.payoff.gain_of_storing(cost_s, key_s, body.size, fits)):
+                return 0.0
+            began, cpu_began = time.monotonic(), time.thread_time()
+            pending = PendingEntry(key, outline, body)
+            if not self._store.put(key, pending):
+                self._note_full(body.size)
+                return 0.0
+            cpu_s, now = time.thread_time() - cpu_began, time.monotonic()
+            self.payoff.note_write(now, now - began - cpu_s)
+            unmeasured = not fits and self.payoff.disk_s_per_byte is None
+            self.payoff.note_entry(cost_s, pending.size, self._store.time_on_disk(key) if unmeasured else None)
+            self.count(saved_s=-cpu_s)
+            self._used_bytes += pending.size
+            return gain_s
+        except TimeoutError:  # Another process is listing a large cache, or is suspended.
+            self._retry_at = time.monotonic() + _RETRY_AFTER_FAULT_S
+        except Exception as error:
+            self._retry_at = time.monotonic() + _RETRY_AFTER_FAULT_S
+            self.fail(error)
+        return 0.0
+
+    def fail(self, error: Exception) -> None:
+        if not (self.job.is_set("failed") or checking.active):
+            self.job.set("failed", True)
+            warn_fallback(f"the decode cache in {self._folder.path} failed, so pictures are decoded as before", error)
+
+    def _is_within_memory(self) -> bool:
+        """Whether this rank's share of the page cache holds all that it has used. Past that, hits come from the disk."""
+        if (now := time.monotonic()) > self._memory_checked_at + _CHECK_MEMORY_EVERY_S:
+            self._memory_checked_at = now
+            self._memory_bytes = _MEMORY_SHARE * host.Host().free_memory_bytes()
+            self._used_bytes = self.job.total("used_bytes")
+        return self._used_bytes < self._memory_bytes
+
+    def _note_full(self, entry_bytes: int) -> None:
+        if entry_bytes <= self._folder.usage().bytes:  # Else this one alone is too large, and others may fit.
+            self._retry_at = time.monotonic() + _RETRY_WHEN_FULL_S  # Finding out again lists the whole cache.
+        if not self.job.is_set("full"):
+            self.job.set("full", True)
+            usage = self._folder.usage()
+            limit = "the free space, which it leaves half of" if self.job.max_bytes is None else "`max_bytes`"
+            held = f"{usage.entries} pictures ({size(usage.bytes)})"
+            say(
+                f"the decode cache is full at {held}, by {limit}. The others are decoded as before.", 0, logging.WARNING
+            )
+
+
+class Lookup:
+    """One decode, from its key to its hit or its miss. It times the cache's own work, and charges it to the `kind`."""
+
+    def __init__(self, client: Client, kind: Hashable, clock: Callable[[], float]) -> None:
+        self.client, self.clock, self._kind = client, clock, kind
+        self.key_s = 0.0
+        """The time to read and hash the encoded bytes, which every hit pays too."""
+
+    def key(self, compute: Callable[[], bytes | None]) -> bytes | None:
+        """`None` if the bytes cannot be read. The decoder then says why in its own way."""
+        began = self.clock()
+        try:
+            key = compute()
+        except Exception:
+            return None
+        took_s = self.clock() - began
+        self.key_s = min(self.key_s or took_s, took_s)
+        return key
+
+    def settle(self, decode_s: float, saved_s: float) -> None:
+        """`saved_s` is negative for the cache's own time."""
+        self.client.payoff.note(self._kind, decode_s, saved_s)
+        self.client.count(saved_s=saved_s)
+
+    def store(self, key: bytes, outline: dict[str, Any], body: Body) -> bool:
+        """`outline["cost_s"]` is the time that it took to make."""
+        gain_s = self.client.put(key, outline, body, self.key_s)
+        self.client.payoff.note(self._kind, outline["cost_s"], gain_s)
+        return gain_s > 0

@@ -1,0 +1,70 @@
+"""Whether the cache saves time, from the times that this process has measured. Nothing here reads a clock."""
+
+from collections.abc import Hashable
+
+_HIT_S, _HIT_S_PER_BYTE = 50e-6, 0.1e-9
+"""Opening an entry, and faulting in its pages. The caller pays the second after we return, so it cannot be timed."""
+_MIN_GAIN = 1.5
+_START_CREDIT_S, _ALLOWANCE = 0.003, 0.005
+_WEIGHT = 0.2
+_RETRY_DISK_EVERY = 64
+_STALL_S, _PAUSE_FACTOR = 0.25, 4
+
+
+class _Account:
+    """The time that the cache has saved on one kind of picture, less what it has cost."""
+
+    def __init__(self) -> None:
+        self.balance_s, self.decode_s = _START_CREDIT_S, 0.0
+
+
+class Payoff:
+    """Decides what to look up, read from disk and store. A `kind` of picture is a decoder and a rough size."""
+
+    def __init__(self) -> None:
+        self.disk_s_per_byte: float | None = None
+        self._decode_s_per_byte: float | None = None
+        self._accounts: dict[Hashable, _Account] = {}
+        self._skipped_on_disk, self._paused_until = 0, 0.0
+
+    def worth_looking_up(self, kind: Hashable) -> bool:
+        """A kind that has lost time goes straight to the decoder, except for trials that cost 0.5% of its time."""
+        if (account := self._accounts.get(kind)) is None or account.balance_s >= 0:
+            return True
+        account.balance_s += _ALLOWANCE * account.decode_s
+        return False
+
+    def note(self, kind: Hashable, decode_s: float, gain_s: float) -> None:
+        """`gain_s` is negative for a loss."""
+        account = self._accounts.setdefault(kind, _Account())
+        account.balance_s += gain_s
+        account.decode_s = _average(account.decode_s or None, decode_s)
+
+    def gain_of_storing(self, decode_s: float, key_s: float, size: int, fits_in_memory: bool) -> float:
+        """What each later hit would save, or 0 if that is too little. `key_s` is the time to read and hash the file."""
+        hit_s = key_s + _HIT_S + size * (_HIT_S_PER_BYTE + (0.0 if fits_in_memory else self.disk_s_per_byte or 0.0))
+        return decode_s - hit_s if decode_s >= _MIN_GAIN * hit_s else 0.0
+
+    def note_entry(self, decode_s: float, size: int, disk_s: float | None = None) -> None:
+        self._decode_s_per_byte = _average(self._decode_s_per_byte, decode_s / size)
+        if disk_s is not None:
+            self.disk_s_per_byte = _average(self.disk_s_per_byte, disk_s / size)
+
+    def worth_reading_from_disk(self) -> bool:
+        """A disk that is slower than the decoder is still tried now and then, since it may only have been busy."""
+        if self.disk_s_per_byte is None or self.disk_s_per_byte < (self._decode_s_per_byte or 0.0):
+            return True
+        self._skipped_on_disk += 1
+        return self._skipped_on_disk % _RETRY_DISK_EVERY == 0
+
+    def note_write(self, now: float, blocked_s: float) -> None:
+        """After the disk has held up a write, we pause so that such waits stay under a quarter of the other time."""
+        if blocked_s > _STALL_S:
+            self._paused_until = now + _PAUSE_FACTOR * blocked_s
+
+    def may_write(self, now: float) -> bool:
+        return now >= self._paused_until
+
+
+def _average(old: float | None, new: float) -> float:
+    return new if old is None else old + _WEIGHT * (new - old)

@@ -1,0 +1,153 @@
+"""Turning the decode cache on and off, in this process and in the workers that it starts."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lightning_dataperf.cache.decoding import active
+from lightning_dataperf.cache.decoding.folder import CacheFolder, usage_in
+from lightning_dataperf.cache.decoding.job import Job
+from lightning_dataperf.measure.records import DecodeCacheStats
+from lightning_dataperf.process import host
+from lightning_dataperf.process.imports import when_imported
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util import folders
+from lightning_dataperf.util.log import duration, say, size, warn_fallback
+
+if TYPE_CHECKING:
+    from lightning_dataperf.cache.decoding.client import Client
+
+_ADAPTERS = {"PIL.ImageFile": "pillow", "cv2": "opencv", "torchvision.io.image": "torchvision"}
+"""Each is imported once the user's code has imported its library."""
+_patches, _lock = Patches(), threading.RLock()
+
+
+class Session:
+    """A job's use of the cache. It can be started again after it has stopped, and its counts add up."""
+
+    def __init__(self, job: Job, owner: int | None) -> None:
+        """`owner` is the ID of the process that ends the job. Its workers only take part."""
+        self.job, self.owner = job, owner
+        self._folder: CacheFolder | None = None
+        self._until_stop = contextlib.ExitStack()
+
+    @functools.cached_property
+    def client(self) -> "Client":
+        from lightning_dataperf.cache.decoding.client import Client
+
+        assert self._folder is not None
+        return Client(self._folder, self.job)
+
+    @property
+    def is_on(self) -> bool:
+        return self in active.stack
+
+    def start(self, quiet: bool = False) -> None:
+        """If the cache cannot be used, this warns, and pictures are decoded as before."""
+        try:
+            if sys.platform == "win32":
+                raise OSError("the cache does not work on Windows")
+            folder = self._open(create=True)
+            limit = folder.default_limit() if self.job.max_bytes is None else self.job.max_bytes
+            if folder.write_error is None:
+                with contextlib.suppress(OSError):  # The first write will report it, and what is stored can be read.
+                    self._until_stop.enter_context(folder.running_job(self.job.started_ns))
+                    folder.shrink_to(limit, self.job.started_ns)
+            if not quiet:
+                folders.warn_if_remote(self.job.root)
+                held = f" It holds {size(usage.bytes)}." if (usage := folder.usage()).entries else ""
+                say(f"the decode cache writes to {folder.path}, up to {size(limit)}.{held}", host.local_rank())
+            self.job.set("running", True)
+            self._activate()
+        except Exception as error:
+            self._until_stop.close()
+            warn_fallback(f"pictures cannot be cached in {self.job.root}; pass another `cache_dir`", error)
+
+    def stop(self, quiet: bool = False) -> None:
+        with _lock:
+            if not self.is_on:
+                return
+            active.stack.remove(self)
+            if not active.stack:
+                _patches.remove()
+        if os.getpid() == self.owner:
+            self.job.set("running", False)  # For workers that live on.
+            with contextlib.suppress(OSError):
+                self._until_stop.close()
+            if not quiet:
+                say(summary(self.stats()), host.local_rank())
+
+    def stats(self) -> DecodeCacheStats:
+        job, stored = self.job, usage_in(self.job.root).bytes
+        counts = job.total("hits"), job.total("misses")
+        return DecodeCacheStats(*counts, stored, job.total("saved_ns") / 1e9, job.is_set("full"))
+
+    def _open(self, create: bool) -> CacheFolder:
+        vars(self).pop("client", None)
+        self._folder = CacheFolder(self.job.root, create)
+        return self._folder
+
+    def _activate(self) -> None:
+        with _lock:
+            active.stack.append(self)
+            if len(active.stack) == 1:
+                _patches.wrap(BaseProcess, "start", _start_process)
+                for library, adapter in _ADAPTERS.items():
+                    when_imported(_patches, library, functools.partial(_install, adapter), _adapter_failed)
+
+
+def current() -> Session | None:
+    return next((each for each in active.stack[::-1] if isinstance(each, Session)), None)
+
+
+def summary(stats: DecodeCacheStats) -> str:
+    if not stats.hits + stats.misses:
+        return "the decode cache saw no picture that it covers, from Pillow, OpenCV or torchvision."
+    time = f"saved about {duration(stats.saved_s)}" if stats.saved_s > 0 else f"cost {duration(-stats.saved_s)}"
+    return (
+        f"the decode cache had {stats.hits} hits in {stats.hits + stats.misses} decodes, "
+        f"holds {size(stats.bytes)}{' and is full' * stats.full}, and {time} of CPU time."
+    )
+
+
+def _install(adapter: str, library: ModuleType) -> None:
+    importlib.import_module(f"{__package__}.adapters.{adapter}").install(_patches, library)
+
+
+def _adapter_failed(error: Exception) -> None:
+    warn_fallback("the decode cache cannot cover one of the libraries, which decodes as before", error)
+
+
+class _JoinInChild:
+    """Turns the cache on in the process that unpickles it. A forked child has it on already."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _join, (self._job,)
+
+
+def _join(job: Job) -> None:
+    session = Session(job, owner=None)
+    with contextlib.suppress(OSError):  # The cache was deleted, which the parent reports.
+        session._open(create=False)
+        session._activate()
+
+
+def _start_process(inner: Callable[[Any], None], process: Any) -> None:
+    """`spawn` and `forkserver` pickle the process object. Ours comes first, before a dataset that decodes as it loads."""
+    if (session := current()) is None:
+        return inner(process)
+    process.__dict__ = {"_dataperf_decode_cache": _JoinInChild(session.job), **vars(process)}
+    try:
+        return inner(process)
+    finally:
+        del process._dataperf_decode_cache

@@ -1,0 +1,126 @@
+"""Reading and writing the decode cache's entries, which have the same bytes as a `CachedDataset`'s.
+
+An entry is written once and never changed. Its modification time holds when it was last used and, in its lowest bits, a
+mark that its checksum was right. Any write to the file clears the mark, and so does a reboot.
+"""
+
+import contextlib
+import os
+import time
+import zlib
+from typing import NamedTuple
+
+from lightning_dataperf.cache import entry, mapping
+from lightning_dataperf.cache.decoding.folder import CacheFolder
+from lightning_dataperf.cache.decoding.job import CLOCK_BITS, Job
+from lightning_dataperf.cache.entry import Entry, PendingEntry
+from lightning_dataperf.cache.store import LARGE_BYTES
+from lightning_dataperf.process import checking, host
+
+_NO_WAIT = getattr(os, "RWF_NOWAIT", None)
+
+
+class Found(NamedTuple):
+    """An entry and its size. If it was not in memory, also how long the disk took."""
+
+    entry: Entry
+    size: int
+    disk_s: float | None
+
+
+class DecodeStore:
+    """Entries by their key, for one job."""
+
+    def __init__(self, folder: CacheFolder, job: Job) -> None:
+        self._folder, self._job = folder, job
+
+    def get(self, key: bytes, from_disk: bool) -> Found | None:
+        """`None` if it is missing or damaged, or if it is not in memory and `from_disk` is false."""
+        try:
+            descriptor = os.open(self._folder.path_of(key), os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            status, disk_s = os.fstat(descriptor), None
+            if not _is_in_memory(descriptor, status.st_size):
+                if not from_disk:
+                    return None
+                disk_s = _time_to_read(descriptor, status.st_size)
+            verified = status.st_mtime_ns % 2**CLOCK_BITS == _mark(status)
+            if status.st_size < LARGE_BYTES:
+                found = entry.unpack(mapping.read(descriptor, 0, status.st_size), key)
+            else:
+                found = entry.open_mapped(descriptor, status.st_size, key, verify=not verified)
+            if found is None:
+                self._discard(key)
+                return None
+            if status.st_mtime_ns < self._job.started_ns or not verified:
+                self._note_use(descriptor, status)
+            return Found(found, status.st_size, disk_s)
+        finally:
+            os.close(descriptor)
+
+    def put(self, key: bytes, pending: PendingEntry) -> bool:
+        """False if there is no room. True too if another process has written it, or is writing it."""
+        folder, job = self._folder, self._job
+        with folder.lock(key) as locked:
+            if not locked or os.path.exists(folder.path_of(key)):
+                return True
+            limit = folder.default_limit() if job.max_bytes is None else job.max_bytes
+            if (descriptor := folder.create(key, pending.size, limit, job.started_ns)) is None:
+                return False
+            try:
+                if pending.size < LARGE_BYTES:
+                    entry.write_all(descriptor, pending.packed(), 0)
+                else:
+                    pending.write(descriptor)
+                self._note_use(descriptor, os.fstat(descriptor))
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    folder.remove(key)
+                raise
+            finally:
+                os.close(descriptor)
+        return True
+
+    def time_on_disk(self, key: bytes) -> float | None:
+        """How long this entry takes to read once memory no longer holds it."""
+        if not hasattr(os, "posix_fadvise"):
+            return None
+        with open(self._folder.path_of(key), "rb") as file:
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return _time_to_read(file.fileno(), os.fstat(file.fileno()).st_size)
+
+    def _note_use(self, descriptor: int, status: os.stat_result) -> None:
+        now_ns = time.time_ns() >> CLOCK_BITS << CLOCK_BITS
+        with contextlib.suppress(OSError):  # Another user's entry, or a read-only disk.
+            os.utime(descriptor, ns=(now_ns, now_ns | _mark(status)))
+            self._job.add("used_bytes", status.st_size)
+
+    def _discard(self, key: bytes) -> None:
+        if not checking.active and self._folder.write_error is None:
+            with self._folder.lock(key) as no_writer:
+                if no_writer:
+                    self._folder.remove(key)
+
+
+def _mark(status: os.stat_result) -> int:
+    """Odd, so that a file system with a coarser clock cannot give it."""
+    return zlib.crc32(b"%d %d" % (status.st_ino, status.st_size), host.boot_id()) % 2**CLOCK_BITS | 1
+
+
+def _is_in_memory(descriptor: int, size: int) -> bool:
+    if _NO_WAIT is not None:
+        try:
+            os.preadv(descriptor, [bytearray(1)], size // 2, _NO_WAIT)
+        except OSError as error:  # A file system that cannot tell, such as tmpfs, gives another error.
+            return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _time_to_read(descriptor: int, size: int) -> float:
+    began, buffer = time.perf_counter(), bytearray(min(size, entry.CHUNK_BYTES))
+    for offset in range(0, size, entry.CHUNK_BYTES):
+        os.preadv(descriptor, [buffer], offset)
+    return time.perf_counter() - began

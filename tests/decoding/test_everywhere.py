@@ -1,0 +1,190 @@
+"""Where the cache reaches: workers, threads, ranks, a Trainer and the command. And what it leaves behind."""
+
+import copy
+import inspect
+import json
+import pickle
+import sys
+import tarfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import datasets
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile
+from torch.utils.data import DataLoader
+
+from lightning_dataperf import DataTimeMonitor, DecodeCache, WorkerTuner
+from lightning_dataperf.cli.main import main
+from lightning_dataperf.report import files as report_files
+from tests import support
+from tests.cli.test_run import run
+from tests.decoding.support import Crops, counts, entries, job, opened, pixels, start_worker, write
+
+pytestmark = pytest.mark.usefixtures("everything_pays")
+
+
+def library_state():
+    owners = (Image.Image, ImageFile.ImageFile, BaseProcess)
+    found = {(owner, name): inspect.getattr_static(owner, name) for owner in owners for name in dir(owner)}
+    return (
+        {key: value for key, value in found.items() if key[1] != "__slotnames__"},
+        dict(Image.DECODERS),
+        [*sys.meta_path],
+    )
+
+
+def epochs(loader, count=2):
+    return torch.cat([batch for _ in range(count) for batch in loader])
+
+
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(name, marks=pytest.mark.slow) for name in ("spawn", "forkserver"))]
+)
+def test_stock_workers_share_one_copy(method):
+    dataset = Crops(write(6))
+    options = {"multiprocessing_context": method, "worker_init_fn": start_worker, "persistent_workers": True}
+    loader, cache = DataLoader(dataset, 2, num_workers=2, **options), DecodeCache("cache")
+    expected = epochs(DataLoader(dataset, 2))
+    with cache:
+        assert epochs(loader).equal(expected)
+    assert epochs(loader).equal(expected) and counts(cache.stats()) == (6, 6) and len(entries()) == 6
+    with cache:  # The same workers take part again.
+        epochs(loader, 1)
+    assert counts(cache.stats()) == (12, 6)
+
+
+def test_threads():
+    expected = pixels(paths := write(8))
+    with DecodeCache("cache") as cache, ThreadPoolExecutor(8) as pool:
+        for _ in range(4):
+            assert list(pool.map(lambda path: opened(path).tobytes(), paths)) == expected
+    assert counts(cache.stats()) == (24, 8)
+
+
+def test_tars_zips_and_hugging_face_share_the_entries_of_a_folder():
+    job(paths := write(2))
+    with tarfile.open("all.tar", "w") as tar, zipfile.ZipFile("all.zip", "w") as archive:
+        for number, path in enumerate(paths):
+            tar.add(path, str(number))
+            archive.write(path, str(number))
+    table = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+
+    def read(paths):
+        with tarfile.open("all.tar") as tar, zipfile.ZipFile("all.zip") as archive:
+            found = [
+                Image.open(file).tobytes() for name in "01" for file in (tar.extractfile(name), archive.open(name))
+            ]
+        return found + [row["image"].tobytes() for row in table]
+
+    assert counts(job(paths, 1, read)) == (6, 0)
+
+
+class Preloaded(pl.LightningDataModule):
+    def __init__(self, paths):
+        super().__init__()
+        self.paths = paths
+
+    def setup(self, stage):
+        self.images = [opened(path) for path in self.paths]
+
+    def train_dataloader(self):
+        return DataLoader(self.images, 2, num_workers=1, collate_fn=lambda images: np.stack(images)[:, :4, :4])
+
+
+def test_a_datamodules_preload_is_cached_and_reported():
+    paths, before = write(4), library_state()
+    for expected in ((0, 4), (4, 0)):
+        model, cache = support.Recorder(), DecodeCache("cache")
+        support.trainer(cache, DataTimeMonitor("logs")).fit(model, Preloaded(paths))
+        assert counts(cache.stats()) == expected and library_state() == before
+        assert np.array_equal(np.concatenate(model.batches), np.stack(list(map(opened, paths)))[:, :4, :4])
+    saved = report_files.load(str(max(Path("logs").rglob("dataperf*.json"), key=lambda path: path.stat().st_mtime_ns)))
+    assert saved.decode_cache == cache.stats()
+
+
+def test_our_workers_take_part_and_their_checks_are_not_counted(monkeypatch, said):
+    support.retune(monkeypatch)
+    loader, model, cache = DataLoader(Crops(write(24)), 2), support.Recorder(), DecodeCache("cache")
+    support.trainer(WorkerTuner(), cache, max_epochs=2).fit(model, loader)
+    assert torch.cat(model.batches).equal(epochs(loader)) and not said("not tuned")
+    assert cache.stats().hits >= 24 == cache.stats().misses == len(entries())
+
+
+@pytest.mark.parametrize("hook", ["prepare_data", "training_step"])
+def test_a_run_that_fails_leaves_every_library_as_it_was(hook, monkeypatch):
+    paths, before = write(2), library_state()
+    monkeypatch.setattr(support.Recorder, hook, lambda *arguments: pixels(paths) / 0, raising=False)
+    with pytest.raises(TypeError, match="unsupported operand"):
+        support.trainer(cache := DecodeCache("cache")).fit(support.Recorder(), DataLoader(Crops(paths), 2))
+    assert library_state() == before and cache.stats().misses == 2
+
+
+def test_caches_nest_and_the_inner_one_serves():
+    first, second = write(1), write(1, 1)
+    before = library_state()
+    with DecodeCache("outer") as outer:
+        with DecodeCache("inner") as inner:
+            pixels(first)
+        pixels(second * 2)
+    assert (counts(inner.stats()), counts(outer.stats())) == ((0, 1), (1, 1)) and library_state() == before
+
+
+def test_it_can_be_copied_while_it_is_on():
+    with DecodeCache("cache", 1e9) as cache:
+        copies = [copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))]
+    for each in copies:
+        with each:
+            pixels(write(1))
+        assert each.max_bytes == 10**9 and sum(counts(each.stats())) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_two_ranks_share_one_copy(strategy):
+    write(8)
+    done = support.run_script("decoding_ranks.py", strategy)
+    assert json.loads(Path("stats.json").read_text()) == [8, 4] and len(entries()) == 8
+    assert done.stderr.count("the decode cache writes to") == 1
+
+
+SCRIPT = """
+import os, sys
+assert not {"numpy", "torch", "cv2", "PIL"} & set(sys.modules)
+import importlib.util; importlib.util.find_spec("cv2")
+from cv2 import imread
+import torch
+from tests.decoding.support import Crops, start_worker
+
+if __name__ == "__main__":
+    start_worker(0)
+    paths = [f"{number}.jpg" for number in range(4)]
+    loader = torch.utils.data.DataLoader(
+        Crops(paths), 2, num_workers=1, multiprocessing_context="spawn", worker_init_fn=start_worker
+    )
+    print(sum(int(imread(path).sum()) for path in paths), sum(int(batch.sum()) for batch in loader))
+"""
+
+
+@pytest.mark.slow
+def test_the_command_caches_an_unedited_script():
+    write(4)
+    Path("train.py").write_text(SCRIPT.replace("assert not", "assert __name__ != '__main__' or not"))
+    first, second = (run("--cache", "--cache-dir", "cache", "--dirpath", name, "train.py") for name in "ab")
+    assert support.succeeded(first).stdout == second.stdout != ""
+    assert "had 0 hits in 8 decodes" in first.stderr and "had 8 hits in 8 decodes" in second.stderr
+    assert second.stderr.count("decode cache") == 2 and report_files.load("b/dataperf.json").decode_cache.hits == 8
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--cache-dir", "here"], "needs --cache"), (["--cache", "--cache-dir", "train.py"], "a file")],
+)
+def test_the_command_refuses_a_bad_folder(words, message, capsys):
+    Path("train.py").touch()
+    assert main(["run", *words, "train.py"]) == 2 and message in capsys.readouterr().err
