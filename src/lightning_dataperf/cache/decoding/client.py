@@ -1,4 +1,4 @@
-"""The decode cache as an adapter sees it. If anything of ours fails, it warns once and leaves the call to the decoder."""
+"""The decode cache as an adapter sees it. If anything of ours fails, it warns once and the decoder does the work."""
 
 import logging
 import math
@@ -9,12 +9,13 @@ from typing import Any
 from lightning_dataperf.cache.decoding.folder import CacheFolder
 from lightning_dataperf.cache.decoding.job import Job
 from lightning_dataperf.cache.decoding.payoff import Payoff
+from lightning_dataperf.cache.decoding.resizes import Resizes
 from lightning_dataperf.cache.decoding.store import DecodeStore
 from lightning_dataperf.cache.entry import Body, Entry, PendingEntry
 from lightning_dataperf.process import checking, host
 from lightning_dataperf.util.log import say, size, warn_fallback
 
-_RETRY_AFTER_FAULT_S, _RETRY_WHEN_FULL_S = 30.0, 600.0
+_RETRY_AFTER_FAULT_S = 30.0
 _CHECK_MEMORY_EVERY_S, _MEMORY_SHARE = 1.0, 0.8
 
 
@@ -22,7 +23,7 @@ class Client:
     """One process's access to the cache: the store, what pays, and the counts."""
 
     def __init__(self, folder: CacheFolder, job: Job) -> None:
-        self.job, self.payoff = job, Payoff()
+        self.job, self.payoff, self.resizes = job, Payoff(), Resizes(job)
         self._folder, self._store = folder, DecodeStore(folder, job)
         self._retry_at = 0.0
         self._memory_checked_at, self._memory_bytes, self._used_bytes = -math.inf, 0.0, 0
@@ -57,10 +58,9 @@ class Client:
             return None
 
     def may_store(self) -> bool:
-        now = time.monotonic()
-        return (
-            now >= self._retry_at and self.payoff.may_write(now) and self.job.is_set("running") and not checking.active
-        )
+        if checking.active or self.job.is_set("out_of_room") or not self.job.is_set("running"):
+            return False
+        return (now := time.monotonic()) >= self._retry_at and self.payoff.may_write(now)
 
     def put(self, key: bytes, outline: dict[str, Any], body: Body, key_s: float) -> float:
         """Stores it if that pays and there is room. Returns what each hit will save, or 0 if it was not stored."""
@@ -93,7 +93,7 @@ class Client:
             warn_fallback(f"the decode cache in {self._folder.path} failed, so pictures are decoded as before", error)
 
     def _is_within_memory(self) -> bool:
-        """Whether this rank's share of the page cache holds all that it has used. Past that, hits come from the disk."""
+        """Whether this rank's share of the page cache holds all that it has used. If not, hits need the disk."""
         if (now := time.monotonic()) > self._memory_checked_at + _CHECK_MEMORY_EVERY_S:
             self._memory_checked_at = now
             self._memory_bytes = _MEMORY_SHARE * host.Host().free_memory_bytes()
@@ -102,15 +102,13 @@ class Client:
 
     def _note_full(self, entry_bytes: int) -> None:
         if entry_bytes <= self._folder.usage().bytes:  # Else this one alone is too large, and others may fit.
-            self._retry_at = time.monotonic() + _RETRY_WHEN_FULL_S  # Finding out again lists the whole cache.
+            self.job.set("out_of_room", True)  # For all workers, since finding out lists the whole cache.
         if not self.job.is_set("full"):
             self.job.set("full", True)
             usage = self._folder.usage()
             limit = "the free space, which it leaves half of" if self.job.max_bytes is None else "`max_bytes`"
-            held = f"{usage.entries} pictures ({size(usage.bytes)})"
-            say(
-                f"the decode cache is full at {held}, by {limit}. The others are decoded as before.", 0, logging.WARNING
-            )
+            message = f"the decode cache is full at {usage.entries} pictures ({size(usage.bytes)}), by {limit}."
+            say(f"{message} The others are decoded as before.", level=logging.WARNING)
 
 
 class Lookup:

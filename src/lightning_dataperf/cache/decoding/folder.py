@@ -169,9 +169,10 @@ class CacheFolder:
     def _list(self, shard: int) -> list[_File]:
         """Also corrects the shard's totals, which are wrong if someone has deleted files by hand."""
         files = []
-        for path in folders.children(self.path / f"{shard:02x}", _ENTRY):
-            with contextlib.suppress(FileNotFoundError):
-                files.append(_File((status := path.stat()).st_mtime_ns, status.st_size, bytes.fromhex(path.name)))
+        with contextlib.suppress(FileNotFoundError), os.scandir(f"{self._prefix}/{shard:02x}") as listing:
+            for file in listing:
+                if _ENTRY.fullmatch(file.name):
+                    files.append(_File((status := file.stat()).st_mtime_ns, status.st_size, bytes.fromhex(file.name)))
         os.pwrite(self._index, _SHARD_TOTALS.pack(sum(file.size for file in files), len(files)), _offset(shard))
         return files
 

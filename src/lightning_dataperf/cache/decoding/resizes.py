@@ -12,7 +12,8 @@ _WHOLE = 128
 class Resizes:
     """A fixed resize gives pictures of one shape the same arguments, and gives one picture the same in each epoch."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self._taken = job.resized
         self._recent: dict[Hashable, deque[Hashable]] = {}
 
     def looks_fixed(self, shape: Hashable, arguments: Hashable) -> bool:
@@ -23,15 +24,14 @@ class Resizes:
         recent.append(arguments)
         return len(set(recent.copy())) <= _MAX_DISTINCT
 
+    def claim_space(self, key: bytes, share: float) -> bool:
+        """Whether a picture may have another resized copy, of this share of its pixels.
 
-def claim_space(job: Job, key: bytes, share: float) -> bool:
-    """Whether a picture may have another resized copy, of this share of its pixels.
-
-    This bounds the waste where every picture has its own shape: in one job, at most two copies are stored of each, and
-    together they are no larger than the picture.
-    """
-    cell = int.from_bytes(key[-4:], "little") % len(job.resized)
-    if (taken := job.resized[cell] + round(max(share, 0.5) * _WHOLE)) > _WHOLE:
-        return False
-    job.resized[cell] = taken
-    return True
+        This bounds the waste where every picture has its own shape: in one job, at most two copies are stored of each,
+        and together they are no larger than the picture.
+        """
+        cell = int.from_bytes(key[-4:], "little") % len(self._taken)
+        if (taken := self._taken[cell] + round(max(share, 0.5) * _WHOLE)) > _WHOLE:
+            return False
+        self._taken[cell] = taken
+        return True

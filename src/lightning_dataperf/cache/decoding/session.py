@@ -65,6 +65,7 @@ class Session:
                 held = f" It holds {size(usage.bytes)}." if (usage := folder.usage()).entries else ""
                 say(f"the decode cache writes to {folder.path}, up to {size(limit)}.{held}", host.local_rank())
             self.job.set("running", True)
+            self.job.set("out_of_room", False)
             self._activate()
         except Exception as error:
             self._until_stop.close()
@@ -143,7 +144,7 @@ def _join(job: Job) -> None:
 
 
 def _start_process(inner: Callable[[Any], None], process: Any) -> None:
-    """`spawn` and `forkserver` pickle the process object. Ours comes first, before a dataset that decodes as it loads."""
+    """`spawn` and `forkserver` pickle the process object. Ours comes before the dataset, which may decode."""
     if (session := current()) is None:
         return inner(process)
     process.__dict__ = {"_dataperf_decode_cache": _JoinInChild(session.job), **vars(process)}

@@ -158,7 +158,7 @@ def _forget(identity: int) -> None:
 
 
 def _forget_replaced() -> None:
-    """`close` and `thumbnail` replace an image's pixels without asking for them, and expect the old ones to be freed."""
+    """`close` and `thumbnail` replace an image's pixels without asking for them, and expect the old ones freed."""
     for identity in set(_latest.copy()):
         if (deferred := _deferred.get(identity)) and (image := deferred.image()) is not None and "_im" in vars(image):
             _forget(identity)

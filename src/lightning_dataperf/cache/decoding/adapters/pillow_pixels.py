@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageFile
 
 from lightning_dataperf.cache import pictures
-from lightning_dataperf.cache.decoding import active, keys, resizes
+from lightning_dataperf.cache.decoding import active, keys
 from lightning_dataperf.cache.decoding.adapters.pillow_stream import Stream
 from lightning_dataperf.cache.decoding.client import Lookup
 from lightning_dataperf.cache.entry import Body, Entry
@@ -23,7 +23,6 @@ _LIBRARIES = ("jpeglib_version", "libjpeg_turbo_version", "zlib_version")
 _VERSION = (Image.__version__, *(getattr(Image.core, name, None) for name in _LIBRARIES))
 _LOCAL_FILES = (io.BytesIO, io.BufferedReader)
 _WHOLE = "whole"
-_resizes = resizes.Resizes()
 
 
 class Resize(NamedTuple):
@@ -139,7 +138,7 @@ class Pixels:
     def take(self, mode: str, shared: bool) -> Any:
         """The whole picture, for the caller to keep and edit. `shared` says that another image may ask for it too."""
         core = self._whole()
-        if not (self.is_only_kept and self._was_resized):
+        if not (self.is_only_kept and (self._was_resized or self.first)):
             self._store_whole()
         if mode != self.mode:
             return _image_of(core).convert(mode).im
@@ -153,7 +152,7 @@ class Pixels:
     def resized(self, mode: str, resize: Resize, operation: Callable[[Any], Any]) -> Any:
         """`operation` does the resize on an image."""
         what, lookup = f"{mode} {tuple(resize)}", self._lookup
-        looks_fixed, began = _resizes.looks_fixed((self.size, mode), resize), lookup.clock()
+        looks_fixed, began = self._client.resizes.looks_fixed((self.size, mode), resize), lookup.clock()
         self._was_resized = True
         if (found := self._entry(what)) is not None and (core := self._core_of(found)) is not None:
             lookup.settle(self._decode["seconds"], found.outline["resize_s"] - (lookup.clock() - began))
@@ -162,7 +161,7 @@ class Pixels:
         result = operation(whole if mode == self.mode else whole.convert(mode))
         resize_s, share = lookup.clock() - began, resize.width * resize.height / (self.size[0] * self.size[1])
         if self._core is held:  # Else another thread has taken it, and may have edited it.
-            if looks_fixed and resizes.claim_space(self._client.job, self._key, share):
+            if looks_fixed and self._client.resizes.claim_space(self._key, share):
                 self._store(what, result, resize_s)
             else:
                 self._store_whole()
