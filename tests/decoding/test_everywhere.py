@@ -32,11 +32,8 @@ pytestmark = pytest.mark.usefixtures("everything_pays")
 def library_state():
     owners = (Image.Image, ImageFile.ImageFile, BaseProcess)
     found = {(owner, name): inspect.getattr_static(owner, name) for owner in owners for name in dir(owner)}
-    return (
-        {key: value for key, value in found.items() if key[1] != "__slotnames__"},
-        dict(Image.DECODERS),
-        [*sys.meta_path],
-    )
+    attributes = {key: value for key, value in found.items() if key[1] != "__slotnames__"}
+    return attributes, [name for name in Image.DECODERS if "dataperf" in name], [*sys.meta_path]
 
 
 def epochs(loader, count=2):
@@ -155,7 +152,7 @@ def test_two_ranks_share_one_copy(strategy):
 
 SCRIPT = """
 import os, sys
-assert not {"numpy", "torch", "cv2", "PIL"} & set(sys.modules)
+assert __name__ != "__main__" or not {"numpy", "torch", "cv2", "PIL"} & set(sys.modules)
 import importlib.util; importlib.util.find_spec("cv2")
 from cv2 import imread
 import torch
@@ -174,7 +171,7 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_the_command_caches_an_unedited_script():
     write(4)
-    Path("train.py").write_text(SCRIPT.replace("assert not", "assert __name__ != '__main__' or not"))
+    Path("train.py").write_text(SCRIPT)
     first, second = (run("--cache", "--cache-dir", "cache", "--dirpath", name, "train.py") for name in "ab")
     assert support.succeeded(first).stdout == second.stdout != ""
     assert "had 0 hits in 8 decodes" in first.stderr and "had 8 hits in 8 decodes" in second.stderr

@@ -139,9 +139,8 @@ def observe(path, source, steps):
 
 
 STEPS = st.lists(st.tuples(st.sampled_from(sorted(OPERATIONS)), st.sampled_from([0, 0, 0, 1, 9])), max_size=5)
-LAZY = st.lists(
-    st.sampled_from([(name, 0) for name in OPERATIONS if name.startswith(("conv", "res", "cop"))]), max_size=2
-)
+UNEDITED = [(name, 0) for name in OPERATIONS if name.startswith(("convert", "resize", "copy"))]
+LAZY = st.lists(st.sampled_from(UNEDITED), max_size=2)
 
 
 @settings(max_examples=400, suppress_health_check=list(HealthCheck))

@@ -38,7 +38,8 @@ def in_child(function):
 
 
 def test_a_later_run_and_a_copy_of_a_file_are_hits(said):
-    assert counts(job(paths := write(3))) == (0, 3)
+    paths = write(3)
+    assert counts(job(paths)) == (0, 3)
     stats = job([shutil.copy(path, f"{path}.copy") for path in paths])
     assert counts(stats) == (3, 0) and stats.bytes == sum(path.stat().st_size for path in entries())
     assert len(said("decode cache")) == 4 and str(Path("cache/decoded-v1").resolve()) in said("writes to")[0]

@@ -131,7 +131,8 @@ def _for_decoding(case: LoopCase, site: Site) -> str:
         how, left_s = decoding.how_to_add(case.report), case.batch_cost("decode").own_s
         sample_bytes = decoding.stored_bytes(profile.decoded_bytes, site)
     else:
-        how = "wrap the dataset in `CachedDataset(dataset, transform=..., files=...)`, with the random part as `transform`"
+        wrapped = "`CachedDataset(dataset, transform=..., files=...)`"
+        how = f"wrap the dataset in {wrapped}, with the random part as `transform`"
         sample_bytes, left_s = profile.decoded_bytes, case.batch_cost("read", "decode").own_s
     if sample_bytes and profile.length:
         disk = f"about {size(sample_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"

@@ -1,0 +1,180 @@
+"""DecodeCache beneath the libraries' own datasets. Prints a table for docs/performance.md, and exits with 1 on a miss."""
+
+import argparse
+import contextlib
+import os
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import decoding_datasets as datasets
+import torch
+import xxhash
+from harness import apart, mark, print_table
+
+from lightning_dataperf import DecodeCache
+from lightning_dataperf.cli.photographs import CAMERA_SIZE
+
+WORKERS = (0, os.cpu_count())
+LATER_EPOCHS = 3
+FIRST_EPOCH_TARGET = 1.25
+
+
+@dataclass
+class Case:
+    title: str
+    size: tuple[int, int]
+    count: int
+    transform: str | None
+    """`None` for BasicSR's pairs."""
+    target: float
+    share_cached: float | None = None
+    peers: tuple[str, ...] = ()
+
+    def files(self, folder):
+        folder = folder / f"{self.size[0]}"
+        for number, name in enumerate(("images",) if self.transform else ("sharp", "blurred")):
+            suffix = ".jpg" if self.transform else ".png"
+            datasets.write(folder / "data" / name, self.size, suffix, self.count, number * self.count)
+        return folder / "data"
+
+    def dataset(self, files):
+        return datasets.image_folder(files, self.transform) if self.transform else datasets.pairs(files)
+
+
+CASES = {
+    "crop": Case("9 MP JPEGs, `RandomCrop`", CAMERA_SIZE, 40, "crop", 25, peers=("MONAI", "DALI")),
+    "resize": Case("9 MP JPEGs, `Resize(256)` first", CAMERA_SIZE, 40, "resize", 30, peers=("MONAI", "DALI")),
+    "pairs": Case("BasicSR, 720p PNG pairs", (1280, 720), 40, None, 5),
+    "small": Case("500×375 JPEGs, `RandomResizedCrop`", (500, 375), 400, "resized crop", 1.1, peers=("DALI",)),
+    "tenth": Case("The same, with room for a tenth", (500, 375), 400, "resized crop", 0.97, share_cached=0.1),
+    "tiny": Case("32×32 JPEGs", (32, 32), 3000, "flip", 0.97),
+}
+
+
+def epochs(make_dataset, workers, count, cache=None):
+    """The seconds and the hash of each epoch, in a plain loop."""
+    torch.manual_seed(0), random.seed(0), torch.set_num_threads(1)
+    seconds, hashes = [], []
+    with DecodeCache(*cache) if cache else contextlib.nullcontext():
+        options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
+        loader = torch.utils.data.DataLoader(make_dataset(), datasets.BATCH_SIZE, **options)
+        for _ in range(count):
+            began, digest = time.perf_counter(), xxhash.xxh3_64()
+            for batch in loader:
+                for part in batch.values() if isinstance(batch, dict) else batch:
+                    if torch.is_tensor(part):
+                        digest.update(part.numpy())
+            seconds.append(time.perf_counter() - began), hashes.append(digest.hexdigest())
+    return seconds, hashes
+
+
+def dali_epoch_s(case, files):
+    pipeline, seconds = datasets.dali_pipeline(files, case.transform), []
+    for _ in range(2):
+        began = time.perf_counter()
+        for _ in range(case.count // datasets.BATCH_SIZE):
+            pipeline.run()
+        seconds.append(time.perf_counter() - began)
+    return seconds[-1]
+
+
+def one_round(case, files, cache):
+    seen, make = {}, partial(case.dataset, files)
+    limit = case.share_cached and case.share_cached * case.count * 4 * case.size[0] * case.size[1]
+    for workers in WORKERS:
+        shutil.rmtree(cache, ignore_errors=True), os.sync()
+        stock, stock_hashes = apart(epochs, make, workers, 2 if case.target > 2 else 1 + LATER_EPOCHS)
+        ours, hashes = apart(epochs, make, workers, 1 + LATER_EPOCHS, (cache, limit))
+        if hashes[: len(stock_hashes)] != stock_hashes:
+            raise AssertionError(f"{case.title}: the cache changed the batches")
+        seen["stock first", workers], seen["stock", workers] = stock[0], statistics.median(stock[1:])
+        seen["first", workers], seen["later", workers] = ours[0], statistics.median(ours[1:])
+    return seen
+
+
+def peers_s(case, files, cache):
+    if "MONAI" in case.peers:
+        make = partial(datasets.persistent_dataset, files, case.transform, cache.with_name("monai"))
+        yield "MONAI", min(min(apart(epochs, make, workers, 3)[0][1:]) for workers in WORKERS[::-1])
+        shutil.rmtree(cache.with_name("monai"))
+    if "DALI" in case.peers:
+        yield "DALI", apart(dali_epoch_s, case, files)
+
+
+def row(title, later_s, stock_s, target, first_ratio, peers):
+    gain = stock_s / later_s
+    first = f"{first_ratio:.2f}×{mark(first_ratio <= FIRST_EPOCH_TARGET)}"
+    others = "; ".join(f"{name} {seconds / later_s:.2g}×" for name, seconds in peers)
+    cells = [title, f"{stock_s:.3g} s", f"{later_s:.3g} s", f"{gain:.3g}×{mark(gain >= target)}", f"{target}×", first]
+    return [*cells, others], gain >= target and first_ratio <= FIRST_EPOCH_TARGET
+
+
+def case_row(case, folder, options):
+    files = apart(case.files, folder)
+    rounds = [one_round(case, files, folder / "cache") for _ in range(options.repeats)]
+    best = {
+        figure: min(statistics.median(seen[figure, workers] for seen in rounds) for workers in WORKERS)
+        for figure in ("stock first", "stock", "first", "later")
+    }
+    peers = [] if options.no_peers else list(peers_s(case, files, folder / "cache"))
+    return row(case.title, best["later"], best["stock"], case.target, best["first"] / best["stock first"], peers)
+
+
+def yolo_start(images, mode, cache=None):
+    """The seconds until every picture has been loaded once, and their hash."""
+    with DecodeCache(cache) if cache else contextlib.nullcontext():
+        began = time.perf_counter()
+        dataset = datasets.yolo(images, mode)
+        pictures = [dataset.load_image(index)[0] for index in range(len(dataset))]
+        seconds = time.perf_counter() - began
+    return seconds, xxhash.xxh3_64(b"".join(picture.tobytes() for picture in pictures)).hexdigest()
+
+
+def yolo_row(folder, options):
+    os.environ.update(YOLO_OFFLINE="1", YOLO_CONFIG_DIR=str(folder), YOLO_VERBOSE="false")
+    import ultralytics.data  # noqa: F401  Last, since it patches Pillow and OpenCV. And not within the timed start.
+
+    images, cache, rounds = folder / "yolo/images", folder / "cache", []
+    apart(datasets.write, images, CAMERA_SIZE, ".jpg", 160), datasets.label_for_yolo(images)
+    apart(yolo_start, images, False)  # Its first start also checks the labels.
+    for _ in range(options.repeats):
+        shutil.rmtree(cache, ignore_errors=True), os.sync()
+        runs = [apart(yolo_start, images, "ram"), apart(yolo_start, images, "ram", cache)]
+        os.sync()
+        seconds, hashes = zip(*runs, apart(yolo_start, images, "ram", cache), strict=True)
+        if len(set(hashes)) > 1:
+            raise AssertionError("the cache changed YOLO's pictures")
+        rounds.append(seconds)
+    stock_s, first_s, later_s = map(statistics.median, zip(*rounds, strict=True))
+    peers = []
+    if not options.no_peers:
+        peers = [('`cache="disk"`', min(apart(yolo_start, images, "disk")[0] for _ in range(3)))]
+    return row('Ultralytics\' `cache="ram"`, a second start', later_s, stock_s, 10, first_s / stock_s, peers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*CASES, "yolo"], default=[*CASES, "yolo"])
+    parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
+    parser.add_argument("--no-peers", action="store_true", help="compare with no cache alone")
+    parser.add_argument("--folder", type=Path, help="keep the pictures here, for the next run")
+    options = parser.parse_args()
+    if options.repeats <= 0:
+        parser.error("--repeats must be above 0")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        names = sorted(options.only, key=[*CASES, "yolo"].index)
+        rows = (case_row(CASES[name], folder, options) if name in CASES else yolo_row(folder, options) for name in names)
+        header = ["Unedited dataset", "No cache", "Later epochs", "Gain", "Target", "First epoch's time"]
+        return 0 if print_table([*header, "Peers' time over ours"], rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
