@@ -21,7 +21,8 @@ from harness import apart, mark, print_table
 from lightning_dataperf import DecodeCache
 from lightning_dataperf.cli.photographs import CAMERA_SIZE
 
-WORKERS = (0, os.cpu_count())
+WORKERS = os.cpu_count()
+"""For every side. With all of these datasets bound by the CPU, it is the best setting with no cache."""
 LATER_EPOCHS = 3
 FIRST_EPOCH_TARGET = 1.25
 
@@ -58,12 +59,12 @@ CASES = {
 }
 
 
-def epochs(make_dataset, workers, count, cache=None):
+def epochs(make_dataset, count, cache=None):
     """The seconds and the hash of each epoch, in a plain loop."""
     torch.manual_seed(0), random.seed(0), torch.set_num_threads(1)
     seconds, hashes = [], []
     with DecodeCache(*cache) if cache else contextlib.nullcontext():
-        options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
+        options = {"shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
         loader = torch.utils.data.DataLoader(make_dataset(), datasets.BATCH_SIZE, **options)
         for _ in range(count):
             began, digest = time.perf_counter(), xxhash.xxh3_64()
@@ -86,23 +87,21 @@ def dali_epoch_s(case, files):
 
 
 def one_round(case, files, cache):
-    seen, make = {}, partial(case.dataset, files)
+    """The seconds of the first epoch and of a later one, with no cache and then with one that starts empty."""
+    make = partial(case.dataset, files)
     limit = case.share_cached and case.share_cached * case.count * 4 * case.size[0] * case.size[1]
-    for workers in WORKERS:
-        shutil.rmtree(cache, ignore_errors=True), os.sync()
-        stock, stock_hashes = apart(epochs, make, workers, 2 if case.target > 2 else 1 + LATER_EPOCHS)
-        ours, hashes = apart(epochs, make, workers, 1 + LATER_EPOCHS, (cache, limit))
-        if hashes[: len(stock_hashes)] != stock_hashes:
-            raise AssertionError(f"{case.title}: the cache changed the batches")
-        seen["stock first", workers], seen["stock", workers] = stock[0], statistics.median(stock[1:])
-        seen["first", workers], seen["later", workers] = ours[0], statistics.median(ours[1:])
-    return seen
+    shutil.rmtree(cache, ignore_errors=True), os.sync()
+    stock, stock_hashes = apart(epochs, make, 2 if case.target > 2 else 1 + LATER_EPOCHS)
+    ours, hashes = apart(epochs, make, 1 + LATER_EPOCHS, (cache, limit))
+    if hashes[: len(stock_hashes)] != stock_hashes:
+        raise AssertionError(f"{case.title}: the cache changed the batches")
+    return stock[0], statistics.median(stock[1:]), ours[0], statistics.median(ours[1:])
 
 
 def peers_s(case, files, cache):
     if "MONAI" in case.peers:
         make = partial(datasets.persistent_dataset, files, case.transform, cache.with_name("monai"))
-        yield "MONAI", min(min(apart(epochs, make, workers, 3)[0][1:]) for workers in WORKERS[::-1])
+        yield "MONAI", min(apart(epochs, make, 3)[0][1:])
         shutil.rmtree(cache.with_name("monai"))
     if "DALI" in case.peers:
         yield "DALI", apart(dali_epoch_s, case, files)
@@ -119,12 +118,9 @@ def row(title, later_s, stock_s, target, first_ratio, peers):
 def case_row(case, folder, options):
     files = apart(case.files, folder)
     rounds = [one_round(case, files, folder / "cache") for _ in range(options.repeats)]
-    best = {
-        figure: min(statistics.median(seen[figure, workers] for seen in rounds) for workers in WORKERS)
-        for figure in ("stock first", "stock", "first", "later")
-    }
+    stock_first_s, stock_s, first_s, later_s = map(statistics.median, zip(*rounds, strict=True))
     peers = [] if options.no_peers else list(peers_s(case, files, folder / "cache"))
-    return row(case.title, best["later"], best["stock"], case.target, best["first"] / best["stock first"], peers)
+    return row(case.title, later_s, stock_s, case.target, first_s / stock_first_s, peers)
 
 
 def yolo_start(images, mode, cache=None):
@@ -171,7 +167,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         names = sorted(options.only, key=[*CASES, "yolo"].index)
-        rows = (case_row(CASES[name], folder, options) if name in CASES else yolo_row(folder, options) for name in names)
+        rows = (
+            case_row(CASES[name], folder, options) if name in CASES else yolo_row(folder, options) for name in names
+        )
         header = ["Unedited dataset", "No cache", "Later epochs", "Gain", "Target", "First epoch's time"]
         return 0 if print_table([*header, "Peers' time over ours"], rows) else 1
 

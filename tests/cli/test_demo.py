@@ -16,7 +16,8 @@ def test_the_demo_compares_three_runs_on_real_photographs():
     assert "Speed-up: " in done.stdout and "data time a step" in done.stdout
     assert "same samples in the same order, and ended with the same weights" in done.stdout
     assert re.search(r"Culprit: \S+photographs.py:\d+ decode, in PIL\.\S+ \(cpu_bound", done.stdout)
-    assert "x cached" in done.stdout and not list(Path("home").rglob("*.sample"))
+    assert "x cached" in done.stdout and "the decode cache had" in done.stderr
+    assert not list(Path("home").rglob("decoded-*"))
     assert "DataLoader(..., num_workers=" in done.stderr
 
 

@@ -34,7 +34,7 @@ def test_past_memory_the_disk_must_beat_the_decoder(disk_s, pays):
     payoff.note_entry(0.1, 36 * MB, disk_s)
     assert payoff.gain_of_storing(0.1, 5e-4, 36 * MB, fits_in_memory=True) > 0
     assert (payoff.gain_of_storing(0.1, 5e-4, 36 * MB, fits_in_memory=False) > 0) == pays
-    assert sum(payoff.worth_reading_from_disk() for _ in range(640)) == (640 if pays else 10)
+    assert sum(payoff.worth_reading_from_disk(fits_in_memory=False) for _ in range(640)) == (640 if pays else 10)
 
 
 @given(st.floats(1e-5, 0.1), st.floats(1e-6, 0.01))

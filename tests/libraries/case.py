@@ -83,6 +83,14 @@ class CacheCase(Case):
 
 
 @dataclass(frozen=True)
+class DecodeCase(Case):
+    checks = ("decode cache",)
+
+    samples: Callable[[Any], Any]
+    """Builds the dataset or the loader, given the data folder."""
+
+
+@dataclass(frozen=True)
 class ScriptCase(Case):
     checks = ("measured", "tuned")
 

@@ -9,7 +9,16 @@ from operator import itemgetter
 
 from torch.utils.data import DataLoader
 
-from tests.libraries.case import PLAIN_LOOP, TRAINER, CacheCase, DataModuleCase, Fault, LoaderCase, ScriptCase
+from tests.libraries.case import (
+    PLAIN_LOOP,
+    TRAINER,
+    CacheCase,
+    DataModuleCase,
+    DecodeCase,
+    Fault,
+    LoaderCase,
+    ScriptCase,
+)
 from tests.libraries.loaders import hugging_face, scientific, speech, storage, vision
 from tests.libraries.placement import Placement
 
@@ -46,6 +55,8 @@ CASES = [
     LoaderCase(row := "torchvision `ImageFolder`", "v1", shuffled(vision.image_folder_v1), ELASTIC),
     LoaderCase(row, "v1 random", augmented(vision.image_folder_v1), ELASTIC, LABELS),
     CacheCase(row, "v1", vision.image_folder_v1),
+    DecodeCase(row, "v1", vision.image_folder_v1),
+    DecodeCase(row, "v1 random", partial(vision.image_folder_v1, augment=True)),
 
     LoaderCase(row := "torchvision v2, tv_tensors, `MixUp`", "pictures", shuffled(vision.image_folder_v2), ELASTIC),
     LoaderCase(row, "boxes", vision.boxes_loader, ELASTIC, loops=PLAIN_LOOP),
@@ -53,14 +64,17 @@ CASES = [
     LoaderCase(row, "mixed", vision.mixup_loader, ELASTIC, lambda batch: batch[1] > 0, TRAINER),
     CacheCase(row, "pictures", vision.image_folder_v2),
     CacheCase(row, "boxes", vision.Boxes),
+    DecodeCase(row, "decode_image", vision.decoded_by_torchvision),
 
     LoaderCase(row := "Albumentations", "", shuffled(vision.Albumented), ELASTIC),
     LoaderCase(row, "random", augmented(vision.Albumented), ELASTIC, LABELS),
     CacheCase(row, "", vision.Albumented),
+    DecodeCase(row, "", partial(vision.Albumented, augment=True)),
 
     LoaderCase(row := "lightly", "", shuffled(vision.lightly_dataset), ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "random", augmented(vision.lightly_dataset), ELASTIC, LABELS, TRAINER),
     CacheCase(row, "", vision.lightly_dataset),
+    DecodeCase(row, "", partial(vision.lightly_dataset, augment=True)),
 
     LoaderCase(row := "timm, with no prefetcher", "", partial(vision.timm_loader, use_prefetcher=False), ELASTIC),
     LoaderCase(row, "random", partial(vision.timm_loader, augment=True, use_prefetcher=False), ELASTIC, LABELS,
@@ -73,10 +87,12 @@ CASES = [
     LoaderCase(row, "repeating", partial(vision.timm_loader, use_prefetcher=False, use_multi_epochs_loader=True),
                ELASTIC, faults=SUBCLASS),
     ScriptCase(row, "", "timm_train.py", faults=NO_TRAINER),
+    DecodeCase(row, "", partial(vision.timm_loader, augment=True)),
 
     LoaderCase(row := "BasicSR", "", vision.basicsr_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "random", partial(vision.basicsr_loader, augment=True), ELASTIC, itemgetter("gt_path")),
     CacheCase(row, "", vision.basicsr_dataset),
+    DecodeCase(row, "", partial(vision.basicsr_loader, augment=True)),
     ScriptCase(row, "", "basicsr_train.py", faults=NO_TRAINER),
 
     LoaderCase(row := "Ultralytics, training", "no workers", partial(vision.yolo_loader, mode="train", workers=0),
@@ -84,6 +100,7 @@ CASES = [
     LoaderCase(row, "workers", partial(vision.yolo_loader, mode="train", workers=2), FIXED,
                iterate=vision.two_epochs_with_reset),
     ScriptCase(row, "", "yolo_train.py", faults=NO_TRAINER),
+    DecodeCase(row, "", partial(vision.yolo_loader, mode="train", workers=0)),
 
     LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC,
                faults=SUBCLASS),
@@ -105,6 +122,7 @@ CASES = [
     LoaderCase(row, "masked text", hugging_face.unseeded_masking_loader, ELASTIC, itemgetter("row"), PLAIN_LOOP),
     LoaderCase(row, "pictures", shuffled(hugging_face.pictures), ELASTIC),
     CacheCase(row, "pictures", hugging_face.pictures),
+    DecodeCase(row, "pictures", hugging_face.pictures),
 
     *keeping_workers("Hugging Face iterable datasets", hugging_face.streaming_loader),
 
@@ -122,6 +140,7 @@ CASES = [
                iterate=hugging_face.prepare_and_accumulate, faults=LOST_SYNC),
 
     *keeping_workers("WebDataset", storage.webdataset_loader),
+    DecodeCase("WebDataset", "", partial(storage.webdataset_loader, workers=2)),
 
     LoaderCase(row := "`WebLoader`", "", storage.web_loader, FIXED, loops=PLAIN_LOOP, faults=REJECTED),
     LoaderCase(row, "", storage.web_loader, FIXED, loops=TRAINER, faults=WRAPPER),
@@ -134,6 +153,7 @@ CASES = [
 
     LoaderCase(row := "LMDB", "", shuffled(storage.LmdbPictures), ELASTIC),
     CacheCase(row, "", storage.LmdbPictures),
+    DecodeCase(row, "", storage.LmdbPictures),
 
     LoaderCase(row := "Polars, with no workers", "", shuffled(storage.Events), MAIN, loops=PLAIN_LOOP),
     CacheCase(row, "", storage.Events),

@@ -9,6 +9,7 @@ COLUMNS = {
     "placement": "Placement",
     "measured": "`run`",
     "tuned": "`run --tune`",
+    "decode cache": "`DecodeCache`",
     "cache": "`CachedDataset`",
 }
 

@@ -16,7 +16,7 @@ from lightning_dataperf.cache.background import writer
 from lightning_dataperf.cache.codec import SampleCodec, UnknownClass
 from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.entry import PendingEntry
-from lightning_dataperf.cache.heap import HeapReserve
+from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
 from lightning_dataperf.cache.live_fingerprint import LiveFingerprint, confirm_all
 from lightning_dataperf.cache.randomness import RandomnessCheck
 from lightning_dataperf.cache.sources import Sources
@@ -28,7 +28,6 @@ from lightning_dataperf.util.log import say, size, warn_fallback
 
 _LOCK_TIMEOUT_S = 5.0
 _RETRY_AFTER_FAULT_S = 30.0
-_HUGE_BYTES = 8 << 20
 _ABSENT = object()
 
 
@@ -181,7 +180,7 @@ class Cache(NoSetting):
         sample, pending = self._load(index, stamp)
         if pending is None:
             return sample
-        if pending.size >= _HUGE_BYTES and not self._full:
+        if pending.size >= HUGE_BYTES and not self._full:
             self._heap.note_huge_miss()
             lock.push(held := lock.pop_all())
             with self._guard():

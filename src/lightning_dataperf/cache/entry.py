@@ -88,8 +88,9 @@ class PendingEntry:
         """For a large entry. It gets a plain sum, since a CRC would take as long as the write."""
         total = offset = 0
         for chunk in self.chunks():
-            offset = write_all(descriptor, chunk.data, offset)
-            total += _sum(chunk)
+            if len(chunk):
+                offset = write_all(descriptor, chunk.data, offset)
+                total += _sum(chunk)
         write_all(descriptor, _CHECKSUM.pack(total % 2**64), offset)
 
 

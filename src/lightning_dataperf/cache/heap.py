@@ -2,12 +2,11 @@
 
 import contextlib
 import ctypes
+import sys
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
-from lightning_dataperf.process import child
-
+HUGE_BYTES = 8 << 20
 _HITS_WHEN_FILLED = 16
 _BLOCK_BYTES, _KEPT_BLOCKS = 30 << 20, 8
 
@@ -24,7 +23,10 @@ class HeapReserve:
         self._top_block: np.ndarray | None = None
 
     def note_huge_miss(self) -> None:
-        if not self._filling and get_worker_info() is not None:
+        data = sys.modules.get("torch.utils.data")  # The decode cache may run before the script has imported torch.
+        if not self._filling and data is not None and data.get_worker_info() is not None:
+            from lightning_dataperf.process import child
+
             child.keep_large_allocations()
         elif not self._filling:
             with contextlib.suppress(MemoryError):

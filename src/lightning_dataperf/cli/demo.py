@@ -1,11 +1,14 @@
 """`dataperf demo`: the same training run, stock, then tuned, then cached."""
 
+import contextlib
 import datetime
 import hashlib
 import logging
 import random
+import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +18,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
-from lightning_dataperf.cache.dataset import CachedDataset
 from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
 from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
+from lightning_dataperf.callbacks.decode_cache import DecodeCache
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.cli.photographs import decode
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import LoopReport
 from lightning_dataperf.report.schema import Finding
+from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import count, duration, table
 
 labels.user_modules.add(__name__)
@@ -32,8 +36,8 @@ _SAMPLES = 50_000
 _REPORTS = "lightning_logs/demo"
 
 
-class Pictures(Dataset[Any]):
-    """Decodes a picture from its file: the slow, cacheable part of the demo's data."""
+class PicturePatches(Dataset[tuple[torch.Tensor, int]]):
+    """A patch of a picture, and which picture it came from. The key names both, so runs can be compared."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
@@ -41,22 +45,9 @@ class Pictures(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> Any:
-        return decode(self.paths[index])
-
-
-class PicturePatches(Dataset[tuple[torch.Tensor, int]]):
-    """A patch of a picture, and which picture it came from. The key names both, so runs can be compared."""
-
-    def __init__(self, pictures: Pictures | CachedDataset) -> None:
-        self.pictures = pictures
-
-    def __len__(self) -> int:
-        return len(self.pictures)
-
     def __getitem__(self, key: tuple[int, int]) -> tuple[torch.Tensor, int]:
         index, patch = key
-        image, place = self.pictures[index], random.Random(patch)
+        image, place = decode(self.paths[index]), random.Random(patch)
         side = max(min(image.size) // 3, 1)
         left, top = place.randint(0, image.width - side), place.randint(0, image.height - side)
         image = image.resize((_SIDE, _SIDE), box=(left, top, left + side, top + side), reducing_gap=2.0)
@@ -104,11 +95,12 @@ def run(paths: list[Path], seconds: float) -> int:
     warnings.filterwarnings("ignore", module=r"lightning\.")
     print(f"Training a small network to tell {count(len(paths), 'picture')} apart from {_SIDE}-pixel patches.")
     print(f"\n1. Stock: a DataLoader with its default settings, for {seconds:g} s", flush=True)
-    stock = _train(Pictures(paths), [], max_time=datetime.timedelta(seconds=seconds))
+    stock = _train(paths, [], max_time=datetime.timedelta(seconds=seconds))
     print(f"\n2. Tuned: the same {count(stock.loop.steps, 'step')}, with WorkerTuner() and AutoPinMemory()", flush=True)
-    tuned = _train(Pictures(paths), [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
-    print("\n3. Cached: the same again, with the pictures in a CachedDataset that starts empty", flush=True)
-    cached = _train(CachedDataset(Pictures(paths)), [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
+    tuned = _train(paths, [WorkerTuner(), AutoPinMemory()], max_steps=stock.loop.steps)
+    print("\n3. Cached: the same dataset again, with a DecodeCache() too, which starts empty", flush=True)
+    with _empty_cache() as cache:
+        cached = _train(paths, [WorkerTuner(), AutoPinMemory(), cache], max_steps=stock.loop.steps)
     columns = list(map(_column, (stock, tuned, cached)))
     rows = [["", "stock", "tuned", "cached"], *([label, *(each[label] for each in columns)] for label in columns[0])]
     print("", *table(rows), "", sep="\n")
@@ -128,7 +120,15 @@ def run(paths: list[Path], seconds: float) -> int:
     return 0
 
 
-def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **limit: Any) -> _DemoRun:
+@contextlib.contextmanager
+def _empty_cache() -> Iterator[DecodeCache]:
+    """On the disk that a real run would use, and deleted afterwards."""
+    folders.create(root := folders.cache_root())
+    with tempfile.TemporaryDirectory(prefix="demo-", dir=root) as folder:
+        yield DecodeCache(folder)
+
+
+def _train(paths: list[Path], callbacks: list[pl.Callback], **limit: Any) -> _DemoRun:
     torch.manual_seed(0)
     model = Classifier()
     monitor = DataTimeMonitor(_REPORTS)
@@ -142,9 +142,9 @@ def _train(pictures: Pictures | CachedDataset, callbacks: list[pl.Callback], **l
         enable_progress_bar=False,
         **limit,
     )
-    keys: list[Any] = [(patch % len(pictures), patch) for patch in range(_SAMPLES)]
+    keys: list[Any] = [(patch % len(paths), patch) for patch in range(_SAMPLES)]
     began = time.perf_counter()
-    trainer.fit(model, DataLoader(PicturePatches(pictures), batch_size=_BATCH_SIZE, sampler=SubsetRandomSampler(keys)))
+    trainer.fit(model, DataLoader(PicturePatches(paths), batch_size=_BATCH_SIZE, sampler=SubsetRandomSampler(keys)))
     total_s = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in model.state_dict().values()))
     report = monitor.report()

@@ -29,7 +29,7 @@ def wrap_builtin(patches: Patches, function: Any, wrapper: Wrapper) -> None:
     if sys.implementation.name != "cpython" or type(function) is not BuiltinFunctionType:
         raise TypeError(f"{function!r} is not a C function of CPython")
     pointers = (ctypes.c_void_p * 2).from_address(id(function) + object.__basicsize__)
-    stock_definition, stock_self = pointers
+    stock_definition, stock_self = pointers[:]
     if _api("PyCFunction_GetFlags", ctypes.c_int, ctypes.py_object)(function) != _TAKES_ARGS_AND_KWARGS or (
         stock_self != _api("PyCFunction_GetSelf", ctypes.c_void_p, ctypes.py_object)(function)
     ):

@@ -12,6 +12,7 @@ from lightly.transforms import SimCLRTransform
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from tests.libraries.files import SAMPLES
@@ -37,6 +38,10 @@ def image_folder_v2(data, augment=False):
     steps = [v2.RandomResizedCrop(64), v2.RandAugment()] if augment else [v2.Resize(72), v2.CenterCrop(64)]
     transform = v2.Compose([v2.ToImage(), *steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])
     return ImageFolder(_pictures(data, augment), transform)
+
+
+def decoded_by_torchvision(data):
+    return ImageFolder(_pictures(data, augment=False), v2.RandomCrop(64), loader=decode_image)
 
 
 def mixup_loader(data):

@@ -12,6 +12,7 @@ from lightning_dataperf.cache.decoding.payoff import Payoff
 from lightning_dataperf.cache.decoding.resizes import Resizes
 from lightning_dataperf.cache.decoding.store import DecodeStore
 from lightning_dataperf.cache.entry import Body, Entry, PendingEntry
+from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
 from lightning_dataperf.process import checking, host
 from lightning_dataperf.util.log import say, size, warn_fallback
 
@@ -25,7 +26,7 @@ class Client:
     def __init__(self, folder: CacheFolder, job: Job) -> None:
         self.job, self.payoff, self.resizes = job, Payoff(), Resizes(job)
         self._folder, self._store = folder, DecodeStore(folder, job)
-        self._retry_at = 0.0
+        self._retry_at, self._heap = 0.0, HeapReserve()
         self._memory_checked_at, self._memory_bytes, self._used_bytes = -math.inf, 0.0, 0
 
     def lookup(self, kind: Hashable, clock: Callable[[], float] = time.thread_time) -> "Lookup | None":
@@ -48,9 +49,10 @@ class Client:
 
     def get(self, key: bytes) -> Entry | None:
         try:
-            if (found := self._store.get(key, self.payoff.worth_reading_from_disk())) is None:
+            if (found := self._store.get(key, self._may_read_from_disk)) is None:
                 return None
             self.payoff.note_entry(found.entry.outline["cost_s"], found.size, found.disk_s)
+            self._heap.note_hit()
             self.count(saved_s=-(found.disk_s or 0.0))
             return found.entry
         except Exception as error:
@@ -70,6 +72,8 @@ class Client:
                 return 0.0
             began, cpu_began = time.monotonic(), time.thread_time()
             pending = PendingEntry(key, outline, body)
+            if pending.size >= HUGE_BYTES:
+                self._heap.note_huge_miss()
             if not self._store.put(key, pending):
                 self._note_full(body.size)
                 return 0.0
@@ -91,6 +95,9 @@ class Client:
         if not (self.job.is_set("failed") or checking.active):
             self.job.set("failed", True)
             warn_fallback(f"the decode cache in {self._folder.path} failed, so pictures are decoded as before", error)
+
+    def _may_read_from_disk(self) -> bool:
+        return self.payoff.worth_reading_from_disk(self._is_within_memory())
 
     def _is_within_memory(self) -> bool:
         """Whether this rank's share of the page cache holds all that it has used. If not, hits need the disk."""

@@ -7,7 +7,7 @@ _HIT_S, _HIT_S_PER_BYTE = 50e-6, 0.1e-9
 _MIN_GAIN = 1.5
 _START_CREDIT_S, _ALLOWANCE = 0.003, 0.005
 _WEIGHT = 0.2
-_RETRY_DISK_EVERY = 64
+_READ_ONCE_FACTOR, _RETRY_DISK_EVERY = 2, 64
 _STALL_S, _PAUSE_FACTOR = 0.25, 4
 
 
@@ -50,9 +50,13 @@ class Payoff:
         if disk_s is not None:
             self.disk_s_per_byte = _average(self.disk_s_per_byte, disk_s / size)
 
-    def worth_reading_from_disk(self) -> bool:
-        """A disk that is slower than the decoder is still tried now and then, since it may only have been busy."""
-        if self.disk_s_per_byte is None or self.disk_s_per_byte < (self._decode_s_per_byte or 0.0):
+    def worth_reading_from_disk(self, fits_in_memory: bool) -> bool:
+        """An entry that will stay in memory is read only once, and so may take longer than its decode.
+
+        A disk that is too slow is still tried now and then, since it may only have been busy.
+        """
+        allowed_s_per_byte = (self._decode_s_per_byte or 0.0) * (_READ_ONCE_FACTOR if fits_in_memory else 1)
+        if self.disk_s_per_byte is None or self.disk_s_per_byte < allowed_s_per_byte:
             return True
         self._skipped_on_disk += 1
         return self._skipped_on_disk % _RETRY_DISK_EVERY == 0

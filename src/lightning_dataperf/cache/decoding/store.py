@@ -8,6 +8,7 @@ import contextlib
 import os
 import time
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_dataperf.cache import entry, mapping
@@ -34,8 +35,8 @@ class DecodeStore:
     def __init__(self, folder: CacheFolder, job: Job) -> None:
         self._folder, self._job = folder, job
 
-    def get(self, key: bytes, from_disk: bool) -> Found | None:
-        """`None` if it is missing or damaged, or if it is not in memory and `from_disk` is false."""
+    def get(self, key: bytes, may_read_from_disk: Callable[[], bool]) -> Found | None:
+        """`None` if it is missing or damaged, or if it is not in memory and may not be read from the disk."""
         try:
             descriptor = os.open(self._folder.path_of(key), os.O_RDONLY)
         except FileNotFoundError:
@@ -43,7 +44,7 @@ class DecodeStore:
         try:
             status, disk_s = os.fstat(descriptor), None
             if not _is_in_memory(descriptor, status.st_size):
-                if not from_disk:
+                if not may_read_from_disk():
                     return None
                 disk_s = _time_to_read(descriptor, status.st_size)
             verified = status.st_mtime_ns % 2**CLOCK_BITS == _mark(status)
@@ -107,7 +108,7 @@ class DecodeStore:
 
 def _mark(status: os.stat_result) -> int:
     """Odd, so that a file system with a coarser clock cannot give it."""
-    return zlib.crc32(b"%d %d" % (status.st_ino, status.st_size), host.boot_id()) % 2**CLOCK_BITS | 1
+    return zlib.crc32(b"%d %d" % (status.st_ino, status.st_size), host.boot_id()) % (1 << CLOCK_BITS) | 1
 
 
 def _is_in_memory(descriptor: int, size: int) -> bool:

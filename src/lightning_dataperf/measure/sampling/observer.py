@@ -153,7 +153,8 @@ def _size(value: object) -> int:
     size, kind, pillow = 0, type(value), sys.modules.get("PIL.Image")
     with contextlib.suppress(Exception):  # The other thread may be half-way through making it.
         if (kind.__module__, kind.__name__) in (("numpy", "ndarray"), ("torch", "Tensor")):
-            size = value.nbytes  # type: ignore[attr-defined]
+            # One row of bytes is an encoded file.
+            size = 0 if value.ndim == value.itemsize == 1 else value.nbytes  # type: ignore[attr-defined]
         elif pillow is not None and issubclass(kind, pillow.Image):
             size = value.width * value.height * len(value.getbands())  # type: ignore[attr-defined]
     return size if size <= _MAX_BYTES else 0

@@ -171,4 +171,4 @@ def _uninstall() -> None:
             deferred.pixels.is_only_kept = True
             _give_pixels(image, deferred)
         _forget(identity)
-    del Image.Image._im
+    delattr(Image.Image, "_im")

@@ -92,7 +92,7 @@ class Pixels:
         self._lookup, self._client, self._key = lookup, lookup.client, key
         self._core: Any = None
         self._found = self._client.get(key)
-        self.first: str | None = self._found and self._found.outline["what"]  # type: ignore[assignment]
+        self.first: str | None = self._found.outline["what"] if self._found else None
         self._decode: dict[str, Any] = self._found.outline["decode"] if self._found else {}
         self._decoded = self._whole_is_settled = self._was_resized = self._may_be_stored = False
 
