@@ -1,4 +1,4 @@
-"""DecodeCache beneath the libraries' own datasets. Prints a table for docs/performance.md, and exits with 1 on a miss."""
+"""DecodeCache beneath the libraries' own datasets. Prints a table, and exits with 1 if a target is missed."""
 
 import argparse
 import contextlib
