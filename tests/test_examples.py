@@ -26,6 +26,7 @@ SHOWS = {
     "yolo_stages.py": r"(bfloat16 [^\n]*× [^\n]* 0\.99\d+.*){9}",
     "configs/auto_pin_memory.yaml": "AutoPinMemory|pinn",
     "configs/data_time_monitor.yaml": r"io_bound: .*train\.py:\d+ __getitem__",
+    "configs/decode_cache.yaml": "the decode cache writes to",
     "configs/speech.yaml": r"en +400 +[\d.]+ +50\.0%.*max_epochs=2` reached",
     "configs/stage_profiler.yaml": r"\nfeatures .*\nhead ",
     "configs/video.yaml": r"288 clips.*max_epochs=3` reached",

@@ -119,10 +119,11 @@ loader, photos, random_crop, paths = train_loader, [torch.ones(2)], torch.neg, [
     code = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     Path("examples/snippets.py").write_text("\n".join([given, *code, *inline]))
     assert re.search(r"use DataLoader\(\.\.\., num_workers=[1-9]", run_in(bare, "python examples/snippets.py"))
+    _, headline, *others = re.findall(r"```bash\n(.*?)```", README, re.DOTALL)
+    said = run_in(bare, f"cd examples && {headline}")
+    assert "num_workers=" in said and "the decode cache writes to" in said and "lightning-dataperf: " not in said
     shutil.rmtree("lightning_logs")
-    said = run_in(
-        bare, "".join(re.findall(r"```bash\n(.*?)```", README, re.DOTALL)[1:]).replace(" --fail-on-regression", "")
-    )
+    said = run_in(bare, "".join(others).replace(" --fail-on-regression", ""))
     assert "io_bound" in said and "version_1" in said and "<svg" in Path("run.html").read_text()
 
 

@@ -147,7 +147,7 @@ looped.append(looped)
     ("value", "words"),
     [
         ({1}, "builtins:set"),
-        (enum.IntEnum("Kind", "cat").cat, ":Kind"),
+        (enum.IntFlag("Kind", "cat dog")(3), ":Kind"),
         (np.array([None]), "array of Python objects"),
         (np.ma.array([1]), "MaskedArray"),
         (torch.eye(2).to_sparse(), "sparse"),
@@ -215,3 +215,40 @@ def test_a_million_small_samples_share_a_few_files():
         ]
     assert psutil.Process().num_fds() == descriptors and dataset.stats().hits == len(indices)
     assert len(list(pathlib.Path("cache").rglob("*"))) == 4
+
+
+class Space(str, enum.Enum):
+    RAS = "RAS"
+
+
+class Volume(torch.Tensor):
+    pass
+
+
+def test_a_tensor_subclass_keeps_its_type_and_attributes():
+    def make(index):
+        volume = torch.arange(6.0).reshape(2, 3).as_subclass(Volume)
+        volume.meta = {"space": Space.RAS, "affine": torch.eye(2), "dtype": torch.float32}
+        return volume
+
+    dataset = CachedDataset(Made(make))
+    for volume in (dataset[0], dataset[0]):
+        assert type(volume) is Volume and volume.tolist() == make(0).tolist() and volume.meta["space"] is Space.RAS
+        assert volume.meta.pop("affine").equal(torch.eye(2)) and volume.meta["dtype"] is torch.float32
+    assert dataset.stats().hits == 1
+
+
+def test_the_datasets_attributes_can_be_read_through_the_cache():
+    source = Made(int)
+    source.classes, source.__getitems__ = ["cat", "dog"], None
+    dataset = pickle.loads(pickle.dumps(CachedDataset(source)))
+    assert dataset.classes == ["cat", "dog"] and not hasattr(dataset, "targets")
+    assert not hasattr(dataset, "__getitems__")  # A DataLoader would call it, and pass the cache by.
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exceptions have no notes")
+def test_a_transform_that_expected_the_image_alone_is_explained():
+    dataset = CachedDataset(Made(lambda index: (Image.new("L", (2, 2)), index)), lambda image: image.rotate(90))
+    with pytest.raises(AttributeError, match="the whole sample, here a tuple of 2") as raised:
+        dataset[0]
+    assert str(raised.value) == "'tuple' object has no attribute 'rotate'"

@@ -174,3 +174,11 @@ def test_a_script_that_loads_nothing_is_told_so():
 def test_a_wrong_command_is_refused(capsys, words, message):
     assert main(["run", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_script_that_takes_no_step_still_gets_a_report_of_its_start_up():
+    Path("train.py").write_text("import torch")
+    assert "no step was timed" in support.succeeded(run("train.py")).stderr
+    report = report_files.load("dataperf.json")
+    assert report.status == "finished" and not report.loops and "imports" in report.startup.phases

@@ -1,5 +1,6 @@
 """`CachedDataset` around each library's dataset."""
 
+import monai
 import pytest
 
 from lightning_dataperf import CachedDataset
@@ -7,7 +8,7 @@ from tests.libraries import leaves
 from tests.libraries.case import CacheCase
 from tests.libraries.cases import params
 from tests.libraries.files import SAMPLES
-from tests.libraries.loaders import vision
+from tests.libraries.loaders import scientific, vision
 
 
 def read_twice(dataset):
@@ -34,3 +35,23 @@ def test_the_second_epoch_is_equal_and_comes_from_the_cache(case, data, shared):
 def test_mosaics_are_refused_as_random(data, shared):
     with pytest.raises(ValueError, match="would freeze its random augmentation"):
         shared.once("mosaics cached", lambda: CachedDataset(vision.yolo_dataset(data, "train"))[0])
+
+
+def monai_with(data, *more):
+    dataset = scientific.monai_dataset(data)
+    dataset.transform = monai.transforms.Compose([*dataset.transform.transforms, *more])
+    return CachedDataset(dataset, key="v1")
+
+
+def test_a_rare_monai_augmentation_is_refused(data, shared):
+    with pytest.raises(ValueError, match="would freeze its random augmentation"):
+        shared.once("rare flips", lambda: monai_with(data, monai.transforms.RandFlipd("image", prob=0.001))[0])
+
+
+def test_monais_settings_decide_which_cache_a_later_run_uses(data, shared):
+    def read(spacing):
+        dataset = monai_with(data, monai.transforms.Spacingd("image", spacing))
+        return dataset[0]["image"].pixdim[0].item(), dataset.stats().hits
+
+    runs = [shared.once(f"spacing {run}", read, spacing) for run, spacing in enumerate((2.0, 4.0, 2.0))]
+    assert runs == [(2.0, 0), (4.0, 0), (2.0, 1)]

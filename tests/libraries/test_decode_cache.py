@@ -70,7 +70,9 @@ def decode_everything():
         return result, [str(each.message) for each in warned]
 
     def decode_all():
-        for content in files().values():
+        for name, content in files().items():
+            if name == "damaged png RGB":  # torchvision itself crashes on it.
+                continue
             data = torch.frombuffer(bytearray(content), dtype=torch.uint8)
             for mode in ("UNCHANGED", "GRAY", "RGB"):
                 yield described(io.decode_image, data, mode, apply_exif_orientation=mode == "RGB")

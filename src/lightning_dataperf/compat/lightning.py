@@ -363,7 +363,8 @@ def unwrap_fabric(loader: Any) -> tuple[Any, Any] | None:
 
 
 def defines(thing: Any) -> bool:
-    """Whether Lightning defines this class or function."""
+    """Whether Lightning defines this class, function or property."""
+    thing = thing.fget if isinstance(thing, property) else thing
     package = (getattr(thing, "__module__", None) or "").partition(".")[0]
     return package in PACKAGES
 

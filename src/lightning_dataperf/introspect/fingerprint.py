@@ -60,7 +60,7 @@ class Fingerprint:
     """Objects whose settings cannot be seen, by label."""
     unshareable: bool = False
     chances: list[tuple[Any, float]] = field(default_factory=list)
-    """Generators that sit beside a probability `p`, with that."""
+    """Generators that sit beside a probability `p` or `prob`, with that."""
 
 
 def fingerprint(dataset: object) -> Fingerprint:
@@ -234,7 +234,7 @@ class _Hasher:
             return self._reduced(value, label)
         names = [*getattr(value, "__dict__", ()), *slot_names(kind)]
         if hasattr(value, "__dict__"):
-            if type(chance := vars(value).get("p")) in (int, float):
+            if type(chance := vars(value).get("p", vars(value).get("prob"))) in (int, float):
                 held = [member for member in vars(value).values() if isinstance(member, generators.TYPES)]
                 self.found.chances += [(generator, chance) for generator in held]
             self._watch(lambda: Cell(f"{label}'s attributes", True, value.__dict__.__len__))
@@ -350,9 +350,7 @@ class _Hasher:
             if attribute in (*lightning.PROGRESS_PROPERTIES, "hparams") and hasattr(hub, attribute):
                 read = functools.partial(getattr, hub, attribute)
                 parts.append(self._member(attribute, f"{name}.{attribute}", read, hub))
-            elif not (
-                defined is MISSING or attribute.startswith("__") or lightning.defines(getattr(defined, "fget", defined))
-            ):
+            elif not (defined is MISSING or attribute.startswith("__") or lightning.defines(defined)):
                 read = functools.partial(inspect.getattr_static, hub, attribute, MISSING)
                 parts.append(self._member(attribute, f"{name}.{attribute}", read, hub))
         return parts

@@ -160,8 +160,11 @@ class OwnCode:
         self._packages: set[str] = set()
 
     def adopt(self, kind: type) -> None:
-        """An installed package that defines a dataset counts as a script does."""
-        if (package := package_of(kind.__module__)) not in FRAMEWORKS and issubclass(kind, Dataset):
+        """An installed package that defines a dataset counts as a script does.
+
+        MONAI's datasets only apply the transforms that they hold, and their code reaches nearly all of MONAI.
+        """
+        if (package := package_of(kind.__module__)) not in (*FRAMEWORKS, "monai") and issubclass(kind, Dataset):
             self._packages.add(package)
 
     def has(self, module_name: str | None) -> bool:

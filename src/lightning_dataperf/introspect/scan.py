@@ -312,7 +312,7 @@ class _Scanner:
         elif name in ("hparams", "lightning_module") and hasattr(hub, name):
             self._push(getattr(hub, name), label, True)
         elif defined is not None and name not in vars(hub):
-            if not lightning.defines(getattr(defined, "fget", defined)):
+            if not lightning.defines(defined):
                 self._variable(label, True, functools.partial(inspect.getattr_static, type(hub), name, None))
         elif name in vars(hub) or (isinstance(hub, torch.nn.Module) and hasattr(hub, name)):
             self._variable(label, True, functools.partial(getattr, hub, name, None))

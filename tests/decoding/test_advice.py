@@ -1,0 +1,81 @@
+"""A wait in a decoder that the cache covers is traced to that decoder, and the advice is the cache."""
+
+import io
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from lightning_dataperf import DecodeCache
+from lightning_dataperf.measure.records import DecodeCacheStats, Phase, Site, Startup
+from lightning_dataperf.measure.sampling import activity, source
+from lightning_dataperf.report.diagnosis.findings import findings
+from lightning_dataperf.report.schema import Report
+from tests.decoding.support import encoded, picture
+from tests.report.runs import recorded
+
+
+def stack_at_a_read(data):
+    """As a sampler would see it while the pixels load."""
+    stacks = []
+
+    class File(io.BytesIO):
+        def read(self, size=-1):
+            stacks.append(source.stack_of(threading.get_ident()))
+            return super().read(size)
+
+    image = Image.open(File(data))
+    stacks.clear()
+    image.convert("RGB")
+    start = next(number for number, frame in enumerate(stacks[-1]) if frame.code is sys._getframe().f_code)
+    return [frame for frame in stacks[-1][start:] if frame.function not in ("read", "stack_of", "of")]
+
+
+@pytest.mark.usefixtures("everything_pays")
+def test_the_caches_wrappers_are_left_out_of_a_stack():
+    data = encoded(picture(0))
+    stock = activity.loading(stack_at_a_read(data))
+    with DecodeCache("cache"):
+        cached = activity.loading(stack := stack_at_a_read(data))
+    assert (
+        (stock.stage, stock.location.decoder)
+        == ("decode", "PIL.ImageFile.load")
+        == (cached.stage, cached.location.decoder)
+    )
+    assert cached.location.where == stock.location.where
+    assert not [frame for frame in stack if frame.package == "lightning_dataperf"]
+
+
+def first_advice(**changes):
+    report = recorded("40 PNGs")
+    profile = report.profiles["train"]
+    sites = [replace(site, decoder="PIL.ImageFile.load") if site.stage == "decode" else site for site in profile.sites]
+    return findings(replace(report, profiles={"train": replace(profile, sites=sites)}, **changes))[0].advice
+
+
+def test_the_cache_comes_first_with_its_size_and_gain():
+    advice = first_advice()
+    assert advice.startswith("Decode once: start the script with `dataperf run --cache`, or add the callback `Decode")
+    assert f"about {40 * 1280 * 720 * 4 / 2**20:.0f} MB of disk for 40 samples" in advice and "x faster" in advice
+
+
+@pytest.mark.parametrize(
+    ("stats", "words"),
+    [
+        (DecodeCacheStats(0, 40, 10**8), "still filling"),
+        (DecodeCacheStats(4, 36, 10**8, full=True), "Raise `max_bytes`"),
+        (DecodeCacheStats(0, 40), "stored none"),
+    ],
+)
+def test_with_the_cache_on_it_is_not_recommended_again(stats, words):
+    advice = first_advice(decode_cache=stats)
+    assert words in advice and "--cache`" not in advice
+
+
+def test_yolos_preload():
+    site = Site("decode", "ultralytics/data/base.py:335 cache_images", "cv2.imdecode", cpu_s=60, decoder="cv2.imdecode")
+    (finding,) = findings(Report(startup=Startup(64, {"dataset": 64}, {"dataset": Phase(60, 0, [site])})))
+    assert "cache_images, in cv2.imdecode" in finding.message
+    assert "`dataperf run --cache`" in finding.advice and 'cache="ram"' in finding.advice
