@@ -1,7 +1,6 @@
 """A wait in a decoder that the cache covers is traced to that decoder, and the advice is the cache."""
 
 import io
-import sys
 import threading
 from dataclasses import replace
 
@@ -29,7 +28,7 @@ def stack_at_a_read(data):
     image = Image.open(File(data))
     stacks.clear()
     image.convert("RGB")
-    start = next(number for number, frame in enumerate(stacks[-1]) if frame.code is sys._getframe().f_code)
+    start = next(number for number, frame in enumerate(stacks[-1]) if frame.function == "stack_at_a_read")
     return [frame for frame in stacks[-1][start:] if frame.function not in ("read", "stack_of", "of")]
 
 
@@ -45,7 +44,7 @@ def test_the_caches_wrappers_are_left_out_of_a_stack():
         == (cached.stage, cached.location.decoder)
     )
     assert cached.location.where == stock.location.where
-    assert not [frame for frame in stack if frame.package == "lightning_dataperf"]
+    assert not [frame for frame in stack if frame.module.startswith("lightning_dataperf.cache")]
 
 
 def first_advice(**changes):

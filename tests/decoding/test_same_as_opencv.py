@@ -14,7 +14,8 @@ from cv2 import imread
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lightning_dataperf import DecodeCache
+from lightning_dataperf import CachedDataset, DecodeCache
+from tests.cache.support import Made
 from tests.decoding.support import counts, write
 from tests.decoding.test_same_as_pillow import attempt, files
 
@@ -105,3 +106,12 @@ def test_calls_go_on_while_the_cache_starts_and_ends():
     done.set()
     thread.join()
     assert not wrong
+
+
+def test_a_cached_dataset_finds_its_samples_with_the_decode_cache_on_or_off():
+    paths = write(2)
+    source = Made(lambda index: imread(paths[index]))
+    list(CachedDataset(source, key="v1"))
+    with DecodeCache("cache"):
+        list(dataset := CachedDataset(source, key="v1"))
+    assert counts(dataset.stats()) == (2, 0)

@@ -159,7 +159,7 @@ def test_any_operations_on_any_file(name, source, start, steps, other_steps, loa
             assert [observe(path, source, program) for program in programs] == expected
 
 
-COVERED = ["jpeg RGB", "jpeg L", "jpeg CMYK", "progressive", "mpo", "png RGBA", "png P", "16 bits", "late text"]
+COVERED = ["jpeg RGB", "jpeg L", "jpeg CMYK", "progressive", "mpo", "png RGBA", "png P", "16 bits", "late text", "WEBP"]
 
 
 @pytest.mark.parametrize("name", COVERED)

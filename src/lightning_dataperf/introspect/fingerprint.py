@@ -26,6 +26,7 @@ from lightning_dataperf.compat import lightning
 from lightning_dataperf.introspect import bytecode, kinds
 from lightning_dataperf.introspect.usage import LeftOut, Usage
 from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
+from lightning_dataperf.process.c_functions import owner_of
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.batch import bytes_of, slot_names
 
@@ -126,7 +127,7 @@ class _Hasher:
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, (types.MethodType, types.BuiltinFunctionType)):
-            return [value.__name__, *self._each([value.__self__, getattr(value, "__func__", None)], label)]
+            return [value.__name__, *self._each([owner_of(value), getattr(value, "__func__", None)], label)]
         if isinstance(value, (staticmethod, classmethod, property, functools.cached_property)):
             return self._each([getattr(value, name, None) for name in ("__func__", "fget", "func")], label)
         if hasattr(kind, "cache_info"):

@@ -24,7 +24,12 @@ from lightning_dataperf.util.log import duration, say, size, warn_fallback
 if TYPE_CHECKING:
     from lightning_dataperf.cache.decoding.client import Client
 
-_ADAPTERS = {"PIL.ImageFile": "pillow", "cv2": "opencv", "torchvision.io.image": "torchvision"}
+_ADAPTERS = {
+    "PIL.ImageFile": "pillow",
+    "PIL._webp": "pillow_webp",
+    "cv2": "opencv",
+    "torchvision.io.image": "torchvision",
+}
 """Each is imported once the user's code has imported its library."""
 _patches, _lock = Patches(), threading.RLock()
 

@@ -117,8 +117,8 @@ def _decoder(stack: list[Frame]) -> str | None:
     for frame in stack:
         if frame.module == "torchvision.io.image" and frame.function.startswith("decode_"):
             return f"torchvision.io.{frame.function}"
-        if frame.function == "load" and frame.package == "PIL":  # A plugin with a `load` of its own is not covered.
-            return "PIL.ImageFile.load" if frame.module == "PIL.ImageFile" else None
+        if frame.function == "load" and frame.package == "PIL":  # Other plugins with their own `load` are not covered.
+            return f"{frame.module}.load" if frame.module in ("PIL.ImageFile", "PIL.WebPImagePlugin") else None
     call = call_in(stack[-1]) if stack else None
     return f"cv2.{call.removeprefix('cv2.')}" if call in _OPENCV_DECODERS else None
 

@@ -13,6 +13,7 @@ from lightning_dataperf.cache.decoding import active, keys
 from lightning_dataperf.cache.decoding.adapters.pillow_stream import Stream
 from lightning_dataperf.cache.decoding.client import Lookup
 from lightning_dataperf.cache.entry import Body, Entry
+from lightning_dataperf.measure import labels
 
 _CODECS = {
     ("PIL.JpegImagePlugin", "JpegImageFile"): "jpeg",
@@ -76,6 +77,7 @@ def _key(settings: object, file: Any) -> bytes:
         file.seek(position)
 
 
+@labels.hidden
 class Pixels:
     """Shared by an image and its unedited copies. What is stored depends on what they ask for first.
 

@@ -7,7 +7,10 @@ from typing import Any
 import xxhash
 from PIL import Image
 
+from lightning_dataperf.measure import labels
 
+
+@labels.hidden
 class Stream:
     """On a miss it passes the data to the real decoder. On a hit it only takes as many reads as that decoder took."""
 
