@@ -6,8 +6,10 @@ import json
 import pickle
 import sys
 import tarfile
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -62,6 +64,24 @@ def test_threads():
         for _ in range(4):
             assert list(pool.map(lambda path: opened(path).tobytes(), paths)) == expected
     assert counts(cache.stats()) == (24, 8)
+
+
+@pytest.mark.parametrize("earlier", ["nothing", "the whole", "a resize"])
+def test_threads_that_read_one_picture_at_once(earlier):
+    uses = [lambda image: image.crop((0, 0, 99, 999)), lambda image: image.copy(), lambda image: image.resize((50, 50))]
+    paths, barrier = write(12, size=(1000, 1000)), threading.Barrier(6)
+
+    def use(image, operation):
+        barrier.wait()
+        return operation(image).tobytes()
+
+    def read(paths):
+        with ThreadPoolExecutor(6) as pool:
+            return [list(pool.map(partial(use, opened(path)), uses * 2)) for path in paths]
+
+    if earlier != "nothing":
+        job(paths, 1, pixels if earlier == "the whole" else lambda _: [opened(path).resize((9, 9)) for path in paths])
+    assert sum(counts(job(paths, 1, read))) == 12 and counts(job(paths)) == (12, 0)
 
 
 def test_tars_zips_and_hugging_face_share_the_entries_of_a_folder():

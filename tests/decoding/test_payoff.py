@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lightning_dataperf.cache.decoding import store
 from lightning_dataperf.cache.decoding.payoff import Payoff
 from lightning_dataperf.process import host
-from tests.decoding.support import WHOLE_BYTES, counts, entries, job, write
+from tests.decoding.support import WHOLE_BYTES, counts, entries, job, opened, write
 
 MB = 1 << 20
 
@@ -56,10 +56,21 @@ def test_hits_pay_for_the_misses_of_a_full_cache():
 
 def test_writes_pause_after_the_disk_has_held_one_up():
     payoff = Payoff()
-    payoff.note_write(10.0, blocked_s=0.01)
+    payoff.note_write(10.0, wall_s=0.4, cpu_s=0.05)
     assert payoff.may_write(10.0)
-    payoff.note_write(10.0, blocked_s=1.0)
+    payoff.note_write(10.0, wall_s=1.0, cpu_s=0.0)
     assert not payoff.may_write(13.9) and payoff.may_write(14.0)
+
+
+def test_a_preload_that_stores_nothing_until_later_is_not_taken_for_a_loss(monkeypatch):
+    stock_note = Payoff.note  # Each lookup costs 2 ms, and each stored picture will save a second.
+    monkeypatch.setattr(
+        Payoff, "note", lambda self, kind, _, gain_s: stock_note(self, kind, 0, -0.002 if gain_s < 0 else gain_s)
+    )
+    monkeypatch.setattr(Payoff, "gain_of_storing", lambda *arguments: 1.0)
+    monkeypatch.setattr(Payoff, "may_write", lambda *arguments: True)
+    job(write(10), 1, lambda paths: [image.tobytes() for image in list(map(opened, paths))])
+    assert len(entries()) == 10
 
 
 @pytest.fixture

@@ -148,6 +148,8 @@ LAZY = st.lists(st.sampled_from(UNEDITED), max_size=2)
 @example("mpo", "path", [("convert RGB", 0)], [("seek", 9), ("convert RGB", 9)], [("resize", 0)], False)
 @example("jpeg L", "file", [("convert RGB", 0)], [("resize", 0)], [("paste", 0), ("resize", 0)], False)
 @example("jpeg RGB", "bytes", [("copy", 0), ("copy", 0)], [("paste", 1), ("resize", 0)], [("draw", 9)], False)
+@example("jpeg RGB", "path", [], [("resize", 0)], [("resize bilinear", 0)], False)
+@example("jpeg RGB", "path", [("convert L", 0), ("convert RGB", 0)], [("resize", 0)], [("resize", 9)], False)
 @example("cut jpeg RGB", "path", [("convert RGB", 0)], [("resize", 0)], [("load", 9)], True)
 def test_any_operations_on_any_file(name, source, start, steps, other_steps, load_truncated):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

@@ -43,7 +43,7 @@ def test_a_later_run_and_a_copy_of_a_file_are_hits(said):
     stats = job([shutil.copy(path, f"{path}.copy") for path in paths])
     assert counts(stats) == (3, 0) and stats.bytes == sum(path.stat().st_size for path in entries())
     assert len(said("decode cache")) == 4 and str(Path("cache/decoded-v1").resolve()) in said("writes to")[0]
-    assert "3 hits in 3 decodes, holds 1.4 MB" in said()[-1]
+    assert "3 hits in 3 decodes, which saved" in said()[-1] and said()[-1].endswith("It holds 1.4 MB.")
 
 
 def test_a_full_cache_keeps_what_came_first(said):

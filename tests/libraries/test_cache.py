@@ -55,3 +55,12 @@ def test_monais_settings_decide_which_cache_a_later_run_uses(data, shared):
 
     runs = [shared.once(f"spacing {run}", read, spacing) for run, spacing in enumerate((2.0, 4.0, 2.0))]
     assert runs == [(2.0, 0), (4.0, 0), (2.0, 1)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_monais_own_loader_which_reseeds_the_transforms_gets_hits(workers, data, shared):
+    def read():
+        loader = monai.data.DataLoader(dataset := monai_with(data), workers, batch_size=4)
+        return [len(list(loader)) for _ in range(2)], dataset.stats().hits
+
+    assert shared.once(f"MONAI's loader, {workers}", read) == ([SAMPLES // 4] * 2, SAMPLES)

@@ -115,3 +115,10 @@ def test_the_command_names_yolos_preload_and_the_decoder_beneath_it(data):
         for site in sites
         if (site["stage"], site["call"]) == ("decode", "cv2.imdecode")
     )
+
+
+def test_the_command_covers_a_torchvision_that_the_script_imports():
+    picture(0).save("picture.png")
+    Path("train.py").write_text("from torchvision.io import decode_image; decode_image('picture.png')")
+    done = support.run([Path(sys.executable).with_name("dataperf"), "run", "--cache", "train.py"], env=os.environ)
+    assert "0 hits in 1 decodes" in done.stderr and "lightning-dataperf: " not in done.stderr

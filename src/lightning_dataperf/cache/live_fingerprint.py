@@ -24,6 +24,12 @@ class LiveFingerprint:
     stored between two full checks is unconfirmed, and is dropped if the second one finds a change.
     """
 
+    # MONAI's loader seeds all that it reaches through `__dict__`, and would find the dataset's classes in here.
+    __slots__ = (
+        *("__weakref__", "_changed_by_loads", "_dataset", "_loaded_since_full_check", "_loading", "_loads", "_pid"),
+        *("_trust_key", "_unconfirmed", "_watch", "digest", "drop", "found", "on_change"),
+    )
+
     def __init__(self, dataset: Any, trust_key: bool, aliases: dict[bytes, bytes] | None = None) -> None:
         """`aliases` come from the original, if this dataset is a copy."""
         self.on_change: Callable[[str], None] = lambda label: None

@@ -22,7 +22,7 @@ def rational(numerator: int, denominator: int) -> Any:
     return IFDRational(numerator, denominator)
 
 
-def _size_in_memory(mode: str, width: int, height: int) -> int:
+def size_in_memory(mode: str, width: int, height: int) -> int:
     """Three channels take four bytes."""
     return _BYTES_PER_PIXEL.get(mode, 4) * width * height
 
@@ -32,7 +32,7 @@ def flatten(image: Any, body: Body) -> list[Any]:
     if image.mode == "1":  # Pillow cannot map a 1-bit image, though it stores one like mode "L".
         return [flatten(image.convert("L"), body)[0], "1", *image.size]
     mode, (width, height) = image.mode, image.size
-    row_bytes = _size_in_memory(mode, width, 1)
+    row_bytes = size_in_memory(mode, width, 1)
 
     def strips() -> Iterator[np.ndarray]:
         rows = max(CHUNK_BYTES // row_bytes // 8, 1) * 8
@@ -74,10 +74,10 @@ def rebuild(body: np.ndarray, offset: int, mode: str, width: int, height: int, *
 
 def core_of(body: np.ndarray, offset: int, mode: str, width: int, height: int) -> Any:
     """Pillow's C object for the pixels, on the entry's own memory."""
-    return _core_on(body[offset : offset + _size_in_memory(mode, width, height)], mode, width, height)
+    return _core_on(body[offset : offset + size_in_memory(mode, width, height)], mode, width, height)
 
 
 def _core_on(buffer: np.ndarray, mode: str, width: int, height: int) -> Any:
     """What `Image.frombuffer` does, which itself copies for RGB and most other modes."""
     core = sys.modules["PIL.Image"].core
-    return core.map_buffer(buffer, (width, height), "raw", 0, (mode, _size_in_memory(mode, width, 1), 1))
+    return core.map_buffer(buffer, (width, height), "raw", 0, (mode, size_in_memory(mode, width, 1), 1))

@@ -64,9 +64,8 @@ class DecodeCache(RunCallback):
         if self._session is None:
             return self._in_spawned_rank
         own, other = self._session.stats(), self._in_spawned_rank
-        return replace(
-            own, hits=own.hits + other.hits, misses=own.misses + other.misses, saved_s=own.saved_s + other.saved_s
-        )
+        summed = ("hits", "misses", "saved_s", "fill_s")
+        return replace(own, **{name: getattr(own, name) + getattr(other, name) for name in summed})
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)

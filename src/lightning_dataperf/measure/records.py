@@ -134,7 +134,9 @@ class DecodeCacheStats:
     misses: int = 0
     bytes: int = 0
     saved_s: float = 0.0
-    """The decoding time that hits avoided, less all that the cache itself took. Negative while it only fills."""
+    """The CPU time of the decodes that hits avoided, less that of all lookups."""
+    fill_s: float = 0.0
+    """The CPU time of writing entries."""
     full: bool = False
 
 

@@ -13,6 +13,7 @@ from lightning_dataperf.cache.decoding.resizes import Resizes
 from lightning_dataperf.cache.decoding.store import DecodeStore
 from lightning_dataperf.cache.entry import Body, Entry, PendingEntry
 from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
+from lightning_dataperf.measure import labels
 from lightning_dataperf.process import checking, host
 from lightning_dataperf.util.log import say, size, warn_fallback
 
@@ -64,6 +65,7 @@ class Client:
             return False
         return (now := time.monotonic()) >= self._retry_at and self.payoff.may_write(now)
 
+    @labels.stage("cache_write")
     def put(self, key: bytes, outline: dict[str, Any], body: Body, key_s: float) -> float:
         """Stores it if that pays and there is room. Returns what each hit will save, or 0 if it was not stored."""
         try:
@@ -78,10 +80,10 @@ class Client:
                 self._note_full(body.size)
                 return 0.0
             cpu_s, now = time.thread_time() - cpu_began, time.monotonic()
-            self.payoff.note_write(now, now - began - cpu_s)
+            self.payoff.note_write(now, now - began, cpu_s)
             unmeasured = not fits and self.payoff.disk_s_per_byte is None
             self.payoff.note_entry(cost_s, pending.size, self._store.time_on_disk(key) if unmeasured else None)
-            self.count(saved_s=-cpu_s)
+            self.job.add("fill_ns", round(cpu_s * 1e9))
             self._used_bytes += pending.size
             return gain_s
         except TimeoutError:  # Another process is listing a large cache, or is suspended.
@@ -123,7 +125,7 @@ class Lookup:
 
     def __init__(self, client: Client, kind: Hashable, clock: Callable[[], float]) -> None:
         self.client, self.clock, self._kind = client, clock, kind
-        self.key_s = 0.0
+        self._credited, self.key_s = False, 0.0
         """The time to read and hash the encoded bytes, which every hit pays too."""
 
     def key(self, compute: Callable[[], bytes | None]) -> bytes | None:
@@ -142,8 +144,14 @@ class Lookup:
         self.client.payoff.note(self._kind, decode_s, saved_s)
         self.client.count(saved_s=saved_s)
 
+    def expect_store(self, decode_s: float, data_bytes: int) -> None:
+        """For a store that comes later. A preload decodes all its pictures first, which must not look like a loss."""
+        gain_s = self.client.payoff.gain_of_storing(decode_s, self.key_s, data_bytes, True)
+        self.client.payoff.note(self._kind, decode_s, gain_s)
+        self._credited = gain_s > 0
+
     def store(self, key: bytes, outline: dict[str, Any], body: Body) -> bool:
         """`outline["cost_s"]` is the time that it took to make."""
         gain_s = self.client.put(key, outline, body, self.key_s)
-        self.client.payoff.note(self._kind, outline["cost_s"], gain_s)
+        self.client.payoff.note(self._kind, outline["cost_s"], 0.0 if self._credited else gain_s)
         return gain_s > 0

@@ -9,6 +9,8 @@ _START_CREDIT_S, _ALLOWANCE = 0.003, 0.005
 _WEIGHT = 0.2
 _READ_ONCE_FACTOR, _RETRY_DISK_EVERY = 2, 64
 _STALL_S, _PAUSE_FACTOR = 0.25, 4
+_MAX_SHARING_A_CORE = 8
+"""A write that takes this many times its CPU time may only have waited for a core."""
 
 
 class _Account:
@@ -61,9 +63,9 @@ class Payoff:
         self._skipped_on_disk += 1
         return self._skipped_on_disk % _RETRY_DISK_EVERY == 0
 
-    def note_write(self, now: float, blocked_s: float) -> None:
+    def note_write(self, now: float, wall_s: float, cpu_s: float) -> None:
         """After the disk has held up a write, we pause so that such waits stay under a quarter of the other time."""
-        if blocked_s > _STALL_S:
+        if (blocked_s := wall_s - _MAX_SHARING_A_CORE * cpu_s) > _STALL_S:
             self._paused_until = now + _PAUSE_FACTOR * blocked_s
 
     def may_write(self, now: float) -> bool:

@@ -28,7 +28,7 @@ _ADAPTERS = {
     "PIL.ImageFile": "pillow",
     "PIL._webp": "pillow_webp",
     "cv2": "opencv",
-    "torchvision.io.image": "torchvision",
+    "torchvision": "torchvision",
 }
 """Each is imported once the user's code has imported its library."""
 _patches, _lock = Patches(), threading.RLock()
@@ -93,7 +93,9 @@ class Session:
     def stats(self) -> DecodeCacheStats:
         job, stored = self.job, usage_in(self.job.root).bytes
         counts = job.total("hits"), job.total("misses")
-        return DecodeCacheStats(*counts, stored, job.total("saved_ns") / 1e9, job.is_set("full"))
+        return DecodeCacheStats(
+            *counts, stored, job.total("saved_ns") / 1e9, job.total("fill_ns") / 1e9, job.is_set("full")
+        )
 
     def _open(self, create: bool) -> CacheFolder:
         vars(self).pop("client", None)
@@ -106,7 +108,8 @@ class Session:
             if len(active.stack) == 1:
                 _patches.wrap(BaseProcess, "start", _start_process)
                 for library, adapter in _ADAPTERS.items():
-                    when_imported(_patches, library, functools.partial(_install, adapter), _adapter_failed)
+                    fail = functools.partial(warn_fallback, f"the decode cache cannot cover {library}")
+                    when_imported(_patches, library, functools.partial(_install, adapter), fail)
 
 
 def current() -> Session | None:
@@ -115,20 +118,17 @@ def current() -> Session | None:
 
 def summary(stats: DecodeCacheStats) -> str:
     if not stats.hits + stats.misses:
-        return "the decode cache saw no picture that it covers, from Pillow, OpenCV or torchvision."
-    time = f"saved about {duration(stats.saved_s)}" if stats.saved_s > 0 else f"cost {duration(-stats.saved_s)}"
+        return "the decode cache saw no picture that it covers. Workers that started before it take no part."
+    filling = f" Filling it took {duration(stats.fill_s)}." if stats.fill_s else ""
     return (
-        f"the decode cache had {stats.hits} hits in {stats.hits + stats.misses} decodes, "
-        f"holds {size(stats.bytes)}{' and is full' * stats.full}, and {time} of CPU time."
+        f"the decode cache had {stats.hits} hits in {stats.hits + stats.misses} decodes, which saved about "
+        f"{duration(max(stats.saved_s, 0.0))} of CPU time. It holds {size(stats.bytes)}"
+        f"{' and is full' * stats.full}.{filling}"
     )
 
 
 def _install(adapter: str, library: ModuleType) -> None:
     importlib.import_module(f"{__package__}.adapters.{adapter}").install(_patches, library)
-
-
-def _adapter_failed(error: Exception) -> None:
-    warn_fallback("the decode cache cannot cover one of the libraries, which decodes as before", error)
 
 
 class _JoinInChild:

@@ -16,6 +16,7 @@ from lightning_dataperf.util import locks
 _T = TypeVar("_T")
 _MAX_MEMOISED = 4096
 _IN_VIDEO = Location(call="DALIVideoDataModule")
+_IN_DECODE_CACHE = Location(call="DecodeCache", decoder="DecodeCache")
 
 # The stages of torch's functions. Ours have labels. The innermost frame that has a stage gives the stack's.
 _TORCH = {
@@ -94,6 +95,8 @@ def loading(stack: list[Frame]) -> Activity:
         return Activity("workers", parked=True) if parked else Activity("transport", source.locate(below))
     if stage == "idle":
         return Activity("idle", parked=True)
+    if stage == "cache_write":
+        return Activity("decode", _IN_DECODE_CACHE)
     if stage in ("video_read", "video_decode"):
         return Activity(stage.removeprefix("video_"), _IN_VIDEO, parked)
     location = source.locate(below)

@@ -81,7 +81,8 @@ def snapshot(live: list[FrameType]) -> list[Frame]:
     stack, hidden = [], False
     for each in reversed(live):
         frame = Frame(each.f_code, each.f_lasti, each.f_globals)
-        if not (hidden := frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)):
+        hidden = frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)
+        if not hidden or labels.stage_of(frame.code):
             stack.append(frame)
     return stack
 

@@ -127,24 +127,31 @@ def _for_decoding(case: LoopCase, site: Site) -> str:
             "It is inside a `CachedDataset`, so later epochs skip it for the samples that fit. "
             "If the wait lasts, the cache is full: raise `max_bytes`, or resize before caching."
         )
-    if site.decoder:
-        how, left_s = decoding.how_to_add(case.report), case.batch_cost("decode").own_s
-        sample_bytes = decoding.stored_bytes(profile.decoded_bytes, site)
+    if site.decoder:  # The rest of the decoder's line goes too, such as the copy in Pillow's `convert`.
+        lines = {each.where for each in profile.sites if each.decoder}
+        saved = [each for each in profile.sites if each.where in lines and each.stage in ("decode", "transform")]
+        left_s = max(case.batch_cost().own_s - hotspots.cost(saved).own_s / loop.steps, 0.0)
+        step = decoding.for_a_loop(case.report, profile, site, _speed_up(case, left_s))
     else:
-        wrapped = "`CachedDataset(dataset, transform=..., files=...)`"
-        how = f"wrap the dataset in {wrapped}, with the random part as `transform`"
-        sample_bytes, left_s = profile.decoded_bytes, case.batch_cost("read", "decode").own_s
-    if sample_bytes and profile.length:
-        disk = f"about {size(sample_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
-    else:
-        disk = "as much disk as the decoded samples take"
-    step_s = max(case.compute_s, left_s / case.workers) if case.workers else case.compute_s + left_s
-    speed_up = max(loop.wall_s / loop.steps / max(step_s, 1e-4), 1.0)
-    step = f"Decode once: {how}. It needs {disk}, and should make later epochs about {speed_up:.1f}x faster. "
+        if profile.decoded_bytes and profile.length:
+            disk = f"about {size(profile.decoded_bytes * profile.length)} of disk for {count(profile.length, 'sample')}"
+        else:
+            disk = "as much disk as the decoded samples take"
+        speed_up = _speed_up(case, case.batch_cost("read", "decode").own_s)
+        step = (
+            "Decode once: wrap the dataset in `CachedDataset(dataset, transform=..., files=...)`, with the random part "
+            f"as `transform`. It needs {disk}, and should make later epochs about {speed_up:.1f}x faster. "
+        )
     if wanted := case.workers_for_computing:
         return f"{step}{case.more_workers(wanted)}. {_NO_HELP}"
     more = "More workers, faster" if case.workers >= case.report.cores else "Faster"
     return f"{step}{more} storage and `pin_memory` will not help."
+
+
+def _speed_up(case: LoopCase, load_s: float) -> float:
+    """Of a step, if loading a batch took this long."""
+    step_s = max(case.compute_s, load_s / case.workers) if case.workers else case.compute_s + load_s
+    return max(case.loop.wall_s / case.loop.steps / max(step_s, 1e-4), 1.0)
 
 
 def for_blocking(case: LoopCase, site: Site) -> str:

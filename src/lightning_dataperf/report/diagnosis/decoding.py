@@ -1,9 +1,9 @@
 """The advice for time spent in an image decoder that `DecodeCache` covers."""
 
-from lightning_dataperf.measure.records import DecodeCacheStats, Site
+from lightning_dataperf.measure.records import DecodeCacheStats, Profile, Site
 from lightning_dataperf.report.diagnosis import wording
 from lightning_dataperf.report.schema import Report
-from lightning_dataperf.util.log import size
+from lightning_dataperf.util.log import count, size
 
 _FOR_YOLO = (
     'This is YOLO\'s `cache="ram"`. Leave `cache` out to start at once, or pass `cache="disk"`, which saves a `.npy` '
@@ -16,9 +16,18 @@ def how_to_add(report: Report) -> str:
     return f"start the script with `dataperf run --cache`{callback}, which needs no edit to the dataset"
 
 
-def stored_bytes(decoded_bytes: int, site: Site) -> int:
-    """Pillow keeps three channels in four bytes."""
-    return decoded_bytes * 4 // 3 if (site.decoder or "").startswith("PIL") else decoded_bytes
+def for_a_loop(report: Report, profile: Profile, site: Site, speed_up: float) -> str:
+    """The size is an upper bound, since the sampler may have seen a picture after it became floats."""
+    in_pillow = (site.decoder or "").startswith("PIL")  # It keeps three channels in four bytes.
+    if all_bytes := profile.decoded_bytes * (4 if in_pillow else 3) // 3 * profile.length:
+        disk = f"up to about {size(all_bytes)} of disk for {count(profile.length, 'sample')}"
+    else:
+        disk = "3 to 4 MB of disk a megapixel"
+    gain = f"should make later epochs about {speed_up:.1f}x faster"
+    step = f"Decode once: {how_to_add(report)}. It needs {disk}, and {gain}. "
+    if in_pillow and any("resize" in f"{each.where} {each.call}".lower() for each in profile.sites):
+        step += "If a fixed resize comes first, only the small picture is stored, which takes far less disk and time. "
+    return step
 
 
 def despite_the_cache(cache: DecodeCacheStats) -> str:
@@ -28,7 +37,7 @@ def despite_the_cache(cache: DecodeCacheStats) -> str:
             "or resize the pictures straight after Pillow opens them, so that the small ones are stored."
         )
     if cache.bytes:
-        return "Nothing, if the decode cache was still filling: later epochs and runs skip what it has stored."
+        return "If the decode cache was still filling, run again: later epochs and runs skip what it has stored."
     return (
         "The decode cache has stored none of these pictures: they decode as quickly as they would be read back, or it "
         "does not cover their format. Store them at the size that you train on."

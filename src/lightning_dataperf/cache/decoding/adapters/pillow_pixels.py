@@ -1,6 +1,8 @@
 """The pixels of one file that Pillow has loaded: in the cache, freshly decoded, or still to be decoded."""
 
 import io
+import os
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -93,6 +95,7 @@ class Pixels:
         """Set as the cache ends, when the images get their pixels without having asked."""
         self._lookup, self._client, self._key = lookup, lookup.client, key
         self._core: Any = None
+        self._locks: dict[int, threading.RLock] = {}
         self._found = self._client.get(key)
         self.first: str | None = self._found.outline["what"] if self._found else None
         self._decode: dict[str, Any] = self._found.outline["decode"] if self._found else {}
@@ -102,6 +105,11 @@ class Pixels:
         """A picture that was decoded and never used may be used next time."""
         if vars(self).get("_decoded") and self._core is not None and not self._was_resized:
             self._store_whole()
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held around `take` and `resized`. A forked child has its own, as the thread that held ours is gone."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def decode_with(self, image: Any, key_of: Callable[[], bytes], began: float) -> bool:
         """Loads the image with the real decoder. Returns whether the result may be stored."""
@@ -118,6 +126,7 @@ class Pixels:
         if stream.succeeded and keys_after == [self._key]:
             self._decode = {"seconds": decode_s, "reads": stream.reads, "digest": stream.digest}
             self._core, self._decoded, self._may_be_stored = image.im, True, True
+            lookup.expect_store(decode_s, pictures.size_in_memory(self.mode, *self.size))
         return self._may_be_stored
 
     def replay_with(self, image: Any, began: float, defer: Callable[[Any, "Pixels"], None]) -> None:
@@ -159,14 +168,13 @@ class Pixels:
         if (found := self._entry(what)) is not None and (core := self._core_of(found)) is not None:
             lookup.settle(self._decode["seconds"], found.outline["resize_s"] - (lookup.clock() - began))
             return core
-        whole, began = _image_of(held := self._whole()), lookup.clock()
+        whole, began = _image_of(self._whole()), lookup.clock()
         result = operation(whole if mode == self.mode else whole.convert(mode))
         resize_s, share = lookup.clock() - began, resize.width * resize.height / (self.size[0] * self.size[1])
-        if self._core is held:  # Else another thread has taken it, and may have edited it.
-            if looks_fixed and self._client.resizes.claim_space(self._key, share):
-                self._store(what, result, resize_s)
-            else:
-                self._store_whole()
+        if looks_fixed and self._client.resizes.claim_space(self._key, share):
+            self._store(what, result, resize_s)
+        else:
+            self._store_whole()
         return result.im
 
     def _whole(self) -> Any:

@@ -14,14 +14,12 @@ _OPERATORS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decod
 _TENSORS = arrays.ArrayType(lambda result: result.numpy() if type(result) is torch.Tensor else None, torch.from_numpy)
 
 
-def install(patches: Patches, image_module: Any) -> None:
-    from torchvision import __version__
-
+def install(patches: Patches, torchvision: Any) -> None:
     for name in _OPERATORS:
         if (operator := getattr(torch.ops.image, name, None)) is not None:
             # The operator stays the same object, by which TorchScript knows it. Only its class changes.
             stock = type(operator)
-            call = partial(_decode, (name, __version__), partial(stock.__call__, operator))
+            call = partial(_decode, (name, torchvision.__version__), partial(stock.__call__, operator))
             operator.__class__ = type(stock.__name__, (stock,), {"__call__": staticmethod(call)})
             patches.on_remove(partial(setattr, operator, "__class__", stock))
 
