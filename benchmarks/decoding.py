@@ -3,14 +3,12 @@
 import argparse
 import contextlib
 import os
-import random
 import shutil
 import statistics
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import decoding_datasets as datasets
@@ -23,7 +21,6 @@ from lightning_dataperf.cli.photographs import CAMERA_SIZE
 
 WORKERS = os.cpu_count()
 """For every side. With all of these datasets bound by the CPU, it is the best setting with no cache."""
-LATER_EPOCHS = 3
 FIRST_EPOCH_TARGET = 1.25
 
 
@@ -35,6 +32,8 @@ class Case:
     transform: str | None
     """`None` for BasicSR's pairs."""
     target: float
+    turns: int = 1
+    """How many later epochs each side runs, in turn. A ratio near 1 needs many, since the machine's speed drifts."""
     share_cached: float | None = None
     peers: tuple[str, ...] = ()
 
@@ -50,30 +49,28 @@ class Case:
 
 
 CASES = {
-    "crop": Case("9 MP JPEGs, `RandomCrop`", CAMERA_SIZE, 40, "crop", 25, peers=("MONAI", "DALI")),
-    "resize": Case("9 MP JPEGs, `Resize(256)` first", CAMERA_SIZE, 40, "resize", 30, peers=("MONAI", "DALI")),
+    "crop": Case("9 MP JPEGs, `RandomCrop`", CAMERA_SIZE, 80, "crop", 25, peers=("MONAI", "DALI")),
+    "resize": Case("9 MP JPEGs, `Resize(256)` first", CAMERA_SIZE, 80, "resize", 30, peers=("MONAI", "DALI")),
     "pairs": Case("BasicSR, 720p PNG pairs", (1280, 720), 40, None, 5),
-    "small": Case("500×375 JPEGs, `RandomResizedCrop`", (500, 375), 400, "resized crop", 1.1, peers=("DALI",)),
-    "tenth": Case("The same, with room for a tenth", (500, 375), 400, "resized crop", 0.97, share_cached=0.1),
-    "tiny": Case("32×32 JPEGs", (32, 32), 3000, "flip", 0.97),
+    "small": Case("500×375 JPEGs, `RandomResizedCrop`", (500, 375), 160, "resized crop", 1.1, 10, peers=("DALI",)),
+    "tenth": Case("The same, with room for a tenth", (500, 375), 160, "resized crop", 0.97, 10, share_cached=0.1),
+    "tiny": Case("32×32 JPEGs", (32, 32), 800, "flip", 0.97, 10),
 }
 
 
-def epochs(make_dataset, count, cache=None):
-    """The seconds and the hash of each epoch, in a plain loop."""
-    torch.manual_seed(0), random.seed(0), torch.set_num_threads(1)
-    seconds, hashes = [], []
-    with DecodeCache(*cache) if cache else contextlib.nullcontext():
-        options = {"shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
-        loader = torch.utils.data.DataLoader(make_dataset(), datasets.BATCH_SIZE, **options)
-        for _ in range(count):
-            began, digest = time.perf_counter(), xxhash.xxh3_64()
-            for batch in loader:
-                for part in batch.values() if isinstance(batch, dict) else batch:
-                    if torch.is_tensor(part):
-                        digest.update(part.numpy())
-            seconds.append(time.perf_counter() - began), hashes.append(digest.hexdigest())
-    return seconds, hashes
+def loader_of(dataset):
+    options = {"num_workers": WORKERS, "persistent_workers": True, "generator": torch.Generator().manual_seed(0)}
+    return torch.utils.data.DataLoader(dataset, datasets.BATCH_SIZE, shuffle=True, **options)
+
+
+def epoch(loader):
+    """Its seconds and its hash."""
+    began, digest = time.perf_counter(), xxhash.xxh3_64()
+    for batch in loader:
+        for part in batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list) else [batch]:
+            if torch.is_tensor(part):
+                digest.update(part.numpy())
+    return time.perf_counter() - began, digest.hexdigest()
 
 
 def dali_epoch_s(case, files):
@@ -87,28 +84,38 @@ def dali_epoch_s(case, files):
 
 
 def one_round(case, files, cache):
-    """The seconds of the first epoch and of a later one, with no cache and then with one that starts empty."""
-    make = partial(case.dataset, files)
+    """For each epoch, the seconds with no cache and with one that starts empty."""
+    torch.set_num_threads(1), shutil.rmtree(cache, ignore_errors=True), os.sync()
     limit = case.share_cached and case.share_cached * case.count * 4 * case.size[0] * case.size[1]
-    shutil.rmtree(cache, ignore_errors=True), os.sync()
-    stock, stock_hashes = apart(epochs, make, 2 if case.target > 2 else 1 + LATER_EPOCHS)
-    ours, hashes = apart(epochs, make, 1 + LATER_EPOCHS, (cache, limit))
-    if hashes[: len(stock_hashes)] != stock_hashes:
+    stock, ours = (loader_of(case.dataset(files)) for _ in range(2))
+    runs = [epoch(stock)]  # Its workers start before the cache, and so have none of its patches.
+    with DecodeCache(cache, limit):
+        runs += [epoch(loader) for loader in (ours, *(stock, ours) * case.turns)]
+    seconds, hashes = zip(*runs, strict=True)
+    if hashes[::2] != hashes[1::2]:
         raise AssertionError(f"{case.title}: the cache changed the batches")
-    return stock[0], statistics.median(stock[1:]), ours[0], statistics.median(ours[1:])
+    return list(zip(seconds[::2], seconds[1::2], strict=True))
+
+
+def monai_epoch_s(case, files, cache):
+    loader = loader_of(datasets.persistent_dataset(files, case.transform, cache))
+    seconds = [epoch(loader)[0] for _ in range(3)]
+    shutil.rmtree(cache)
+    return min(seconds)
 
 
 def peers_s(case, files, cache):
     if "MONAI" in case.peers:
-        make = partial(datasets.persistent_dataset, files, case.transform, cache.with_name("monai"))
-        yield "MONAI", min(apart(epochs, make, 3)[0][1:])
-        shutil.rmtree(cache.with_name("monai"))
+        yield "MONAI", apart(monai_epoch_s, case, files, cache.with_name("monai"))
     if "DALI" in case.peers:
         yield "DALI", apart(dali_epoch_s, case, files)
 
 
-def row(title, later_s, stock_s, target, first_ratio, peers):
-    gain = stock_s / later_s
+def row(title, firsts, laters, target, peers):
+    """`firsts` and `laters` are pairs of seconds, with no cache and with ours. A ratio is the median over the pairs."""
+    gain = statistics.median(stock_s / ours_s for stock_s, ours_s in laters)
+    first_ratio = statistics.median(ours_s / stock_s for stock_s, ours_s in firsts)
+    stock_s, later_s = map(statistics.median, zip(*laters, strict=True))
     first = f"{first_ratio:.2f}×{mark(first_ratio <= FIRST_EPOCH_TARGET)}"
     others = "; ".join(f"{name} {seconds / later_s:.2g}×" for name, seconds in peers)
     cells = [title, f"{stock_s:.3g} s", f"{later_s:.3g} s", f"{gain:.3g}×{mark(gain >= target)}", f"{target}×", first]
@@ -117,10 +124,10 @@ def row(title, later_s, stock_s, target, first_ratio, peers):
 
 def case_row(case, folder, options):
     files = apart(case.files, folder)
-    rounds = [one_round(case, files, folder / "cache") for _ in range(options.repeats)]
-    stock_first_s, stock_s, first_s, later_s = map(statistics.median, zip(*rounds, strict=True))
+    rounds = [apart(one_round, case, files, folder / "cache") for _ in range(options.repeats)]
     peers = [] if options.no_peers else list(peers_s(case, files, folder / "cache"))
-    return row(case.title, later_s, stock_s, case.target, first_s / stock_first_s, peers)
+    laters = [pair for pairs in rounds for pair in pairs[1:]]
+    return row(case.title, [pairs[0] for pairs in rounds], laters, case.target, peers)
 
 
 def yolo_start(images, mode, cache=None):
@@ -138,7 +145,7 @@ def yolo_row(folder, options):
     import ultralytics.data  # noqa: F401  Last, since it patches Pillow and OpenCV. And not within the timed start.
 
     images, cache, rounds = folder / "yolo/images", folder / "cache", []
-    apart(datasets.write, images, CAMERA_SIZE, ".jpg", 160), datasets.label_for_yolo(images)
+    apart(datasets.write, images, CAMERA_SIZE, ".jpg", 80), datasets.label_for_yolo(images)
     apart(yolo_start, images, False)  # Its first start also checks the labels.
     for _ in range(options.repeats):
         shutil.rmtree(cache, ignore_errors=True), os.sync()
@@ -148,11 +155,11 @@ def yolo_row(folder, options):
         if len(set(hashes)) > 1:
             raise AssertionError("the cache changed YOLO's pictures")
         rounds.append(seconds)
-    stock_s, first_s, later_s = map(statistics.median, zip(*rounds, strict=True))
+    firsts, laters = ([(seconds[0], seconds[start]) for seconds in rounds] for start in (1, 2))
     peers = []
     if not options.no_peers:
         peers = [('`cache="disk"`', min(apart(yolo_start, images, "disk")[0] for _ in range(3)))]
-    return row('Ultralytics\' `cache="ram"`, a second start', later_s, stock_s, 10, first_s / stock_s, peers)
+    return row('Ultralytics\' `cache="ram"`, a second start', firsts, laters, 10, peers)
 
 
 def main():

@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 
 from lightning_dataperf.cli.photographs import write_photographs
 
-BATCH_SIZE = 4
+BATCH_SIZE = 8
 TRANSFORMS = {
     "crop": [transforms.RandomCrop(256)],
     "resize": [transforms.Resize(256), transforms.RandomCrop(224)],

@@ -1,4 +1,4 @@
-"""The cache's size, what it drops, and what a damaged or hostile disk does to it."""
+"""The cache's size, what it drops, and what a damaged or full disk does to it."""
 
 import errno
 import multiprocessing
@@ -12,9 +12,13 @@ import pytest
 
 from lightning_dataperf import DecodeCache
 from lightning_dataperf.cache import entry
+from lightning_dataperf.cache.decoding.folder import CacheFolder
+from lightning_dataperf.cache.decoding.job import Job
+from lightning_dataperf.cache.decoding.store import DecodeStore
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.util.log import FallbackWarning
 from tests.decoding.support import WHOLE_BYTES, counts, entries, job, pixels, write
+from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("everything_pays")
 
@@ -205,3 +209,14 @@ def test_the_command_lists_and_clears_it_under_a_running_job(capsys):
 def test_a_bad_argument_is_named(options, error):
     with pytest.raises(error, match=f"`{next(iter(options))}` must"):
         DecodeCache(**options)
+
+
+def test_format_1_still_opens():
+    """A key covers the library's version, so these entries are under fixed keys."""
+    shutil.unpack_archive(ROOT / "tests/stored/decoded-v1.tar.gz", "cache")
+    folder = CacheFolder(Path("cache"), create=True)
+    store = DecodeStore(folder, Job(Path("cache"), None))
+    for key, size in ((b"s" * 16, 100), (b"L" * 16, 300_000)):
+        found = store.get(key, lambda: True).entry
+        assert found.outline["array"] == ["|u1", [size], [1]] and found.body[:size].tolist() == [7] * size
+    assert folder.usage() == (sum(path.stat().st_size for path in entries()), 2)

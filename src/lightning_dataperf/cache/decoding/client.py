@@ -144,6 +144,14 @@ class Lookup:
         self.client.payoff.note(self._kind, decode_s, saved_s)
         self.client.count(saved_s=saved_s)
 
+    def gives_up(self, began: float) -> bool:
+        """Settles a miss that cannot be stored, as in a full cache, unless its decode is needed for a first timing."""
+        if self.client.may_store() or not (decode_s := self.client.payoff.decode_s(self._kind)):
+            return False
+        self.client.count(misses=1)
+        self.settle(decode_s, began - self.clock())
+        return True
+
     def expect_store(self, decode_s: float, data_bytes: int) -> None:
         """For a store that comes later. A preload decodes all its pictures first, which must not look like a loss."""
         gain_s = self.client.payoff.gain_of_storing(decode_s, self.key_s, data_bytes, True)

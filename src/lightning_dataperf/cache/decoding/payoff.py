@@ -36,6 +36,10 @@ class Payoff:
         account.balance_s += _ALLOWANCE * account.decode_s
         return False
 
+    def decode_s(self, kind: Hashable) -> float:
+        """How long this kind usually takes to decode, or 0 if none has been timed."""
+        return account.decode_s if (account := self._accounts.get(kind)) else 0.0
+
     def note(self, kind: Hashable, decode_s: float, gain_s: float) -> None:
         """`gain_s` is negative for a loss."""
         account = self._accounts.setdefault(kind, _Account())

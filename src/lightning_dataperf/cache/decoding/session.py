@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.cache.decoding import active
-from lightning_dataperf.cache.decoding.folder import CacheFolder, usage_in
+from lightning_dataperf.cache.decoding.folder import CacheFolder
 from lightning_dataperf.cache.decoding.job import Job
 from lightning_dataperf.measure.records import DecodeCacheStats
 from lightning_dataperf.process import host
@@ -76,13 +76,17 @@ class Session:
             self._until_stop.close()
             warn_fallback(f"pictures cannot be cached in {self.job.root}; pass another `cache_dir`", error)
 
-    def stop(self, quiet: bool = False) -> None:
+    def stop(self) -> None:
         with _lock:
             if not self.is_on:
                 return
             active.stack.remove(self)
             if not active.stack:
                 _patches.remove()
+        self.end_job()
+
+    def end_job(self, quiet: bool = False) -> None:
+        """Enough for a process that is exiting. Removing the patches would decode the pictures that it still holds."""
         if os.getpid() == self.owner:
             self.job.set("running", False)  # For workers that live on.
             with contextlib.suppress(OSError):
@@ -91,7 +95,7 @@ class Session:
                 say(summary(self.stats()), host.local_rank())
 
     def stats(self) -> DecodeCacheStats:
-        job, stored = self.job, usage_in(self.job.root).bytes
+        job, stored = self.job, self._folder.usage().bytes if self._folder else 0
         counts = job.total("hits"), job.total("misses")
         return DecodeCacheStats(
             *counts, stored, job.total("saved_ns") / 1e9, job.total("fill_ns") / 1e9, job.is_set("full")

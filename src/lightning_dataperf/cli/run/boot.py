@@ -54,7 +54,8 @@ def _start_decode_cache(root: Path, own_process: bool) -> None:
 
     def stop() -> None:
         stats = session.stats()
-        session.stop(quiet=not (stats.hits or stats.misses or (own_process and _LAUNCHER not in sys.modules)))
+        if session.is_on:
+            session.end_job(quiet=not (stats.hits or stats.misses or (own_process and _LAUNCHER not in sys.modules)))
 
     atexit.register(stop)
 

@@ -5,13 +5,12 @@ The pixels are then kept out of the image until something asks for them. Until t
 a copy of the image costs nothing, and its `resize` depends on the file alone.
 """
 
-import contextlib
 import operator
 import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -23,7 +22,6 @@ from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.call_sites import ignores_result
 
 _CONVERTIBLE, _TARGETS = ("L", "RGB", "RGBA", "CMYK"), ("L", "RGB", "RGBA")
-_NOT_DEFERRED = contextlib.nullcontext()
 
 
 class _Deferred(NamedTuple):
@@ -74,9 +72,9 @@ def _load(inner: Callable[..., Any], image: Any) -> Any:
 
 @labels.hidden
 def _copy(inner: Callable[..., Any], image: Any) -> Any:
-    if vars(image).get("_im") is None:
-        with _while_unedited(image) as deferred:
-            if deferred:
+    if vars(image).get("_im") is None and (deferred := _unedited(image)):
+        with deferred.pixels.lock:
+            if "_im" not in vars(image):  # Else another thread has just taken the pixels.
                 return _derive(image, deferred, inner)
     return inner(image)
 
@@ -85,18 +83,22 @@ def _copy(inner: Callable[..., Any], image: Any) -> Any:
 def _convert(inner: Callable[..., Any], image: Any, /, *args: Any, **kwargs: Any) -> Any:
     if vars(image).get("_im") is None and len(args) + len(kwargs) == 1:
         mode = args[0] if args else kwargs.get("mode")
-        if type(mode) is str and mode in _TARGETS:
-            with _while_unedited(image) as deferred:
-                if deferred and (mode == deferred.mode or _may_change_mode(image, deferred)):
+        if type(mode) is str and mode in _TARGETS and (deferred := _unedited(image)):
+            with deferred.pixels.lock:
+                if "_im" not in vars(image) and (mode == deferred.mode or _may_change_mode(image, deferred)):
                     return _derive(image, deferred, lambda stand_in: inner(stand_in, mode))
     return inner(image, *args, **kwargs)
 
 
 @labels.hidden
 def _resize(inner: Callable[..., Any], image: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if vars(image).get("_im") is None and (resize := _shrinking(image.size, args, kwargs)):
-        with _while_unedited(image) as deferred:
-            if deferred and "transparency" not in image.info:
+    if (
+        vars(image).get("_im") is None
+        and (resize := _shrinking(image.size, args, kwargs))
+        and (deferred := _unedited(image))
+    ):
+        with deferred.pixels.lock:
+            if "_im" not in vars(image) and "transparency" not in image.info:
                 core = deferred.pixels.resized(deferred.mode, resize, lambda whole: inner(whole, *args, **kwargs))
                 return image._new(core)
     return inner(image, *args, **kwargs)
@@ -136,17 +138,6 @@ def _unedited(image: Any) -> _Deferred | None:
     return deferred if (image.mode, image.size) == (deferred.mode, deferred.pixels.size) else None
 
 
-def _while_unedited(image: Any) -> contextlib.AbstractContextManager[_Deferred | None]:
-    """As `_unedited`, and no other thread can take the pixels meanwhile."""
-    return _NOT_DEFERRED if (deferred := _unedited(image)) is None else _locked(image, deferred)
-
-
-@contextlib.contextmanager
-def _locked(image: Any, deferred: _Deferred) -> Iterator[_Deferred | None]:
-    with deferred.pixels.lock:
-        yield None if "_im" in vars(image) else deferred
-
-
 def _derive(image: Any, deferred: _Deferred, operation: Callable[[Any], Any]) -> Any:
     """Pillow does the operation on one pixel, so that the result's type and metadata are its own."""
     result = operation(image._new(Image.core.new(image.mode, (1, 1))))
@@ -181,7 +172,7 @@ def _forget(identity: int) -> None:
 
 def _forget_replaced() -> None:
     """`close` and `thumbnail` replace an image's pixels without asking for them, and expect the old ones freed."""
-    for identity in set(_latest.copy()):
+    for identity in _deferred.keys() & _latest.copy():
         if (deferred := _deferred.get(identity)) and (image := deferred.image()) is not None and "_im" in vars(image):
             _forget(identity)
 

@@ -47,13 +47,19 @@ def load(image: Any, defer: Callable[[Any, "Pixels"], None]) -> None:
     lookup = client.lookup((codec, (image.width * image.height).bit_length()), clock)
     began = clock() if lookup else 0.0
     if lookup is None or not _is_plain(image, codec) or (key := lookup.key(key_of := _key_function(image))) is None:
-        image.im = Image.core.new(image.mode, image.size)  # As `load` would. Our other wrappers then pass it by.
+        _leave_to_pillow(image)
         return
     pixels = Pixels(image, lookup, key)
     if pixels.first is not None:
         pixels.replay_with(image, began, defer)
+    elif lookup.gives_up(began):
+        _leave_to_pillow(image)
     elif pixels.decode_with(image, key_of, began):
         defer(image, pixels)
+
+
+def _leave_to_pillow(image: Any) -> None:
+    image.im = Image.core.new(image.mode, image.size)  # As `load` would. Our other wrappers then pass it by.
 
 
 def _is_plain(image: Any, codec: str) -> bool:
