@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import shutil
 import statistics
@@ -140,7 +141,7 @@ def yolo_start(images, mode, cache=None):
     return seconds, xxhash.xxh3_64(b"".join(picture.tobytes() for picture in pictures)).hexdigest()
 
 
-def yolo_row(folder, options):
+def yolo_rows(folder, options):
     os.environ.update(YOLO_OFFLINE="1", YOLO_CONFIG_DIR=str(folder), YOLO_VERBOSE="false")
     import ultralytics.data  # noqa: F401  Last, since it patches Pillow and OpenCV. And not within the timed start.
 
@@ -151,15 +152,16 @@ def yolo_row(folder, options):
         shutil.rmtree(cache, ignore_errors=True), os.sync()
         runs = [apart(yolo_start, images, "ram"), apart(yolo_start, images, "ram", cache)]
         os.sync()
-        seconds, hashes = zip(*runs, apart(yolo_start, images, "ram", cache), strict=True)
+        seconds, hashes = zip(*runs, *(apart(yolo_start, images, "ram", cache) for _ in range(2)), strict=True)
         if len(set(hashes)) > 1:
             raise AssertionError("the cache changed YOLO's pictures")
         rounds.append(seconds)
-    firsts, laters = ([(seconds[0], seconds[start]) for seconds in rounds] for start in (1, 2))
+    firsts, laters, thirds = ([(seconds[0], seconds[start]) for seconds in rounds] for start in (1, 2, 3))
     peers = []
     if not options.no_peers:
         peers = [('`cache="disk"`', min(apart(yolo_start, images, "disk")[0] for _ in range(3)))]
-    return row('Ultralytics\' `cache="ram"`, a second start', firsts, laters, 10, peers)
+    yield row('Ultralytics\' `cache="ram"`, a second start', firsts, laters, 10, peers)
+    yield row("The same, a third start", firsts, thirds, 10, [])
 
 
 def main():
@@ -173,10 +175,8 @@ def main():
         parser.error("--repeats must be above 0")
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
-        names = sorted(options.only, key=[*CASES, "yolo"].index)
-        rows = (
-            case_row(CASES[name], folder, options) if name in CASES else yolo_row(folder, options) for name in names
-        )
+        rows = (case_row(case, folder, options) for name, case in CASES.items() if name in options.only)
+        rows = itertools.chain(rows, yolo_rows(folder, options) if "yolo" in options.only else ())
         header = ["Unedited dataset", "No cache", "Later epochs", "Gain", "Target", "First epoch's time"]
         return 0 if print_table([*header, "Peers' time over ours"], rows) else 1
 

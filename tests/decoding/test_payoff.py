@@ -28,6 +28,14 @@ def test_it_stores_what_decodes_slower_than_it_would_be_read(decode_s, key_s, si
     assert (Payoff().gain_of_storing(decode_s, key_s, size, fits_in_memory=True) > 0) == stored
 
 
+def test_on_a_slow_machine_a_hit_takes_longer_too():
+    payoff = Payoff()
+    assert payoff.gain_of_storing(3e-4, 1e-5, 4096, fits_in_memory=True) > 0
+    for own_s in (0.01, 2e-4, 3e-4):
+        payoff.note_miss(own_s)
+    assert [payoff.gain_of_storing(decode_s, 1e-5, 4096, True) > 0 for decode_s in (3e-4, 1e-3)] == [False, True]
+
+
 @pytest.mark.parametrize(("disk_s", "pays"), [(0.02, True), (0.4, False)])
 def test_past_memory_the_disk_must_beat_the_decoder(disk_s, pays):
     payoff = Payoff()

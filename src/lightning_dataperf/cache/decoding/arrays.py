@@ -41,7 +41,7 @@ def decode(kind: Hashable, key_of: Callable[[], bytes], decoder: Callable[[], An
     flattened = _flatten(array) if array is not None and client.may_store() else None
     # A decoder that has printed a warning must print it again, and bytes that changed may have given either picture.
     storable = flattened is not None and _writes_by_this_thread() == writes and lookup.key(key_of) == key
-    lookup.settle(cost_s, cost_s - (lookup.clock() - began))
+    lookup.settle_miss(cost_s, began)
     if storable and flattened is not None:
         lookup.store(key, {"cost_s": cost_s, "array": flattened[0]}, flattened[1])
     return result

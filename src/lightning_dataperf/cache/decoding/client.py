@@ -144,6 +144,11 @@ class Lookup:
         self.client.payoff.note(self._kind, decode_s, saved_s)
         self.client.count(saved_s=saved_s)
 
+    def settle_miss(self, decode_s: float, began: float) -> None:
+        own_s = self.clock() - began - decode_s
+        self.client.payoff.note_miss(own_s - 2 * self.key_s)
+        self.settle(decode_s, -own_s)
+
     def gives_up(self, began: float) -> bool:
         """Settles a miss that cannot be stored, as in a full cache, unless its decode is needed for a first timing."""
         if self.client.may_store() or not (decode_s := self.client.payoff.decode_s(self._kind)):

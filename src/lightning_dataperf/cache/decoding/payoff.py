@@ -1,9 +1,12 @@
 """Whether the cache saves time, from the times that this process has measured. Nothing here reads a clock."""
 
+import math
 from collections.abc import Hashable
 
-_HIT_S, _HIT_S_PER_BYTE = 50e-6, 0.1e-9
-"""Opening an entry, and faulting in its pages. The caller pays the second after we return, so it cannot be timed."""
+_HIT_S, _HIT_OVER_MISS = 50e-6, 2
+"""The least time to open an entry, and how much more of our own work a hit has than a miss."""
+_HIT_S_PER_BYTE = 0.1e-9
+"""Faulting in an entry's pages. The caller pays for that after we return, so it cannot be timed."""
 _MIN_GAIN = 1.5
 _START_CREDIT_S, _ALLOWANCE = 0.003, 0.005
 _WEIGHT = 0.2
@@ -28,6 +31,7 @@ class Payoff:
         self._decode_s_per_byte: float | None = None
         self._accounts: dict[Hashable, _Account] = {}
         self._skipped_on_disk, self._paused_until = 0, 0.0
+        self._misses, self._least_miss_s = 0, math.inf
 
     def worth_looking_up(self, kind: Hashable) -> bool:
         """A kind that has lost time goes straight to the decoder, except for trials that cost 0.5% of its time."""
@@ -46,9 +50,15 @@ class Payoff:
         account.balance_s += gain_s
         account.decode_s = _average(account.decode_s or None, decode_s)
 
+    def note_miss(self, own_s: float) -> None:
+        """The cache's own time on a miss, apart from reading and hashing the file."""
+        self._misses, self._least_miss_s = self._misses + 1, min(self._least_miss_s, own_s)
+
     def gain_of_storing(self, decode_s: float, key_s: float, size: int, fits_in_memory: bool) -> float:
         """What each later hit would save, or 0 if that is too little. `key_s` is the time to read and hash the file."""
-        hit_s = key_s + _HIT_S + size * (_HIT_S_PER_BYTE + (0.0 if fits_in_memory else self.disk_s_per_byte or 0.0))
+        # The first misses are slow, as any code is when it first runs.
+        open_s = max(_HIT_S, _HIT_OVER_MISS * self._least_miss_s) if self._misses > 2 else _HIT_S
+        hit_s = key_s + open_s + size * (_HIT_S_PER_BYTE + (0.0 if fits_in_memory else self.disk_s_per_byte or 0.0))
         return decode_s - hit_s if decode_s >= _MIN_GAIN * hit_s else 0.0
 
     def note_entry(self, decode_s: float, size: int, disk_s: float | None = None) -> None:

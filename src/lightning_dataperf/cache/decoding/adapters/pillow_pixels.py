@@ -127,7 +127,7 @@ class Pixels:
         with stream.in_place_of_decoder(image):
             image.load()
         decode_s = max(lookup.clock() - load_began - lookup.key_s * wanted, 0.0)
-        lookup.settle(decode_s, decode_s - (lookup.clock() - began))
+        lookup.settle_miss(decode_s, began)
         # Bytes that changed meanwhile may have given either picture.
         if stream.succeeded and keys_after == [self._key]:
             self._decode = {"seconds": decode_s, "reads": stream.reads, "digest": stream.digest}
