@@ -15,6 +15,6 @@ everything_pays()
 if __name__ == "__main__":
     trainer = support.trainer(cache := DecodeCache("cache"), devices=2, strategy=sys.argv[1], max_epochs=3)
     dataset = Crops([f"{number}.jpg" for number in range(8)])
-    trainer.fit(support.Recorder(), DataLoader(dataset, 2, num_workers=1))
+    trainer.fit(support.Recorder(), DataLoader(dataset, 2, num_workers=1, multiprocessing_context="fork"))
     if trainer.is_global_zero:
         Path("stats.json").write_text(json.dumps(counts(cache.stats())))
