@@ -22,7 +22,6 @@ def decode(kind: Hashable, key_of: Callable[[], bytes], decoder: Callable[[], An
     client = active.client()
     if client is None or (lookup := client.lookup(kind)) is None:
         return decoder()
-    began = lookup.clock()
     if (key := lookup.key(key_of)) is None:
         return decoder()
     if (found := client.get(key)) is not None:
@@ -31,8 +30,7 @@ def decode(kind: Hashable, key_of: Callable[[], bytes], decoder: Callable[[], An
         except Exception as error:
             client.fail(error)
         else:
-            client.count(hits=1)
-            lookup.settle(cost_s, cost_s - (lookup.clock() - began))
+            lookup.settle_hit(cost_s)
             return result
     client.count(misses=1)
     writes, decode_began = _writes_by_this_thread(), lookup.clock()
@@ -41,7 +39,7 @@ def decode(kind: Hashable, key_of: Callable[[], bytes], decoder: Callable[[], An
     flattened = _flatten(array) if array is not None and client.may_store() else None
     # A decoder that has printed a warning must print it again, and bytes that changed may have given either picture.
     storable = flattened is not None and _writes_by_this_thread() == writes and lookup.key(key_of) == key
-    lookup.settle_miss(cost_s, began)
+    lookup.settle_miss(cost_s)
     if storable and flattened is not None:
         lookup.store(key, {"cost_s": cost_s, "array": flattened[0]}, flattened[1])
     return result

@@ -110,11 +110,11 @@ class Client:
         return self._used_bytes < self._memory_bytes
 
     def _note_full(self, entry_bytes: int) -> None:
-        if entry_bytes <= self._folder.usage().bytes:  # Else this one alone is too large, and others may fit.
+        usage = self._folder.usage()
+        if entry_bytes <= usage.bytes:  # Else this one alone is too large, and others may fit.
             self.job.set("out_of_room", True)  # For all workers, since finding out lists the whole cache.
         if not self.job.is_set("full"):
             self.job.set("full", True)
-            usage = self._folder.usage()
             limit = "the free space, which it leaves half of" if self.job.max_bytes is None else "`max_bytes`"
             message = f"the decode cache is full at {usage.entries} pictures ({size(usage.bytes)}), by {limit}."
             say(f"{message} The others are decoded as before.", level=logging.WARNING)
@@ -124,7 +124,7 @@ class Lookup:
     """One decode, from its key to its hit or its miss. It times the cache's own work, and charges it to the `kind`."""
 
     def __init__(self, client: Client, kind: Hashable, clock: Callable[[], float]) -> None:
-        self.client, self.clock, self._kind = client, clock, kind
+        self.client, self.clock, self._kind, self._began = client, clock, kind, clock()
         self._credited, self.key_s = False, 0.0
         """The time to read and hash the encoded bytes, which every hit pays too."""
 
@@ -144,17 +144,21 @@ class Lookup:
         self.client.payoff.note(self._kind, decode_s, saved_s)
         self.client.count(saved_s=saved_s)
 
-    def settle_miss(self, decode_s: float, began: float) -> None:
-        own_s = self.clock() - began - decode_s
+    def settle_hit(self, decode_s: float) -> None:
+        self.client.count(hits=1)
+        self.settle(decode_s, decode_s - (self.clock() - self._began))
+
+    def settle_miss(self, decode_s: float) -> None:
+        own_s = self.clock() - self._began - decode_s
         self.client.payoff.note_miss(own_s - 2 * self.key_s)
         self.settle(decode_s, -own_s)
 
-    def gives_up(self, began: float) -> bool:
+    def gives_up(self) -> bool:
         """Settles a miss that cannot be stored, as in a full cache, unless its decode is needed for a first timing."""
         if self.client.may_store() or not (decode_s := self.client.payoff.decode_s(self._kind)):
             return False
         self.client.count(misses=1)
-        self.settle(decode_s, began - self.clock())
+        self.settle(decode_s, self._began - self.clock())
         return True
 
     def expect_store(self, decode_s: float, data_bytes: int) -> None:

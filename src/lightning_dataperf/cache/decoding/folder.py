@@ -65,8 +65,7 @@ class CacheFolder:
         weakref.finalize(self, os.close, self._index).atexit = False
         if create and self.write_error is None:
             with self._totals_locked():
-                if _read_totals(self._index) is None:
-                    self._count_again()
+                self._checked_usage()
 
     def path_of(self, key: bytes) -> str:
         return f"{self._prefix}/{key[0]:02x}/{key.hex()}"
@@ -74,8 +73,10 @@ class CacheFolder:
     def usage(self) -> Usage:
         return (_read_totals(self._index) if os.fstat(self._index).st_nlink else None) or Usage()
 
-    def default_limit(self) -> int:
-        """The cache leaves as much space free as it takes."""
+    def limit(self, max_bytes: int | None) -> int:
+        """By default the cache leaves as much space free as it takes."""
+        if max_bytes is not None:
+            return max_bytes
         disk = os.fstatvfs(self._index)
         return (disk.f_bavail * disk.f_frsize + self.usage().bytes) // 2
 
@@ -119,14 +120,13 @@ class CacheFolder:
         """Tells other jobs to keep what has been used since this one started. The kernel frees a killed job's lock."""
         import fcntl
 
-        path, pid = self.path / f"{started_ns}-{uuid.uuid4().hex}.job", os.getpid()
+        path = self.path / f"{started_ns}-{uuid.uuid4().hex}.job"
         with self._totals_locked():
             file = open(path, "xb")  # noqa: SIM115
             fcntl.flock(file, fcntl.LOCK_SH)
         with file:
             yield
-            if os.getpid() == pid:
-                path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def _oldest_running_job_ns(self, ours_ns: int) -> int:
         import fcntl

@@ -18,6 +18,10 @@ CLOCK_BITS = 20
 """An entry's time of last use is kept to 2 ** 20 ns, about a millisecond."""
 
 
+def clock_ns() -> int:
+    return time.time_ns() >> CLOCK_BITS << CLOCK_BITS
+
+
 class Job:
     """One `DecodeCache`'s settings, counts and flags. Each process ID has a row of counts, so they need no lock."""
 
@@ -25,7 +29,7 @@ class Job:
         self, root: Path, max_bytes: int | None, started_ns: int | None = None, origin: Origin | None = None
     ) -> None:
         self.root, self.max_bytes = root, max_bytes
-        self.started_ns = started_ns or time.time_ns() >> CLOCK_BITS << CLOCK_BITS
+        self.started_ns = started_ns or clock_ns()
         self._memory = SharedMemory(_CELL_BYTES + _PICTURES, origin)
         self._cells = self._memory.view[:_CELL_BYTES].cast("q")
         self.resized = self._memory.view[_CELL_BYTES:]

@@ -60,7 +60,7 @@ class Session:
             if sys.platform == "win32":
                 raise OSError("the cache does not work on Windows")
             folder = self._open(create=True)
-            limit = folder.default_limit() if self.job.max_bytes is None else self.job.max_bytes
+            limit = folder.limit(self.job.max_bytes)
             if folder.write_error is None:
                 with contextlib.suppress(OSError):  # The first write will report it, and what is stored can be read.
                     self._until_stop.enter_context(folder.running_job(self.job.started_ns))

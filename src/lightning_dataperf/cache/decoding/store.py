@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lightning_dataperf.cache import entry, mapping
 from lightning_dataperf.cache.decoding.folder import CacheFolder
-from lightning_dataperf.cache.decoding.job import CLOCK_BITS, Job
+from lightning_dataperf.cache.decoding.job import CLOCK_BITS, Job, clock_ns
 from lightning_dataperf.cache.entry import Entry, PendingEntry
 from lightning_dataperf.cache.store import LARGE_BYTES
 from lightning_dataperf.process import checking, host
@@ -67,7 +67,7 @@ class DecodeStore:
         with folder.lock(key) as locked:
             if not locked or os.path.exists(folder.path_of(key)):
                 return True
-            limit = folder.default_limit() if job.max_bytes is None else job.max_bytes
+            limit = folder.limit(job.max_bytes)
             if (descriptor := folder.create(key, pending.size, limit, job.started_ns)) is None:
                 return False
             try:
@@ -94,7 +94,7 @@ class DecodeStore:
             return _time_to_read(file.fileno(), os.fstat(file.fileno()).st_size)
 
     def _note_use(self, descriptor: int, status: os.stat_result) -> None:
-        now_ns = time.time_ns() >> CLOCK_BITS << CLOCK_BITS
+        now_ns = clock_ns()
         with contextlib.suppress(OSError):  # Another user's entry, or a read-only disk.
             os.utime(descriptor, ns=(now_ns, now_ns | _mark(status)))
             self._job.add("used_bytes", status.st_size)

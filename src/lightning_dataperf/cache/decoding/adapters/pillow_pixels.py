@@ -45,16 +45,15 @@ def load(image: Any, defer: Callable[[Any, "Pixels"], None]) -> None:
     # Reading a remote file twice may be slow, and that wait is no CPU time.
     clock = time.thread_time if type(image.fp) in _LOCAL_FILES else time.perf_counter
     lookup = client.lookup((codec, (image.width * image.height).bit_length()), clock)
-    began = clock() if lookup else 0.0
     if lookup is None or not _is_plain(image, codec) or (key := lookup.key(key_of := _key_function(image))) is None:
         _leave_to_pillow(image)
         return
     pixels = Pixels(image, lookup, key)
     if pixels.first is not None:
-        pixels.replay_with(image, began, defer)
-    elif lookup.gives_up(began):
+        pixels.replay_with(image, defer)
+    elif lookup.gives_up():
         _leave_to_pillow(image)
-    elif pixels.decode_with(image, key_of, began):
+    elif pixels.decode_with(image, key_of):
         defer(image, pixels)
 
 
@@ -117,7 +116,7 @@ class Pixels:
         """Held around `take` and `resized`. A forked child has its own, as the thread that held ours is gone."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def decode_with(self, image: Any, key_of: Callable[[], bytes], began: float) -> bool:
+    def decode_with(self, image: Any, key_of: Callable[[], bytes]) -> bool:
         """Loads the image with the real decoder. Returns whether the result may be stored."""
         lookup, keys_after = self._lookup, list[bytes | None]()
         wanted = self._client.may_store()
@@ -127,7 +126,7 @@ class Pixels:
         with stream.in_place_of_decoder(image):
             image.load()
         decode_s = max(lookup.clock() - load_began - lookup.key_s * wanted, 0.0)
-        lookup.settle_miss(decode_s, began)
+        lookup.settle_miss(decode_s)
         # Bytes that changed meanwhile may have given either picture.
         if stream.succeeded and keys_after == [self._key]:
             self._decode = {"seconds": decode_s, "reads": stream.reads, "digest": stream.digest}
@@ -135,7 +134,7 @@ class Pixels:
             lookup.expect_store(decode_s, pictures.size_in_memory(self.mode, *self.size))
         return self._may_be_stored
 
-    def replay_with(self, image: Any, began: float, defer: Callable[[Any, "Pixels"], None]) -> None:
+    def replay_with(self, image: Any, defer: Callable[[Any, "Pixels"], None]) -> None:
         """Loads the image without decoding it."""
         self._core = self._from_cache(_WHOLE) if self.first == _WHOLE else None
         self._stream = Stream(image, self._decode["reads"], self._core is None, lambda: None)
@@ -149,8 +148,7 @@ class Pixels:
             else:
                 self._may_be_stored = True
                 defer(image, self)
-        self._client.count(hits=1)
-        self._lookup.settle(self._decode["seconds"], self._decode["seconds"] - (self._lookup.clock() - began))
+        self._lookup.settle_hit(self._decode["seconds"])
 
     def take(self, mode: str, shared: bool) -> Any:
         """The whole picture, for the caller to keep and edit. `shared` says that another image may ask for it too."""
@@ -184,8 +182,8 @@ class Pixels:
         return result.im
 
     def _whole(self) -> Any:
-        if self._core is None and (core := self._from_cache(_WHOLE)) is not None:
-            self._core = core
+        if self._core is None:
+            self._core = self._from_cache(_WHOLE)
         if self._core is None:
             self._core, self._decoded = self._stream.decode_now(), True
             self._may_be_stored = self._stream.succeeded and self._stream.digest == self._decode["digest"]
