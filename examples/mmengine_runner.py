@@ -1,26 +1,12 @@
-"""TunedLoader in mmengine's iteration-based runner. It needs `pip install mmengine`."""
+"""mmengine's iteration-based runner, with nothing of ours in it. It needs `pip install mmengine`.
+
+dataperf run --tune examples/mmengine_runner.py
+"""
 
 import torch
 from mmengine.model import BaseModel
-from mmengine.registry import LOOPS
-from mmengine.runner import IterBasedTrainLoop, Runner
+from mmengine.runner import Runner
 from train import Classifier, RemoteImages
-
-from lightning_dataperf import TunedLoader
-
-
-@LOOPS.register_module()
-class TunedTrainLoop(IterBasedTrainLoop):
-    """Copy this class, and name it as the `type` of your `train_cfg`."""
-
-    def __init__(self, runner, dataloader, **options):
-        if isinstance(dataloader, dict):
-            dataloader = runner.build_dataloader({"num_workers": 0, **dataloader}, seed=runner.seed)
-        super().__init__(runner, TunedLoader(dataloader, seed=runner.seed), **options)
-
-    def run(self):
-        with self.dataloader:
-            return super().run()
 
 
 class Model(BaseModel):
@@ -42,7 +28,7 @@ if __name__ == "__main__":
             "sampler": {"type": "InfiniteSampler"},
             "collate_fn": {"type": "default_collate"},
         },
-        train_cfg={"type": "TunedTrainLoop", "max_iters": 200},
+        train_cfg={"by_epoch": False, "max_iters": 200},
         optim_wrapper={"optimizer": {"type": "Adam", "lr": 1e-4}},
         log_processor={"by_epoch": False},
         default_hooks={"checkpoint": None},

@@ -27,6 +27,7 @@ SHOWS = {
     "configs/auto_pin_memory.yaml": "AutoPinMemory|pinn",
     "configs/data_time_monitor.yaml": r"io_bound: .*train\.py:\d+ __getitem__",
     "configs/decode_cache.yaml": "the decode cache writes to",
+    "configs/exact_resume.yaml": r"max_steps=20` reached(?!.*not exact).*Restored all states.*max_steps=30` reached",
     "configs/speech.yaml": r"en +400 +[\d.]+ +50\.0%.*max_epochs=2` reached",
     "configs/stage_profiler.yaml": r"\nfeatures .*\nhead ",
     "configs/video.yaml": r"288 clips.*max_epochs=3` reached",
@@ -66,7 +67,11 @@ def test_no_example_is_left_out():
 def test_an_example_shows_what_it_is_for(name):
     if name in ("clip_classifier.py", "configs/video.yaml") and not support.HAS_VIDEO:
         pytest.skip("needs the video extra")
-    commands = re.findall(r"^(?:# |(?=torchrun))((?:python|torchrun) .*)", (EXAMPLES / name).read_text(), re.MULTILINE)
+    commands = re.findall(
+        r"^(?:# |(?=torchrun|dataperf run --tune examples/mm))((?:python|torchrun|dataperf) .*)",
+        (EXAMPLES / name).read_text(),
+        re.MULTILINE,
+    )
     assert re.search(SHOWS[name], shell(commands or [f"python examples/{name}"]), re.DOTALL)
 
 

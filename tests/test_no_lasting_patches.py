@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from lightning_dataperf import AutoPinMemory, CachedDataset, DataTimeMonitor, StageProfiler, WorkerTuner
+from lightning_dataperf import AutoPinMemory, CachedDataset, DataTimeMonitor, ExactResume, StageProfiler, WorkerTuner
 from tests import support
 from tests.cli.test_run import run
 
@@ -45,7 +45,9 @@ class Huge(support.Numbers):
 def test_a_run_with_every_callback_and_a_cache_leaves_the_originals(workers):
     during = []
     model = support.Recorder(lambda: during.extend(patched_methods(trainer)))
-    trainer = support.trainer(DataTimeMonitor(), WorkerTuner(), AutoPinMemory(), StageProfiler(), max_epochs=2)
+    trainer = support.trainer(
+        DataTimeMonitor(), WorkerTuner(), AutoPinMemory(), StageProfiler(), ExactResume(), max_epochs=2
+    )
     before = process_state()
     dataset = CachedDataset(support.Numbers(8))
     trainer.fit(model, *(DataLoader(dataset, 2, num_workers=workers) for _ in range(2)))

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
     from lightning_dataperf.callbacks.decode_cache import DecodeCache
+    from lightning_dataperf.callbacks.exact_resume import ExactResume
     from lightning_dataperf.callbacks.stage_profiler import StageProfiler
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
     from lightning_dataperf.loader.tuned_loader import TunedLoader
@@ -24,6 +25,7 @@ __all__ = [
     "DALIVideoDataModule",
     "DataTimeMonitor",
     "DecodeCache",
+    "ExactResume",
     "StageProfiler",
     "StageReport",
     "TunedLoader",
@@ -40,6 +42,7 @@ _MODULES = {
     "DALIVideoDataModule": "video.datamodule",
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "DecodeCache": "callbacks.decode_cache",
+    "ExactResume": "callbacks.exact_resume",
     "StageProfiler": "callbacks.stage_profiler",
     "StageReport": "stages.report",
     "TunedLoader": "loader.tuned_loader",

@@ -89,7 +89,19 @@ def test_a_script_with_no_trainer_gets_start_up_data_time_and_cause():
     report = report_files.load("dataperf.json")
     assert "scan" in functions(report.startup.details["dataset"]) and "read" in functions(report.profiles["train"])
     assert {name: loop.samples for name, loop in report.loops.items()} == {"train": 160, "val": 160}
-    assert "TunedLoader(loader)" in done.stderr and "WorkerTuner" not in done.stderr
+    assert [(each.loader, each.placement) for each in report.placements] == [("train", "elastic"), ("val", "elastic")]
+    assert "train: elastic placement" in done.stderr and "WorkerTuner" not in done.stderr
+
+
+@pytest.mark.slow
+def test_tune_gives_workers_to_each_rank_of_a_fabric_loop_and_to_loaders_that_are_built_anew():
+    ranks = ("torchrun", "--standalone", "--nproc-per-node", "2", "--local-addr", "127.0.0.1")
+    done = run("--tune", *ranks, SCRIPT, "fabric")
+    assert done.returncode == 0 and "lightning-dataperf: " not in done.stderr, done.stderr
+    assert done.stdout.count("the stock order") == 2
+    for report in map(report_files.load, ("dataperf.json", "dataperf.rank1.json")):
+        assert [(each.loader, each.placement) for each in report.placements] == [("train", "elastic")]
+        assert report.decisions[0].workers > 0 and report.loops["train"].samples == 3 * 80
 
 
 @pytest.mark.slow

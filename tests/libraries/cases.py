@@ -1,7 +1,7 @@
-"""Every case of the library tier, with the checks that fail today and why.
+"""Every case of the library tier.
 
-When a fault is mended its strict mark fails: remove it here, and paste the table that `test_table.py` then prints into
-docs/ecosystem.md.
+A case may name the checks that are known to fail, in `faults`. After any change here, paste the table that
+`test_table.py` prints into docs/ecosystem.md.
 """
 
 from functools import partial
@@ -15,7 +15,6 @@ from tests.libraries.case import (
     CacheCase,
     DataModuleCase,
     DecodeCase,
-    Fault,
     LoaderCase,
     ScriptCase,
 )
@@ -41,14 +40,6 @@ def keeping_workers(row, loader, **options):
     yield LoaderCase(row, "no workers", partial(loader, workers=0), MAIN, **options)
     yield LoaderCase(row, "workers", partial(loader, workers=2), FIXED, **options)
 
-
-WRAPPER = {"placement": Fault("a loader inside a wrapper is not tuned")}
-SUBCLASS = {"placement": Fault("a DataLoader subclass with its own iteration is not tuned")}
-LOST_SYNC = {"same batches": Fault("accelerate does not prepare a TunedLoader, so an epoch's last step does not sync")}
-REJECTED = dict.fromkeys(
-    ("same batches", "no stall", "placement"), Fault("TunedLoader takes a WebLoader for a dataset", TypeError)
-)
-NO_TRAINER = {"tuned": Fault("`dataperf run --tune` does nothing without a Lightning Trainer")}
 
 # fmt: off
 CASES = [
@@ -80,30 +71,27 @@ CASES = [
     LoaderCase(row, "random", partial(vision.timm_loader, augment=True, use_prefetcher=False), ELASTIC, LABELS,
                PLAIN_LOOP),
 
-    LoaderCase(row := "timm's prefetcher, `MultiEpochsDataLoader`", "prefetched", vision.timm_loader, ELASTIC,
-               faults=WRAPPER),
-    LoaderCase(row, "prefetched random", partial(vision.timm_loader, augment=True), ELASTIC, LABELS, PLAIN_LOOP,
-               faults=WRAPPER),
+    LoaderCase(row := "timm's prefetcher, `MultiEpochsDataLoader`", "prefetched", vision.timm_loader, ELASTIC),
+    LoaderCase(row, "prefetched random", partial(vision.timm_loader, augment=True), ELASTIC, LABELS, PLAIN_LOOP),
     LoaderCase(row, "repeating", partial(vision.timm_loader, use_prefetcher=False, use_multi_epochs_loader=True),
-               ELASTIC, faults=SUBCLASS),
-    ScriptCase(row, "", "timm_train.py", faults=NO_TRAINER),
+               ELASTIC),
+    ScriptCase(row, "", "timm_train.py"),
     DecodeCase(row, "", partial(vision.timm_loader, augment=True)),
 
     LoaderCase(row := "BasicSR", "", vision.basicsr_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "random", partial(vision.basicsr_loader, augment=True), ELASTIC, itemgetter("gt_path")),
     CacheCase(row, "", vision.basicsr_dataset),
     DecodeCase(row, "", partial(vision.basicsr_loader, augment=True)),
-    ScriptCase(row, "", "basicsr_train.py", faults=NO_TRAINER),
+    ScriptCase(row, "", "basicsr_train.py"),
 
     LoaderCase(row := "Ultralytics, training", "no workers", partial(vision.yolo_loader, mode="train", workers=0),
                MAIN),
     LoaderCase(row, "workers", partial(vision.yolo_loader, mode="train", workers=2), FIXED,
                iterate=vision.two_epochs_with_reset),
-    ScriptCase(row, "", "yolo_train.py", faults=NO_TRAINER),
+    ScriptCase(row, "", "yolo_train.py", ("elastic", "main process")),
     DecodeCase(row, "", partial(vision.yolo_loader, mode="train", workers=0)),
 
-    LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC,
-               faults=SUBCLASS),
+    LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC),
 
     LoaderCase(row := "MONAI", "Dataset", scientific.monai_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "CacheDataset random", partial(scientific.monai_loader, augment=True, cached=True), ELASTIC,
@@ -130,20 +118,19 @@ CASES = [
                partial(hugging_face.masking_loader, workers=0), MAIN),
     LoaderCase(row, "workers", partial(hugging_face.masking_loader, workers=2), FIXED),
 
-    ScriptCase("Hugging Face `Trainer`", "", "transformers_train.py", faults=NO_TRAINER),
+    ScriptCase("Hugging Face `Trainer`", "", "transformers_train.py"),
 
     LoaderCase(row := "accelerate", "", hugging_face.prepared_loader, ELASTIC, loops=PLAIN_LOOP,
-               iterate=hugging_face.accumulate, faults=SUBCLASS),
-    ScriptCase(row, "", "accelerate_train.py", faults=NO_TRAINER),
+               iterate=hugging_face.accumulate),
+    ScriptCase(row, "", "accelerate_train.py"),
 
     LoaderCase("accelerate's `prepare(TunedLoader(...))`", "", hugging_face.unprepared_loader, None, loops=PLAIN_LOOP,
-               iterate=hugging_face.prepare_and_accumulate, faults=LOST_SYNC),
+               iterate=hugging_face.prepare_and_accumulate),
 
     *keeping_workers("WebDataset", storage.webdataset_loader),
     DecodeCase("WebDataset", "", partial(storage.webdataset_loader, workers=2)),
 
-    LoaderCase(row := "`WebLoader`", "", storage.web_loader, FIXED, loops=PLAIN_LOOP, faults=REJECTED),
-    LoaderCase(row, "", storage.web_loader, FIXED, loops=TRAINER, faults=WRAPPER),
+    LoaderCase("`WebLoader`", "", storage.web_loader, FIXED),
 
     *keeping_workers("litdata", storage.litdata_loader),
     *keeping_workers("`StatefulDataLoader`", storage.stateful_loader, iterate=storage.epoch_then_resume),

@@ -50,5 +50,8 @@ def test_run_counts_the_steps(report_of):
 
 
 @pytest.mark.parametrize("case", params(ScriptCase, "tuned"))
-def test_run_with_tune_tunes(report_of):
-    assert report_of("--tune")["tuned"]
+def test_run_with_tune_tunes(case, report_of):
+    report = report_of("--tune")
+    assert report["tuned"] and report["loops"]["train"]["steps"] in (STEPS - 1, STEPS)
+    assert report["placements"][0]["loader"] == "train"
+    assert report["placements"][0]["placement"] in case.placements

@@ -16,6 +16,8 @@ COLUMNS = {
 
 def cell(cases, check):
     cases = [case for case in cases if check in case.checks]
+    if any(getattr(case, "placement", True) is None for case in cases):
+        return "refused"
     if check != "placement":
         return "" if not cases else "**no**" if any(check in case.faults for case in cases) else "yes"
     failing = {case.placement for case in cases if check in case.faults}

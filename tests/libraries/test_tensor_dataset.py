@@ -2,7 +2,6 @@
 
 import cProfile
 
-import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,7 +27,6 @@ def test_the_batches_are_the_stock_ones(shared):
     assert reads == ROWS
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a TensorDataset is read row by row")
 def test_it_is_read_a_batch_at_a_time(shared):
     _, reads = shared.once("table True", read_table, True)
     assert reads < ROWS // 4  # A few batches may be read both ways, as a check.

@@ -369,14 +369,14 @@ def test_an_iterable_dataset_keeps_its_worker_count_and_is_measured(said):
     assert len(said("get_worker_info()")) == 1
 
 
-def test_a_loader_with_its_own_iteration_is_left_alone(said):
+def test_a_loader_with_its_own_iter_keeps_it_and_gets_workers():
     class Doubling(DataLoader):
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
     with TunedLoader(Doubling(Numbers(), 4), min_workers=2) as loader:
         assert column(loader) == list(range(0, 96, 2))
-    assert said("its own `__iter__`")
+        assert loader.decisions[-1].workers == 2
 
 
 def set_up_worker(worker_id):

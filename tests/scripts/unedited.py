@@ -92,7 +92,20 @@ def prefetching():
     sys.exit()
 
 
-if sys.argv[1] in ("untidy", "restarting", "subclassed", "prefetching"):
+def fabric():
+    from lightning.fabric import Fabric
+
+    launched, data = Fabric(accelerator="cpu", devices=2, strategy="ddp"), Files(0.02)
+    launched.launch()
+    for _ in range(3):
+        loader = launched.setup_dataloaders(DataLoader(data, 2, shuffle=True))
+        assert [int(row[0]) for batch in loader for row in batch] == list(loader.sampler)
+    print("the stock order")
+    launched.barrier()
+    sys.exit()
+
+
+if sys.argv[1] in ("untidy", "restarting", "subclassed", "prefetching", "fabric"):
     globals()[sys.argv[1]]()
 if sys.argv[1].startswith("plain"):
     plain(sys.argv[1])

@@ -7,7 +7,7 @@ from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.cuda import Cuda
-from lightning_dataperf.loader.managed import ManagedLoader, use_pinner
+from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, use_pinner
 from lightning_dataperf.loader.pinning import Mode, Pinner
 from lightning_dataperf.loader.tuning.pin_trial import PinTrial, Verdict
 from lightning_dataperf.measure.clock import StepClock
@@ -59,7 +59,7 @@ class AutoPinMemory(RunCallback):
             if lightning.transfer_is_plain(trainer) and not lightning.step_fetches_for_itself(trainer, loop):
                 modes.append(Mode.OVERLAPPED)
             self._choosers[name] = _Chooser(name, trainer.global_rank, cuda, modes)
-        proxy = loader if managed else ManagedLoader(loader)
+        proxy = loader if managed else TrainerLoader(loader)
         self._choosers[name].adopt(proxy)
         return proxy
 
@@ -68,7 +68,7 @@ class AutoPinMemory(RunCallback):
         for chooser in choosers.values():
             chooser.close()
         if choosers:
-            lightning.restore_loaders(trainer, ManagedLoader)
+            lightning.restore_loaders(trainer, TrainerLoader)
 
     def _results(self) -> dict[str, Any]:
         return {"_said_idle": self._said_idle}

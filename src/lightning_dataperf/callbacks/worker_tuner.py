@@ -7,14 +7,16 @@ from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader import wrappers
+from lightning_dataperf.loader.attach import Tuning, set_up
 from lightning_dataperf.loader.epoch import Moment
-from lightning_dataperf.loader.managed import ManagedLoader, set_up
+from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, conclude
 from lightning_dataperf.loader.run_seeds import RunSeeds
 from lightning_dataperf.loader.tuning.model import Setting
 from lightning_dataperf.loader.tuning.policy import Policy
 from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, MakePolicy, Tuner
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.report.schema import Decision
+from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import say
 
@@ -48,6 +50,7 @@ class WorkerTuner(RunCallback):
         self.seed = arguments.optional_whole_number("seed", seed)
         self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
         self._learned: dict[str, Setting] = {}
+        self._placed: dict[str, LoaderPlacement] = {}
         self._trainer_token: str | None = None
         self._seeds: RunSeeds | None = None
         self._run: _Run | None = None
@@ -56,6 +59,10 @@ class WorkerTuner(RunCallback):
     def decisions(self) -> list[Decision]:
         """Each change of settings on this rank, with its `.step`, `.workers`, `.reason` and `.loader`."""
         return list(self._decisions)
+
+    @property
+    def _placements(self) -> list[LoaderPlacement]:
+        return list((self._placed | (self._run.placements() if self._run else {})).values())
 
     def state_dict(self) -> dict[str, Any]:
         learned = self._learned | (self._run.learned() if self._run else {})
@@ -107,10 +114,11 @@ class WorkerTuner(RunCallback):
         run, self._run = self._run, None
         if run is not None:
             self._learned |= run.learned()
+            self._placed |= run.placements()
             run.close()
 
     def _results(self) -> dict[str, Any]:
-        return {"_decisions": self._decisions, "_learned": self._learned}
+        return {"_decisions": self._decisions, "_learned": self._learned, "_placed": self._placed}
 
 
 class _Run:
@@ -130,10 +138,16 @@ class _Run:
             if previous.loader is loader:
                 return previous
             self._loaders.pop(name).close()
-        placed = set_up(loader, self._tuner(name), self._seeds.of(name), partial(self._moment, loop, index, name))
-        if placed is None:
+        tunings: list[Tuning] = []
+
+        def tuning(number: int) -> Tuning:
+            own = wrappers.inner_name(name, number)
+            tunings.append(Tuning(self._tuner(own), self._seeds.of(own), partial(self._moment, loop, index, own)))
+            return tunings[-1]
+
+        if (placed := set_up(loader, tuning)) is None:
             return None
-        self._loaders[name] = ManagedLoader(loader, placed)
+        self._loaders[name] = TrainerLoader(loader, placed, tunings)
         return self._loaders[name]
 
     def note_validation(self) -> None:
@@ -143,11 +157,14 @@ class _Run:
     def learned(self) -> dict[str, Setting]:
         return {name: tuner.policy.settled for name, tuner in self._tuners.items() if tuner.policy}
 
+    def placements(self) -> dict[str, LoaderPlacement]:
+        return {name: tuner.placement for name, tuner in self._tuners.items() if tuner.placement}
+
     def close(self) -> None:
-        for name, loader in self._loaders.items():
+        for loader in self._loaders.values():
             loader.close()
-            self._tuners[name].conclude(loader)
-        lightning.restore_loaders(self._trainer, ManagedLoader)
+            conclude(loader)
+        lightning.restore_loaders(self._trainer, TrainerLoader)
 
     def _tuner(self, name: str) -> Tuner:
         if name not in self._tuners:
@@ -168,4 +185,4 @@ class _Run:
         place = (rank, name, trainer.current_epoch, step)
         offset = lightning.batches_into_epoch(trainer) if loop == "train" else 0
         horizon = lightning.batch_limit(loop, lightning.loops(trainer)[loop], index)
-        return Moment((*place, self._seeds.repeats(name, place)), offset, horizon)
+        return Moment((*place, self._seeds.of(name).repeats(place)), offset, horizon)

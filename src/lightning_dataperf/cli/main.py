@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
     usage = "dataperf run [--tune] [--cache] [--cache-dir DIR] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
     run = command("run", "Run a training script unedited, and say what it waits for.", usage=usage)
-    run.add_argument("--tune", action="store_true", help="also add WorkerTuner and AutoPinMemory")
+    run.add_argument("--tune", action="store_true", help="also tune each loader's workers, with or without a Trainer")
     run.add_argument("--cache", action="store_true", help="also keep decoded pictures, for later epochs and runs")
     run.add_argument("--cache-dir", metavar="DIR", help="where --cache writes (default: ~/.cache/lightning-dataperf)")
     run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")

@@ -303,6 +303,11 @@ def trainer_probing(frame: FrameType) -> Any:
     return None
 
 
+def advising_on_workers(frame: FrameType) -> bool:
+    """Whether `frame` is Lightning's check that warns of a DataLoader with few workers."""
+    return frame.f_code.co_name == "_worker_check"
+
+
 def local_ranks(trainer: Any) -> int:
     return max(int(trainer.world_size // trainer.num_nodes), 1)
 

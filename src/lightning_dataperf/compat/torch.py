@@ -1,10 +1,11 @@
 """Every private API of torch that the loader touches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
@@ -13,8 +14,72 @@ __all__ = ["collate_tensor_fn", "default_collate_fn_map"]
 MAKE_ITERATOR = "_get_iterator"
 """The DataLoader method that starts its workers. Subclasses with their own `__iter__` reach it in the end."""
 
-ITERATION_METHODS = ("__iter__", "__len__", MAKE_ITERATOR, "_index_sampler", "_auto_collation")
-"""A subclass that overrides none of these yields what a DataLoader would."""
+ITERATION_METHODS = (MAKE_ITERATOR, "_index_sampler", "_auto_collation")
+"""A subclass that overrides none of these has a DataLoader's iterator beneath its own `__iter__`."""
+
+_SETTINGS = (
+    *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "generator", "_dataset_kind", "pin_memory"),
+    *("num_workers", "prefetch_factor", "persistent_workers", "timeout", "worker_init_fn"),
+)
+_CONTEXT = "_DataLoader__multiprocessing_context"
+
+
+def plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A DataLoader with the same settings and the same dataset and sampler objects, and nothing of a subclass's."""
+    plain: DataLoader[Any] = object.__new__(DataLoader)
+    vars(plain).update({name: getattr(loader, name) for name in (*_SETTINGS, "collate_fn", _CONTEXT)})
+    return plain
+
+
+def same_settings(one: DataLoader[Any], other: DataLoader[Any]) -> bool:
+    """Apart from `collate_fn`."""
+    return all(getattr(one, name) is getattr(other, name) for name in (*_SETTINGS, _CONTEXT))
+
+
+class LikeAStockIterator(Iterator[Any]):
+    """The private parts of a DataLoader's iterator that torch and the libraries which subclass it use."""
+
+    yielded = 0
+    _workers = ()
+
+    def restart(self, loader: DataLoader[Any]) -> None:
+        raise NotImplementedError
+
+    def stop_workers(self) -> None:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return True  # Without this, Python would ask an endless sampler for its length.
+
+    @property
+    def _num_yielded(self) -> int:
+        return self.yielded
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self.restart(loader)
+
+    def _shutdown_workers(self) -> None:
+        self.stop_workers()
+
+
+def has_persistent_iterator(loader: DataLoader[Any]) -> bool:
+    return getattr(loader, "_iterator", None) is not None
+
+
+def forget_persistent_iterator(loader: DataLoader[Any], kind: type) -> None:
+    if isinstance(getattr(loader, "_iterator", None), kind):
+        loader._iterator = None
+
+
+def tap_indices(iterator: Any, tap: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
+    """Have a stock iterator take its indices through `tap`."""
+    tapped = iterator._sampler_iter = tap(iterator._sampler_iter)
+    return tapped
+
+
+def collates_tensors_as_stock() -> bool:
+    """False if the user has registered a function of their own for tensors with `default_collate`."""
+    return default_collate_fn_map[torch.Tensor] is collate_tensor_fn
 
 
 def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any) -> None:

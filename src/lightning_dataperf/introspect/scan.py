@@ -50,6 +50,7 @@ class DatasetScan:
 
     watch: Watch = field(default_factory=lambda: Watch(()))
     generators: list[Any] = field(default_factory=list)
+    generator_labels: list[str] = field(default_factory=list)
     code: set[Any] = field(default_factory=set)
     """The code objects of the functions that it reached, and the classes of the callables and datasets."""
     names: set[str] = field(default_factory=set)
@@ -74,6 +75,18 @@ class DatasetScan:
 def scan_dataset(dataset: object, collate_fn: object, watch_shared: bool = True) -> DatasetScan:
     """Workers see shared tensors and values by themselves. `watch_shared` is for when loading ahead would be wrong."""
     return _Scanner(watch_shared).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
+
+
+@garbage.paused()
+def find_generators(roots: list[tuple[object, str]], closed: list[object]) -> dict[str, Any]:
+    """Those that `roots` reach without entering `closed`, by names that another process arrives at too."""
+    scanner, counts = _Scanner(watch_shared=False), collections.Counter[str]()
+    scanner._seen.update((id(value), (value, True)) for value in closed)
+    found, named = scanner.run(roots), {}
+    for label, generator in zip(found.generator_labels, found.generators, strict=True):
+        named[f"{label} {counts[label]}"] = generator
+        counts[label] += 1
+    return named
 
 
 class _Scanner:
@@ -147,6 +160,7 @@ class _Scanner:
         if isinstance(value, generators.TYPES):
             if generators.is_held(value):
                 found.generators.append(value)
+                found.generator_labels.append(label)
         elif what := kinds.unshareable(value):
             found.unshareable = found.unshareable or f"`{label}` is {what}"
         elif isinstance(value, types.ModuleType):

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from lightning_dataperf.introspect.watch import Change, made_by_a_library
 from lightning_dataperf.loader.fetch import Fetcher
 from lightning_dataperf.loader.placement import needs_a_worker
-from lightning_dataperf.loader.planned import PlannedLoader
+from lightning_dataperf.loader.planned import PlannedSampler
 
 _MAX_QUIET_NEEDED = 1024
 _CHANGES_BEFORE_TELLING = 3
@@ -25,7 +25,7 @@ class EditTracker:
     def __init__(self, loader: DataLoader[Any], fetcher: Fetcher) -> None:
         self._fetcher = fetcher
         self._had_workers, self._persistent = loader.num_workers > 0, loader.persistent_workers
-        self._seeds_itself = isinstance(loader, PlannedLoader)
+        self._seeds_itself = isinstance(loader.sampler, PlannedSampler)
         self.needs_a_worker = needs_a_worker(loader, fetcher.scan)
         self.frozen = False
         """The dataset changed under the user's workers, which would not see that before the next epoch."""

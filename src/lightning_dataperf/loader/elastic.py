@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 from lightning_dataperf.loader.epoch import Epoch, Moment
 from lightning_dataperf.loader.fetch import Fetcher
 from lightning_dataperf.loader.fixed import Relay
-from lightning_dataperf.loader.indices import IndexStream
+from lightning_dataperf.loader.indices import IndexStream, Pace
+from lightning_dataperf.loader.placement import ELASTIC
 from lightning_dataperf.loader.planned import PlannedLoader
 from lightning_dataperf.loader.scheduler import Scheduler, StepDown
 from lightning_dataperf.loader.seeding import Seeds
@@ -32,14 +33,18 @@ class Elastic:
         self._fetcher = fetcher
         self._scheduler: Scheduler | None = None
         self._closer: weakref.finalize[Any, Any] | None = None
-        self._first_pass, self._rescan = True, False
+        self.first_pass, self._rescan = True, False
+        self.epoch_length = 0
+        """If not 0, a pass is many epochs of this length, and no batch is loaded before its epoch begins."""
+        self.pace: Pace | None = None
+        """Of the loader whose run this one resumes, so that another `num_workers` leaves the order as it was."""
 
     def start(self) -> Iterator[Any]:
-        return self.loader.delivering(self._start) if isinstance(self.loader, PlannedLoader) else self._start()
+        return self.loader.delivering(self.begin) if isinstance(self.loader, PlannedLoader) else self.begin()
 
     def close(self) -> None:
         self._stop_scheduler()
-        self._first_pass = True
+        self.first_pass = True
         if self.relay is not None:
             self.relay = Relay(self.loader, self.tuner)  # The old one's persistent workers go with it.
 
@@ -58,23 +63,29 @@ class Elastic:
         if isinstance(error, WorkerError) or not isinstance(error, Exception):
             raise error
         if isinstance(error, StepDown):
-            self.tuner.leave_alone(error.placement.reason, error.placement.outcome)
+            self.tuner.place(error.placement)
         else:
             self.tuner.fail(error)
         self.tuner.stop(self.loader.num_workers)
         self.relay = self.relay or Relay(self.loader, self.tuner)
 
-    def _start(self) -> Iterator[Any]:
+    def begin(self, will_skip: bool = False) -> Iterator[Any]:
+        """With `will_skip` the check waits for the first batch that is loaded, so that it loads no skipped sample."""
         if self.loader.collate_fn is not self._fetcher.collate_fn:
             self._stop_scheduler()
             self._fetcher.collate_fn, self._rescan = self.loader.collate_fn, True
-        indices, self._first_pass = IndexStream(self.loader, self._first_pass), False
-        if self.relay is None and self.loader.num_workers:
+        indices = IndexStream(self.loader, self.pace or Pace.of(self.loader), self.first_pass)
+        self.first_pass = False
+        if self.relay is None and self.loader.num_workers and not will_skip:
             try:
                 self.scheduler().check_early(indices)
             except BaseException as error:
                 self.step_down(error)
-        return self.relay.start(indices.rest(), indices.base_state) if self.relay else ElasticIterator(self, indices)
+        if self.relay is not None:
+            return self.relay.start(indices.rest(), indices.base_state)
+        if not self.tuner.evidence.obstacle:
+            self.tuner.place(ELASTIC)
+        return ElasticIterator(self, indices)
 
     def _stop_scheduler(self) -> None:
         closer, self._closer, self._scheduler = self._closer, None, None
@@ -89,7 +100,8 @@ class ElasticIterator(Iterator[Any]):
     """One pass. It takes the next indices, asks the scheduler for their batch, and times the step in between."""
 
     def __init__(self, elastic: Elastic, indices: IndexStream) -> None:
-        self._elastic, self._indices = elastic, indices
+        self._elastic, self.indices = elastic, indices
+        self._skipped = 0
         self._epoch: Epoch | None = None
         self._stock: Iterator[Any] | None = None
         self._returned: tuple[float, float, int] | None = None
@@ -98,7 +110,11 @@ class ElasticIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._stock is not None:
             return next(self._stock)
-        elastic, indices = self._elastic, self._indices.advance()
+        elastic = self._elastic
+        if self._epoch and elastic.epoch_length and (self.indices.position + 1) % elastic.epoch_length == 0:
+            self.indices.close()  # Its forecast could not know how the next epoch is shuffled.
+            self._epoch = self._epoch.part(self.indices.position + 1, elastic.epoch_length)
+        indices = self.indices.advance()
         if elastic.relay is None:
             try:
                 batch, error = self._fetch(indices)
@@ -109,8 +125,13 @@ class ElasticIterator(Iterator[Any]):
                     raise error
                 return batch
         assert elastic.relay is not None
-        self._stock = elastic.relay.start(itertools.chain([indices], self._indices.rest()), self._indices.base_state)
+        self._stock = elastic.relay.start(itertools.chain([indices], self.indices.rest()), self.indices.base_state)
         return next(self._stock)
+
+    def skip(self) -> None:
+        """Pass over a batch without loading it. Only before the first `next`."""
+        self.indices.skip()
+        self._skipped += 1
 
     def peek(self) -> Any:
         """The next batch if it has arrived, else `None`. Draws nothing and advances nothing."""
@@ -126,7 +147,7 @@ class ElasticIterator(Iterator[Any]):
         # The sampler's time goes with the step's: it is data time, but no worker can help with it.
         asked, asked_cpu = time.perf_counter(), time.process_time()
         elastic, tuner, starts_pass = self._elastic, self._elastic.tuner, self._epoch is None
-        epoch = self._epoch = self._epoch or Epoch(self._indices, elastic.seeds, elastic.moment())
+        epoch = self._epoch = self._epoch or self._first_epoch()
         scheduler = elastic.scheduler()
         loaded = scheduler.fetch(epoch, indices)
         if loaded.drew_from:
@@ -139,3 +160,8 @@ class ElasticIterator(Iterator[Any]):
         tuner.batches += 1
         self._returned = (time.perf_counter(), time.process_time(), tuner.pauses)
         return loaded.batch, loaded.error
+
+    def _first_epoch(self) -> Epoch:
+        elastic, moment = self._elastic, self._elastic.moment()
+        epoch = Epoch(self.indices, elastic.seeds, moment._replace(horizon=moment.horizon + self._skipped))
+        return epoch.part(0, elastic.epoch_length) if elastic.epoch_length else epoch

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightning_dataperf.introspect.scan import scan_dataset
+from lightning_dataperf.loader import tables
 from lightning_dataperf.loader.seeding import BatchSeed, stream_numbers
 from lightning_dataperf.loader.transport.collate import Allocate, CollatingInto
 from lightning_dataperf.measure import labels
@@ -47,6 +48,7 @@ class Fetcher:
     def rescan(self, keep_numbers: bool = False) -> None:
         """In a worker, `keep_numbers` leaves each generator under the number by which the main process knows it."""
         self.scan = scan_dataset(self.dataset, self.collate_fn, watch_shared=not self.had_workers)
+        self._is_table = self._batched and tables.is_table(self.dataset)
         if not self.seeds_new_generators:
             return
         found = self.scan.generators
@@ -84,8 +86,11 @@ class Fetcher:
         timer = LoadTimer(brief=self._last_wall_s < BRIEF_S)
         batch, error = None, None
         try:
-            with CollatingInto(allocate, self.had_workers):
-                batch = self.collate_fn(self._samples(indices))
+            if self._is_table:
+                batch = tables.gather(self.dataset, self.collate_fn, indices, allocate)
+            if batch is None:
+                with CollatingInto(allocate, self.had_workers):
+                    batch = self.collate_fn(self._samples(indices))
         except Exception as raised:
             error = raised
         cost = timer.cost()

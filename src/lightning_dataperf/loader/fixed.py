@@ -3,7 +3,6 @@
 import gc
 import threading
 import time
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +13,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.compat.torch import MAKE_ITERATOR, has_received, worker_processes
+from lightning_dataperf.loader import wrappers
 from lightning_dataperf.loader.placement import HANG_ADVICE
+from lightning_dataperf.loader.planned import PlannedLoader
 from lightning_dataperf.loader.transport.ring import Rings
 from lightning_dataperf.loader.tuning.tuner import Tuner
 from lightning_dataperf.process import child
@@ -36,29 +37,23 @@ class Fixed:
         self._hang_watch: _HangWatch | None = None
 
     def start(self) -> Iterator[Any]:
-        with self._attached():
-            batches = iter(self._loader)
-        return self._attached_for_first(batches) if isinstance(batches, types.GeneratorType) else batches
+        if isinstance(self._loader, PlannedLoader):
+            return self._loader.delivering(self._start)
+        return self._start()
 
     def close(self) -> None:
         self._rings = self._workers = None
 
-    def _attached(self) -> Patches:
-        patches = Patches()
-        if self._loader.num_workers and not self._tuner.failed:
-            patches.wrap(self._loader, MAKE_ITERATOR, self._make_iterator)
-        return patches
+    def _start(self) -> Iterator[Any]:
+        with Patches() as patches:
+            patches.wrap(self._loader, MAKE_ITERATOR, self.make_iterator)
+            return DataLoader.__iter__(self._loader)
 
-    def _attached_for_first(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A subclass whose `__iter__` is a generator starts its workers only at its first batch."""
-        with self._attached():
-            first = [batch for _, batch in zip(range(1), batches, strict=False)]
-        while first:
-            yield first.pop()
-        yield from batches
-
-    def _make_iterator(self, make: Callable[[], Any]) -> Any:
+    def make_iterator(self, make: Callable[[], Any]) -> Any:
+        """`make` is the loader's own `_get_iterator`."""
         loader = self._loader
+        if self._tuner.failed or not loader.num_workers:
+            return make()
         try:
             rings = self._free_rings()
         except Exception as error:
@@ -132,6 +127,7 @@ class Relay:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The user has had these for their own loader.
             self._loader = DataLoader(loader.dataset, generator=self._generator, **settings)
+        wrappers.claim(self._loader)
         self._users, self._fixed = loader, Fixed(self._loader, tuner)
 
     def start(self, indices: Iterator[Any], base_state: torch.Tensor | None) -> Iterator[Any]:

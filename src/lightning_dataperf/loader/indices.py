@@ -5,7 +5,7 @@ import math
 import pickle
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,21 +44,33 @@ def can_ask_early(sampler: Any) -> bool:
     )
 
 
+class Pace(NamedTuple):
+    """The settings that decide when a stock loader asks its sampler and draws its base seed."""
+
+    lead: int
+    """How many batches it asks for ahead. Zero with no workers."""
+    persistent: bool
+
+    @classmethod
+    def of(cls, loader: data.DataLoader[Any]) -> "Pace":
+        return cls(loader.num_workers * (loader.prefetch_factor or 0), bool(loader.persistent_workers))
+
+
 @labels.stage("sampler")
 class IndexStream:
     """Made in `iter()`, where it takes from the random state what a stock iterator takes."""
 
-    def __init__(self, loader: data.DataLoader[Any], first_pass: bool) -> None:
+    def __init__(self, loader: data.DataLoader[Any], pace: Pace, first_pass: bool) -> None:
         sampler = index_sampler(loader)
         self._iterator: Iterator[Any] = iter(sampler)
         self.base_seed: int | None = None
         self.base_state = (loader.generator or torch.default_generator).get_state() if loader.num_workers else None
         """From which a stock iterator would draw the same base seed."""
-        if first_pass or not loader.persistent_workers:
+        if first_pass or not pace.persistent:
             self.base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-            if loader.num_workers:
+            if pace.lead:
                 self._iterator = iter(sampler)  # With workers it starts the sampler twice.
-        self._lead = loader.num_workers * (loader.prefetch_factor or 0)
+        self._lead = pace.lead
         self._early = can_ask_early(sampler)
         self.length = math.inf
         """Asked only of samplers that we know: another's `__len__` may be slow, or draw random numbers."""
@@ -73,8 +85,9 @@ class IndexStream:
         self._forecasts: deque[Any] = deque()
         self._forecast_lag = 0
         self._hits, self._misses = 0, 0
+        self.latest: Any = None
         self.position = -1
-        """Of the batch that `advance` returned last."""
+        """Of the batch that `advance` returned last, whose indices are `latest`."""
         self.corrections = 0
         """Goes up when what `peek` said turns out wrong."""
         self._draw(self._lead)
@@ -96,8 +109,14 @@ class IndexStream:
                 raise self._errors.pop()
             raise StopIteration
         self.position += 1
-        self._latest.appendleft(self._drawn.popleft())
-        return self._latest[0]
+        self.latest = self._drawn.popleft()
+        self._latest.appendleft(self.latest)
+        return self.latest
+
+    def skip(self) -> Any:
+        """As `advance`, for a batch that is never loaded, not even by the check."""
+        self.advance()
+        return self._latest.popleft()
 
     def peek(self, position: int) -> Any:
         """The indices of a later batch, or `UNKNOWN`."""

@@ -1,62 +1,29 @@
 """The proxy that takes the place of the user's loader, and hands each pass to that loader's placement."""
 
+import copy
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from lightning_dataperf.compat import accelerate, lightning
 from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.compat import lightning
-from lightning_dataperf.loader.check.evidence import Evidence
+from lightning_dataperf.loader import wrappers
+from lightning_dataperf.loader.attach import Placed, Tuning
 from lightning_dataperf.loader.elastic import Elastic
-from lightning_dataperf.loader.epoch import Moment
-from lightning_dataperf.loader.fetch import Fetcher
-from lightning_dataperf.loader.fixed import Fixed
 from lightning_dataperf.loader.pinning import Mode, Pinner, with_lookahead
-from lightning_dataperf.loader.placement import Kind, place
-from lightning_dataperf.loader.seeding import Seeds
-from lightning_dataperf.loader.tuning.tuner import Tuner
-
-
-class Placed(Protocol):
-    """`Elastic` or `Fixed`. The main-process placement needs no object: it is the user's loader as it is."""
-
-    def start(self) -> Iterator[Any]: ...
-
-    def close(self) -> None: ...
-
-
-def set_up(loader: Any, tuner: Tuner, seeds: Seeds, moment: Callable[[], Moment]) -> Placed | None:
-    """Scan the dataset and place the loader. `moment` is called at the first batch of each pass."""
-    try:
-        placement = place(loader, None, Evidence(), tuner.max_workers)
-        if placement.kind is Kind.ELASTIC and not tuner.failed:
-            fetcher = Fetcher(
-                loader.dataset, loader.collate_fn, loader.batch_sampler is not None, loader.num_workers > 0
-            )
-            if not tuner.evidence.applies_to(fetcher.scan):
-                tuner.evidence = Evidence()
-            # What only running has shown is left to the scheduler, so that seeds do not depend on when it showed.
-            placement = place(loader, fetcher.scan, Evidence(), tuner.max_workers)
-            if placement.kind is Kind.ELASTIC:
-                return Elastic(loader, fetcher, tuner, seeds, moment)
-        if not tuner.failed:
-            tuner.leave_alone(placement.reason, placement.outcome)
-            return Fixed(loader, tuner) if placement.kind is Kind.FIXED else None
-    except Exception as error:
-        tuner.fail(error)
-    return None
+from lightning_dataperf.loader.resume.resumable import Resumable
 
 
 class ManagedLoader(lightning.TornDownLikeADataLoader):
-    """What our callbacks hand to Lightning, and the base of `TunedLoader`. `.dataset` and the rest work through it."""
+    """The base of `TunedLoader` and `TrainerLoader`. `.dataset` and the rest work through it."""
 
-    def __init__(self, loader: Any, placed: Placed | None = None) -> None:
-        self.loader, self._placed = loader, placed
+    def __init__(self, loader: Any, placed: Placed | None = None, tunings: Sequence[Tuning] = ()) -> None:
+        self.loader, self._placed, self._tunings = loader, placed, tunings
         self._pinner: Pinner | None = None
+        self._resumable: Resumable | None = None
         # From Python 3.12 on, Lightning decides which loaders go into a checkpoint without asking `__getattr__`.
-        for name in ("state_dict", "load_state_dict"):
-            if hasattr(loader, name):
-                vars(self)[name] = getattr(loader, name)
+        if accelerate.keeps_own_state(loader):
+            vars(self).update(state_dict=loader.state_dict, load_state_dict=getattr(loader, "load_state_dict", None))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(()) if lightning.trainer_probing(sys._getframe(1)) else self._batches()
@@ -88,15 +55,48 @@ class ManagedLoader(lightning.TornDownLikeADataLoader):
     def _torn_down(self) -> None:
         self.close()
 
+    def _new_resumable(self) -> Resumable:
+        return Resumable(self.loader, self._placed, self._tunings)
+
     def _batches(self) -> Iterator[Any]:
-        batches = iter(self.loader) if self._placed is None else self._placed.start()
-        if not isinstance(self._placed, Elastic):  # The stock iterator sees to the loader's own `pin_memory`.
-            return batches if self._pinner is None else self._pinner.over(with_lookahead(batches, self.loader))
-        if self._pinner is None and self.loader.pin_memory and (cuda := cuda_api.cuda()):
+        if self._resumable is not None:  # It counts the batches, so none may be taken early.
+            batches = self._resumable.start()
+        else:
+            batches = iter(self.loader) if self._placed is None else self._placed.start()
+            if self._pinner is not None and not isinstance(self._placed, Elastic):
+                batches = with_lookahead(batches, self.loader)
+        # Any other placement sees to the loader's own `pin_memory`.
+        pins = self._pinner is None and isinstance(self._placed, Elastic) and self.loader.pin_memory
+        if pins and (cuda := cuda_api.cuda()):
             self._pinner = Pinner(cuda, lambda starts_pass: Mode.PINNED)
         return batches if self._pinner is None else self._pinner.over(batches)
+
+
+class TrainerLoader(ManagedLoader):
+    """What our callbacks hand to Lightning. To `isinstance` it has the class of the user's loader."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        tuned = isinstance(self._placed, Elastic) and lightning.advising_on_workers(sys._getframe(1))
+        return TrainerLoader if tuned else self.loader.__class__
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return copy.copy, (self.loader,)
+
+
+def conclude(loader: ManagedLoader) -> None:
+    """Say what each of its DataLoaders has settled on."""
+    for tuning, inner in zip(loader._tunings, wrappers.inner_loaders(loader.loader), strict=False):
+        tuning.tuner.conclude(inner)
 
 
 def use_pinner(loader: ManagedLoader, pinner: Pinner | None) -> None:
     """Have `pinner` see to pinning in place of the loader's own `pin_memory`."""
     loader._pinner = pinner
+
+
+def make_resumable(loader: ManagedLoader) -> Resumable:
+    """From now on, each pass over `loader` is recorded."""
+    if loader._resumable is None:
+        loader._resumable = loader._new_resumable()
+    return loader._resumable

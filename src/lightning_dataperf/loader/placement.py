@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.torch import ITERATION_METHODS
 from lightning_dataperf.introspect.scan import DatasetScan
+from lightning_dataperf.loader import wrappers
 from lightning_dataperf.loader.check.evidence import Evidence
 from lightning_dataperf.loader.planned import PlannedLoader
 from lightning_dataperf.util.log import count
@@ -27,19 +28,27 @@ class Kind(enum.Enum):
 
 
 class Placement(NamedTuple):
-    """A kind, and for all but the elastic one a line that says why."""
+    """A kind, why the loader has it, and what that means for the user."""
 
     kind: Kind
     reason: str = ""
     outcome: str = ""
 
 
+ELASTIC = Placement(
+    Kind.ELASTIC,
+    "its dataset is map-style, and we have found no state in it that workers would change",
+    "The tuner chooses its worker count.",
+)
+
+
 def place(loader: Any, scan: DatasetScan | None, evidence: Evidence, max_workers: int | None) -> Placement:
     """From what is known so far. Without a `scan`, only the loader itself is judged."""
     reason = _loader_obstacle(loader) or (scan and _dataset_obstacle(loader, scan, max_workers)) or evidence.obstacle
     if not reason:
-        return Placement(Kind.ELASTIC)
-    workers = loader.num_workers if isinstance(loader, DataLoader) and sys.platform != "win32" else 0
+        return ELASTIC
+    forks = wrappers.is_dataloader(loader) and sys.platform != "win32" and not wrappers.has_own_context(loader)
+    workers = loader.num_workers if forks else 0
     repeated = "Random numbers may have repeated so far. " if evidence.late else ""
     if not workers:
         return Placement(Kind.MAIN_PROCESS, reason, HANG_ADVICE if evidence.hangs else repeated)
@@ -60,20 +69,21 @@ def needs_a_worker(loader: DataLoader[Any], scan: DatasetScan) -> bool:
     return loader.num_workers > 0 and (initialises or "get_worker_info" in scan.names)
 
 
-def _loader_obstacle(loader: object) -> str | None:
+def _loader_obstacle(loader: Any) -> str | None:
     name = type(loader).__name__
-    if not isinstance(loader, DataLoader):
-        return f"it is a {name}, not a torch DataLoader"
+    if not wrappers.is_dataloader(loader):
+        return f"it is a {name}, not a torch DataLoader, and holds none"
+    if wrappers.has_own_context(loader):
+        return f"{name} starts its workers in a way of its own"
     if isinstance(loader.dataset, (IterableDataset, MapDataPipe)):
         return (
             "its dataset is an IterableDataset or a data pipe, whose samples depend on the worker count. If it waits "
             "for data, raise `num_workers`; a dataset of your own must first split itself with `get_worker_info()`"
         )
-    known = PlannedLoader if isinstance(loader, PlannedLoader) else DataLoader
-    if hasattr(loader, "state_dict") and known is DataLoader:
+    if hasattr(loader, "state_dict") and not isinstance(loader, PlannedLoader):
         return f"{name} saves its own state, which holds for one worker count"
     for method in ITERATION_METHODS:
-        if getattr(type(loader), method) is not getattr(known, method):
+        if getattr(type(loader), method) is not getattr(DataLoader, method):
             return f"{name} has its own `{method}`"
     if sys.platform == "win32":
         return "our workers do not run on Windows"

@@ -16,6 +16,8 @@ from lightning_dataperf.util import generators
 
 _histories: dict[int, "History"] = {}
 """For the whole process, since loaders may share a generator or be built anew. NumPy's allow no weak reference."""
+RESTORED = object()
+"""The `last_reset` of a generator that has not been reset since a checkpoint was loaded."""
 
 
 class History:
@@ -34,6 +36,13 @@ class History:
         if (digest := generators.digest(self.generator)) != self._left_as:
             self._set_to = self._left_as = digest
             self._passes, self.last_reset = 0, object()
+
+    def restore(self, state: str) -> None:
+        """Take up the `state` of the run that we resume, whatever the generator itself holds."""
+        set_to, _, passes = state.rpartition("+")
+        if int(passes):
+            self.count_pass()
+        self._set_to, self._passes, self.last_reset = set_to, int(passes), RESTORED if int(passes) else object()
 
     def count_pass(self) -> None:
         self.update()

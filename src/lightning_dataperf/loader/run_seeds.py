@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_dataperf.loader.seeding import Place, Seeds
+from lightning_dataperf.loader.seeding import Seeds
 from lightning_dataperf.process.rank_store import RankStore
 
 FORMAT = 1
@@ -17,18 +17,11 @@ class RunSeeds:
     def __init__(self, seed: int | None, rank: int, world_size: int) -> None:
         self._seed, self._rank, self._world_size = seed, rank, world_size
         self._loaders: dict[str, Seeds] = {}
-        self._latest: dict[str, tuple[Place, int]] = {}
 
     def of(self, name: str) -> Seeds:
         if name not in self._loaders:
             self._loaders[name] = Seeds(self._seed, self._post)
         return self._loaders[name]
-
-    def repeats(self, name: str, place: Place) -> int:
-        """How many passes came before at this same place: a shorter loader cycles, or `predict` is called again."""
-        latest, repeats = self._latest.get(name, (None, 0))
-        self._latest[name] = (place, repeats + 1 if place == latest else 0)
-        return self._latest[name][1]
 
     def state(self) -> dict[str, Any]:
         posted = self._store.read(list(map(str, range(self._world_size)))) if self._store else {}

@@ -140,7 +140,7 @@ class Scheduler:
             self._epoch = epoch
             self._dispatcher.cancel()
             outdated = self._edits.begin_pass(have_workers)
-            self._longest_pass = max(self._longest_pass, min(epoch.indices.length, epoch.horizon), 1)
+            self._longest_pass = max(self._longest_pass, min(epoch.indices.length, epoch.horizon) - epoch.first, 1)
         else:
             outdated = self._edits.before_batch(have_workers)
             if epoch.indices.corrections != self._corrections:

@@ -1,5 +1,6 @@
 """Random state for one batch, from its place in the run alone."""
 
+import dataclasses
 import hashlib
 import random
 import sys
@@ -12,6 +13,8 @@ from lightning_dataperf.loader import resets
 from lightning_dataperf.util import generators
 
 _MAX_REMEMBERED = 10_000
+_MAX_SAVED = 8
+"""Of each kind of remembered source. A script that seeds alike before each pass does so from its first passes on."""
 
 
 Place = tuple[object, ...]
@@ -50,6 +53,23 @@ class BatchSeed(NamedTuple):
             sys.modules["cv2"].setRNGSeed(int.from_bytes(key[:4], "little") >> 1)
 
 
+@dataclasses.dataclass
+class PassSeeds:
+    """How one pass is seeded."""
+
+    place: Place
+    offset: int
+    latest: tuple[Place | None, int]
+    """What `Seeds.repeats` knew as it began."""
+    held: tuple[tuple[Place, int], ...] = ()
+    counted: tuple[int, ...] = ()
+    """The held generators that it has drawn from."""
+
+    @classmethod
+    def stored(cls, fields: Sequence[Any]) -> "PassSeeds":
+        return cls(*_tuples(fields))
+
+
 class Seeds:
     """Gives each pass over one loader its places. A source of randomness that is reset gets its earlier place again."""
 
@@ -62,6 +82,40 @@ class Seeds:
         """For each held generator, its state as we first saw it or as the user last set it."""
         self._resets_seen: dict[int, object] = {}
         self._used: dict[object, Place] = {}
+        self._latest: tuple[Place | None, int] = (None, 0)
+        self.passes: list[PassSeeds] | None = None
+        """While a resume point is kept: each pass since then."""
+        self._to_repeat: list[PassSeeds] = []
+
+    def repeats(self, place: Place) -> int:
+        """How many passes came before at this same place: a shorter loader cycles, or `predict` is called again."""
+        latest, repeats = self._latest
+        self._latest = (place, repeats + 1 if place == latest else 0)
+        return self._latest[1]
+
+    def begin_pass(self, place: Place, offset: int) -> PassSeeds:
+        """A new record, or the one that this pass had in the run that we resume."""
+        begun = self._to_repeat.pop(0) if self._to_repeat else PassSeeds(place, offset, self._latest)
+        self._latest = begun.latest
+        if self.passes is not None:
+            self.passes.append(begun)
+        return begun
+
+    def stop_repeating(self) -> None:
+        """The resumed pass is over. If nothing was left of it, it has not taken its place."""
+        self._to_repeat = []
+
+    def state(self) -> dict[str, Any]:
+        used = [[each for each in self._used.items() if type(each[0]) is kind][:_MAX_SAVED] for kind in (int, str)]
+        return {"seed": self.seed, "origins": list(self.origins), "latest": self._latest, "used": used[0] + used[1]}
+
+    def load(self, state: dict[str, Any], passes: Sequence[PassSeeds]) -> None:
+        """The next passes are seeded as `passes` were. A `seed` that the user has given stays."""
+        self.seed = self.seed if self._explicit else state["seed"]
+        self.origins, self._latest = list(state["origins"]), _tuples(state["latest"])
+        self._resets_seen = dict.fromkeys(range(len(self.origins)), resets.RESTORED)
+        self._used, self._to_repeat = dict(_tuples(state["used"])), list(passes)
+        self._on_change()
 
     def place(self, base_seed: int | None, moment: Place) -> Place:
         """For the global generators. `base_seed` is `None` if the stock loader would have drawn none for this pass."""
@@ -87,6 +141,11 @@ class Seeds:
         return (
             self._used.setdefault(source, place) if len(self._used) < _MAX_REMEMBERED else self._used.get(source, place)
         )
+
+
+def _tuples(value: Any) -> Any:
+    """A place is hashed by its `repr`, so one that has been through JSON needs its tuples back."""
+    return tuple(map(_tuples, value)) if isinstance(value, (list, tuple)) else value
 
 
 def stream_numbers(states: Sequence[str]) -> list[int]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch.utils.data import (
-    DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -13,25 +12,35 @@ from torch.utils.data import (
 )
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader import wrappers
+
+_MAX_NESTING = 8
 
 
 def data_rank(loader: Any, global_rank: int) -> int:
     """Under tensor parallelism several processes share one shard, and must draw the same augmentation for it."""
-    samplers = _samplers(loader) if isinstance(loader, DataLoader) else []
-    return next((sampler.rank for sampler in samplers if type(getattr(sampler, "rank", None)) is int), global_rank)
+    samplers = [sampler for inner in wrappers.inner_loaders(loader)[:1] for sampler in samplers_of(inner)]
+    ranks = (getattr(sampler, name, None) for sampler in samplers for name in ("rank", "process_index"))
+    return next((rank for rank in ranks if type(rank) is int), global_rank)
 
 
 def is_sharded(loader: Any) -> bool | None:
     """Whether each rank gets its own samples from this loader; `None` if we cannot tell."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return True  # No framework would have sharded it.
-    samplers = _samplers(loader)
+    if not wrappers.is_dataloader(loader) or isinstance(loader.dataset, IterableDataset):
+        return True  # No framework would have sharded it, or one has.
+    samplers = samplers_of(loader)
     if any(isinstance(sampler, DistributedSampler) or hasattr(sampler, "rank") for sampler in samplers):
         return True
-    whole = type(samplers[-1]) in (SequentialSampler, RandomSampler, WeightedRandomSampler)
+    whole = len(samplers) <= 2 and type(samplers[-1]) in (SequentialSampler, RandomSampler, WeightedRandomSampler)
     return False if whole and not isinstance(loader.dataset, Subset) else None
 
 
-def _samplers(loader: DataLoader[Any]) -> list[Any]:
+def samplers_of(loader: Any) -> list[Any]:
+    """A DataLoader's batch sampler or sampler, and then each sampler that the one before wraps."""
     batch_sampler = lightning.inner_batch_sampler(loader.batch_sampler)
-    return [loader.sampler] if batch_sampler is None else [batch_sampler, getattr(batch_sampler, "sampler", None)]
+    if batch_sampler is None:
+        return [loader.sampler]
+    found = [batch_sampler]
+    while len(found) < _MAX_NESTING and (inner := getattr(found[-1], "sampler", None)) is not None:
+        found.append(inner)
+    return found

@@ -1,6 +1,7 @@
 """TunedLoader."""
 
 import sys
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,15 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from lightning_dataperf.compat import accelerate, lightning
 from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.compat import lightning
+from lightning_dataperf.loader import wrappers
+from lightning_dataperf.loader.attach import Tuning, set_up
 from lightning_dataperf.loader.elastic import Elastic
 from lightning_dataperf.loader.epoch import Moment
-from lightning_dataperf.loader.managed import ManagedLoader, set_up
+from lightning_dataperf.loader.managed import ManagedLoader, conclude, make_resumable
+from lightning_dataperf.loader.resume import random_state
+from lightning_dataperf.loader.resume.resumable import Resumable
 from lightning_dataperf.loader.seeding import Seeds
 from lightning_dataperf.loader.sharding import data_rank, is_sharded
 from lightning_dataperf.loader.tuning.policy import Policy
@@ -23,9 +28,11 @@ from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, MakePolicy, Tu
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.process import host
-from lightning_dataperf.report.schema import Decision, Report
+from lightning_dataperf.report.schema import Decision, LoaderPlacement, Report
 from lightning_dataperf.util import arguments
+from lightning_dataperf.util.log import warn_fallback
 
+STATE_FORMAT = 1
 _first_passes: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +53,7 @@ class TunedLoader(ManagedLoader):
     With a Lightning `Trainer`, add `WorkerTuner` instead.
 
     Args:
-        loader: Your `DataLoader`, already sharded among the ranks if there are several.
+        loader: Your `DataLoader`, or a library's wrapper of one. With several ranks it must be sharded already.
         min_workers: Never use fewer workers than this, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
         seed: For random augmentation. By default it follows torch's random state, as the stock loader's does.
@@ -64,7 +71,8 @@ class TunedLoader(ManagedLoader):
         *,
         sharded: bool = False,
     ) -> None:
-        if isinstance(loader, (Dataset, str, bytes)) or not isinstance(loader, Iterable):
+        is_dataset = isinstance(loader, Dataset) and not wrappers.inner_loaders(loader)
+        if is_dataset or isinstance(loader, (str, bytes)) or not isinstance(loader, Iterable):
             raise TypeError(
                 f"`loader` must be a DataLoader; got {type(loader).__name__}. "
                 "For a dataset, write `TunedLoader(DataLoader(dataset, batch_size=...))`."
@@ -75,22 +83,34 @@ class TunedLoader(ManagedLoader):
         self._seed = arguments.optional_whole_number("seed", seed)
         self._sharded = sharded
         self._fabric = lightning.unwrap_fabric(loader)
-        self._epoch: int | None = None
-        self._passes = 0
+        self._counters: dict[str, Any] = {"epoch": None, "passes": 0}
+        """The epoch that the user set, and the passes since then."""
         self._reset(self._fabric[0] if self._fabric else loader)
 
     def _reset(self, loader: Any) -> None:
         super().__init__(loader)
         self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
-        self._tuner = Tuner("loader", self._range, self._decisions.append, self._make_policy)
+        self._tuner = self._new_tuner(0)
         self._timer = LoopTimer()
         self._moment: list[Moment] = []
         """Of the current pass. The placement holds this list, and not us, so that dropping us stops the workers."""
+        self._loaded: tuple[int | None, random_state.Snapshot] | None = None
+        """The epoch and the random state that `load_state_dict` was given, until that pass goes on."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this, and that is all that we see of accelerate's `prepare`."""
+        if accelerate.is_preparing(sys._getframe(1)) and not accelerate.is_prepared(self.loader):
+            raise TypeError(
+                "accelerate cannot prepare a TunedLoader: it would neither shard it nor sync gradients at its last "
+                "batch. Prepare the DataLoader first: `TunedLoader(accelerator.prepare(loader))`."
+            )
+        return type(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and none of the workers."""
-        kept = ("loader", "_range", "_seed", "_sharded", "_fabric", "_epoch", "_passes")
-        return {name: vars(self)[name] for name in kept}
+        kept = ("loader", "_range", "_seed", "_sharded", "_fabric")
+        return {name: vars(self)[name] for name in kept} | {"_counters": dict(self._counters)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,21 +121,73 @@ class TunedLoader(ManagedLoader):
         """Each change of settings, with its `.step` (batches so far), `.workers` and `.reason`."""
         return list(self._decisions)
 
+    @property
+    def _placements(self) -> list[LoaderPlacement]:
+        return [tuning.tuner.placement for tuning in self._tunings if tuning.tuner.placement]
+
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch, for augmentation and for the sampler. If you never call this, each pass is one epoch on."""
-        self._epoch, self._passes = arguments.whole_number("epoch", epoch), 0
+        epoch = arguments.whole_number("epoch", epoch)
+        if self._loaded is not None and self._loaded[0] != epoch:  # The script goes on with another epoch.
+            self._loaded = None
+            make_resumable(self).leave_pass()
+        if self._loaded is None:
+            self._counters.update(epoch=epoch, passes=0)
         lightning.set_sampler_epoch(self.loader, epoch)
+        if not wrappers.is_bare(self.loader) and callable(own := getattr(self.loader, "set_epoch", None)):
+            own(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this rank's loop is in its data, with the global random state. It loads under `weights_only=True`.
+
+        A loader that has a `state_dict` of its own gives that instead.
+        """
+        rank, world_size = host.rank_and_world_size()
+        random = self._loaded[1] if self._loaded else random_state.snapshot(random_state.GLOBAL)
+        return {
+            "format": STATE_FORMAT,
+            "rank": rank,
+            "world_size": world_size,
+            "random": random_state.encoded(random, random_state.GLOBAL),
+            "loader": make_resumable(self).state(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next pass goes on from that state. Call this last before the loop: it sets the global random state."""
+        if not isinstance(state_dict, dict) or not {"format", "loader"} <= state_dict.keys():
+            raise ValueError("`state_dict` must be what `TunedLoader.state_dict()` returned.")
+        if state_dict["format"] != STATE_FORMAT:
+            raise ValueError(
+                f"`state_dict` has format {state_dict['format']!r}, and this release reads {STATE_FORMAT}. "
+                "Upgrade lightning-dataperf."
+            )
+        resumable, state, (rank, world_size) = make_resumable(self), state_dict["loader"], host.rank_and_world_size()
+        self._loaded, foreign = None, state_dict["rank"] != rank
+        random = {} if foreign else random_state.decoded(state_dict["random"], random_state.GLOBAL)
+        if changes := ["the number of ranks"] if state_dict["world_size"] != world_size else resumable.changes(state):
+            self._counters.update(state["counters"])
+            warnings.warn(
+                f"TunedLoader: {' and '.join(changes)} changed since the state was saved, so the resume is not exact. "
+                "The next pass starts from its first batch, in a new order.",
+                stacklevel=2,
+            )
+        else:
+            resumable.load(state, foreign)
+            if resumable.in_a_pass:
+                self._loaded = (self._epoch_and_repeats()[0], random)
+        random_state.restore(random)
 
     def report(self) -> Report:
         """The data time of the steps that have ended, in `DataTimeMonitor`'s form, under `loops["train"]`."""
         rank, world_size = host.rank_and_world_size()
         loops = {"train": self._timer.report()}
-        return Report(loops, decisions=self.decisions, clock=self._timer.clock, rank=rank, world_size=world_size)
+        tuning: dict[str, Any] = {"decisions": self.decisions, "placements": self._placements}
+        return Report(loops, clock=self._timer.clock, rank=rank, world_size=world_size, **tuning)
 
     def close(self) -> None:
         super().close()
         self._timer.end_step()
-        self._tuner.conclude(self.loader)
+        conclude(self)
 
     def __enter__(self) -> "TunedLoader":
         return self
@@ -129,33 +201,78 @@ class TunedLoader(ManagedLoader):
         if trainer := lightning.trainer_probing(sys._getframe(1)):
             self._check_sharding(trainer)
             self._sharded = True
+            if type(self) is TunedLoader and "state_dict" not in vars(self):
+                vars(object)["__class__"].__set__(self, _UnderATrainer)
             return iter(())
         self._check_sharding(None)
         cuda = cuda_api.cuda() if torch.cuda.is_initialized() else None
         return self._timer.time(self._begin_epoch, self.__len__, cuda)
 
+    def _new_tuner(self, number: int) -> Tuner:
+        return Tuner(wrappers.inner_name("loader", number), self._range, self._decisions.append, self._make_policy)
+
+    def _place(self) -> None:
+        """On first use, when the process group exists and the dataset is as the loop will see it."""
+        tunings: list[Tuning] = []
+
+        def tuning(number: int) -> Tuning:
+            tuner, seeds = self._new_tuner(number) if number else self._tuner, Seeds(self._seed)
+            tuner.rank = host.rank_and_world_size()[0]
+            inner = None if wrappers.is_bare(self.loader) else (number, seeds)
+            tunings.append(Tuning(tuner, seeds, partial(_moment_of, self._moment, inner)))
+            return tunings[-1]
+
+        if not self._tunings:
+            self._placed, self._tunings = set_up(self.loader, tuning), tunings
+
+    def _new_resumable(self) -> Resumable:
+        self._place()
+        resumable = super()._new_resumable()
+        resumable.counters = self._counters
+        return resumable
+
+    def _epoch_and_repeats(self) -> tuple[int, int]:
+        epoch, passes = self._counters["epoch"], self._counters["passes"]
+        return (passes, 0) if epoch is None else (epoch, passes)
+
     def _begin_epoch(self) -> Iterator[Any]:
-        epoch, repeats = (self._passes, 0) if self._epoch is None else (self._epoch, self._passes)
-        self._passes += 1
+        if self._resumable is not None and self._resumable.empty:
+            return iter(())
+        counters, loaded, self._loaded = self._counters, self._loaded, None
         if self._fabric:
-            lightning.set_sampler_epoch(self.loader, epoch + repeats)
-        elif self._epoch is None and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int:
-            epoch = max(epoch, told)  # A framework that resumes tells only the sampler.
-            self._passes = epoch + 1
+            lightning.set_sampler_epoch(self.loader, sum(self._epoch_and_repeats()))
+        elif (
+            counters["epoch"] is None
+            and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int
+        ):
+            counters["passes"] = max(counters["passes"], told)  # A framework that resumes tells only the sampler.
         first, rank = not self._moment, host.rank_and_world_size()[0]
-        self._moment[:] = [Moment((data_rank(self.loader, rank) if self._seed is None else rank, epoch, repeats))]
+        rank = data_rank(self.loader, rank) if self._seed is None else rank
+        self._moment[:] = [Moment((rank, *self._epoch_and_repeats()))]
         if first:
-            self._tuner.rank = rank
-            self._placed = set_up(self.loader, self._tuner, Seeds(self._seed), partial(self._moment.__getitem__, 0))
+            self._place()
             self._warn_of_repeats()
-        batches = self._batches()
+            self._record_passes()
+        try:
+            batches = self._batches()
+        finally:
+            counters["passes"] += 1
+        if loaded is not None:  # The run that never stopped did nothing between the checkpoint and its next batch.
+            random_state.restore(loaded[1])
         if self._fabric and (target := self._fabric[1]) is not None:
             return (lightning.move_to_device(batch, target) for batch in batches)
         return batches
 
+    def _record_passes(self) -> None:
+        if self.state_dict is not None and "state_dict" not in vars(self):
+            try:
+                make_resumable(self)
+            except Exception as error:
+                warn_fallback("the loader's position cannot be recorded, so `state_dict()` will not work", error)
+
     def _warn_of_repeats(self) -> None:
-        if self._seed is not None and self._epoch is None and isinstance(self._placed, Elastic):
-            if _first_passes.get(self.loader) == (self._seed, self._moment[0]):
+        if self._seed is not None and self._counters["epoch"] is None and isinstance(self._placed, Elastic):
+            if _first_passes.get(self.loader) == (self._seed, self._moment[0]) and self._resumable is None:
                 self._tuner.tell_once(
                     "repeats",
                     "this DataLoader has been wrapped before with this `seed`, so any random augmentation repeats "
@@ -179,3 +296,17 @@ class TunedLoader(ManagedLoader):
             "`WorkerTuner()`; with Fabric, write `TunedLoader(fabric.setup_dataloaders(loader))`; in your own loop, "
             "give it a DistributedSampler. If each rank already has its own data, pass `sharded=True`."
         )
+
+
+class _UnderATrainer(TunedLoader):
+    """Lightning saves the state of every loader that has one, and then refuses that checkpoint for any other loader."""
+
+    state_dict = load_state_dict = None  # type: ignore[assignment]
+
+
+def _moment_of(current: list[Moment], inner: tuple[int, Seeds] | None) -> Moment:
+    """A wrapper may hold several DataLoaders, and start each many times in one pass. Each time needs other seeds."""
+    if inner is None:
+        return current[0]
+    place = (*current[0].place, inner[0])
+    return Moment((*place, inner[1].repeats(place)))

@@ -69,7 +69,7 @@ class Recording:
     ) -> None:
         """`base` has the rank and the kind of clock. `run_id` is the same on all ranks, and new for each recording."""
         self.tuners: list[Any] = []
-        """The `WorkerTuner` or `TunedLoader` whose decisions go in the report."""
+        """Each `WorkerTuner`, `TunedLoader` or the like whose decisions and placements go in the report."""
         self.decode_cache: Callable[[], DecodeCacheStats] | None = None
         self.rank_store: RankStore | None = None
         self._history, cores = history, host.Host(local_ranks).cores()
@@ -112,11 +112,10 @@ class Recording:
         """This rank's report so far."""
         history = self._history
         loops = {name: stats.report() for name, stats in history.stats.items() if stats.steps}
-        decisions = [decision for tuner in self.tuners for decision in tuner.decisions]
-        if self._base.plain_loop:
-            decisions = [replace(decision, loader="train") for decision in decisions]
+        decisions = [_renamed(decision) for tuner in self.tuners for decision in tuner.decisions]
+        placements = [_renamed(placement) for tuner in self.tuners for placement in tuner._placements]
         report = replace(self._base, status=status, loops=loops, tuned=bool(self.tuners), decisions=decisions)
-        report = replace(report, startup=history.startup, first_step=history.first_step)
+        report = replace(report, startup=history.startup, first_step=history.first_step, placements=placements)
         try:
             report = replace(report, decode_cache=self.decode_cache() if self.decode_cache else None)
             if self._sampler is not None:
@@ -150,3 +149,8 @@ class Recording:
         except Exception as error:
             logger.debug("the ranks could not compare their figures", exc_info=error)
             return report
+
+
+def _renamed(entry: Any) -> Any:
+    """A `TunedLoader` calls itself "loader". In a script's report it is the one that trains."""
+    return replace(entry, loader=entry.loader.replace("loader", "train", 1))

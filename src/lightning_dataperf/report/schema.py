@@ -23,6 +23,15 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class LoaderPlacement:
+    """Where one loader's batches were loaded as the run ended, and why."""
+
+    loader: str
+    placement: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Finding:
     """One diagnosed problem: what it is, where in the code, what it costs, and what to do next."""
 
@@ -76,6 +85,7 @@ class Report:
     cores: float = 0.0
     machine_cores: int = 0
     decode_cache: DecodeCacheStats | None = None
+    placements: list[LoaderPlacement] = field(default_factory=list)
 
     @property
     def wall_s(self) -> float:

@@ -52,7 +52,7 @@ def restore_all(saved: Saved) -> None:
 
 def moved_since(saved: Saved) -> list[Any]:
     """The generators that are no longer in their saved state."""
-    return [generator for generator, state in saved if not _same(_state(generator), state)]
+    return [generator for generator, state in saved if not same(_state(generator), state)]
 
 
 def _state(generator: Any) -> Any:
@@ -68,9 +68,9 @@ def _state(generator: Any) -> Any:
     return generator.get_state()
 
 
-def _same(one: Any, other: Any) -> bool:
+def same(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
-        return all(_same(value, other.get(key)) for key, value in one.items())
+        return all(same(value, other.get(key)) for key, value in one.items())
     if isinstance(one, torch.Tensor):
         return torch.equal(one, other)
     return np.array_equal(one, other) if isinstance(one, np.ndarray) else bool(one == other)

@@ -73,12 +73,14 @@ class _ScriptHooks:
     def __init__(self, options: settings.RunSettings) -> None:
         self._options, self._patches = options, Patches()
         self._run: PlainRun | None = None
-        self._inside, self._stopped = False, False
+        self._inside: object = None
+        """The loader or iterator that is being timed now."""
+        self._stopped = False
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._tuned_classes: list[type] = []
         self._exit_code = ExitCode(self._patches)
         for module, patch in (
-            ("torch.utils.data.dataloader", lambda m: self._patch(m.DataLoader, m._BaseDataLoaderIter)),
+            ("torch.utils.data.dataloader", self._patch_torch),
             ("torchdata.stateful_dataloader.stateful_dataloader", lambda m: self._patch(m.StatefulDataLoader)),
         ):
             when_imported(self._patches, module, patch, _failed)
@@ -111,6 +113,17 @@ class _ScriptHooks:
         if run is not None and os.getpid() == self._pid:
             run.discard()
 
+    def _patch_torch(self, module: Any) -> None:
+        if self._options.tune and not self._stopped:  # First, so that it lies beneath the timing.
+            self._patches.wrap(module.DataLoader, "_get_iterator", self._tuned)
+        self._patch(module.DataLoader, module._BaseDataLoaderIter)
+
+    def _tuned(self, inner: Callable[[Any], _T], loader: Any) -> _T:
+        """Only a loader that the loop itself starts, and none that a dataset starts as it loads."""
+        starts = self._inside is loader and threading.get_ident() == self._thread and os.getpid() == self._pid
+        make = self._guarded(lambda run: run.iterator_maker(loader)) if starts else None
+        return inner(loader) if make is None else make(partial(inner, loader))
+
     def _patch_tuned(self, loader_class: type) -> None:
         from lightning_dataperf.measure.loop import TimedPass
 
@@ -124,27 +137,30 @@ class _ScriptHooks:
             if hasattr(loader_class, name):
                 self._patches.wrap(loader_class, name, partial(self._timed, lambda run, it: run.begin_pass(it)))
         if iterator_class is not None:
-            self._patches.wrap(iterator_class, "__next__", partial(self._timed, lambda run, it: run.begin_fetch(it)))
+            self._patch_iterator(iterator_class)
+
+    def _patch_iterator(self, iterator_class: type) -> None:
+        self._patches.wrap(iterator_class, "__next__", partial(self._timed, lambda run, it: run.begin_fetch(it)))
 
     @labels.plain_loop
     def _timed(self, begin: "Callable[[PlainRun, Any], OnResult | None]", inner: Callable[[Any], _T], it: Any) -> _T:
         """`it` is a loader or its iterator. Only our own calls are guarded, so the user's exceptions pass."""
         if not self._is_the_loop() or (on_result := self._guarded(lambda run: begin(run, it))) is None:
             return inner(it)
-        self._inside = True
+        self._inside = it
         try:
             result = inner(it)
         except BaseException:
             self._guarded(lambda run: run.abandon_step())
             raise
         finally:
-            self._inside = False
+            self._inside = None
         self._guarded(lambda run: on_result(result))
         return result
 
     def _is_the_loop(self) -> bool:
         """False in a worker, a prefetching thread or another loader, since the loop does not wait there."""
-        if self._inside or threading.get_ident() != self._thread or os.getpid() != self._pid:
+        if self._inside is not None or threading.get_ident() != self._thread or os.getpid() != self._pid:
             return False
         return sys.modules["torch.utils.data"].get_worker_info() is None
 
@@ -156,9 +172,13 @@ class _ScriptHooks:
                 from lightning_dataperf.cli.run.plain_run import PlainRun
 
                 self._run = PlainRun(self._options, self._tuned_classes, self._patches)
+                if self._options.tune:
+                    from lightning_dataperf.loader.attach import AttachedIterator
+
+                    self._patch_iterator(AttachedIterator)
             return action(self._run)
         except Exception as error:
             with contextlib.suppress(Exception):
                 self._stop()
-            warn_fallback("timing the script's loaders failed, and it goes on untimed", error)
+            warn_fallback("timing the script's loaders failed, and it goes on untimed and untuned", error)
             return None

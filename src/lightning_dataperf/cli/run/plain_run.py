@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
 from lightning_dataperf.cache.decoding import session
+from lightning_dataperf.cli.run.plain_tuner import PlainTuner
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
@@ -24,7 +25,6 @@ from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.report.recording import Recording, RunHistory
 from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import Report
-from lightning_dataperf.util.log import say
 
 OnResult = Callable[[Any], None]
 
@@ -51,6 +51,9 @@ class PlainRun:
         self._rank, world_size = host.rank_and_world_size()
         base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         self._recording = Recording(self._history, self._clocks, lambda: self._loop, base, "plain")
+        self._tuner = PlainTuner()
+        patches.on_remove(self._tuner.close)
+        self._recording.tuners = self._always_tuners = [self._tuner] if options.tune else []
         if self._recording.rank_store is not None and not self._rank:
             self._recording.rank_store.post("path", self._path() or "")
 
@@ -60,10 +63,14 @@ class PlainRun:
         self._switch_to(self._loop_of(loader))
         self._note_decode_cache()
         self._history.samples.loops[self._loop].note_loader(0, loader)
-        if type(loader) in self._tuned_classes and self._loop == "train":
-            self._recording.tuners = [loader]
+        if issubclass(type(loader), tuple(self._tuned_classes)) and self._loop == "train":
+            self._recording.tuners = [loader, *self._always_tuners]
         self._timer.step_clock.begin_wait()
         return self._on_iterator
+
+    def iterator_maker(self, loader: Any) -> Callable[[Callable[[], Any]], Any] | None:
+        """Under `--tune`, within the `iter(loader)` that `begin_pass` was told of."""
+        return self._tuner.iterator_maker(loader, self._loop)
 
     def begin_fetch(self, iterator: Any) -> OnResult | None:
         """Before `next(iterator)`. Returns what to call with the batch, or `None` if this iterator is not timed."""
@@ -100,11 +107,10 @@ class PlainRun:
         if status == "finished":
             for timer in self._timers.values():
                 timer.step_clock.flush()
+            self._tuner.conclude()
         report, path = self._save(status)
         if not self._rank:
             print(text.summary(report, path, {}), file=sys.stderr, flush=True)
-            if self._options.tune and not report.tuned:
-                say("--tune needs a Trainer. In your own loop, write `loader = TunedLoader(loader)`.")
 
     def _on_iterator(self, iterator: Any) -> None:
         self._timer.step_clock.end_wait()
@@ -143,6 +149,8 @@ class PlainRun:
         if loop not in self._timers:
             timer = self._timers[loop] = LoopTimer(self._cuda)
             self._history.stats[loop], self._clocks[loop] = timer.stats, timer.step_clock
+        if loop != self._loop:
+            self._tuner.note_pause()
         self._loop, self._timer = loop, self._timers[loop]
 
     def _end_step(self) -> None:

@@ -31,6 +31,8 @@ class Evidence:
     """The main process must load with one thread, to round as a worker does."""
     unprovable: frozenset[str] = field(default_factory=frozenset)
     """The leaves that differ between any two processes, so that comparing them shows nothing."""
+    draws: bool = False
+    """Loading was seen to draw random numbers."""
     attempts: int = 0
     """Checks that ended with no verdict."""
     until_recheck: int = RECHECK_EVERY

@@ -145,6 +145,7 @@ class Check:
     def _conclude(self, probes: list[_Probe]) -> None:
         evidence, (as_worker, as_main) = self._evidence, probes[:2]
         change = next((each.change for each in probes if each.change), None)
+        evidence.draws |= any(result.drew for each in probes for result in each.results)
         comparable = _loaded(as_worker) & _loaded(as_main)
         if any(each.hung for each in probes):
             evidence.found_hang(in_worker=as_worker.hung)

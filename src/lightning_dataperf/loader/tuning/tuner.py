@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_dataperf.loader.check.evidence import Evidence
+from lightning_dataperf.loader.placement import ELASTIC, Kind, Placement
 from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loader.tuning.policy import Policy, within
-from lightning_dataperf.report.schema import Decision
+from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util.log import count, describe, say, warn_fallback
 
 MAX_DECISIONS = 1000
@@ -38,6 +39,8 @@ class Tuner:
         self.policy: Policy | None = None
         self.pauses = 0
         """Goes up when the time between two batches was no step, as around validation."""
+        self.placement: LoaderPlacement | None = None
+        """The latest, or `None` until the loader starts."""
         self.left_alone: str | None = None
         self.failed = False
         """Our own code raised, so the stock loader has taken over."""
@@ -85,7 +88,7 @@ class Tuner:
         if workers:
             self.tell_once(reason, f"staying at {count(workers, 'worker')}, because {reason}.")
         else:
-            self.leave_alone(reason, outcome)
+            self.place(Placement(Kind.MAIN_PROCESS, reason, outcome))
 
     def disregard(self, batches: int) -> None:
         assert self.policy is not None
@@ -105,12 +108,20 @@ class Tuner:
             self._told.add(topic)
             self.tell(message, logging.WARNING)
 
-    def leave_alone(self, reason: str, outcome: str = "") -> None:
-        self.left_alone = reason
-        self.tell_once("placement", f"not tuned, because {reason}. {outcome}".rstrip())
+    def place(self, placement: Placement) -> None:
+        """Record it for the report, and say it once."""
+        kind, reason, outcome = placement
+        self.placement = LoaderPlacement(self.name, kind.value, reason)
+        if kind is not Kind.ELASTIC:
+            self.left_alone = reason
+            self.tell_once("placement", f"{kind.value} placement: not tuned, because {reason}. {outcome}".rstrip())
+        elif "elastic" not in self._told:
+            self._told.add("elastic")
+            self.tell(f"elastic placement, because {reason}. {outcome}")
 
     def fail(self, error: Exception) -> None:
         self.left_alone = f"tuning failed ({describe(error)})"
+        self.placement = LoaderPlacement(self.name, "stock", self.left_alone)
         if not self.failed:
             self.failed = True
             warn_fallback(f"tuning of {self.name} failed, so it goes on with your own settings", error)
@@ -145,8 +156,9 @@ class Tuner:
 
     def _record(self, before: Setting, reason: str) -> None:
         now = self.setting
-        if now.workers:
+        if now.workers and self.left_alone:
             self.left_alone = None
+            self.place(ELASTIC)
         decision = Decision(self.step(), now.workers, reason, now.prefetch, self.name)
         self._keep(decision)
         moves = [f"{before.workers} -> {count(now.workers, 'worker')}"] if now.workers != before.workers else []

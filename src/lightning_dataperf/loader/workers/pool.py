@@ -19,7 +19,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.loader.fetch import Fetcher
-from lightning_dataperf.loader.planned import PlannedLoader
+from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.arena import Arena
@@ -78,7 +78,7 @@ class WorkerPool:
     def start(self, target: Callable[..., None], worker_id: int | None, worker_count: int, seed: BatchSeed) -> Worker:
         if multiprocessing.current_process().daemon:
             raise CannotStart("this is a daemonic process, which may have no children")
-        planned = isinstance(self._loader, PlannedLoader)
+        planned = isinstance(self._loader.sampler, PlannedSampler)
         config = WorkerConfig(self._fetcher, self._loader.worker_init_fn, worker_id, worker_count, seed, planned)
         argument = self._to_inherit(config) if self.forks else self._to_send(config)
         try:

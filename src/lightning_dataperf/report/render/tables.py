@@ -74,7 +74,7 @@ def details(report: Report) -> list[Section]:
     found = [_startup(report), _ranks(report)]
     for name, profile in report.profiles.items():
         found += [_loader(name, profile), _slow_samples(name, profile)]
-    return [*found, _decisions(report), _decode_cache(report)]
+    return [*found, _placements(report), _decisions(report), _decode_cache(report)]
 
 
 def _startup(report: Report) -> Section:
@@ -130,6 +130,11 @@ def _slow_samples(name: str, profile: Profile) -> Section:
     rows = [[str(sample.index), duration(sample.load_s), _line(sample.site)] for sample in profile.slow_samples]
     title = f"Slow {name} samples (the others take {duration(profile.sample_s)})"
     return Section(f"slow-{name}", title, [["index", "took", "line"], *rows], (0, 2))
+
+
+def _placements(report: Report) -> Section:
+    rows = [[each.loader, each.placement, each.reason] for each in report.placements]
+    return Section("placements", "Where each loader loads", [["loader", "placement", "because"], *rows], (0, 1, 2))
 
 
 def _decisions(report: Report) -> Section:

@@ -1,0 +1,1 @@
+"""What `ExactResume` does within the fit loop."""

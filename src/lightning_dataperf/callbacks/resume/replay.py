@@ -1,0 +1,145 @@
+"""Taking the fit loop back to where a checkpoint's run would have gone on from."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning_dataperf.callbacks.resume.recorder import Next, Recorder
+from lightning_dataperf.loader.resume import random_state
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util.log import say
+
+
+class Replay:
+    """Repeats the beginning of the interrupted epoch with the random state that each part of it had.
+
+    Those parts are `train_dataloader()`, the `on_train_epoch_start` hooks, and each loader's pass. The methods that
+    take `inner` wrap the fit loop's first calls, outside the recorder's wrappers.
+    """
+
+    def __init__(self, recorder: Recorder, state: Mapping[str, Any], foreign: bool, world_size: int) -> None:
+        """A `foreign` state is another rank's. `world_size` is the checkpoint's."""
+        self._recorder, self._loop, self._trainer = recorder, recorder.loop, recorder.trainer
+        self._state, self._foreign, self._progress = state, foreign, state["progress"]
+        self._next = Next(state["next"])
+        self._within = self._next not in (Next.AFTER_EPOCH, Next.EPOCH)
+        self._changes = ["the number of ranks"] if world_size != self._trainer.world_size else []
+        self._patches = Patches()
+
+    def attach(self, patches: Patches) -> None:
+        patches.on_remove(self._patches.remove)
+        for hook in ("set_up_data", "begin_epoch", "begin_steps"):
+            self._loop.wrap(self._patches, hook, getattr(self, hook))
+
+    def set_up_data(self, inner: Callable[[], None]) -> None:
+        recorder, loop, request = self._recorder, self._loop, self._state["request"]
+        if recorder.train:  # Not the first call.
+            inner()
+            return
+        loop.set_epoch(request["epoch"])
+        self._set_random(request["random"])
+        recorder.hold_loaders = True
+        inner()
+        recorder.hold_loaders = False
+        loop.end_restart(self._progress)
+        self._look_for_changes()
+        if self._progress["epoch"] == 0 and recorder.train:  # Lightning starts that epoch's loaders before its hooks.
+            self._start_loaders()
+
+    def begin_epoch(self, inner: Callable[[], None]) -> None:
+        loop, state = self._loop, self._state
+        loop.set_metrics(state["metrics"])
+        loop.set_up_validation(self._progress)
+        if self._within:
+            self._set_random(state["epoch_random"])
+            with loop.keeping_learning_rates():
+                inner()
+            return
+        self._patches.remove()
+        self._load_loaders()
+        self._load_validation_loaders()
+        if self._next is Next.AFTER_EPOCH and self._progress["last_batch"]:
+            loop.set_batches_done(self._progress)
+            loop.step_plateau_schedulers()
+        self._set_random(state["random"])
+        inner()
+
+    def begin_steps(self, inner: Callable[[Any], None], fetcher: Any) -> None:
+        recorder, loop, progress = self._recorder, self._loop, self._progress
+        self._patches.remove()
+        if not self._changes:
+            loop.set_batches_done(progress)
+        if progress["epoch"]:
+            self._load_loaders()
+            self._set_random(self._state["fetch_random"])
+        inner(fetcher)  # It starts the loaders of any later epoch.
+        self._load_validation_loaders()
+        self._set_random(self._state["random"])
+        recorder.next = Next.STEP
+        if self._changes:
+            return
+        for name, resumable in () if loop.has_fetched_ahead else recorder.train.items():
+            resumable.restore_generators(self._state["train"][name])  # The hooks may have drawn from them.
+        loop.set_cycles(progress)
+        if progress["batches"] and loop.is_accumulating and not self._trainer.global_rank:
+            lost = (
+                "it was saved between two optimiser steps, and holds none of the gradients accumulated since the first"
+            )
+            say(f"the resume is not exact: {lost}.", 0, logging.WARNING)
+        if self._next is not Next.STEP:
+            recorder.next = self._next
+            with Patches() as patches:
+                loop.finish_step(patches, validate=self._next is Next.VALIDATION)
+
+    def _look_for_changes(self) -> None:
+        train, saved, changes = self._recorder.train, self._state["train"], self._changes
+        if train.keys() != saved.keys():
+            changes.append("the number of training loaders")
+        elif all(each.parts.own_state for each in train.values()) and train:
+            self._foreign |= bool(changes)  # Such loaders decide for themselves what a change means.
+            changes.clear()
+        elif not changes:  # With other ranks, their shares of the data differ anyway.
+            changes += dict.fromkeys(words for name, each in train.items() for words in each.changes(saved[name]))
+        if self._trainer.strategy.reduce_boolean_decision(bool(changes), all=False):
+            changes[:] = changes or ["another rank's data"]
+            self._give_up_the_position()
+
+    def _give_up_the_position(self) -> None:
+        if self._within and self._progress["last_batch"]:
+            self._within, self._next = False, Next.EPOCH
+            self._progress = {**self._progress, "epoch": self._progress["epoch"] + 1}
+            self._loop.end_restart(self._progress)
+        instead = "starts again from its first batch" if self._within else "begins as a new run's would"
+        if not self._trainer.global_rank:
+            warnings.warn(
+                f"ExactResume: {' and '.join(self._changes)} changed since the checkpoint was saved, so the resume is "
+                f"not exact. The step count goes on, and epoch {self._progress['epoch']} {instead}.",
+                stacklevel=2,
+            )
+
+    def _start_loaders(self) -> None:
+        self._load_loaders()
+        self._set_random(self._state["fetch_random"])
+        self._recorder.mark_fetch()
+        self._loop.start_loaders()
+
+    def _load_loaders(self) -> None:
+        epoch_is_over = self._within and self._progress["last_batch"] and not self._changes
+        for name, resumable in self._recorder.train.items():
+            resumable.empty = False
+            if not self._changes:
+                resumable.load(state := self._state["train"][name], self._foreign)
+                if epoch_is_over and state["pass"] is not None:
+                    resumable.leave_pass()
+                resumable.empty = epoch_is_over or (self._within and state["ended"])
+
+    def _load_validation_loaders(self) -> None:
+        for name, resumable in self._recorder.val.items():
+            if (state := self._state["val"].get(name)) and not self._changes and not resumable.changes(state):
+                resumable.load(state, self._foreign)
+
+    def _set_random(self, texts: Mapping[str, str]) -> None:
+        """With another rank's state, this rank would draw that rank's dropout."""
+        if not self._foreign:
+            random_state.restore(random_state.decoded(texts, self._recorder.generators))

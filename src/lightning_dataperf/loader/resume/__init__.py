@@ -1,0 +1,1 @@
+"""Resuming any loader at the batch where it stopped."""
