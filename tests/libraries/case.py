@@ -96,5 +96,5 @@ class ScriptCase(Case):
 
     script: str
     """A file in `scripts/`."""
-    placements: tuple[str, ...] = ("elastic",)
-    """Those that its training loader may end with."""
+    placement: str = "elastic"
+    """Of its training loader."""

@@ -88,7 +88,7 @@ CASES = [
                MAIN),
     LoaderCase(row, "workers", partial(vision.yolo_loader, mode="train", workers=2), FIXED,
                iterate=vision.two_epochs_with_reset),
-    ScriptCase(row, "", "yolo_train.py", ("elastic", "main process")),
+    ScriptCase(row, "", "yolo_train.py", "main process"),
     DecodeCase(row, "", partial(vision.yolo_loader, mode="train", workers=0)),
 
     LoaderCase("Ultralytics, validation", "", partial(vision.yolo_loader, mode="val", workers=0), ELASTIC),

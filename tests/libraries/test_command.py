@@ -54,4 +54,4 @@ def test_run_with_tune_tunes(case, report_of):
     report = report_of("--tune")
     assert report["tuned"] and report["loops"]["train"]["steps"] in (STEPS - 1, STEPS)
     assert report["placements"][0]["loader"] == "train"
-    assert report["placements"][0]["placement"] in case.placements
+    assert report["placements"][0]["placement"] == case.placement

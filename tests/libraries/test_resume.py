@@ -19,6 +19,7 @@ LOADERS = {
     "torchvision": lambda data: DataLoader(vision.image_folder_v2(data, augment=True), 4, True, num_workers=2),
     "MONAI": partial(scientific.monai_loader, augment=True, cached=True),
     "timm": partial(vision.timm_loader, augment=True),
+    "timm with fresh workers": partial(vision.timm_loader, augment=True, persistent_workers=False),
     "streaming": partial(hugging_face.streaming_loader, workers=2),
     "StatefulDataLoader": partial(storage.stateful_loader, workers=0),
     "litdata": partial(storage.litdata_loader, workers=0),
@@ -79,7 +80,13 @@ def assert_exact(expected, resumed, said):
     assert not [line for line in said if "not exact" in line or "lightning-dataperf: " in line]
 
 
-@pytest.mark.parametrize("name", LOADERS)
+def test_timms_persistent_workers_are_said_to_need_the_tuner(data, shared):
+    expected, resumed, said = shared.once("resume timm", with_a_trainer, LOADERS["timm"], data, False)
+    assert [draw for _, draw in resumed] == [draw for _, draw in expected]
+    assert len([line for line in said if "persistent workers" in line]) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "timm"])
 def test_the_callback_alone(name, data, shared):
     assert_exact(*shared.once(f"resume {name}", with_a_trainer, LOADERS[name], data, False))
 

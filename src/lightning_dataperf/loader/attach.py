@@ -123,6 +123,8 @@ class Attachment:
         self.settings = torch_api.plain_copy(loader)
         obstacle = None if threading.get_ident() == self.thread else _OTHER_THREAD
         self._placed = _placed(loader, self.tuning, self.settings, weakref.proxy(loader), obstacle)
+        if isinstance(self._placed, Elastic) and not loader.num_workers:
+            self._placed.checks_first = self._placed.runs_library_code
 
 
 class AttachedIterator(torch_api.LikeAStockIterator):

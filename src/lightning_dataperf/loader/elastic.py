@@ -34,10 +34,16 @@ class Elastic:
         self._scheduler: Scheduler | None = None
         self._closer: weakref.finalize[Any, Any] | None = None
         self.first_pass, self._rescan = True, False
+        self.checks_first = False
+        """With no workers too, the check comes before the first batch, so that hidden state gets the stock bytes."""
         self.epoch_length = 0
         """If not 0, a pass is many epochs of this length, and no batch is loaded before its epoch begins."""
         self.pace: Pace | None = None
         """Of the loader whose run this one resumes, so that another `num_workers` leaves the order as it was."""
+
+    @property
+    def runs_library_code(self) -> bool:
+        return bool(self._fetcher.scan.library)
 
     def start(self) -> Iterator[Any]:
         return self.loader.delivering(self.begin) if isinstance(self.loader, PlannedLoader) else self.begin()
@@ -83,7 +89,7 @@ class Elastic:
                 self.step_down(error)
         if self.relay is not None:
             return self.relay.start(indices.rest(), indices.base_state)
-        if not self.tuner.evidence.obstacle:
+        if not (self.tuner.evidence.obstacle or self.checks_first):
             self.tuner.place(ELASTIC)
         return ElasticIterator(self, indices)
 
@@ -149,6 +155,9 @@ class ElasticIterator(Iterator[Any]):
         elastic, tuner, starts_pass = self._elastic, self._elastic.tuner, self._epoch is None
         epoch = self._epoch = self._epoch or self._first_epoch()
         scheduler = elastic.scheduler()
+        if elastic.checks_first:
+            elastic.checks_first = False
+            scheduler.check_first(epoch)
         loaded = scheduler.fetch(epoch, indices)
         if loaded.drew_from:
             epoch.drew_from(loaded.drew_from)

@@ -70,6 +70,14 @@ class Scheduler:
             self._run_check(batches, wait=True)
             self._placement()
 
+    def check_first(self, epoch: Epoch) -> None:
+        """Before the first batch of a loader that has no workers. Raises `StepDown` if it has hidden state."""
+        if self._needs_check and self._pool.forks and self._placement().kind is Kind.ELASTIC:
+            self._run_check(epoch.indices.sample(epoch.horizon), wait=True)
+        if self._evidence.repeats:
+            raise StepDown(self._placement())
+        self._tuner.place(self._placement())
+
     def fetch(self, epoch: Epoch, indices: Any) -> Loaded:
         """The epoch's current batch, or what the user's code raised for it."""
         self._drop_what_is_stale(epoch)

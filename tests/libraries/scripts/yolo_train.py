@@ -20,5 +20,4 @@ model.train(
     plots=False,
     val=False,
 )
-# With no mosaic the loader may become elastic, and then its augmentation differs from the stock run's.
-Path("seen.txt").write_text(repr((len(losses), losses[:6])))
+Path("seen.txt").write_text(repr(losses))

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_dataperf.compat import accelerate
+from lightning_dataperf.compat.torch import plain_copy
 from lightning_dataperf.loader import wrappers
 from lightning_dataperf.loader.attach import Tuning
 from lightning_dataperf.loader.check.evidence import Evidence
@@ -66,6 +67,9 @@ def _check(loader: DataLoader[Any], tunings: Sequence[Tuning], indices: Any) -> 
     refused = scan.iterator or scan.unshareable or scan.shared or (tuner is not None and tuner.max_workers == 0)
     if refused or sys.platform == "win32" or wrappers.has_own_context(loader):
         return evidence, None if loader.num_workers else scan.iterator
+    if not loader.num_workers:  # It never calls its `worker_init_fn`, which may give the dataset other generators.
+        loader = plain_copy(loader)
+        loader.worker_init_fn = None
     check = Check(loader, fetcher, evidence)
     try:
         check.start([indices if indices is not None else 0 if loader.batch_sampler is None else [0]])

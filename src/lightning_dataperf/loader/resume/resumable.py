@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from lightning_dataperf.compat import litdata
 from lightning_dataperf.compat import torch as torch_api
 from lightning_dataperf.loader import resets, wrappers
 from lightning_dataperf.loader.attach import Placed, Tuning, Wrapped
@@ -55,6 +56,8 @@ class Resumable:
         """A state from within a pass, until that pass begins again or is left."""
         self._unchecked: Mapping[str, Any] | None = None
         """A state from between passes, until the next pass has looked for doubts."""
+        self._has_own_state = False
+        """We have called the loader's own `load_state_dict`, and no new pass has begun since."""
         self._foreign = self._has_said = False
 
     @property
@@ -71,6 +74,9 @@ class Resumable:
         saved, self._unchecked = self._unchecked, None
         for tuning in self.tunings:
             tuning.seeds.stop_repeating()
+        if self._has_own_state:
+            self._has_own_state = False
+            litdata.end_restore(self.loader)
         try:
             self._current = self._new_pass() if self.recording else None
         except Exception as error:
@@ -138,6 +144,7 @@ class Resumable:
         self._loaded, self._foreign, self._has_said = state, foreign, False
         if "own" in state and self.parts.own_state:
             self.loader.load_state_dict(state["own"])
+            self._has_own_state = True
         if isinstance(self.placed, Elastic) and state["pace"] is not None:
             self.placed.pace = Pace(*state["pace"])
         self.restore_generators(state)
