@@ -20,11 +20,16 @@ class SimulatedCuda:
     device = torch.device("cpu")
 
     def __init__(self, clock, fault_log):
+        self._generator = torch.Generator()
         self.clock, self.syncs, self.pins, self.claims = clock, 0, 0, 0
         self.synced_until_s = -1.0
         self._pid, self._fault_log = os.getpid(), fault_log
         self._launches = collections.deque([0.0] * QUEUE_DEPTH, QUEUE_DEPTH)
         self._blocks, self._copy_stream = {}, threading.local()
+
+    def generator(self):
+        self.touch("its generator was used")
+        return self._generator
 
     def install(self, monkeypatch):
         """A batch's own `pin_memory` and `to` methods call the tensors' ones, which must reach this device."""

@@ -49,7 +49,8 @@ class OneIterator(DataLoader):
         return len(self.batch_sampler.sampler)
 
     def __iter__(self):
-        self.iterator = self.iterator or self._get_iterator()
+        if self.iterator is None:
+            self.iterator = self._get_iterator()
         for _ in range(len(self)):
             yield next(self.iterator)
 

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
+from lightning_dataperf import AutoPinMemory, DataTimeMonitor, ExactResume, TunedLoader, WorkerTuner
 from tests import support
 
 
@@ -102,7 +102,9 @@ def ddp():
 
 def spawn():
     monitor, tuner = DataTimeMonitor(), WorkerTuner(1, 1)
-    two_ranks(monitor, tuner, strategy="ddp_spawn").fit(support.Net(), DataLoader(support.Features(), 4))
+    resume = ExactResume()
+    two_ranks(monitor, tuner, resume, strategy="ddp_spawn").fit(support.Net(), DataLoader(support.Features(), 4))
+    assert resume.state_dict()["ranks"].keys() == {"0", "1"}
     print(json.dumps([monitor.report().loops["train"].steps, list({each.workers for each in tuner.decisions})]))
 
 

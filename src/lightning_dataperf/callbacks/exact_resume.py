@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
@@ -47,7 +48,7 @@ class ExactResume(RunCallback):
         self._state = {}  # Lightning restores a checkpoint after `setup`.
         recorder = Recorder(trainer)
         for hook in ("set_up_data", "begin_steps", "step", "after_step", "validate", "end_validation", "end_epoch"):
-            recorder.loop.wrap(patches, hook, getattr(recorder, hook))
+            recorder.loop.wrap(patches, hook, partial(self._record, getattr(recorder, hook)))
         recorder.loop.wrap(patches, "sanity_check", self._sanity_check)
         recorder.loop.wrap(patches, "run", self._run)
         lightning.wrap_loaders(patches, trainer, self._adopt, outermost=True)
@@ -56,6 +57,26 @@ class ExactResume(RunCallback):
     @never_fatal
     def _adopt(self, loop: str, index: int, loader: Any) -> Any:
         return self._recorder.adopt(loop, index, loader) if self._recorder else None
+
+    def _record(self, wrapper: Callable[..., Any], inner: Callable[..., Any], *args: Any) -> Any:
+        """Whatever fails in the recorder's `wrapper`, Lightning's `inner` runs once, and its own errors pass through."""
+        results: list[Any] = []
+        running = False
+
+        def call(*args: Any) -> Any:
+            nonlocal running
+            running = True
+            results.append(inner(*args))
+            running = False
+            return results[0]
+
+        try:
+            return wrapper(call, *args)
+        except Exception as error:
+            if running:
+                raise
+            self._fail(error)
+        return results[0] if results else inner(*args)
 
     def _sanity_check(self, inner: Callable[[], None]) -> None:
         """Lightning leaves it out of a resume within an epoch, and would run it again at an epoch's end."""

@@ -38,7 +38,9 @@ class FitLoop:
         # If Lightning has moved any of these, that must show now and not in a step.
         attrgetter("_data_fetcher", "_should_reload_train_dl", "_can_stop_early", "_restarting")(self._fit)
         attrgetter("_should_check_val_fx", "_should_accumulate", "_num_ready_batches_reached")(self._epoch)
+        attrgetter("_restarting", "update_lr_schedulers", "batch_progress.is_last_batch")(self._epoch)
         self.progress()
+        self.metrics()
 
     def wrap(self, patches: Patcher, hook: str, wrapper: Wrapper) -> None:
         loop, method = HOOKS[hook]
