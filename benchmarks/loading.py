@@ -1,17 +1,22 @@
-"""Our callbacks beside the stock DataLoader, SPDL and `torchdata.nodes`, each at its best setting."""
+"""Our callbacks beside the stock DataLoader, SPDL, `torchdata.nodes` and Grain, each at its best setting."""
 
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
+import threading
+from multiprocessing import resource_tracker
 from typing import NamedTuple
 
 import libraries
 import workloads
-from harness import apart, mark
+from harness import mark, quietly
 from torch.utils.data import DataLoader
 
 STEADY_TARGETS = {"large": 3.0, "jpeg": 1.5}
 STEADY_TARGET, WHOLE_TARGET = 0.95, 0.85
+HUNG_S = 25
 
 
 class Entrant(NamedTuple):
@@ -33,30 +38,59 @@ OURS = [Entrant("ours", 0), Entrant("ours", 16)]
 FIELDS = [(STOCK, 2)] + [
     ([Entrant(side, count, kind) for count in counts], 1)
     for side in libraries.LOADERS
-    for kind, counts in libraries.SETTINGS.items()
+    for kind, counts in libraries.SETTINGS[side].items()
 ]
 """Each peer's settings, and how many of them go on from the screening."""
 
 
+def leave():
+    """End this run's process group at once, since the libraries' workers take seconds to stop, or never do."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def send_timing(results, name, folder, seconds, entrant):
+    resource_tracker.ensure_running()  # Outside the group, so that it frees the shared memory afterwards.
+    os.setpgid(0, 0)
+    watchdog = threading.Timer(seconds + HUNG_S, leave)
+    watchdog.daemon = True
+    watchdog.start()
+    loaders = []  # Held, so that none is shut down.
+
+    def make_loader(*args):
+        loaders.append(entrant.loader(*args))
+        return loaders[-1]
+
+    workload = workloads.WORKLOADS[name](folder)
+    results.put(quietly(workloads.measure, workload, folder, seconds, make_loader, entrant.side == "ours"))
+    leave()
+
+
 def timed(name, folder, seconds, entrant):
-    seen = workloads.measure(workloads.WORKLOADS[name](folder), folder, seconds, entrant.loader, entrant.side == "ours")
-    for process in multiprocessing.active_children():  # Those of `torchdata.nodes` would keep this one from ending.
-        process.kill()
-    return {"workers": entrant.workers} | seen
+    """In a process of its own. A run that hangs or fails gets a second try."""
+    context = multiprocessing.get_context("fork")
+    for _ in range(2):
+        results = context.SimpleQueue()
+        process = context.Process(target=send_timing, args=(results, name, folder, seconds, entrant))
+        process.start()
+        process.join()
+        if not results.empty():
+            return {"workers": entrant.workers} | results.get()
+        print(name, entrant.side, entrant, "gave no result", file=sys.stderr)
+    raise RuntimeError(f"{entrant.side} with {entrant} gave no result on {name}")
 
 
 def compare(name, folder, options):
     """Screen every setting, then run the best and ours in turn."""
     entrants = []
-    for field, finalists in FIELDS:
-        screened = {each: apart(timed, name, folder, options.screen_seconds, each)["whole"] for each in field}
+    for field, finalists in FIELDS[1:] if options.libraries_only else FIELDS:
+        screened = {each: timed(name, folder, options.screen_seconds, each)["whole"] for each in field}
         print(name, field[0].side, {str(each): round(rate, 1) for each, rate in screened.items()}, file=sys.stderr)
         entrants += sorted(field, key=screened.get, reverse=True)[:finalists]
-    entrants += OURS
+    entrants += OURS[:1] if options.libraries_only else OURS
     runs = {entrant: [] for entrant in entrants}
     for repeat in range(options.repeats):
         for entrant in entrants[:: -1 if repeat % 2 else 1]:
-            runs[entrant].append(apart(timed, name, folder, options.seconds, entrant))
+            runs[entrant].append(timed(name, folder, options.seconds, entrant))
             print(name, entrant.side, entrant, runs[entrant][-1], file=sys.stderr)
     return runs
 
@@ -82,10 +116,18 @@ def stock_row(name, runs):
     return [*cells, " / ".join(f"{median(runs[entrant], 'workers'):g}" for entrant in OURS)], met
 
 
+LIBRARIES_HEADER = ["Workload", "Our steps/s"]
+for library in ("SPDL's", "`torchdata.nodes`'", "Grain's"):
+    LIBRARIES_HEADER += [f"{library} best", "Steady", "Whole run"]
+
+
 def libraries_row(name, runs):
-    cells = [name]
+    cells = [name, f"{median(runs[OURS[0]], 'steady'):.1f}"]
     for side in libraries.LOADERS:
         peer = best(runs, side, "steady")
-        ratios = (median(runs[OURS[0]], figure) / median(runs[peer], figure) for figure in ("steady", "whole"))
+        ratios = (
+            median(runs[OURS[0]], figure) / median(runs[best(runs, side, figure)], figure)
+            for figure in ("steady", "whole")
+        )
         cells += [str(peer), *(f"{ratio:.2f}×" for ratio in ratios)]
     return cells, True

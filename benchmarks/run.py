@@ -1,6 +1,7 @@
 """Runs every benchmark and prints the tables in docs/performance.md. Exits with 1 if a target is missed."""
 
 import argparse
+import functools
 import os
 import platform
 import sys
@@ -31,6 +32,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
     parser.add_argument("--screen-seconds", type=float, default=4, help="length of each screening run (default: 4)")
     parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
+    parser.add_argument(
+        "--libraries-only", action="store_true", help="in loading, leave out the stock DataLoader and ours from 16"
+    )
     options = parser.parse_args()
     if min(options.seconds, options.screen_seconds, options.repeats) <= 0:
         parser.error("--seconds, --screen-seconds and --repeats must be above 0")
@@ -45,18 +49,10 @@ def main():
         if names := [name for name in workloads.WORKLOADS if name in options.only]:
             header = ["Workload", "Best stock workers", "Its steps/s", "Steady, from 0", "Steady, from 16"]
             header += ["Whole run, from 0", "Whole run, from 16", "Workers chosen"]
-            runs = {name: loading.compare(name, folder, options) for name in names}
-            met &= print_table(header, map(loading.stock_row, runs, runs.values()))
-            header = [
-                "Workload",
-                "SPDL's best",
-                "Steady",
-                "Whole run",
-                "`torchdata.nodes`' best",
-                "Steady",
-                "Whole run",
-            ]
-            print_table(header, map(loading.libraries_row, runs, runs.values()))
+            compare = functools.cache(lambda name: loading.compare(name, folder, options))
+            if not options.libraries_only:
+                met &= print_table(header, (loading.stock_row(name, compare(name)) for name in names))
+            print_table(loading.LIBRARIES_HEADER, (loading.libraries_row(name, compare(name)) for name in names))
         if "checks" in options.only:
             met &= print_table(checks.INSPECTION_HEADER, checks.inspection_rows(folder, options.repeats))
             met &= print_table(["Figure", "Result", "Target"], checks.rows(folder, options))

@@ -59,7 +59,7 @@ class ExactResume(RunCallback):
         return self._recorder.adopt(loop, index, loader) if self._recorder else None
 
     def _record(self, wrapper: Callable[..., Any], inner: Callable[..., Any], *args: Any) -> Any:
-        """Whatever fails in the recorder's `wrapper`, Lightning's `inner` runs once, and its own errors pass through."""
+        """Whatever fails in `wrapper`, Lightning's `inner` runs once, and its own errors pass through."""
         results: list[Any] = []
         running = False
 
