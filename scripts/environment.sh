@@ -14,6 +14,40 @@ use_library_environment() {
     activate "$project/.venv/libraries" libraries "$pins" --requirement "$pins" --editable "$project"
 }
 
+# use_other_python oldest|newest: Python and torch from conda-forge, in .venv/oldest or .venv/newest.
+use_other_python() {
+    local folder="$project/.venv/$1" pins="$project/.venv/$1.txt" from_conda
+    mkdir -p "$project/.venv"
+    case "$1" in
+        oldest)
+            floors > "$pins"
+            from_conda=("python=$(sed -nE 's/^requires-python = ">=(.*)"/\1/p' "$project/pyproject.toml")")
+            from_conda+=("$(sed -nE 's/^torch(==.*)/pytorch\1=cpu*/p' "$pins")")
+            ;;
+        newest)
+            grep lightning "$project/scripts/constraints.txt" > "$pins"
+            from_conda=(python=3.14 python-gil "pytorch=*=cpu*")
+            ;;
+        *) echo "Say which Python: oldest or newest." >&2 && exit 2 ;;
+    esac
+    if [ "$(cat "$folder/from-conda" 2> /dev/null)" != "${from_conda[*]}" ]; then
+        command -v micromamba > /dev/null || { echo "This needs micromamba: see mamba.readthedocs.io." >&2 && exit 1; }
+        rm -rf "$folder"
+        micromamba create --yes --quiet --prefix "$folder" --channel conda-forge pip "${from_conda[@]}"
+        echo "${from_conda[*]}" > "$folder/from-conda"
+    fi
+    # The tests' own libraries ask for later releases of some of the pinned packages, so the exact pins come last.
+    grep -v "^fsspec\|^tqdm" "$pins" | sed -E 's/[0-9]$/&.*/' > "$folder/series.txt"
+    activate "$folder" dev "$folder/series.txt" --editable "$project[dev]"
+    pip install --quiet --no-deps --requirement "$pins"
+}
+
+# The lowest version of each package that users install, as pins.
+floors() {
+    sed -nE '/^dependencies/,/^]/p; /^(speech|video|video-cuda13) =/p' "$project/pyproject.toml" |
+        grep -oE '[a-z0-9-]+>=[0-9.]+' | sed -E 's/>=/==/; s/^lightning(.*)/&\npytorch-&/'
+}
+
 # activate FOLDER NAME PINS PIP_ARGUMENTS...: installs again whenever pyproject.toml or PINS has changed.
 activate() {
     local venv="$1" stamp="$1/installed-$2" pins="$3" python="${PYTHON:-python3}"

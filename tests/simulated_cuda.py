@@ -1,4 +1,4 @@
-"""A stand-in for `device.Cuda` that is as unforgiving as a real device, on a scripted clock.
+"""A stand-in for `compat.cuda.Cuda` that is as unforgiving as a real device, on a scripted clock.
 
 - It runs behind the host. An event is never done when it is recorded, and a copy holds garbage until it is claimed.
 - It keeps no tensor alive, so `alive` counts what the code under test holds.
@@ -21,6 +21,8 @@ class SimulatedCuda:
 
     def __init__(self, clock, fault_log):
         self._generator = torch.Generator()
+        self.kernels = []
+        """When each began and ended."""
         self.clock, self.syncs, self.pins, self.claims = clock, 0, 0, 0
         self.synced_until_s = -1.0
         self._pid, self._fault_log = os.getpid(), fault_log
@@ -55,6 +57,7 @@ class SimulatedCuda:
         self.touch("a kernel was launched")
         self.clock.now = max(self.clock.now, self._launches[0])
         self._launches.append(max(self._launches[-1], self.clock.now) + seconds)
+        self.kernels.append((self._launches[-1] - seconds, self._launches[-1]))
 
     def touch(self, what):
         if os.getpid() != self._pid:
@@ -110,6 +113,13 @@ class SimulatedCuda:
         self.touch(f"{self._blocks.pop(address)} memory was freed")
 
 
+def all_reduce(devices):
+    """The latest kernel of each ends when the last of them does."""
+    end = max(each._launches[-1] for each in devices)
+    for each in devices:
+        each._launches[-1] = end
+
+
 class SimulatedEvent:
     def __init__(self, cuda, time_s):
         self.cuda, self.time_s, self.copies = cuda, time_s, []
@@ -131,3 +141,20 @@ class SimulatedEvent:
         if not (self.query() and end.query()):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return (end.time_s - self.time_s) * 1e3
+
+
+class SimulatedGpu:
+    """In place of `benchmarks.gpu_parts.Gpu`. Each block of memory counts as a MiB."""
+
+    accelerator = "cpu"
+
+    def __init__(self, cuda):
+        self.cuda, self.work, self.sleep = cuda, cuda.launch, cuda.clock.sleep
+
+    def traced(self, run):
+        self.cuda.kernels.clear()
+        run()
+        return self.cuda.kernels
+
+    def memory_bytes(self):
+        return self.cuda.alive() << 20

@@ -1,4 +1,4 @@
-"""The logic, on a CPU, through the seam. `test_cuda.py` needs a device."""
+"""The logic, on a CPU, through the seam. `tests/gpu` needs a device."""
 
 import dataclasses
 

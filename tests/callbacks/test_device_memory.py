@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
+from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader.pinning import Mode, Pinner
 from tests.simulated_cuda import SimulatedCuda
 from tests.support import Numbers, Recorder, trainer
@@ -52,7 +53,7 @@ def test_a_run_holds_a_few_batches_and_leaves_none_for_workers_to_free(cuda, no_
 
 
 def test_a_tuned_loader_that_is_dropped_leaves_nothing_for_workers_to_free(cuda, no_collections, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(cuda_api, "in_use", lambda: cuda)
     assert sum(1 for _ in TunedLoader(DataLoader(Collecting(4), pin_memory=True), max_workers=0)) == 4
     assert len(list(DataLoader(Collecting(1), num_workers=1))) == 1
     assert cuda.pins == 8 and cuda.alive() == 0 and not cuda.faults()
@@ -103,3 +104,39 @@ def test_the_simulated_device_notices_a_forked_child(clock, tmp_path, monkeypatc
         "an event was freed",
         "pinned memory was freed",
     ]
+
+
+class Boxes(torch.Tensor):
+    """Loses its class when it is pinned, as torchvision 0.20's `BoundingBoxes` does."""
+
+    def pin_memory(self):
+        return self.as_subclass(torch.Tensor).pin_memory()
+
+
+def test_a_tensor_whose_class_pinning_would_change_is_left_as_it_is(cuda):
+    batch = [torch.ones(4).as_subclass(Boxes), torch.ones(4)]
+    boxes, image = next(Pinner(cuda, lambda starts_pass: Mode.PINNED).over(iter([batch])))
+    assert boxes is batch[0] and cuda.memory_of(image) == "pinned"
+
+
+def test_the_pinning_thread_uses_one_of_torchs_threads_and_the_loop_keeps_its_own(cuda):
+    class Counting:
+        def pin_memory(self):
+            self.threads = torch.get_num_threads()
+
+    before, pinner = torch.get_num_threads(), Pinner(cuda, lambda starts_pass: Mode.PINNED)
+    torch.set_num_threads(2)
+    try:
+        assert (pinner.begin(Counting(), Mode.PINNED).result().batch.threads, torch.get_num_threads()) == (1, 2)
+    finally:
+        pinner.close()
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("current", "reserved", "expected"), [(0, {3}, 3), (2, {0, 2}, 2), (1, set(), 1)])
+def test_a_plain_loop_is_timed_on_the_device_that_holds_its_tensors(monkeypatch, current, reserved, expected):
+    described = {"is_initialized": True, "current_device": current, "device_count": 4}
+    for name, value in described.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", reserved.__contains__)
+    assert cuda_api.in_use().device.index == expected

@@ -1,4 +1,5 @@
 import copy
+import os
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -174,3 +175,31 @@ def test_our_failure_is_one_warning(fault, monkeypatch):
         task = fit(profiler, profiler="pytorch" if fault == "lightning's profiler" else None)
     assert [each.category for each in caught].count(FallbackWarning) == 1 and not torch.autograd._profiler_enabled()
     assert support.weights(task) == support.weights(fit())
+
+
+def test_communication_gets_a_row_that_is_saved_and_compared(monkeypatch):
+    def with_an_all_reduce(session, inner=events.ProfilerSession.events):
+        return [each._replace(communication_ns=1000 * (each.name == "aten::mm")) for each in inner(session)]
+
+    monkeypatch.setattr(events.ProfilerSession, "events", with_an_all_reduce)
+    profiler = StageProfiler(warmup=1, steps=2)
+    support.trainer(profiler, max_steps=3).fit(support.Net(), DataLoader(support.Features(), 4))
+    report = StageReport.load("stages")
+    assert [row.stage for row in report.backward[-2:]] == ["(communication)", "(outside)"]
+    assert report.backward[-2].time_s == pytest.approx(3e-6) and not report.notes
+    assert "(communication)" in str(compare_stages(report, profiler.report()))
+
+
+@pytest.mark.parametrize(("version", "users", "last"), [("12.8", None, "1"), ("12.4", None, None), ("13.0", "0", "0")])
+def test_cupti_is_detached_after_the_last_pass_where_that_is_safe(cuda, monkeypatch, version, users, last):
+    def stop(session, inner=events.ProfilerSession.stop):
+        seen.append(os.environ.get("TEARDOWN_CUPTI"))
+        inner(session)
+
+    seen = []
+    monkeypatch.setattr(torch.version, "cuda", version)
+    monkeypatch.setattr(events.ProfilerSession, "stop", stop)
+    if users:
+        monkeypatch.setenv("TEARDOWN_CUPTI", users)
+    support.trainer(StageProfiler(warmup=1, steps=3)).fit(support.Net(), DataLoader(support.Features(), 4))
+    assert seen == [users, users, last] and os.environ.get("TEARDOWN_CUPTI") == users

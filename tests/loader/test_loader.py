@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dataperf import TunedLoader
+from lightning_dataperf.compat import cuda as cuda_api
 from tests.support import (
     Features,
     Located,
@@ -77,7 +78,7 @@ def test_a_report_inside_the_loop_has_the_finished_steps_and_changes_no_figure(c
 
 
 def test_a_report_inside_the_loop_does_not_wait_for_the_device(cuda, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(cuda_api, "in_use", lambda: cuda)
     with TunedLoader(DataLoader(Numbers(8)), max_workers=0) as loader:
         for _ in loader:
             cuda.launch(1)

@@ -163,9 +163,10 @@ def test_it_ends_near_the_best_count_within_its_limits_and_then_rests(machine, w
 
 @pytest.fixture
 def budget(monkeypatch):
-    def make(free_bytes, worker_bytes=0):
+    def make(free_bytes, worker_bytes=0, main_bytes=0):
         monkeypatch.setattr(host.Host, "free_memory_bytes", lambda self: free_bytes)
         monkeypatch.setattr(host, "private_memory_bytes", lambda pid: worker_bytes)
+        monkeypatch.setattr(host, "resident_bytes", lambda: main_bytes)
         return Budget(host.Host(1))
 
     return make

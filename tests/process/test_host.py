@@ -1,9 +1,14 @@
+import json
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from lightning_dataperf.process import host
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.process import affinity, host
+from tests import support
 
 GIB = 1 << 30
 V1, V2 = "4:cpu,cpuacct:/job/step\n3:memory:/job/step\n", "0::/job/step\n"
@@ -64,3 +69,46 @@ def test_the_launcher_says_how_many_ranks_share_the_node(monkeypatch, name, valu
     monkeypatch.setattr(host, "rank_and_world_size", lambda: (0, 16))
     monkeypatch.setenv(name, value)
     assert host.local_rank_count() == expected
+
+
+def blocks(size, count, repeats=1):
+    return [range(size * block, size * (block + 1)) for block in range(count) for _ in range(repeats)]
+
+
+@pytest.mark.parametrize(
+    ("masks", "expected"),
+    [
+        pytest.param(blocks(8, 8), 8, id="srun --cpus-per-gpu=8"),
+        pytest.param(blocks(32, 1, 8), 4, id="srun --cpu-bind=none, or taskset around torchrun"),
+        pytest.param(blocks(64, 2, 4), 16, id="torchrun --numa-binding=node"),
+        pytest.param(blocks(16, 8), 16, id="torchrun --numa-binding=exclusive"),
+        pytest.param([range(64), *blocks(64, 2, 7)[7:]], 64, id="seven of the GPUs on the other socket"),
+        pytest.param([range(4), *[range(128)] * 7], 0.5, id="one rank bound, and the others not"),
+    ],
+)
+def test_each_core_is_divided_among_the_ranks_that_may_use_it(tmp_path, monkeypatch, masks, expected):
+    monkeypatch.setattr(affinity, "own", lambda: frozenset(masks[0]))
+    monkeypatch.setattr(affinity, "of_node", lambda ranks: list(map(frozenset, masks)))
+    monkeypatch.setattr(host, "machine_cores", lambda: 128)
+    assert machine(tmp_path, V2, {}, 8).cores() == expected
+    assert machine(tmp_path, V2, {"job/cpu.max": "200000 100000\n"}, 8).cores() == 0.25
+
+
+def test_slurms_cores_for_each_gpu_count_before_the_ranks_have_met(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_GPU", "8")
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "8")
+    assert host.core_share(8, allowed=8, machine=128, quota=None) == 8
+
+
+def test_under_ray_only_this_nodes_ranks_divide_it(monkeypatch):
+    trainer = SimpleNamespace(world_size=32, num_nodes=1)
+    assert lightning.local_ranks(trainer) == 32
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert lightning.local_ranks(trainer) == 8
+
+
+@pytest.mark.skipif(host.allowed_cores() < 2, reason="needs two cores")
+@pytest.mark.parametrize(("binding", "share"), [("apart", 1), ("together", 0.5)])
+def test_two_real_ranks_compare_their_bindings(binding, share):
+    support.run_script("bound_ranks.py", binding)
+    assert [json.loads(Path(f"rank{rank}.json").read_text()) for rank in "01"] == [[share, share]] * 2

@@ -8,7 +8,9 @@ from pathlib import Path
 import lightning
 import lightning.pytorch as pl
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, ExactResume, TunedLoader, WorkerTuner
@@ -51,12 +53,28 @@ def resumed_draws(rank):
     return whole, run(20, ckpt_path="saved/epoch=0.ckpt")
 
 
+class OneShard(DDPStrategy):
+    """As `ModelParallelStrategy` is with `tensor_parallel_size=2`."""
+
+    distributed_sampler_kwargs = property(lambda self: {"num_replicas": 1, "rank": 0})
+
+
 def one_shard_for_both():
     """As under tensor parallelism."""
-    torch.manual_seed(0)
-    dataset = support.Draws()
-    loader = TunedLoader(DataLoader(dataset, 4, sampler=DistributedSampler(dataset, num_replicas=1, rank=0)))
-    return torch.cat(list(loader)).flatten().tolist()
+    dataset, found = support.Draws(8), []
+    for sampler, seed in (
+        (DistributedSampler(dataset, 1, 0), None),
+        (DistributedSampler(dataset, 1, 0), 1),
+        (None, None),
+    ):
+        torch.manual_seed(0)
+        found += TunedLoader(DataLoader(dataset, 4, sampler=sampler), seed=seed, sharded=True)
+    for seed in (None, 1):
+        torch.manual_seed(0)
+        model, tuner = support.Recorder(), WorkerTuner(dist.get_rank(), dist.get_rank(), seed)
+        two_ranks(tuner, strategy=OneShard()).fit(model, DataLoader(dataset, 4, shuffle=True))
+        found += model.batches
+    return torch.cat(found).flatten().tolist()
 
 
 def refusal(action):

@@ -76,6 +76,12 @@ def test_on_a_device_only_kernels_count():
     ]
     trace.append(raw("stage", 500, 77, 0, 2, "CUDA", annotation=True))
     assert nanoseconds(events.plain(trace, True)) == {("a", "aten::mm"): 77, ("(outside)", "aten::relu"): 5}
+    trace += [raw("nccl:all_gather", 30, 5, 20), raw("ncclDevKernel_AllGather_RING_LL", 700, 900, 21, 20, "CUDA")]
+    assert nanoseconds(events.plain(trace, True)) == {
+        ("a", "aten::mm"): 77,
+        ("(outside)", "aten::relu"): 5,
+        ("(communication)", "nccl:all_gather"): 900,
+    }
 
 
 MATMULS = (

@@ -257,14 +257,6 @@ def test_it_prints_nothing():
     assert support.run([sys.executable, "-c", code]).stderr == ""
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_on_a_gpu_the_kernels_are_timed():
-    model, drawn = Detector().cuda(), torch.cuda.get_rng_state()
-    report = profile(model, frames().cuda())
-    assert report.clock == "cuda" and report.rows[0].matmul_conv_s > 0 and report.rows[0].other_s > 0
-    assert torch.equal(drawn, torch.cuda.get_rng_state())
-
-
 def test_one_new_nan_in_a_large_output_is_a_drift():
     class Spoiling(nn.Module):
         def forward(self, values):

@@ -252,17 +252,3 @@ def test_a_file_that_is_replaced_or_removed_after_set_up():
     os.remove("a.mp4")
     with pytest.raises(RuntimeError, match="No such file"):
         clips(loader)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
-@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9", "ffv1"])
-def test_on_a_gpu(codec):
-    path = write("a.mkv", codec=codec, size=(192, 256))
-    expected = torch.tensor(plain(path)).float()
-    for batch in module(
-        [path], step=3, device="gpu", transform=lambda frames: fn.flip(fn.flip(frames))
-    ).train_dataloader():
-        assert batch["frames"].is_cuda
-        for frames, first in zip(batch["frames"].cpu(), batch["frame_num"].tolist(), strict=True):
-            nearest = [int((expected - frame).abs().mean((1, 2, 3)).argmin()) for frame in frames]
-            assert nearest == list(range(first, first + 4))

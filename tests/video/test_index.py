@@ -1,6 +1,8 @@
 import contextlib
+import multiprocessing
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -11,8 +13,9 @@ import av
 import pytest
 
 from lightning_dataperf.cli.main import main
+from lightning_dataperf.util import locks
 from lightning_dataperf.util.log import FallbackWarning
-from lightning_dataperf.video.input import index, probe
+from lightning_dataperf.video.input import index, probe, store
 from lightning_dataperf.video.input.metadata import Access, Orientation
 from tests import support
 from tests.video.support import file_list, module, videos, write
@@ -113,7 +116,7 @@ def test_the_command_builds_ahead_and_lists_bad_rows(probed, capsys):
 
 
 def test_an_index_from_release_0_3_0():
-    shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", index.NAME)
+    shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", store.NAME)
     with contextlib.ExitStack() as stack:
         video = index.VideoIndex(Path(), stack).fresh({"/videos/a.mp4": [1, 2, 3]})["/videos/a.mp4"]
     assert video[:7] == (25, 48, 64, "h264", 5, 25.0, 0) and video.timeline().keyframes.tolist() == [0, 5120, 10240]
@@ -126,3 +129,20 @@ def test_a_video_that_is_replaced_after_set_up_is_refused_and_one_that_is_touche
     write("a.mp4", 80, rate=50)
     with pytest.raises(RuntimeError, match="has changed since set-up"):
         list(loader)
+
+
+def test_nodes_that_share_a_folder_with_no_working_locks_change_no_file_in_place(probed, monkeypatch):
+    monkeypatch.setattr(locks, "_try_lock", lambda descriptor, number: True)
+    paths, folder = videos(*[4] * 32), Path("cache/video-index")
+    total(paths[:4])
+    with open(folder / store.NAME, "rb") as reader:  # As another node would be reading it.
+        before = reader.read()
+        nodes = [multiprocessing.get_context("fork").Process(target=total, args=(paths[n::4],)) for n in range(4)]
+        for node in nodes:
+            node.start()
+        for node in nodes:
+            node.join()
+        assert [node.exitcode for node in nodes] == [0] * 4 and os.pread(reader.fileno(), 1 << 20, 0) == before
+    assert total(paths) == 32 and sorted(os.listdir(folder)) == ["dataperf.lock", store.NAME]
+    with contextlib.closing(sqlite3.connect(folder / store.NAME)) as released:
+        assert released.execute("SELECT count(*) FROM videos_1").fetchall() == [(32,)]

@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.tuner import Tuner
 from nvidia.dali import fn
 
 from lightning_dataperf import AutoPinMemory, DALIVideoDataModule, DataTimeMonitor, WorkerTuner
@@ -159,3 +160,14 @@ def test_an_epoch_that_lightning_leaves_after_max_steps_is_not_left_silently(dat
     trainer.save_checkpoint("end.ckpt")
     with pytest.warns(UserWarning, match="stopped 3 steps into an epoch"):
         assert fit(data(), resume="end.ckpt", max_epochs=2).seen == epochs(data, 2)[1]
+
+
+def test_lightning_can_scale_the_batch_size():
+    scaled, model = module(paths := videos(80, 80), paths[:1], batch_size=1), Watcher()
+    trainer = support.trainer(num_sanity_val_steps=0)
+    assert Tuner(trainer).scale_batch_size(model, datamodule=scaled, init_val=2, max_trials=2) == scaled.batch_size >= 4
+    model.seen.clear()
+    trainer.fit(model, datamodule=scaled)
+    assert len(model.seen[0]) == scaled.batch_size and len(set(sum(model.seen, []))) == 40
+    with pytest.raises(ValueError, match="`batch_size`"):
+        scaled.batch_size = 0

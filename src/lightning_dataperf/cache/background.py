@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from lightning_dataperf.cache import entry, mapping
 from lightning_dataperf.cache.entry import Entry, PendingEntry
 from lightning_dataperf.process import host
+from lightning_dataperf.util import memory_files
 
 _MAX_COPIES = 3
 _IDLE_EXIT_S, _POLL_S = 0.5, 0.02
@@ -23,7 +24,7 @@ class _SampleCopy:
     """Memory that holds one sample until it is written, and for as long as the reader has its private view."""
 
     def __init__(self, size: int) -> None:
-        self.descriptor = os.memfd_create("dataperf-sample")
+        self.descriptor = memory_files.create("dataperf-sample")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.buffer = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
@@ -66,7 +67,7 @@ class _BackgroundWriter:
 
     def _has_spare_core(self) -> bool:
         self._cores = self._cores or host.Host().cores()
-        return hasattr(os, "memfd_create") and getattr(get_worker_info(), "num_workers", 1) + 1 <= self._cores
+        return memory_files.supported() and getattr(get_worker_info(), "num_workers", 1) + 1 <= self._cores
 
     def _free_copy(self, size: int) -> _SampleCopy | None:
         with self._lock:

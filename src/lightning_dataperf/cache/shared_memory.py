@@ -5,6 +5,8 @@ import mmap
 import os
 import weakref
 
+from lightning_dataperf.util import memory_files
+
 Origin = tuple[str, int, int]
 """Where a spawned process finds the block: a path in /proc, and the device and inode that it must have."""
 
@@ -15,9 +17,9 @@ class SharedMemory:
     def __init__(self, size: int, origin: Origin | None = None) -> None:
         descriptor = _reopen(*origin, size) if origin else None
         self.origin, self.is_new = origin, descriptor is None
-        if descriptor is None and hasattr(os, "memfd_create"):
+        if descriptor is None and memory_files.supported():
             with contextlib.suppress(OSError):
-                made = os.memfd_create("dataperf-counters")
+                made = memory_files.create("dataperf-counters")
                 weakref.finalize(self, os.close, made).atexit = False
                 os.ftruncate(made, size)
                 descriptor, status = os.dup(made), os.fstat(made)

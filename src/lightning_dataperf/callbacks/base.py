@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.process import affinity
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.process.rank_result import RankResult
 from lightning_dataperf.util.log import warn_fallback
@@ -61,6 +62,7 @@ class RunCallback(Callback):
         # Only in a spawned rank, and never removed: the launcher asks after teardown, and then this process ends.
         deliver = functools.partial(_deliver, self._token)
         lightning.send_to_launcher(Patches(), trainer, self._token, lambda: RankResult(deliver, self._results()))
+        affinity.post()
         self._attach(trainer, self._patches)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
+from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.stages import selection
+from lightning_dataperf.stages import events, selection
 from lightning_dataperf.stages.attribution import BACKWARD, FORWARD
 from lightning_dataperf.stages.recorder import StageRecorder, frames
 from lightning_dataperf.stages.report import StageReport
@@ -36,7 +37,7 @@ class StageProfiler(RunCallback):
         steps: Profiled steps.
     """
 
-    _LIVE = ("_recorder",)
+    _LIVE = ("_recorder", "_until_teardown")
 
     def __init__(
         self, stages: StageChoice = None, dirpath: str | os.PathLike[str] | None = None, warmup: int = 3, steps: int = 8
@@ -46,6 +47,7 @@ class StageProfiler(RunCallback):
         self.stages, self.dirpath = stages, arguments.optional_folder("dirpath", dirpath)
         self.warmup, self.steps = arguments.whole_number("warmup", warmup, 1), arguments.whole_number("steps", steps, 1)
         self._recorder: StageRecorder | None = None
+        self._until_teardown: Patches | None = None
         self._report: StageReport | None = None
         self._folder, self._done, self._size = "", 0, 1
 
@@ -59,6 +61,14 @@ class StageProfiler(RunCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._folder = self.dirpath or trainer.log_dir or trainer.default_root_dir  # A collective.
         super().setup(trainer, pl_module, stage)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        self._restore_environment()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        self._restore_environment()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Not in `setup`, since a module may build its layers after that."""
@@ -130,9 +140,16 @@ class StageProfiler(RunCallback):
     @never_fatal
     def _end_step(self, trainer: Any, recorder: StageRecorder) -> None:
         self._done += 1
+        if self._done == self.warmup + self.steps and cuda_api.cuda(trainer.strategy.root_device):
+            self._until_teardown = Patches()  # The profiler reads the variable later too, on a thread of its own.
+            events.detach_cupti_at_next_stop(self._until_teardown)
         recorder.end_pass(self._size)
         if recorder.passes >= self.steps:
             self._end(trainer, "finished")
+
+    def _restore_environment(self) -> None:
+        if self._until_teardown is not None:
+            self._until_teardown.remove()
 
     def _fail(self, error: Exception) -> None:
         recorder, self._recorder = self._recorder, None

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
+from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.loader import wrappers
 from lightning_dataperf.loader.attach import Tuning, set_up
@@ -172,6 +173,7 @@ class _Run:
             worker_range = (callback.min_workers, callback.max_workers)
             tuner = Tuner(name, worker_range, callback._decisions.append, callback._make_policy)
             tuner.rank, tuner.local_ranks = trainer.global_rank, lightning.local_ranks(trainer)
+            tuner.device = partial(cuda_api.cuda, trainer.strategy.root_device)
             if trainer.state.fn == "fit":
                 tuner.step = partial(lightning.training_batches, trainer)
             tuner.remembered = callback._learned.get(name)
@@ -181,8 +183,7 @@ class _Run:
     def _moment(self, loop: str, index: int, name: str) -> Moment:
         trainer = self._trainer
         step = "sanity" if trainer.sanity_checking else 0 if loop == "train" else lightning.training_batches(trainer)
-        rank = lightning.data_ranks(trainer)[0] if self._callback.seed is None else trainer.global_rank
-        place = (rank, name, trainer.current_epoch, step)
+        place = (lightning.data_ranks(trainer)[0], name, trainer.current_epoch, step)
         offset = lightning.batches_into_epoch(trainer) if loop == "train" else 0
         horizon = lightning.batch_limit(loop, lightning.loops(trainer)[loop], index)
         return Moment((*place, self._seeds.of(name).repeats(place)), offset, horizon)

@@ -74,6 +74,14 @@ def cuda(device: torch.device | None = None) -> Cuda | None:
     return Cuda(device) if device.type == "cuda" else None
 
 
+def in_use() -> Cuda | None:
+    """Where a loop with no Trainer runs. It may never have called `set_device`, so we look for its tensors."""
+    if not torch.cuda.is_initialized():
+        return None
+    numbers = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
+    return Cuda(torch.device("cuda", next(filter(torch.cuda.memory_reserved, numbers), numbers[0])))
+
+
 def settled_time(cuda: Cuda | None) -> float:
     """The clock, once the device has done all that was queued."""
     if cuda is not None:

@@ -9,6 +9,7 @@ import importlib
 import inspect
 import itertools
 import math
+import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -309,7 +310,9 @@ def advising_on_workers(frame: FrameType) -> bool:
 
 
 def local_ranks(trainer: Any) -> int:
-    return max(int(trainer.world_size // trainer.num_nodes), 1)
+    """Under Ray, `num_nodes` stays 1 however many there are, so the launcher's own count comes first."""
+    told = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(told if told.isdecimal() else trainer.world_size // trainer.num_nodes), 1)
 
 
 def shards_loaders(trainer: Any) -> bool:

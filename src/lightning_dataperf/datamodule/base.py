@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.datamodule.resume import Position, TrainingPlan
-from lightning_dataperf.process import host
+from lightning_dataperf.process import affinity, host
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import arguments, folders
 from lightning_dataperf.util.log import logger, printable, say, warn_fallback
@@ -74,6 +74,7 @@ class ResumableDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if stage is not None and stage not in _SPLITS:
             raise ValueError(f"`stage` must be one of {', '.join(_SPLITS)}, or None; got {stage!r}.")
+        affinity.post()
         for split in self._given if stage is None else _SPLITS[stage]:
             if self._given[split] is not None:
                 self._split(split)

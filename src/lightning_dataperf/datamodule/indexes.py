@@ -8,7 +8,7 @@ from typing import BinaryIO
 from lightning_dataperf.util import folders
 
 SPEECH, VIDEO = "speech-index", "video-index"
-_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(index|draft)|dataperf\.(lock|sqlite(-journal)?)")
+_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(index|draft|videos_\d+)|dataperf\.(lock|sqlite(-journal)?)")
 
 
 def stamp(found: os.stat_result) -> list[int]:

@@ -16,6 +16,7 @@ from lightning_dataperf.loader.placement import ELASTIC
 from lightning_dataperf.loader.planned import PlannedLoader
 from lightning_dataperf.loader.scheduler import Scheduler, StepDown
 from lightning_dataperf.loader.seeding import Seeds
+from lightning_dataperf.loader.tuning.device_times import DeviceTimes
 from lightning_dataperf.loader.tuning.model import Observation
 from lightning_dataperf.loader.tuning.tuner import Tuner
 from lightning_dataperf.loader.workers.dispatcher import WorkerError
@@ -111,6 +112,7 @@ class ElasticIterator(Iterator[Any]):
         self._epoch: Epoch | None = None
         self._stock: Iterator[Any] | None = None
         self._returned: tuple[float, float, int] | None = None
+        self._on_device: DeviceTimes | None = None
 
     @labels.stage("other")
     def __next__(self) -> Any:
@@ -153,6 +155,10 @@ class ElasticIterator(Iterator[Any]):
         # The sampler's time goes with the step's: it is data time, but no worker can help with it.
         asked, asked_cpu = time.perf_counter(), time.process_time()
         elastic, tuner, starts_pass = self._elastic, self._elastic.tuner, self._epoch is None
+        if starts_pass and (device := tuner.device()):
+            self._on_device = DeviceTimes(device)
+        if self._on_device:
+            self._on_device.begin_fetch()
         epoch = self._epoch = self._epoch or self._first_epoch()
         scheduler = elastic.scheduler()
         if elastic.checks_first:
@@ -165,7 +171,8 @@ class ElasticIterator(Iterator[Any]):
             step: tuple[float | None, float] = (None, 0.0)
             if self._returned is not None and self._returned[2] == tuner.pauses:
                 step = (asked - self._returned[0], asked_cpu - self._returned[1])
-            scheduler.observe(Observation(time.perf_counter() - asked, loaded.cost, *step), starts_pass)
+            seen = Observation(time.perf_counter() - asked, loaded.cost, *step)
+            scheduler.observe(self._on_device.end_fetch(seen, tuner.setting) if self._on_device else seen, starts_pass)
         tuner.batches += 1
         self._returned = (time.perf_counter(), time.process_time(), tuner.pauses)
         return loaded.batch, loaded.error

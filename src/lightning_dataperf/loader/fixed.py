@@ -20,6 +20,7 @@ from lightning_dataperf.loader.transport.ring import Rings
 from lightning_dataperf.loader.tuning.tuner import Tuner
 from lightning_dataperf.process import child
 from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util import garbage
 
 _COPIED = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
@@ -60,9 +61,11 @@ class Fixed:
             self._tuner.fail(error)
             return make()
         users = loader.collate_fn, loader.worker_init_fn
-        loader.collate_fn, loader.worker_init_fn = partial(rings.collate, users[0]), partial(_set_up_worker, users[1])
+        loader.collate_fn = partial(rings.collate, users[0])
+        loader.worker_init_fn = partial(_set_up_worker, users[1], gc.isenabled())
         try:
-            iterator = make()
+            with garbage.paused():
+                iterator = make()
         finally:
             loader.collate_fn, loader.worker_init_fn = users
         self._workers = worker_processes(iterator)
@@ -80,9 +83,9 @@ class Fixed:
         return self._rings
 
 
-def _set_up_worker(users: Callable[[int], None] | None, worker_id: int) -> None:
+def _set_up_worker(users: Callable[[int], None] | None, collects: bool, worker_id: int) -> None:
     """Nothing here may change a result, so the thread counts stay as the stock worker has them."""
-    gc.freeze()
+    child.spare_inherited_objects(collects)
     child.keep_large_allocations()
     if users is not None:
         users(worker_id)

@@ -6,7 +6,7 @@ import random
 import signal
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,6 +14,7 @@ from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
+from lightning_dataperf.util import garbage
 
 
 @labels.stage("sampler")
@@ -27,19 +28,11 @@ class SamplerForecast:
     def __init__(self, iterator: Iterator[Any]) -> None:
         self._channel, theirs = channel.pair()
         self._parent, state = child.Parent.here(), random.getstate()
-        with warnings.catch_warnings():
+        with garbage.paused(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                child.attach(self._parent)
-                child.stop_sharing_descriptors(keep=theirs.fileno())
-                torch.set_num_threads(1)
-                random.setstate(state)  # Python reseeds it in a child.
-                while not theirs.closed:  # A `for` would call `iter()`, which restarts a sampler such as lhotse's.
-                    theirs.send(pack(next(iterator)), block=True)
-            finally:
-                os._exit(0)
+            if (pid := os.fork()) == 0:
+                _run_ahead(iterator, theirs, self._parent, state)
+        self._pid = pid
         theirs.close()
 
     @property
@@ -58,3 +51,16 @@ class SamplerForecast:
             self._pid = 0
 
     __del__ = close
+
+
+@labels.stage("sampler")
+def _run_ahead(iterator: Iterator[Any], theirs: channel.Channel, parent: child.Parent, state: Any) -> NoReturn:
+    try:
+        child.attach(parent)
+        child.stop_sharing_descriptors(keep=theirs.fileno())
+        torch.set_num_threads(1)
+        random.setstate(state)  # Python reseeds it in a child.
+        while not theirs.closed:  # A `for` would call `iter()`, which restarts a sampler such as lhotse's.
+            theirs.send(pack(next(iterator)), block=True)
+    finally:
+        os._exit(0)

@@ -15,6 +15,7 @@ from lightning_dataperf.compat import lightning
 from lightning_dataperf.loader.forecast import SamplerForecast
 from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.measure import labels
+from lightning_dataperf.process import child
 
 UNKNOWN = object()
 _MISSES_BEFORE_GIVING_UP = 3
@@ -72,6 +73,7 @@ class IndexStream:
                 self._iterator = iter(sampler)  # With workers it starts the sampler twice.
         self._lead = pace.lead
         self._early = can_ask_early(sampler)
+        self._may_fork = child.may_fork(loader.multiprocessing_context)
         self.length = math.inf
         """Asked only of samplers that we know: another's `__len__` may be slow, or draw random numbers."""
         if self._early:
@@ -93,8 +95,16 @@ class IndexStream:
         self._draw(self._lead)
 
     @property
-    def unpredictable(self) -> bool:
-        return self._misses >= _MISSES_BEFORE_GIVING_UP
+    def unpredictable(self) -> str | None:
+        """Why `peek` sees no further than the user's own loader asks ahead."""
+        if self._misses >= _MISSES_BEFORE_GIVING_UP:
+            return "its sampler's next indices depend on the steps in between"
+        if not (self._early or self._may_fork):
+            return (
+                "only a fork could foresee its sampler's next indices, and the start method is another. "
+                "Pass `num_workers`, which makes the sampler run ahead"
+            )
+        return None
 
     @property
     def forecasting(self) -> bool:

@@ -60,7 +60,7 @@ class Pinner:
 
     def begin(self, batch: Any, mode: Mode) -> "Future[_Prepared]":
         if self._helper is None:
-            self._helper = ThreadPoolExecutor(1, thread_name_prefix="dataperf-pin")
+            self._helper = ThreadPoolExecutor(1, "dataperf-pin", torch.set_num_threads, (1,))  # As the stock one.
         return self._helper.submit(self._prepare, batch, mode)
 
     @labels.stage("transfer")
@@ -87,6 +87,8 @@ class Pinner:
         if isinstance(value, torch.Tensor) and not _can_pin(value):
             return value
         pinned = self._device.pin(value)
+        if isinstance(value, torch.Tensor) and type(pinned) is not type(value):
+            return value  # On torchvision 0.20, a pinned `BoundingBoxes` is a plain tensor.
         return value if pinned is None else pinned  # A `pin_memory` that works in place may return nothing.
 
     def _fail(self, error: Exception) -> None:

@@ -43,7 +43,7 @@ class Scheduler:
         self._pid = os.getpid()
         self._edits = EditTracker(loader, fetcher)
         self._check = Check(loader, fetcher, self._evidence)
-        self._budget = Budget(host.Host(tuner.local_ranks))
+        self._budget = Budget(host.Host(tuner.local_ranks), loader.num_workers)
         self._arena = Arena(self._budget.shared_bytes)
         self._pool = WorkerPool(loader, fetcher, self._arena)
         self._dispatcher = Dispatcher(loader, self._pool, self._arena, tuner.tell, self._recheck_due)
@@ -177,8 +177,8 @@ class Scheduler:
     def _setting(self, epoch: Epoch) -> Setting:
         """The policy's setting, as far as it is possible and safe right now."""
         tuner, edits = self._tuner, self._edits
-        if epoch.indices.unpredictable and not self._loader.num_workers:
-            self._dispatcher.limit(0, "its sampler's next indices depend on the steps in between")
+        if not self._loader.num_workers and (reason := epoch.indices.unpredictable):
+            self._dispatcher.limit(0, reason)
         if (placement := self._placement()).kind is Kind.MAIN_PROCESS:
             self._dispatcher.stop_workers()
             tuner.cap(0, placement.reason, placement.outcome)

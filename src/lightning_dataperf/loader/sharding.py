@@ -17,11 +17,14 @@ from lightning_dataperf.loader import wrappers
 _MAX_NESTING = 8
 
 
-def data_rank(loader: Any, global_rank: int) -> int:
-    """Under tensor parallelism several processes share one shard, and must draw the same augmentation for it."""
+def data_rank(loader: Any, default: int) -> int:
+    """Under tensor parallelism several processes share one shard, and must draw the same augmentation for it.
+
+    With a `default` of 0, ranks whose samplers name no rank draw alike if torch is seeded alike, as stock workers do.
+    """
     samplers = [sampler for inner in wrappers.inner_loaders(loader)[:1] for sampler in samplers_of(inner)]
     ranks = (getattr(sampler, name, None) for sampler in samplers for name in ("rank", "process_index"))
-    return next((rank for rank in ranks if type(rank) is int), global_rank)
+    return next((rank for rank in ranks if type(rank) is int), default)
 
 
 def is_sharded(loader: Any) -> bool | None:

@@ -9,7 +9,6 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-import torch
 from torch.utils.data import Dataset
 
 from lightning_dataperf.compat import accelerate, lightning
@@ -205,8 +204,7 @@ class TunedLoader(ManagedLoader):
                 vars(object)["__class__"].__set__(self, _UnderATrainer)
             return iter(())
         self._check_sharding(None)
-        cuda = cuda_api.cuda() if torch.cuda.is_initialized() else None
-        return self._timer.time(self._begin_epoch, self.__len__, cuda)
+        return self._timer.time(self._begin_epoch, self.__len__, cuda_api.in_use())
 
     def _new_tuner(self, number: int) -> Tuner:
         return Tuner(wrappers.inner_name("loader", number), self._range, self._decisions.append, self._make_policy)
@@ -246,8 +244,10 @@ class TunedLoader(ManagedLoader):
             and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int
         ):
             counters["passes"] = max(counters["passes"], told)  # A framework that resumes tells only the sampler.
-        first, rank = not self._moment, host.rank_and_world_size()[0]
-        rank = data_rank(self.loader, rank) if self._seed is None else rank
+        first, rank = (
+            not self._moment,
+            data_rank(self.loader, 0 if self._seed is None else host.rank_and_world_size()[0]),
+        )
         self._moment[:] = [Moment((rank, *self._epoch_and_repeats()))]
         if first:
             self._place()

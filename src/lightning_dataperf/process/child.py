@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import threadpoolctl
@@ -37,21 +37,49 @@ class Parent(NamedTuple):
 
     pid: int
     from_main_thread: bool
+    collects: bool
+    """Its garbage collector was on, before `garbage.paused` around the fork."""
 
     @classmethod
     def here(cls) -> "Parent":
-        return cls(os.getpid(), threading.current_thread() is threading.main_thread())
+        return cls(os.getpid(), threading.current_thread() is threading.main_thread(), gc.isenabled())
 
 
 def attach(parent: Parent) -> None:
     """The first call in every child of ours: it leaves signals to its parent, and ends with it."""
-    gc.freeze()  # A collection writes to every object's header, which copies the parent's pages.
+    spare_inherited_objects(parent.collects)
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # These reach the whole process group.
         signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     _die_with(parent)
+
+
+def spare_inherited_objects(collects: bool) -> None:
+    """Collecting one of the parent's CUDA events crashes a child, and any collection copies the parent's pages.
+
+    So the parent forks inside `garbage.paused`, and the collector comes on again only here.
+    """
+    gc.freeze()
+    if collects:
+        gc.enable()
+
+
+def may_fork(context: Any) -> bool:
+    """For a helper process of a loader with this `multiprocessing_context`.
+
+    Not if the user has chosen another start method. From Python 3.14 on, `forkserver` is Linux's default and no choice.
+    """
+    if context is not None:
+        return bool(context.get_start_method() == "fork")
+    default = multiprocessing.get_all_start_methods()[0] if sys.platform == "linux" else "fork"
+    return start_method() in ("fork", default)
+
+
+def start_method() -> str:
+    """Unlike `get_start_method()`, this leaves the script free to set it later."""
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 def _die_with(parent: Parent) -> None:

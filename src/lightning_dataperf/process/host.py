@@ -5,10 +5,13 @@ import os
 import re
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from lightning_dataperf.process import affinity
 
 _LOCAL_RANK_COUNTS = (
     "LOCAL_WORLD_SIZE",
@@ -42,9 +45,7 @@ def local_rank_count() -> int:
 
 
 def allowed_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return machine_cores()
+    return len(affinity.own())
 
 
 def machine_cores() -> int:
@@ -52,10 +53,14 @@ def machine_cores() -> int:
 
 
 def core_share(local_ranks: int, allowed: int, machine: int, quota: float | None) -> float:
-    """Ranks that the launcher bound to cores of their own must not have those divided again."""
-    one_task_a_rank = _leading_number("SLURM_STEP_TASKS_PER_NODE") == local_ranks
-    bound = one_task_a_rank and allowed * local_ranks <= machine and _leading_number("SLURM_CPUS_PER_TASK") == allowed
-    share = float(allowed) if bound else allowed / local_ranks
+    """Each core is divided among the ranks that may use it, so those that a launcher gave one rank stay whole."""
+    if local_ranks > 1 and allowed < machine and (masks := affinity.of_node(local_ranks)):
+        users = Counter(core for mask in masks for core in mask)
+        share = sum(1 / max(users[core], 1) for core in affinity.own())
+    else:  # Until the ranks have compared their masks, only SLURM's word for a binding counts.
+        one_task_a_rank = _leading_number("SLURM_STEP_TASKS_PER_NODE") == local_ranks
+        granted = allowed in (_leading_number("SLURM_CPUS_PER_TASK"), _leading_number("SLURM_CPUS_PER_GPU"))
+        share = allowed / (1 if one_task_a_rank and granted and allowed * local_ranks <= machine else local_ranks)
     return share if quota is None else min(share, quota / local_ranks)
 
 
@@ -65,6 +70,7 @@ class Host:
     def __init__(self, local_ranks: int | None = None, root: Path = Path("/")) -> None:
         self.local_ranks = local_ranks or local_rank_count()
         self._root = root
+        affinity.post()
 
     def cores(self) -> float:
         return core_share(self.local_ranks, allowed_cores(), machine_cores(), self._cpu_quota())
@@ -111,6 +117,10 @@ def boot_id() -> int:
         return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes())
     except OSError:
         return round(psutil.boot_time())
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def private_memory_bytes(pid: int) -> int:

@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from typing import Any, TypeVar
 
 from lightning_dataperf.process import child
+from lightning_dataperf.util import garbage
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -38,7 +39,8 @@ def results(
 
     try:
         for task in tasks:
-            running.append(pool.submit(function, task))
+            with garbage.paused():  # It may fork.
+                running.append(pool.submit(function, task))
             if len(running) > 2 * workers:
                 yield take()
         while running:

@@ -15,6 +15,9 @@ class RankStore:
     def post(self, name: str, text: str) -> None:
         self._store.set(self._prefix + name, text)
 
+    def append(self, name: str, text: str) -> None:
+        self._store.append(self._prefix + name, text)
+
     def read(self, names: list[str]) -> dict[str, str]:
         """The texts that have been posted so far. A plain `get` would block on the others."""
         keys = [self._prefix + name for name in names]

@@ -12,6 +12,7 @@ import msgspec
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.measure.records import DecodeCacheStats, Startup
 from lightning_dataperf.measure.sampling.run_sampler import RunSampler, RunSamples
+from lightning_dataperf.measure.sampling.sampler import can_sample
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.rank_store import RankStore
@@ -19,7 +20,7 @@ from lightning_dataperf.report import files
 from lightning_dataperf.report.diagnosis import ranks, startup
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.schema import Rank, Report
-from lightning_dataperf.util.log import logger, warn_fallback
+from lightning_dataperf.util.log import logger, say, warn_fallback
 
 _FIRST_SAVE_S, _SAVE_EVERY_S = 5.0, 60.0
 _OTHER_RANKS_TIMEOUT_S, _POLL_S = 3.0, 0.01
@@ -78,7 +79,9 @@ class Recording:
         self._gap_s, self._save_due = _FIRST_SAVE_S, time.monotonic() + _FIRST_SAVE_S
         has_ranks, fail = base.world_size > 1, history.diagnosis_failed
         try:
-            if sample_stacks:
+            if sample_stacks and not can_sample():
+                say("this Python has no GIL, so no stacks are sampled. To see the line, set PYTHON_GIL=1.", base.rank)
+            elif sample_stacks:
                 self._sampler = RunSampler(history.samples, clocks, history.stats, current_loop, cores, has_ranks, fail)
             if has_ranks and host.rank_and_world_size()[1] > 1:
                 self.rank_store = RankStore(run_id)

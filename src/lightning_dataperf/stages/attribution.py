@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_dataperf.stages import rows
-from lightning_dataperf.stages.rows import OUTSIDE, Op, is_matmul_conv
+from lightning_dataperf.stages.rows import COMMUNICATION, OUTSIDE, Op, is_matmul_conv
 
 FORWARD, BACKWARD, STAGE = "dataperf forward", "dataperf backward", "dataperf stage "
 """The names of our marks. A stage's own name follows `STAGE`."""
@@ -32,6 +32,8 @@ class ProfilerEvent(NamedTuple):
     """The thread and number of the autograd node that it makes or runs."""
     shapes: str = ""
     dtype: str = ""
+    communication_ns: int = 0
+    """The time of the NCCL kernels that it launched itself, which is not in `device_ns`."""
 
 
 @dataclass
@@ -86,6 +88,8 @@ def attribute(events: Iterable[ProfilerEvent]) -> dict[tuple[str, str], list[Op]
             caller.inner.append(call)
         elif phase is not None:
             outermost[phase, stage].append(call)
+        if event.communication_ns and phase is not None:
+            outermost[phase, COMMUNICATION].append(_Call(event, phase, COMMUNICATION, event.communication_ns))
         for outer in stack if call.matmul_conv else ():
             outer.holds_matmul_conv = True
         stack.append(call)

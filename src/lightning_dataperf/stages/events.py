@@ -4,15 +4,17 @@ import contextlib
 import os
 import re
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 
+from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.stages.attribution import ProfilerEvent
 
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long int": "int64", "int": "int32"}
 _CUDA_RUNTIME = re.compile(r"(cu|cuda|hip)[A-Z]")
-_QUIET = "KINETO_LOG_LEVEL"
+_QUIET, _TEARDOWN = "KINETO_LOG_LEVEL", "TEARDOWN_CUPTI"
 _NO_TENSOR = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
 
 
@@ -20,6 +22,17 @@ def mark(name: str) -> contextlib.AbstractContextManager[Any]:
     quick = getattr(torch._C._profiler, "_RecordFunctionFast", None)  # The public one costs ten times as much.
     marked: contextlib.AbstractContextManager[Any] = (quick or torch.profiler.record_function)(name)
     return marked
+
+
+def detach_cupti_at_next_stop(patches: Patches) -> None:
+    """Left attached, CUPTI slows training by 10 to 20%. The caller must start no other session soon: that can deadlock.
+
+    Before CUDA 12.6, detaching it can crash a job that uses CUDA graphs.
+    """
+    version = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if version >= (12, 6) and _TEARDOWN not in os.environ:
+        os.environ[_TEARDOWN] = "1"
+        patches.on_remove(partial(os.environ.pop, _TEARDOWN, None))
 
 
 class ProfilerSession:
@@ -50,12 +63,13 @@ class ProfilerSession:
 
 
 def plain(raw: list[Any], on_cuda: bool) -> list[ProfilerEvent]:
-    kernels_ns: Counter[int] = Counter()
+    kernels_ns, nccl_ns = Counter[int](), Counter[int]()
     on_host = []
     for event in raw:
         if event.device_type().name != "CPU":
             if not event.is_user_annotation():
-                kernels_ns[event.linked_correlation_id()] += event.duration_ns()
+                counted = nccl_ns if event.name().startswith("nccl") else kernels_ns
+                counted[event.linked_correlation_id()] += event.duration_ns()
         elif not (event.linked_correlation_id() or event.is_async() or _CUDA_RUNTIME.match(event.name())):
             on_host.append(event)
     return [
@@ -67,6 +81,7 @@ def plain(raw: list[Any], on_cuda: bool) -> list[ProfilerEvent]:
             kernels_ns.pop(event.correlation_id(), 0) if on_cuda else None,
             (event.fwd_thread_id() or event.start_thread_id(), event.sequence_nr()),
             *_arguments(event),
+            nccl_ns.pop(event.correlation_id(), 0),
         )
         for event in on_host
         if event.start_thread_id() == event.end_thread_id()

@@ -11,7 +11,7 @@ import torch
 from lightning_dataperf.stages import attribution, events, rows, samples, selection
 from lightning_dataperf.stages.marks import Call, StageMarks
 from lightning_dataperf.stages.report import StageReport
-from lightning_dataperf.stages.rows import OUTSIDE, Op
+from lightning_dataperf.stages.rows import COMMUNICATION, OUTSIDE, Op
 from lightning_dataperf.stages.selection import StageChoice
 from lightning_dataperf.util import batch
 from lightning_dataperf.util.log import listing
@@ -68,11 +68,13 @@ class StageRecorder:
     def report(self) -> StageReport:
         """Call this once, after the last pass. Stages come in the order in which they first finish."""
         report = self._report
-        order = [stage for stage in dict.fromkeys([*report.outputs, *self._stages]) if stage != OUTSIDE] + [OUTSIDE]
+        stages = [stage for stage in dict.fromkeys([*report.outputs, *self._stages]) if stage != OUTSIDE]
+        communicates = any(stage == COMMUNICATION for ops in self._passes for _, stage in ops)
+        order = [*stages, *[COMMUNICATION] * communicates, OUTSIDE]
         forward, backward = ([self._averaged(phase, stage) for stage in order] for phase in ("forward", "backward"))
         report.rows, report.backward = forward, backward if any(row.ops for row in backward) else []
         report.threads = torch.get_num_threads()
-        if idle := [row.stage for row in forward[:-1] if not row.ops and row.stage not in report.outputs]:
+        if idle := [row.stage for row in forward[: len(stages)] if not row.ops and row.stage not in report.outputs]:
             report.notes.append(
                 f"Never called, or only inside compiled code or one of torch's fused layers: {listing(idle)}."
             )

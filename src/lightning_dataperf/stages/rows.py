@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 OUTSIDE, TOTAL = "(outside)", "(total)"
+COMMUNICATION = "(communication)"
+"""NCCL's kernels, which mostly wait for other ranks, whichever stage launched them."""
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _MATMUL_CONV = re.compile(
     r"\b(q?(de)?conv(olution|transpose)?|q?(bi)?linear|mat ?mul|(add|badd)?b?mm|(add)?mv|\w*gem[mv]|(tensor|v)?dot"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_dataperf.stages.rows import OUTSIDE, TOTAL
+from lightning_dataperf.stages.rows import COMMUNICATION, OUTSIDE, TOTAL
 
 StageChoice = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 Stages = dict[str, list[nn.Module]]
@@ -25,8 +25,8 @@ def check(stages: Any) -> None:
             '`stages` must be names or patterns, as in ["backbone.*", "head"], or {"label": names}; '
             f"got {stages!r:.100}."
         )
-    if {OUTSIDE, TOTAL} & set(labels):
-        raise ValueError(f"`stages`: {OUTSIDE} and {TOTAL} are rows of our own. Choose another label.")
+    if {OUTSIDE, COMMUNICATION, TOTAL} & set(labels):
+        raise ValueError(f"`stages`: {OUTSIDE}, {COMMUNICATION} and {TOTAL} are rows of our own. Choose another label.")
 
 
 def select(model: nn.Module, stages: StageChoice) -> Stages:

@@ -42,7 +42,7 @@ def cache_root(cache_dir: object = None) -> Path:
 def create(root: Path) -> None:
     """Create it with mode 0700. The default one must be ours and private, or others could plant samples in it."""
     root.mkdir(0o700, parents=True, exist_ok=True)
-    if root == _default():
+    if root == _default() and hasattr(os, "geteuid"):  # Windows keeps a home folder private by other means.
         found = root.stat()
         if found.st_uid != os.geteuid():
             raise PermissionError(f"{root} belongs to another user")

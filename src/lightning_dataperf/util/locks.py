@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import sys
 import time
 from collections.abc import Iterator
 
@@ -13,6 +14,9 @@ _held: dict[tuple[int, int, int], object] = {}
 @contextlib.contextmanager
 def lock(descriptor: int, number: int, timeout_s: float) -> Iterator[bool]:
     """Yields whether we have it. The wait is bounded, since its holder may be a job that is suspended."""
+    if sys.platform == "win32":  # It has no such locks, so each process does the work itself.
+        yield True
+        return
     import fcntl
 
     # The kernel's locks belong to a process, so `_held` excludes its other threads.

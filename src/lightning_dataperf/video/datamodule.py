@@ -6,7 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,15 @@ class DALIVideoDataModule(ResumableDataModule):
         self._threads = arguments.optional_whole_number("num_threads", num_threads, 1)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
+    @property
+    def batch_size(self) -> int:
+        """A new value holds for the loaders that are made afterwards, as Lightning's `scale_batch_size` expects."""
+        return self._settings.batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        self._settings = replace(self._settings, batch_size=arguments.whole_number("batch_size", value, 1))
+
     def reader_meta(self, split: str = "train") -> dict[str, int]:
         """What DALI's `Pipeline.reader_meta` gives for a reader of these clips on this rank."""
         total = self._split(arguments.choice("split", split, list(self._given))).clips.total
@@ -209,7 +218,7 @@ class DALIVideoDataModule(ResumableDataModule):
             )
 
     def _loader(self, split: str, opened: _VideoSplit) -> VideoTrainingLoader | VideoEvaluationLoader:
-        load = functools.partial(self._load, opened, self._cuda())
+        load = functools.partial(self._load, opened, self._settings, self._cuda())
         source = opened.clips, self._settings.batch_size, self._ranks(), load
         if split != "train" or getattr(self.trainer, "overfit_batches", False):
             return VideoEvaluationLoader(*source, shuffle.key_for(self._position.seed, split))
@@ -225,12 +234,17 @@ class DALIVideoDataModule(ResumableDataModule):
         return cuda
 
     def _load(
-        self, opened: _VideoSplit, cuda: cuda_api.Cuda | None, plans: Iterator[BatchPlan], key: int
+        self,
+        opened: _VideoSplit,
+        settings: VideoSettings,
+        cuda: cuda_api.Cuda | None,
+        plans: Iterator[BatchPlan],
+        key: int,
     ) -> Generator[dict[str, Any], None, None]:
         memory = HostMemory() if cuda is None else GpuMemory(cuda)
         limit = _MAX_THREADS if cuda is None else _MAX_THREADS_ON_GPU
         threads = self._threads or min(math.ceil(self._cores()), limit)
-        decoder = BatchDecoder(opened.catalogue, self._settings, opened.shape, memory, threads, key)
+        decoder = BatchDecoder(opened.catalogue, settings, opened.shape, memory, threads, key)
         batches = decoder.load(plans, functools.partial(note_skipped, self._skipped, rank=self._ranks()[0]))
         self._passes.add(batches)
         return batches

@@ -37,7 +37,7 @@ class PlainRun:
 
     def __init__(self, options: RunSettings, tuned_classes: list[type], patches: Patches) -> None:
         self._options, self._tuned_classes, self._history = options, tuned_classes, RunHistory()
-        self._cuda = cuda_api.cuda() if torch.cuda.is_initialized() else None
+        self._cuda = cuda_api.in_use()
         self._timers: dict[str, LoopTimer] = {}
         self._clocks: dict[str, StepClock] = {}
         self._loop, self._timer = "train", LoopTimer()

@@ -67,7 +67,7 @@ class PlainTuner:
         if name not in self._tuners:
             self._tuners[name] = (Tuner(name, (0, None), self._decisions.append, Policy), Seeds(None))
         tuner, seeds = self._tuners[name]
-        tuner.rank, place = rank, (data_rank(loader, rank), name)
+        tuner.rank, place = rank, (data_rank(loader, 0), name)
         attachment = Attachment(Tuning(tuner, seeds, lambda: Moment((*place, seeds.repeats(place)))))
         self._in_use[name] = attachment
         return attachment

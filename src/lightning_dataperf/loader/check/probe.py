@@ -44,8 +44,8 @@ class ProbeResult(NamedTuple):
     lazy_generator: str | None
 
 
-def run_probe(plan: ProbePlan, channel: Channel, inherited: worker.WorkerConfig | None, parent: child.Parent) -> None:
-    if (copy := worker.start(channel, inherited, parent)) is None:
+def run_probe(plan: ProbePlan, channel: Channel, config: worker.WorkerConfig, parent: child.Parent) -> None:
+    if (copy := worker.start(channel, config, parent)) is None:
         return
     if copy.config.worker_id is None:
         multiprocessing.current_process().name = "MainProcess"  # Libraries tell a worker by its name, too.

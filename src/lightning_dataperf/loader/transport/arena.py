@@ -9,13 +9,14 @@ import ctypes
 import mmap
 import os
 import sys
-import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from lightning_dataperf.util import memory_files
 
 _WIDE_SLOT_BYTES, _NARROW_SLOT_BYTES = 128 << 20, 1 << 20
 _WIDE_SPAN_BYTES = 64 << 30
@@ -81,7 +82,7 @@ class Arena:
         wide = (max(_WIDE_SPAN_BYTES, 2 * max_bytes), _WIDE_SLOT_BYTES)
         for span, min_slot_bytes in (wide, (min(max_bytes, 1 << 30), _NARROW_SLOT_BYTES)):
             with contextlib.suppress(OSError, ValueError):
-                self.descriptor = self.descriptor if self.descriptor >= 0 else nameless_file()
+                self.descriptor = self.descriptor if self.descriptor >= 0 else memory_files.create("dataperf")
                 os.ftruncate(self.descriptor, span)
                 self.mapping, self._span, self._min_slot_bytes = Mapping(self.descriptor), span, min_slot_bytes
                 break
@@ -207,10 +208,3 @@ class LazyWriter:
 
 def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
-
-
-def nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("dataperf")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

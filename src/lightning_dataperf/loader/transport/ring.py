@@ -13,10 +13,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter, nameless_file
+from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter
 from lightning_dataperf.loader.transport.collate import CollatingInto
 from lightning_dataperf.loader.transport.packing import Packed, pack, unpack
 from lightning_dataperf.measure import labels
+from lightning_dataperf.util import memory_files
 
 _SLOT_BYTES = 1 << 30  # Address space only. A larger batch takes the stock path.
 _KEPT_BATCHES = 4  # For each worker, beyond those in flight. While the user holds more, batches take the stock path.
@@ -29,7 +30,7 @@ class Rings:
     def __init__(self, workers: int, prefetch: int) -> None:
         self.shape = (workers, prefetch)
         self._name, self._pid, self._length = uuid.uuid4().hex, os.getpid(), prefetch + _KEPT_BATCHES
-        self._open(nameless_file(), (1 + workers * self._length) * _SLOT_BYTES)
+        self._open(memory_files.create("dataperf"), (1 + workers * self._length) * _SLOT_BYTES)
         _rings[self._name] = self
 
     def _open(self, descriptor: int, size: int | None = None) -> None:

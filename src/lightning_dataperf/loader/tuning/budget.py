@@ -16,8 +16,8 @@ _MEASURE_SHARE = 0.002
 class Budget:
     """Measures the free memory and descriptors, and turns them into limits."""
 
-    def __init__(self, machine: host.Host) -> None:
-        self._host = machine
+    def __init__(self, machine: host.Host, users_workers: int = 0) -> None:
+        self._host, self._users_workers = machine, users_workers
         self.cores = machine.cores()
         self.shared_bytes = max(machine.free_memory_bytes() // 4, 0)
         """For batches in flight."""
@@ -25,6 +25,7 @@ class Budget:
         self._measure_due = 0.0
 
     def limits(self, low: int, high: int | None, pids: list[int], batch_bytes: int, dataset_members: int) -> Limits:
+        self.cores = self._host.cores()  # Other ranks may have told their bindings since.
         if pids and time.monotonic() >= self._measure_due:
             began = time.monotonic()
             self._worker_bytes = host.private_memory_bytes(pids[0])
@@ -42,5 +43,8 @@ class Budget:
             "the limit on open files": len(pids) + spare_descriptors // (2 * _DESCRIPTORS_PER_WORKER),
             "memory for batches": max_batches,
         }
+        if not self._worker_bytes:  # All the node's ranks start theirs at once, before any knows what one takes.
+            affordable = max(spare_bytes, 0) // max(host.resident_bytes() * 3 // 2, 1)
+            caps["free memory, until a worker's size is known"] = max(affordable, self._users_workers, len(pids), 2)
         bound_by = min(caps, key=caps.__getitem__)
         return Limits(self.cores, low, max(caps[bound_by], 0), max_batches, bound_by, batch_bytes < LARGE_BYTES)

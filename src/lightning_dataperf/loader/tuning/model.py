@@ -1,8 +1,9 @@
 """From what batches cost to how many workers they need. Plain arithmetic."""
 
+import itertools
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lightning_dataperf.measure.load_cost import LoadCost
@@ -66,6 +67,8 @@ class Averages:
     slowest_load_s: float = 0.0
     noise_s: float = 0.0
     """The standard error of `step_s`."""
+    load_noise_s: float = 0.0
+    """That of `load_s`."""
 
     @property
     def period_s(self) -> float:
@@ -78,6 +81,13 @@ class Averages:
     @property
     def wait_share(self) -> float:
         return max(self.wait_s - HANDOVER_S, 0.0) / self.period_s if self.period_s else 0.0
+
+    def cautious(self) -> "Averages":
+        """A standard error towards needing fewer workers, so that a few slow batches start no crowd of them."""
+        share = max(1 - self.load_noise_s / self.load_s, 0.0) if self.load_s else 1.0
+        return replace(
+            self, cpu_s=self.cpu_s * share, blocked_s=self.blocked_s * share, step_s=self.step_s + self.noise_s
+        )
 
     def fastest_s(self, cores: float) -> float:
         """The shortest period that these cores allow, however many workers there are."""
@@ -97,8 +107,16 @@ def average(observations: list[Observation]) -> Averages:
         blocked_s=_mean([seen.load.blocked_s for seen in observations]),
         queued_s=_mean([seen.load.queued_s for seen in observations]),
         slowest_load_s=max(seen.load.wall_s for seen in observations),
-        noise_s=math.sqrt(_mean([(step - step_s) ** 2 for step, _ in steps]) / len(steps)),
+        noise_s=_standard_error([step for step, _ in steps]),
+        load_noise_s=_standard_error([seen.load.cpu_s + seen.load.blocked_s for seen in observations]),
     )
+
+
+def step_after_waiting(observations: list[Observation]) -> float:
+    """The mean step after the longest waits, when other ranks are least likely to be later still. Else infinite."""
+    pairs = sorted(((one.wait_s, after.step_s or 0.0) for one, after in itertools.pairwise(observations)), reverse=True)
+    steps = [step_s for wait_s, step_s in pairs[: math.ceil(len(pairs) / 4)] if wait_s > max(step_s / 4, HANDOVER_S)]
+    return _mean(steps) if steps else math.inf
 
 
 def workers_for_step(seen: Averages) -> int:
@@ -123,6 +141,11 @@ def workers_needed(seen: Averages, limits: Limits, have_workers: bool) -> int:
 
 def least_prefetch(seen: Averages, limits: Limits) -> int:
     return BULK_PREFETCH if limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
+
+
+def _standard_error(values: list[float]) -> float:
+    mean = _mean(values)
+    return math.sqrt(_mean([(value - mean) ** 2 for value in values]) / max(len(values) - 1, 1))
 
 
 def _mean(values: list[float]) -> float:

@@ -17,6 +17,9 @@ _RETRY_AFTER_S = 30.0
 _DRIFT, _DRIFT_FLOOR_S = 1.5, 0.001
 _WINDOWS_BEFORE_SHRINKING = 3
 _MARGIN = 0.03
+_MAX_ON_ONE_BATCH = 4
+"""The most workers that a single measurement may start."""
+_SUDDEN_BATCHES, _SECOND_LOOK_BATCHES = 6, 12
 
 
 class Adjustment(NamedTuple):
@@ -53,6 +56,9 @@ class Policy:
     def __init__(self, setting: Setting, limits: Callable[[], Limits]) -> None:
         self.setting = setting
         self.latest: Averages | None = None
+        self.share_step: Callable[[float], float] | None = None
+        """With several ranks: takes this one's step after its longest waits, and gives the shortest of any."""
+        self._unhindered_s = math.inf
         self._limits = limits
         self._trial: _Trial | None = None
         self._window: list[Observation] = []
@@ -100,9 +106,14 @@ class Policy:
         self._window.append(seen)
         self._window_s += period_s
         self._elapsed_s += period_s
-        if not self._window_is_full():
+        if self._slowed_suddenly():
+            del self._window[:-_SUDDEN_BATCHES]
+        elif not self._window_is_full():
             return None
         now = self.latest = model.average(self._window)
+        if self.share_step is not None:
+            shortest_s = self.share_step(model.step_after_waiting(self._window))
+            self._unhindered_s = model.HEADROOM * shortest_s  # The least of several means is below their true value.
         self._window, self._window_s = [], 0.0
         self._window_target_s = min(2 * self._window_target_s, _LONGEST_WINDOW_S)
         self._history.append(now)
@@ -112,6 +123,15 @@ class Policy:
             self._move(change.setting)
         return change
 
+    def _slowed_suddenly(self) -> bool:
+        """Whether the latest batches all took far longer than before, and were waited for. A full window is slow."""
+        recent, before = self._window[-_SUDDEN_BATCHES:], self._history[-1] if self._history else None
+        if before is None or self._trial or len(recent) < _SUDDEN_BATCHES:
+            return False
+        least_s = max(_DRIFT * before.load_s, before.load_s + _DRIFT_FLOOR_S)
+        slower = all(seen.load.cpu_s + seen.load.blocked_s > least_s for seen in reversed(recent))
+        return slower and sum(seen.wait_s for seen in recent) > max(before.period_s, _SHORTEST_WINDOW_S)
+
     def _window_is_full(self) -> bool:
         size, workers = len(self._window), self.setting.workers
         if size >= _MAX_WINDOW_BATCHES:
@@ -119,9 +139,13 @@ class Policy:
         if workers == 0:  # A wait that dwarfs the step needs no second look.
             last = self._window[-1]
             obvious = last.wait_s > max(4 * (last.step_s or 0.0), _SHORTEST_WINDOW_S)
-            return (obvious and not self._trial) or (size >= 4 and self._window_s >= self._window_target_s)
+            if obvious and not self._trial and size < 4:
+                return model.workers_needed(model.average(self._window), self._limits(), False) <= _MAX_ON_ONE_BATCH
+            return size >= 4 and (self._window_s >= self._window_target_s or (obvious and not self._trial))
         if self._window_s < self._window_target_s:
             return False
+        if size == _SECOND_LOOK_BATCHES and self._first_move_fell_short():
+            return True
         crowded = (
             not self._trial and size >= 2 and all(seen.load.queued_s > 2 * seen.load.cpu_s for seen in self._window)
         )
@@ -129,6 +153,14 @@ class Policy:
         return (crowded and self._window_s > _LONGEST_WINDOW_S / 4) or (
             size >= max(6, 2 * workers) and size % workers == 0
         )
+
+    def _first_move_fell_short(self) -> bool:
+        """It rested on four batches. Costs need no whole rounds of workers to measure, so we can correct it early."""
+        if self._trial is None or self._trial.previous.workers:
+            return False
+        now, limits = model.average(self._window), self._limits()
+        needed = min(model.workers_needed(self._unhindered(now).cautious(), limits, True), limits.max_workers)
+        return needed > model.HEADROOM * self.setting.workers and now.load_s < 2 * self._trial.before.load_s
 
     def _move(self, setting: Setting) -> None:
         # Batches that were loaded ahead under the old setting say nothing about the new one, nor do first batches.
@@ -177,11 +209,11 @@ class Policy:
         return self._try(self.setting._replace(workers=fewer), now, reason, limits)
 
     def _propose(self, now: Averages, limits: Limits) -> Adjustment | None:
-        workers = self.setting.workers
-        needed = model.workers_needed(now, limits, workers > 0)
+        workers, unhindered = self.setting.workers, self._unhindered(now)
+        needed = model.workers_needed(unhindered, limits, workers > 0)
         costs = (
             f"a batch takes {duration(now.cpu_s)} of CPU and {duration(now.blocked_s)} of I/O wait, "
-            f"a step {duration(now.step_s)}, on {limits.cores:g} {'core' if limits.cores == 1 else 'cores'}"
+            f"a step {duration(unhindered.step_s)}, on {limits.cores:g} {'core' if limits.cores == 1 else 'cores'}"
         )
         if workers and len(self._stalls_s) > 1:
             stall_s = min(self._stalls_s) / self._pass_length
@@ -194,16 +226,33 @@ class Policy:
                     return change
         predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now, limits)))
         waiting = now.wait_share >= model.WORTH_FIXING
+        sure = max(model.workers_needed(unhindered.cautious(), limits, workers > 0), workers + 1)
         if waiting and needed > workers:
             reason = f"data wait is {now.wait_share:.0%} of the step; {costs}"
-            return self._try(predicted, now, reason, limits)
-        return self._shrink(now, limits, costs, waiting) or (self._smooth(now, limits) if waiting else None)
+            return self._try(predicted._replace(workers=min(needed, sure)), now, reason, limits)
+        if unhindered is now:
+            return self._shrink(now, limits, costs, waiting) or (self._smooth(now, limits) if waiting else None)
+        if needed >= sure > max(model.HEADROOM * workers, 1):
+            change = self._try(predicted._replace(workers=sure), now, f"other ranks wait for data; {costs}", limits)
+        elif change := self._shrink(now, limits, costs, waiting):
+            return change
+        else:
+            change = self._smooth(unhindered, limits)
+        self._trial = None  # It can show no gain until the other ranks have caught up.
+        return change
+
+    def _unhindered(self, seen: Averages) -> Averages:
+        """Without the part of the step that is a wait for slower ranks."""
+        if self._unhindered_s >= seen.step_s:
+            return seen
+        share = self._unhindered_s / seen.step_s
+        return replace(seen, step_s=self._unhindered_s, step_cpu_s=seen.step_cpu_s * share, noise_s=0.0)
 
     def _shrink(self, now: Averages, limits: Limits, costs: str, waiting: bool) -> Adjustment | None:
         workers, prefetch = self.setting
-        needed = max(model.workers_needed(seen, limits, True) for seen in self._history)
+        needed = max(model.workers_needed(self._unhindered(seen), limits, True) for seen in self._history)
         sure = len(self._history) == _WINDOWS_BEFORE_SHRINKING
-        if needed < 0.85 * workers and (sure or needed <= workers / 3):
+        if needed < 0.9 * workers and (sure or needed <= workers / 3):
             if waiting and now.queued_s > now.cpu_s:
                 # Crowded workers finish in bursts that no short window can average, so hold the cut to the forecast.
                 now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * now.fastest_s(limits.cores) - now.step_s))
@@ -212,7 +261,10 @@ class Policy:
             return self._try(fewer, now, f"{reason}; {costs}", limits)
         if sure and workers and prefetch > model.least_prefetch(now, limits) and not waiting:
             shallower = max(prefetch // 2, model.least_prefetch(now, limits))
-            if all(seen.slowest_load_s < shallower * workers * seen.step_s / 2 for seen in self._history):
+            if all(
+                seen.slowest_load_s < shallower * workers * seen.step_s / 2
+                for seen in map(self._unhindered, self._history)
+            ):
                 return self._try(Setting(workers, shallower), now, "batches arrive evenly", limits)
         return None
 

@@ -1,14 +1,19 @@
 """One loader's settings over a whole run: the policy, and the record of what it decided."""
 
 import logging
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
+from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader.check.evidence import Evidence
 from lightning_dataperf.loader.placement import ELASTIC, Kind, Placement
 from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loader.tuning.policy import Policy, within
+from lightning_dataperf.loader.tuning.shared_step import SharedStep
+from lightning_dataperf.process import host
+from lightning_dataperf.process.rank_store import RankStore
 from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util.log import count, describe, say, warn_fallback
 
@@ -32,6 +37,8 @@ class Tuner:
         self.evidence = Evidence()
         self.rank = 0
         self.local_ranks: int | None = None
+        self.device: Callable[[], cuda_api.Cuda | None] = cuda_api.in_use
+        """Where the steps run, if that is asynchronous."""
         self.step: Callable[[], int] = lambda: self.batches
         self.batches = 0
         self._keep = keep
@@ -62,6 +69,8 @@ class Tuner:
         self._limits = limits
         if self.policy is None:
             self.policy = self._make_policy(users, self._current_limits)
+            if host.rank_and_world_size()[1] > 1 and not multiprocessing.current_process().daemon:
+                self.policy.share_step = SharedStep(RankStore(f"step/{self.name}"))
             if self.remembered is not None:
                 self.impose(within(self.remembered, limits()), "resuming from what was learned before")
         self.enforce()

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import multiprocessing
-import multiprocessing.reduction
 import signal
 import sys
 import threading
@@ -23,9 +21,11 @@ from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.seeding import BatchSeed
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.arena import Arena
-from lightning_dataperf.loader.workers.worker import WorkerConfig
+from lightning_dataperf.loader.workers.handover import Inherited, PickledFile
+from lightning_dataperf.loader.workers.worker import LoadingCode, WorkerConfig
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
+from lightning_dataperf.util import garbage
 from lightning_dataperf.util.log import describe
 
 _START_FACTOR = 2.5  # The fork itself, then the child's set-up and the pages that both sides copy.
@@ -63,13 +63,14 @@ class WorkerPool:
 
     def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, arena: Arena | None = None) -> None:
         self._loader, self._fetcher, self._arena = loader, fetcher, arena
-        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        self._context: Any = loader.multiprocessing_context or multiprocessing.get_context(method)
+        self._context: Any = loader.multiprocessing_context or multiprocessing.get_context(child.start_method())
         self.forks = self._context.get_start_method() == "fork"
         self.start_s = 0.03 if self.forks else 3.0
         """Roughly what one start costs the run."""
         self.workers: list[Worker] = []
         self._leaving: list[tuple[Worker, float]] = []
+        self._pickled: PickledFile | None = None
+        """The dataset of the workers that are starting, for any that join them."""
 
     @property
     def staying(self) -> list[Worker]:
@@ -79,16 +80,16 @@ class WorkerPool:
         if multiprocessing.current_process().daemon:
             raise CannotStart("this is a daemonic process, which may have no children")
         planned = isinstance(self._loader.sampler, PlannedSampler)
-        config = WorkerConfig(self._fetcher, self._loader.worker_init_fn, worker_id, worker_count, seed, planned)
-        argument = self._to_inherit(config) if self.forks else self._to_send(config)
+        config = WorkerConfig(worker_id, worker_count, seed, planned)
         try:
+            (self._inherit_dataset if self.forks else self._send_dataset)(config)
             ours, theirs = channel.pair()
         except OSError as error:
             raise CannotStart(f"a worker could not start ({describe(error)})") from error
-        arguments, name = (theirs, argument, child.Parent.here()), f"dataperf-{worker_id or 0}"
+        arguments, name = (theirs, config, child.Parent.here()), f"dataperf-{worker_id or 0}"
         process = self._context.Process(target=target, args=arguments, daemon=True, name=name)
         try:
-            with _ctrl_c_held(), warnings.catch_warnings():
+            with _ctrl_c_held(), garbage.paused(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*use of fork\(\) may lead to deadlocks")  # We watch for those.
                 began = time.thread_time()
                 process.start()
@@ -100,19 +101,20 @@ class WorkerPool:
             raise CannotStart(f"{what} ({describe(error)})") from error
         finally:
             theirs.close()
-        if isinstance(argument, _SentLater):
-            ours.send(argument.pickled)
         return self.workers[-1]
 
     def dismiss(self, worker: Worker, kill: bool = False) -> None:
         """It ends when it sees its channel close. `reap` collects it."""
         self.workers.remove(worker)
+        self._pickled = None  # The dataset may have changed.
         worker.channel.close()
         if kill or (not worker.ready and not self.forks):
             worker.process.kill()
         self._leaving.append((worker, time.monotonic() + _GRACE_S))
 
     def reap(self, on_gone: Callable[[Worker], None] = lambda worker: None, block: bool = False) -> None:
+        if self._pickled is not None and all(worker.ready for worker in self.workers):
+            self._pickled = None
         for worker, deadline in list(self._leaving):
             worker.process.join(max(deadline - time.monotonic(), 0) if block else 0)
             if worker.process.exitcode is None and time.monotonic() >= deadline:
@@ -131,20 +133,24 @@ class WorkerPool:
     def _method(self) -> str:
         return f"`{self._context.get_start_method()}`"
 
-    def _to_inherit(self, config: WorkerConfig) -> WorkerConfig:
+    def _inherit_dataset(self, config: WorkerConfig) -> None:
         child.blas_libraries()
+        config.code = LoadingCode(self._fetcher, self._loader.worker_init_fn, {})
         config.mapping = self._arena.mapping if self._arena else None
-        return config
 
-    def _to_send(self, config: WorkerConfig) -> "_SentLater":
+    def _send_dataset(self, config: WorkerConfig) -> None:
+        settings = {}
         if self._loader.num_workers == 0:  # The script has never had to survive being imported by a worker.
             script = getattr(sys.modules["__main__"], "__file__", None)
             if script and script.endswith(".py") and not _guards_its_main(Path(script)):
                 raise CannotStart(
                     f'{self._method} workers would run the script again: add `if __name__ == "__main__":`'
                 )
-            config.settings = self._fetcher.scan.settings
-        return _SentLater(config, self._arena.descriptor if self._arena and self._arena.mapping else None)
+            settings = self._fetcher.scan.settings
+        if self._pickled is None or not self._pickled.reusable:
+            self._pickled = PickledFile(LoadingCode(self._fetcher, self._loader.worker_init_fn, settings))
+        config.code_file = self._pickled
+        config.arena_file = Inherited(self._arena.descriptor) if self._arena and self._arena.mapping else None
 
 
 @contextlib.contextmanager
@@ -165,22 +171,3 @@ def _ctrl_c_held() -> Iterator[None]:
 
 def _guards_its_main(script: Path) -> bool:
     return script.name == "__main__.py" or not script.is_file() or b"__main__" in script.read_bytes()
-
-
-class _SentLater:
-    """A config that is pickled as the process starts, when locks and descriptors may be, but is sent afterwards.
-
-    As a plain argument, a large dataset would hold up the main process until the child had imported torch.
-    """
-
-    def __init__(self, config: WorkerConfig, arena_descriptor: int | None) -> None:
-        self._config, self._arena_descriptor = config, arena_descriptor
-        self.pickled = b""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._arena_descriptor is not None:
-            self._config.arena_file = multiprocessing.reduction.DupFd(self._arena_descriptor)
-        file = io.BytesIO()
-        multiprocessing.reduction.dump(self._config, file)
-        self.pickled = file.getvalue()
-        return type(None), ()

@@ -1,11 +1,10 @@
 """A worker process: takes requests, loads batches into their slots, and replies."""
 
-import pickle
 import time
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
@@ -20,6 +19,7 @@ from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.loader.transport.collate import Allocate, nowhere
 from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.loader.tuning.model import QUICK_LOAD_S
+from lightning_dataperf.loader.workers import handover
 from lightning_dataperf.loader.workers.failure import Failure
 from lightning_dataperf.loader.workers.messages import Cancel, Ready, Recheck, Reply, Request, Unsupported
 from lightning_dataperf.measure import labels
@@ -31,35 +31,43 @@ from lightning_dataperf.util.log import describe
 _THOROUGH_BATCHES = 2
 
 
-@dataclass
-class WorkerConfig:
-    """What a worker starts from. A forked one inherits it; any other gets it as its first message."""
+class LoadingCode(NamedTuple):
+    """The user's objects. They travel together, since a `worker_init_fn` may refer to the dataset."""
 
     fetcher: Fetcher
     worker_init_fn: Any
+    settings: dict[str, str]
+    """What the dataset's code read in the main process, and must read in a new one too."""
+
+
+@dataclass
+class WorkerConfig:
+    """What a worker starts from. A forked one inherits `code` and `mapping`; any other gets them as files."""
+
     worker_id: int | None
     """`None` for a probe that loads as the main process does."""
     worker_count: int
     seed: BatchSeed
     seeds_itself: bool
     """The dataset seeds its own generators for each batch, as our speech datamodule's does."""
+    code: LoadingCode | None = None
     mapping: Mapping | None = None
+    code_file: Any = None
     arena_file: Any = None
-    settings: dict[str, str] | None = None
 
 
 @labels.worker_target
 @labels.stage("start")
-def run_worker(channel: Channel, inherited: WorkerConfig | None, parent: child.Parent) -> None:
-    if copy := start(channel, inherited, parent):
+def run_worker(channel: Channel, config: WorkerConfig, parent: child.Parent) -> None:
+    if copy := start(channel, config, parent):
         _Server(channel, copy).serve()
 
 
-def start(channel: Channel, config: WorkerConfig | None, parent: child.Parent) -> "DatasetCopy | None":
+def start(channel: Channel, config: WorkerConfig, parent: child.Parent) -> "DatasetCopy | None":
     """Set this process up, and tell the main process how that went."""
     child.attach(parent)
     try:
-        copy = DatasetCopy(_adopt(config) if config else _receive(channel))
+        copy = DatasetCopy(config, _adopt(config.code) if config.code else _receive(config))
     except Exception as error:
         channel.send(Unsupported(describe(error)), block=True)
         return None
@@ -68,28 +76,28 @@ def start(channel: Channel, config: WorkerConfig | None, parent: child.Parent) -
     return copy if isinstance(outcome, Ready) else None
 
 
-def _adopt(config: WorkerConfig) -> WorkerConfig:
+def _adopt(code: LoadingCode) -> LoadingCode:
     child.stop_sharing_descriptors()
-    config.fetcher.scan.watch.spare_shared_pages()
-    return config
+    code.fetcher.scan.watch.spare_shared_pages()
+    return code
 
 
-def _receive(channel: Channel) -> WorkerConfig:
-    config: WorkerConfig = pickle.loads(channel.receive(block=True)[0])
+def _receive(config: WorkerConfig) -> LoadingCode:
+    code: LoadingCode = handover.load(config.code_file)
     if config.arena_file is not None:
         config.mapping = Mapping(config.arena_file.detach())
-    for name, value in (config.settings or {}).items():
-        if config.fetcher.scan.settings.get(name) != value:
+    for name, value in code.settings.items():
+        if code.fetcher.scan.settings.get(name) != value:
             raise ValueError(f"`{name}` has another value in a new process")
-    config.fetcher.scan.watch.read_contents()
-    return config
+    code.fetcher.scan.watch.read_contents()
+    return code
 
 
 class DatasetCopy:
     """The dataset in a worker or a probe. Each load reports what it changed there."""
 
-    def __init__(self, config: WorkerConfig) -> None:
-        self.config, self.fetcher = config, config.fetcher
+    def __init__(self, config: WorkerConfig, code: LoadingCode) -> None:
+        self.config, self.fetcher, self._worker_init_fn = config, code.fetcher, code.worker_init_fn
         self.loads, self.library_changed = 0, False
         self.lazy_generator: str | None = None
         """Where a library has made a generator on first use. Each worker would make the same one."""
@@ -105,11 +113,11 @@ class DatasetCopy:
             self.fetcher.scan.watch.accept_library_changes()  # Our own, to the environment.
         config.seed.apply()
         self._set_worker_info(config.seed)
-        if config.worker_init_fn is None or lightning.seeds_only(config.worker_init_fn):
+        if self._worker_init_fn is None or lightning.seeds_only(self._worker_init_fn):
             return Ready(False)
         saved = generators.save(self.fetcher.generators)
         try:
-            config.worker_init_fn(config.worker_id)
+            self._worker_init_fn(config.worker_id)
         except Exception as error:
             return Failure.of(error)
         if self.fetcher.had_workers:  # Else the stock loader would never have called it.

@@ -21,6 +21,11 @@ def interval_s(ticks: int) -> float:
     return min(DENSE_S * (1 + ticks / _TICKS_PER_INCREASE), SPARSE_S)
 
 
+def can_sample() -> bool:
+    """With no GIL, reading another thread's frames can crash Python."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 class SamplerThread:
     """Samples the thread that makes it. `tick` takes one stack, and returns the seconds until the next."""
 

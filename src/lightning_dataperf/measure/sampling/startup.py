@@ -18,7 +18,7 @@ from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.records import PHASES, Phase, Startup
 from lightning_dataperf.measure.sampling import activity, source
 from lightning_dataperf.measure.sampling.activity import Activity, HelperThreads, StackMemo
-from lightning_dataperf.measure.sampling.sampler import SamplerThread
+from lightning_dataperf.measure.sampling.sampler import SamplerThread, can_sample
 from lightning_dataperf.measure.sampling.source import Frame
 from lightning_dataperf.measure.sampling.thread_clock import ThreadClock
 from lightning_dataperf.measure.sampling.totals import Costs
@@ -91,7 +91,7 @@ class StartupTimer:
             self._phase, self._phase_s = "trainer", self._uncounted_s(self._used)
         elif self._sampler is not None and self._sampler.target != threading.get_ident():
             self.stop()
-        if not sample_stacks:
+        if not (sample_stacks and can_sample()):
             self.stop()
             self._enter("trainer")
         elif self._sampler is None:

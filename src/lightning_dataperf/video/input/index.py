@@ -1,102 +1,32 @@
-"""The index of probed videos, shared among ranks and jobs. `docs/video.md` describes the format."""
+"""Looking videos up in the index, and sharing the work of probing the others among ranks and jobs."""
 
 import contextlib
 import math
-import os
-import sqlite3
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_dataperf.datamodule import indexes, shuffle
+from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.process import host, pool
-from lightning_dataperf.util import garbage, locks
-from lightning_dataperf.util.log import warn_fallback
 from lightning_dataperf.util.progress import progress_bar
 from lightning_dataperf.video.input.metadata import Video
 from lightning_dataperf.video.input.probe import Probed, chunks, probe_all
+from lightning_dataperf.video.input.store import Stamps, VideoIndex
 
-FORMAT = 1
-NAME = "dataperf.sqlite"
-_TABLE = f"videos_{FORMAT}"  # A later format gets a table of its own, so releases can share a folder.
-_COLUMNS = ("path", "size", "mtime_ns", "ctime_ns", *Video._fields)
-_PATHS_PER_QUERY = 900
 _MAX_TASK_SIZE, _MIN_TASKS, _MIN_FOR_PROCESSES = 256, 8, 16
-_LOCK_TIMEOUT_S, _SQLITE_TIMEOUT_S = 120.0, 60.0
+_LOCK_TIMEOUT_S = 120.0
 _BAR_DELAY_S = 0.5
-
-Stamps = Mapping[str, list[int]]
-"""The stamp of each video, by its absolute path."""
 
 
 def lookup(stamps: Stamps, root: Path, progress: bool) -> tuple[dict[str, Video], int]:
     """Each video's metadata, and how many had to be probed because the index lacked them."""
     with contextlib.ExitStack() as stack:
-        build = _IndexBuilder(stamps, VideoIndex(root / indexes.VIDEO, stack))
+        build = _IndexBuilder(stamps, index := VideoIndex(root / indexes.VIDEO, stack))
         if missing := len(stamps) - len(build.videos):
             build.run(missing, stack.enter_context(progress_bar("Indexing", "video", missing, progress, _BAR_DELAY_S)))
+        index.merge()
         return build.videos, build.probed
-
-
-class VideoIndex:
-    """The SQLite file of probed videos, and its locks. If they fail, the run goes on without them."""
-
-    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
-        self._path, self._stack = folder / NAME, stack
-        self._connection: sqlite3.Connection | None = None
-        self._locks: int | None = None
-        self._rebuilt = False
-        with contextlib.suppress(OSError):  # An index that was built ahead may be read-only.
-            self._locks = stack.enter_context(indexes.lock_file(folder)).fileno()
-        self._open()
-
-    @garbage.paused()
-    def fresh(self, stamps: Stamps) -> dict[str, Video]:
-        """The entries of those videos that have one and have not changed."""
-        found = {}
-        for paths in chunks(list(stamps), _PATHS_PER_QUERY):
-            by_key = dict(zip(os.fsencode("\0".join(paths)).split(b"\0"), paths, strict=True))
-            query = f"SELECT * FROM {_TABLE} WHERE path IN ({','.join('?' * len(by_key))})"
-            with self._recovering():
-                for row in self._connection.execute(query, list(by_key)) if self._connection else ():
-                    if [*row[1:4]] == stamps[path := by_key[row[0]]]:
-                        found[path] = tuple.__new__(Video, row[4:])
-        return found
-
-    def save(self, probed: Mapping[str, Probed]) -> None:
-        rows = [(os.fsencode(path), *stamp, *video) for path, (stamp, video) in probed.items() if stamp]
-        if self._connection is not None:
-            with self._recovering(), self._connection:
-                self._connection.executemany(f"REPLACE INTO {_TABLE} VALUES ({','.join('?' * len(_COLUMNS))})", rows)
-
-    def lock(self, path: str, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
-        if self._locks is None or self._connection is None:
-            return contextlib.nullcontext(True)
-        return locks.lock(self._locks, shuffle.key_for(path) >> 16, timeout_s)
-
-    def _open(self) -> None:
-        with self._recovering():
-            self._connection = sqlite3.connect(self._path, _SQLITE_TIMEOUT_S)
-            self._stack.callback(self._connection.close)
-            self._connection.execute("PRAGMA synchronous = OFF")  # At worst a power cut costs a rebuild.
-            self._connection.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} ({', '.join(_COLUMNS)}, PRIMARY KEY (path))")
-
-    @contextlib.contextmanager
-    def _recovering(self) -> Iterator[None]:
-        """A damaged file is rebuilt once. Any other error turns the index off, with a warning."""
-        try:
-            yield
-        except sqlite3.Error as error:
-            self._connection = None
-            if type(error) is sqlite3.DatabaseError and not self._rebuilt:
-                self._rebuilt = True
-                with contextlib.suppress(OSError):
-                    self._path.unlink()
-                self._open()
-            else:
-                consequence = f"{self._path} cannot be written, so videos are probed at each start. Set `cache_dir`"
-                warn_fallback(consequence, error)
 
 
 class _IndexBuilder:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, AnyStr, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class _PacketTable(NamedTuple):
     hidden: bool = False
 
 
-def chunks(paths: list[str], size: int) -> list[list[str]]:
+def chunks(paths: list[AnyStr], size: int) -> list[list[AnyStr]]:
     return [paths[first : first + size] for first in range(0, len(paths), size)]
 
 

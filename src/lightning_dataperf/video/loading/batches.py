@@ -189,8 +189,8 @@ class BatchDecoder:
             seed = shuffle.key_for(self._key, block) >> 2
             self._transform = pipelines.for_transform(transform, size, self._threads, self._memory.gpu, seed)
             for _ in range(done):
-                self._transform.run(frames=[slots[0]] * size)
-        result = self._transform.run(frames=list(slots))
+                self._run_transform(self._transform, [slots[0]] * size)
+        result = self._run_transform(self._transform, list(slots))
         if len(shapes := list(dict.fromkeys(result.shape()))) > 1:
             other = self._name(clips[result.shape().index(shapes[1])])
             raise ValueError(
@@ -198,6 +198,10 @@ class BatchDecoder:
                 "Pass `size`, or resize in `transform`."
             )
         return self._memory.copy(result.as_tensor())
+
+    def _run_transform(self, pipeline: DaliPipeline, frames: list[Any]) -> Any:
+        """DALI reads a tensor on torch's current stream. On the default one it would queue behind the model."""
+        return self._memory.run_synchronised(lambda: pipeline.run(frames=frames))
 
     def _name(self, clip: Clip) -> str:
         return f"{self._catalogue.name(clip[0])}, from frame {clip[1]},"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_dataperf.video.input.metadata import Orientation
+from lightning_dataperf.video.loading.colour import Matrix
 
 Size = tuple[int, int]
 
@@ -34,7 +35,7 @@ class DaliPipeline:
             pipeline._shutdown()
 
 
-def for_clips(encoded: bool, turn: int, size: Size | None, gpu: int | None) -> DaliPipeline:
+def for_clips(encoded: bool, turn: int, size: Size | None, matrix: Matrix | None, gpu: int | None) -> DaliPipeline:
     """For one clip at a time: clips differ too much in cost to share a batch's threads well."""
     from nvidia.dali import fn, types
 
@@ -48,6 +49,8 @@ def for_clips(encoded: bool, turn: int, size: Size | None, gpu: int | None) -> D
             frames = frames if gpu is None else frames.gpu()
         if size is not None:
             frames = fn.resize(frames, size=size[::-1] if turn & Orientation.TRANSPOSE else size)
+        if matrix is not None:
+            frames = fn.coord_transform(frames, M=list(matrix), dtype=types.UINT8)
         if turn & Orientation.TRANSPOSE:
             frames = fn.transpose(frames, perm=[0, 2, 1, 3], transpose_layout=False)
         if turn & ~Orientation.TRANSPOSE:

@@ -9,12 +9,12 @@ import numpy as np
 from lightning_dataperf.video.input.metadata import Video
 from lightning_dataperf.video.input.probe import BadVideo
 
-DALI_ON_CPU = frozenset({"vp8", "vp9", "mjpeg"})
 
-
-def by_time(stream: Any, packets: Iterable[Any], video: Video, wanted: Sequence[int]) -> list[np.ndarray] | None:
+def by_time(
+    stream: Any, packets: Iterable[Any], video: Video, wanted: Sequence[int], as_dali: bool
+) -> list[np.ndarray] | None:
     """The frames with these timestamps, or `None` if any is missing or damaged."""
-    context, left, convert = stream.codec_context, set(wanted), _rgb_converter(video)
+    context, left, convert = stream.codec_context, set(wanted), _rgb_converter(video, as_dali)
     found, corrupt = {}, False
     for packet in itertools.chain((packet for packet in packets if packet.size), [None]):
         if video.codec == "h264":  # Skip unwanted frames that no other frame refers to.
@@ -31,9 +31,9 @@ def by_time(stream: Any, packets: Iterable[Any], video: Video, wanted: Sequence[
     return None
 
 
-def by_count(stream: Any, video: Video, numbers: Sequence[int]) -> list[np.ndarray]:
+def by_count(stream: Any, video: Video, numbers: Sequence[int], as_dali: bool) -> list[np.ndarray]:
     """The frames with these numbers, counted by decoding from the start."""
-    wanted, convert = set(numbers), _rgb_converter(video)
+    wanted, convert = set(numbers), _rgb_converter(video, as_dali)
     found, corrupt = [], False
     for number, frame in enumerate(itertools.islice(stream.container.decode(stream), numbers[-1] + 1)):
         corrupt = frame.is_corrupt or (corrupt and not frame.key_frame)
@@ -44,11 +44,11 @@ def by_count(stream: Any, video: Video, numbers: Sequence[int]) -> list[np.ndarr
     return found
 
 
-def _rgb_converter(video: Video) -> Callable[[Any], np.ndarray]:
+def _rgb_converter(video: Video, as_dali: bool) -> Callable[[Any], np.ndarray]:
     from av.video.reformatter import Interpolation, VideoReformatter
 
     reformatter, settings = VideoReformatter(), dict[str, Any](format="rgb24", threads=1)
-    if video.codec in DALI_ON_CPU:  # So that a clip's colours do not depend on the decoder.
+    if as_dali:  # So that a clip's colours do not depend on the decoder.
         exact = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
         settings.update(interpolation=exact, src_colorspace="ITU601")
     return lambda frame: reformatter.reformat(frame, video.width, video.height, **settings).to_ndarray()

@@ -7,8 +7,9 @@ from torch.utils.data import DataLoader
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, TunedLoader, WorkerTuner
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader.pinning import Mode, Pinner
+from lightning_dataperf.loader.tuning.policy import Policy
 from tests.callbacks.test_auto_pin_memory import Custom
-from tests.support import Numbers, Recorder, trainer
+from tests.support import Numbers, Recorder, trainer, use_policy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -43,6 +44,19 @@ def test_the_monitor_never_synchronises_within_an_epoch():
     model = Strict(keep_the_device_busy)
     trainer(DataTimeMonitor(), accelerator="cuda", devices=1).fit(model, DataLoader(Numbers(20), pin_memory=True))
     assert len(model.batches) == 20
+
+
+def test_the_tuner_sees_the_step_and_not_its_launch(monkeypatch):
+    class Listening(Policy):
+        def observe(self, seen):
+            steps_s.extend(filter(None, [seen.step_s]))
+
+    steps_s = []
+    use_policy(Listening, monkeypatch.setattr)
+    trainer(WorkerTuner(), accelerator="cuda", devices=1).fit(
+        Recorder(keep_the_device_busy), DataLoader(Numbers(30, 0.1))
+    )
+    assert steps_s and min(steps_s) > 0.01
 
 
 def test_custom_objects_are_pinned():
