@@ -20,9 +20,9 @@ use_other_python() {
     mkdir -p "$project/.venv"
     case "$1" in
         oldest)
-            floors > "$pins"
+            floors | grep -v ^torch > "$pins"
             from_conda=("python=$(sed -nE 's/^requires-python = ">=(.*)"/\1/p' "$project/pyproject.toml")")
-            from_conda+=("$(sed -nE 's/^torch(==.*)/pytorch\1=cpu*/p' "$pins")")
+            from_conda+=("$(floors | sed -nE 's/^torch(==.*)/pytorch\1=cpu*/p')")
             ;;
         newest)
             grep lightning "$project/scripts/constraints.txt" > "$pins"

@@ -1,5 +1,6 @@
 import gc
 import logging
+import multiprocessing.forkserver
 import os
 import signal
 
@@ -20,6 +21,8 @@ def pytest_collection_finish():
     """Every collection of garbage, here and in forked workers, would otherwise go through all the imported modules."""
     gc.collect()
     gc.freeze()
+    if support.FORK_SERVER:  # Now, or it would keep the limits and the environment of whichever test started it.
+        multiprocessing.forkserver.ensure_running()
 
 
 def pytest_sessionfinish():
@@ -30,6 +33,16 @@ def pytest_sessionfinish():
 def ctrl_c_works():
     """A shell starts a background job with SIGINT ignored, and Lightning leaves it so after a Ctrl-C."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def forks_if_marked(request):
+    """From Python 3.14 on, any other test's workers come from a fork server."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    if request.node.get_closest_marker("forks"):
+        multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture(autouse=True)

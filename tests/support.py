@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import multiprocessing
 import os
 import random
 import subprocess
@@ -25,7 +26,10 @@ ROOT = Path(__file__).parent.parent
 RETAKEN = int(pl.__version__.startswith("2.4."))
 """Lightning 2.4 takes the step that ended in a checkpoint once more."""
 HAS_VIDEO = all(map(importlib.util.find_spec, ("av", "nvidia", "nvidia.dali")))
-"""The video extra needs Linux and Python 3.11 or later."""
+"""DALI needs Linux."""
+FORK_SERVER = multiprocessing.get_all_start_methods()[0] == "forkserver"
+if FORK_SERVER:  # Else each of thousands of workers would import these.
+    multiprocessing.set_forkserver_preload([__name__, "lightning_dataperf.loader.check.probe", "pytest", "hypothesis"])
 _HELPERS = ("resource_tracker", "forkserver", interpreter.__name__)
 
 
@@ -183,7 +187,9 @@ def children():
     found = []
     for child in psutil.Process().children(recursive=True):
         try:
-            if not any(helper in " ".join(child.cmdline()) for helper in _HELPERS):
+            command = " ".join(child.cmdline())
+            from_the_server = "forkserver" in command and child.parent().cmdline() == child.cmdline()
+            if from_the_server or not any(helper in command for helper in _HELPERS):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

@@ -125,6 +125,7 @@ def test_ctrl_c_during_a_handover(seed, monkeypatch):
     assert psutil.Process().num_fds() <= descriptors + 1
 
 
+@pytest.mark.forks
 def test_ctrl_c_inside_a_fork_leaves_no_worker(monkeypatch):
     def interrupted_fork():
         if pid := fork():

@@ -191,6 +191,7 @@ RELOADS = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", RELOADS)
+@pytest.mark.forks
 def test_code_that_a_notebook_reloads_takes_effect(name, workers, monkeypatch, tmp_path, request):
     def run_notebook():
         Path("helpers.py").write_text("def gain(): return 1")
@@ -221,6 +222,7 @@ class Equalised(Dataset):
 
 
 @pytest.mark.parametrize("options", [{}, {"key": "v1"}, {"files": __file__}, {"files": __file__, "key": "v1"}], ids=str)
+@pytest.mark.forks
 def test_state_that_cannot_be_seen_is_shared_with_workers_alone(options, said):
     for clip in (1.0, 8.0):
         loader = DataLoader(CachedDataset(Equalised(clip), **options), None, num_workers=1)

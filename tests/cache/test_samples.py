@@ -130,6 +130,7 @@ def test_a_picture_that_is_only_opened_keeps_its_metadata(name):
         assert dataset[0].convert("RGBA").tobytes() == original.convert("RGBA").tobytes()
 
 
+@pytest.mark.forks
 def test_a_class_that_cannot_be_looked_up_is_learned_from_one_sample():
     local = collections.namedtuple("Elsewhere", "index")
     source = Made(local, 4)
@@ -177,6 +178,7 @@ def test_an_edit_in_place_reaches_no_other_read(side):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("kind", ["array", "tensor", "picture"])
+@pytest.mark.forks
 def test_a_crop_touches_few_pages(kind):
     def make(index):
         array = np.ones((4000, 4000, 3), np.uint8)

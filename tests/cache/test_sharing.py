@@ -66,6 +66,7 @@ def test_jobs_that_read_the_same_samples_at_once_load_each_once(side):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.forks
 def test_huge_samples_are_whole_however_they_are_held_and_edited_while_they_are_written(workers):
     def spoil(sample):
         first = sample[0, 0]

@@ -94,6 +94,7 @@ def test_with_workers_the_next_batch_is_staged_during_the_step(cuda, order, tune
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
 def test_it_changes_no_draw_and_no_weight(cuda, workers):
     class Noisy(Features):
         def sample(self, index):

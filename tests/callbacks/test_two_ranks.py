@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -74,3 +75,10 @@ def test_an_unsharded_tuned_loader_is_refused(ranks, how):
 def test_results_come_back_from_spawned_ranks():
     done = support.run_script("two_ranks.py", "spawn")
     assert json.loads(done.stdout.splitlines()[-1]) == [18, [1]]
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_only_for_another_is_told_the_true_step():
+    support.run_script("late_rank.py")
+    [(workers, reason)] = json.loads(Path("rank0.json").read_text())
+    assert workers == 4 and reason.startswith("other ranks wait for data") and "a step 120 ms" in reason

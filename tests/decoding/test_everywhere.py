@@ -114,6 +114,7 @@ class Preloaded(pl.LightningDataModule):
         return DataLoader(self.images, 2, num_workers=1, collate_fn=lambda images: np.stack(images)[:, :4, :4])
 
 
+@pytest.mark.forks
 def test_a_datamodules_preload_is_cached_and_reported():
     paths, before = write(4), library_state()
     for expected in ((0, 4), (4, 0)):

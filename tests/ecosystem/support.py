@@ -11,7 +11,7 @@ from lightning_dataperf import AutoPinMemory, CachedDataset, DataTimeMonitor, St
 from tests import support
 from tests.speech import support as speech
 
-needs_video = pytest.mark.skipif(not support.HAS_VIDEO, reason="needs Linux and Python 3.11 or later")
+needs_video = pytest.mark.skipif(not support.HAS_VIDEO, reason="needs Linux")
 KINDS = ["loader", "speech", pytest.param("video", marks=needs_video)]
 EVERY_KIND = ["loader", "speech", *["video"] * support.HAS_VIDEO]
 

@@ -136,6 +136,7 @@ def epochs(loader, count=3):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", HIDDEN)
+@pytest.mark.forks
 def test_hidden_state_gives_the_stock_loaders_values(library, said, kind, workers):
     def stock():
         return DataLoader(Calling(HIDDEN[kind](library)), 4, shuffle=True, num_workers=workers)
@@ -147,6 +148,7 @@ def test_hidden_state_gives_the_stock_loaders_values(library, said, kind, worker
     assert ("may repeat" in line) == bool(workers)
 
 
+@pytest.mark.forks
 def test_hidden_state_with_persistent_workers_and_random_draws_gives_the_stock_values(library):
     def stock():
         function = module_generator(library)
@@ -182,6 +184,7 @@ def with_pid(function):
     return Calling(lambda index: (function(index), os.getpid()))
 
 
+@pytest.mark.forks
 def test_a_librarys_scratch_state_is_tuned(library, said):
     with TunedLoader(DataLoader(with_pid(library.Scratch()), 4), min_workers=2) as loader:
         batches = list(loader)
@@ -189,6 +192,7 @@ def test_a_librarys_scratch_state_is_tuned(library, said):
     assert os.getpid() not in column(batches, 1) and not said("not tuned")
 
 
+@pytest.mark.forks
 def test_fresh_entropy_is_tuned_only_if_no_other_state_moves(library, said):
     with TunedLoader(DataLoader(with_pid(lambda index: np.random.default_rng().random()), 4), 2) as loader:
         assert os.getpid() not in column(loader, 1)
@@ -199,6 +203,7 @@ def test_fresh_entropy_is_tuned_only_if_no_other_state_moves(library, said):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
 def test_a_late_mismatch_steps_down_in_order_with_one_warning(library, monkeypatch, said, workers):
     monkeypatch.setattr(evidence, "RECHECK_EVERY", 1)
     monkeypatch.setattr(evidence, "_RECHECK_SHARE", np.inf)
@@ -246,6 +251,7 @@ def test_the_check_counts_in_no_cache_statistics(tmp_path):
     assert (dataset.stats().misses, dataset.stats().hits) == (48, 48)
 
 
+@pytest.mark.forks
 def test_a_dataset_with_shared_state_is_never_loaded_twice(library, said):
     class Counting(Numbers):
         def sample(self, index):
@@ -269,6 +275,7 @@ def shifted(samples):
 
 @pytest.mark.parametrize("length", [20, 100_000])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
 def test_views_in_a_batch_still_share_memory(workers, length):
     stock = DataLoader(
         Calling(lambda index: torch.full((length,), index), 16), 4, collate_fn=shifted, num_workers=workers
@@ -321,6 +328,7 @@ class HangsAfterAFork(Located):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="a hang is seen in /proc")
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.forks
 def test_the_users_own_workers_that_hang_get_one_line_and_loading_goes_on(monkeypatch, said, shared):
     monkeypatch.setattr(child, "HANG_S", 0.3)
     dataset = HangsAfterAFork()
@@ -332,6 +340,7 @@ def test_the_users_own_workers_that_hang_get_one_line_and_loading_goes_on(monkey
     assert "main process instead" in line and "spawn" in line
 
 
+@pytest.mark.forks
 def test_samples_that_depend_on_the_workers_id_keep_the_users_count(said):
     stock = DataLoader(Calling(lambda index: get_worker_info().id), 4, num_workers=2)
     with TunedLoader(stock, min_workers=3) as loader:
@@ -339,6 +348,7 @@ def test_samples_that_depend_on_the_workers_id_keep_the_users_count(said):
     assert said("keeps your 2 workers")
 
 
+@pytest.mark.forks
 def test_generators_that_worker_init_fn_replaces_draw_as_the_main_processs_do(said):
     def replace(worker_id):
         get_worker_info().dataset.function.__self__.generator = np.random.default_rng(worker_id)

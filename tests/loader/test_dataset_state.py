@@ -61,6 +61,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.forks
 def test_a_change_between_epochs_reaches_the_workers(monkeypatch, edit):
     dataset = Editable()
     with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
@@ -82,6 +83,7 @@ def test_workers_start_afresh_when_the_dataset_is_too_large_to_prove_unchanged(m
         assert set(column(loader, 0)) == {1}
 
 
+@pytest.mark.forks
 def test_persistent_workers_are_kept_without_proof(monkeypatch):
     monkeypatch.setattr(scan, "MAX_CONTENT_BYTES", 1000)
     with TunedLoader(DataLoader(Editable(), 4, num_workers=1, persistent_workers=True), 1, 1) as loader:
@@ -116,6 +118,7 @@ def test_a_change_to_the_users_own_module_reaches_the_workers(tmp_path, monkeypa
 
 @pytest.mark.parametrize("opened_by", ["first use", "worker_init_fn"])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
 def test_a_file_that_workers_opened_is_opened_again_as_it_would_have_been(tmp_path, workers, opened_by):
     class Lazy(Numbers):
         def sample(self, index):
@@ -152,6 +155,7 @@ def test_shared_memory_that_the_loop_writes_is_never_read_early(kind):
     assert seen == list(range(48))
 
 
+@pytest.mark.forks
 def test_a_shared_counter_that_loading_writes_is_no_obstacle():
     class Counting(Located):
         def sample(self, index):
@@ -191,6 +195,7 @@ def test_a_file_rewritten_between_epochs_is_read_again(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
 def test_a_change_within_an_epoch_shows_when_it_would_with_the_users_loader(workers):
     def values(wrap):
         dataset, seen = Editable(), []
@@ -286,6 +291,7 @@ def test_a_memoised_dataset_keeps_its_cache():
     assert decode.cache_info().currsize == 48
 
 
+@pytest.mark.forks
 def test_files_that_are_already_open_are_read_without_mixing_positions(tmp_path):
     (tmp_path / "rows").write_bytes(b"".join(index.to_bytes(4, "little") * 1024 for index in range(600)))
     with zipfile.ZipFile(tmp_path / "rows.zip", "w") as archive:
@@ -396,6 +402,7 @@ def test_a_dataset_that_counts_on_its_worker_init_fn_always_has_a_worker(monkeyp
         assert {decision.workers for decision in loader.decisions} == {1, 2, 3}
 
 
+@pytest.mark.forks
 def test_a_table_with_a_row_for_each_of_the_users_workers_caps_the_count(said):
     class PerWorker(Numbers):
         def sample(self, index):

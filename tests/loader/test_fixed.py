@@ -89,6 +89,7 @@ def test_two_passes_at_once_do_not_overwrite_each_other():
         torch.testing.assert_close(pairs(loader), pairs(stock), rtol=0, atol=0)
 
 
+@pytest.mark.forks
 def test_a_collate_fn_that_keeps_its_batches_finds_them_unchanged():
     kept = []
 
@@ -100,6 +101,7 @@ def test_a_collate_fn_that_keeps_its_batches_finds_them_unchanged():
         assert len({first.sum().item() for _, first in loader}) == 1
 
 
+@pytest.mark.forks
 def test_the_users_exception_arrives_as_from_the_stock_loader():
     class Failing(Stream):
         def __iter__(self):
@@ -134,6 +136,7 @@ def test_a_trainer_gets_the_stock_bytes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="a hang is seen in /proc")
+@pytest.mark.forks
 def test_workers_that_hang_get_one_line_while_the_loop_waits(monkeypatch, said):
     class Hanging(IterableDataset):
         def __iter__(self):

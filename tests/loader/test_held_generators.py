@@ -60,6 +60,7 @@ def test_generators_with_one_seed_draw_alike(workers, seed):
 
 
 @pytest.mark.parametrize("replaced", [True, False])
+@pytest.mark.forks
 def test_generators_that_worker_init_fn_seeds_alike_draw_alike(said, replaced):
     def seed_both(worker_id):
         dataset, seed = get_worker_info().dataset, get_worker_info().seed
@@ -87,6 +88,7 @@ def test_the_main_process_draws_from_a_shared_generator_what_it_would_have(kind,
     assert [dataset[0] for _ in range(1300)] == [untouched[0] for _ in range(1300)]
 
 
+@pytest.mark.forks
 def test_a_generator_that_also_shuffles_gives_the_stock_order():
     class Indexed(Noise):
         def sample(self, index):

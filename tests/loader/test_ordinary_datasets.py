@@ -118,6 +118,7 @@ def with_pid(samples):
         lambda folder: [{"number": number} for number in range(24)],
     ],
 )
+@pytest.mark.forks
 def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, make):
     def epochs(dataset, workers):
         with TunedLoader(DataLoader(dataset, 2, collate_fn=with_pid), workers, workers, seed=0) as loader:
@@ -131,6 +132,7 @@ def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, mak
     assert not said("not tuned")
 
 
+@pytest.mark.forks
 def test_an_http_session_gets_its_own_connection_in_each_worker(monkeypatch):
     class Echo(http.server.BaseHTTPRequestHandler):
         protocol_version, wbufsize = "HTTP/1.1", -1
@@ -181,6 +183,7 @@ def test_albumentations_repeats_no_draw_across_workers_or_epochs(tmp_path):
     assert len(set(images)) == 48
 
 
+@pytest.mark.forks
 def test_a_collate_method_of_the_datamodule_is_tuned_and_sees_the_epoch():
     class Data(pl.LightningDataModule):
         def collate(self, samples):

@@ -197,6 +197,7 @@ def test_one_seed_gives_one_result_and_no_draw_repeats(monkeypatch, kind, given)
     assert draws(kind(), seed=given) == expected
 
 
+@pytest.mark.forks
 def test_a_generator_made_on_first_use_repeats_nothing():
     class Lazy(Numbers):
         generator = None
@@ -210,6 +211,7 @@ def test_a_generator_made_on_first_use_repeats_nothing():
         assert len(set(flat)) == len(flat)
 
 
+@pytest.mark.forks
 def test_the_seed_in_worker_info_follows_the_batch():
     class FromInfo(Numbers):
         def sample(self, index):

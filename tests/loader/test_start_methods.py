@@ -37,7 +37,7 @@ class Large(Located):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-@pytest.mark.parametrize(("kind", "pickles"), [(np, 2), (torch, 5)], ids=["an array", "a tensor, which is shared"])
+@pytest.mark.parametrize(("kind", "pickles"), [(np, 2), (torch, 4)], ids=["an array", "a tensor, which is shared"])
 def test_50_mb_reach_the_workers_with_no_message_from_the_loop(method, kind, pickles, monkeypatch, tmp_path):
     """One pickle serves the check's two processes and one the three workers, unless it holds a descriptor."""
     sent, send, count = [], Channel.send, 50 << 17
@@ -48,6 +48,24 @@ def test_50_mb_reach_the_workers_with_no_message_from_the_loop(method, kind, pic
     assert column(batches, 0) == [count - 1 - index for index in range(48)] and os.getpid() not in column(batches, 1)
     assert sent and max(len(pickle.dumps(message)) for message in sent) < 2000
     assert len((tmp_path / "pickled.txt").read_text()) == pickles
+
+
+class Writing(Numbers):
+    def __init__(self):
+        super().__init__(8)
+        self.loads = torch.zeros(3)
+        self.view = self.loads[1:]
+
+    def sample(self, index):
+        self.loads += 1
+        return self.view[0].item()
+
+
+@pytest.mark.slow
+def test_the_checks_spawned_processes_do_not_write_to_the_users_tensors(start_method):
+    start_method("spawn")
+    with TunedLoader(DataLoader(dataset := Writing(), 4), min_workers=1) as loader:
+        assert column(loader) == list(range(1, 9)) and not dataset.loads.is_shared()
 
 
 @pytest.fixture

@@ -85,6 +85,7 @@ def test_any_structure_arrives_as_it_was_made(said, workers):
 
 
 @pytest.mark.parametrize("users_workers", [0, 1])
+@pytest.mark.forks
 def test_layout_and_type_are_those_of_the_users_loader(monkeypatch, users_workers):
     class Clips(Numbers):
         def sample(self, index):
@@ -133,6 +134,7 @@ def arena_ranges():
         return [[int(end, 16) for end in line.split()[0].split("-")] for line in maps if "memfd:dataperf" in line]
 
 
+@pytest.mark.forks
 def test_a_collate_fn_may_keep_what_it_made():
     class Delaying:
         previous = None
@@ -181,6 +183,7 @@ def test_nothing_goes_to_dev_shm_and_close_frees_everything():
     assert len(arena_ranges()) <= mappings
 
 
+@pytest.mark.forks
 def test_batches_that_do_not_pickle_are_loaded_in_the_main_process(said):
     with TunedLoader(DataLoader(Numbers(), 4, collate_fn=lambda samples: lambda: samples), min_workers=2) as loader:
         assert [value for batch in loader for value in batch()] == list(range(48))

@@ -36,6 +36,7 @@ def test_the_count_changes_within_an_epoch_from_zero_and_to_zero(monkeypatch):
     assert len(set(pids[100:120])) == 1 and pids[110] != os.getpid()
 
 
+@pytest.mark.forks
 def test_a_slow_worker_start_does_not_hold_up_the_batches(tmp_path, monkeypatch):
     def wait_for_the_end(worker_id):
         while not (tmp_path / "done").exists():
@@ -59,6 +60,7 @@ def test_a_killed_workers_batches_are_loaded_again(said):
     assert len(said("died (signal 9")) == 2
 
 
+@pytest.mark.forks
 def test_a_sample_that_kills_every_worker_is_a_clear_error():
     class Deadly(Numbers):
         def sample(self, index):
@@ -138,6 +140,7 @@ def test_the_samplers_exception_arrives_in_its_turn():
     assert seen == list(range(10))
 
 
+@pytest.mark.forks
 def test_an_exception_in_worker_init_fn_is_the_users_only_if_they_had_workers(said):
     def failing(worker_id):
         raise LookupError("no such shard")
@@ -149,6 +152,7 @@ def test_an_exception_in_worker_init_fn_is_the_users_only_if_they_had_workers(sa
     assert len(said("no such shard")) == 1
 
 
+@pytest.mark.forks
 def test_a_dataset_that_works_only_in_the_main_process_stays_there(said):
     class MainOnly(Numbers):
         def sample(self, index):
@@ -180,6 +184,7 @@ def test_our_own_failure_falls_back_to_stock_loading_with_one_warning(monkeypatc
     assert len(warned) == 1
 
 
+@pytest.mark.forks
 def test_ctrl_c_inside_a_fetch_stops_the_workers_and_leaves_the_loader_usable():
     class Interrupting(Numbers):
         def sample(self, index):
@@ -282,6 +287,7 @@ def test_a_script_with_no_main_guard_is_not_run_again_under_spawn():
     assert "would run the script again" in done.stderr
 
 
+@pytest.mark.forks
 def test_workers_use_one_thread_in_every_pool():
     import cv2
     import threadpoolctl

@@ -111,4 +111,4 @@ def test_under_ray_only_this_nodes_ranks_divide_it(monkeypatch):
 @pytest.mark.parametrize(("binding", "share"), [("apart", 1), ("together", 0.5)])
 def test_two_real_ranks_compare_their_bindings(binding, share):
     support.run_script("bound_ranks.py", binding)
-    assert [json.loads(Path(f"rank{rank}.json").read_text()) for rank in "01"] == [[share, share]] * 2
+    assert [json.loads(Path(f"rank{rank}.json").read_text()) for rank in "01"] == [[share, 2]] * 2

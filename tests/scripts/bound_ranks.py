@@ -1,4 +1,4 @@
-"""Two ranks that are bound to one core each, `apart` or `together`. Each writes its share, and what its worker sees."""
+"""Two ranks, bound to one core each, `apart` or `together`. Each writes its share, and what its worker knows."""
 
 import json
 import os
@@ -9,11 +9,11 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.utils.data import DataLoader
 
-from lightning_dataperf.process import host
+from lightning_dataperf.process import affinity, host
 
 
-def share(samples):
-    return host.Host(2).cores()
+def known_masks(samples):
+    return len(affinity.of_node(2))
 
 
 def run(rank):
@@ -21,8 +21,8 @@ def run(rank):
     dist.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank, world_size=2)
     host.Host(2)
     dist.barrier()
-    loader = DataLoader([0], collate_fn=share, num_workers=1, multiprocessing_context="fork")
-    Path(f"rank{rank}.json").write_text(json.dumps([share(()), *loader]))
+    loader = DataLoader([0], collate_fn=known_masks, num_workers=1, multiprocessing_context="fork")
+    Path(f"rank{rank}.json").write_text(json.dumps([host.Host(2).cores(), *loader]))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lightning_dataperf.datamodule import shuffle
@@ -34,6 +34,7 @@ cuts = st.tuples(st.integers(0, 3), st.integers(0, 5), st.floats(0.01, 10), st.i
 
 
 @given(st.lists(cuts, min_size=1, max_size=200), st.floats(10, 100), keys, st.integers(0, 250))
+@example([(0, 0, 3.0, 0), (0, 0, 3.0, 0), (0, 0, 5.0, 2), (0, 0, 6.0, 1)], 10.0, 0, 4)
 def test_packing_keeps_every_cut_the_cap_the_twins_and_the_order_of_passes(found, cap, key, least):
     groups, passes, durations, duplicates = map(np.array, zip(*sorted(found), strict=True))
     packed = packing.pack(durations, cap, key, packing.spans(groups, passes, durations.sum() / cap), duplicates)

@@ -42,8 +42,13 @@ class Fetcher:
         self.rescan()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"generators": self.generators, "_streams": self._streams}
+        state = (self.generators, self._streams)
         return Fetcher, (self.dataset, self.collate_fn, self._batched, self.had_workers), state
+
+    def __setstate__(self, state: tuple[list[Any], list[int]]) -> None:
+        """A generator in a module arrives as a copy that nothing draws from. This process's own takes its place."""
+        sent, self._streams = state
+        self.generators = _replaced(sent, self.scan.generators)[0]
 
     def rescan(self, keep_numbers: bool = False) -> None:
         """In a worker, `keep_numbers` leaves each generator under the number by which the main process knows it."""
@@ -53,11 +58,9 @@ class Fetcher:
             return
         found = self.scan.generators
         if keep_numbers:
-            known, held = set(map(id, self.generators)), set(map(id, found))
-            new = [generator for generator in found if id(generator) not in known]
-            if not self.had_workers:  # The main process loads too, so a replacement takes the old one's number.
-                self.generators = [old if id(old) in held or not new else new.pop(0) for old in self.generators]
-            found = [*self.generators, *new]
+            # If the main process loads too, a replacement takes the old one's number.
+            kept, new = _replaced(self.generators, found, replace=not self.had_workers)
+            found = [*kept, *new]
         streams = stream_numbers(list(map(generators.digest, found)))
         self.generators, self._streams = found, streams
 
@@ -107,3 +110,10 @@ class Fetcher:
             if getattr(dataset, "__getitems__", None):
                 return dataset.__getitems__(indices)
             return [dataset[index] for index in fetch.each(indices)]
+
+
+def _replaced(known: list[Any], found: list[Any], replace: bool = True) -> tuple[list[Any], list[Any]]:
+    """`known`, with a new one of `found` in the place of each that was not found, and the new ones that are left."""
+    known_ids, found_ids = set(map(id, known)), set(map(id, found))
+    new = [generator for generator in found if id(generator) not in known_ids]
+    return [new.pop(0) if replace and new and id(old) not in found_ids else old for old in known], new

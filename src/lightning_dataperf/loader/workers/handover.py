@@ -3,18 +3,29 @@
 As a plain argument, a large dataset would hold up the main process until the child had imported torch.
 """
 
+import ctypes
+import io
 import mmap
 import multiprocessing.context
 import multiprocessing.reduction
 import os
 import pickle
+import struct
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, BinaryIO
 
-import torch.multiprocessing
+import torch
+from torch.multiprocessing import get_sharing_strategy
 
+from lightning_dataperf.loader.transport.arena import ALIGNMENT
 from lightning_dataperf.util import memory_files
+
+_OFFSET = struct.Struct("<Q")
+_loading: list[mmap.mmap] = []
+"""The file that this process is unpickling."""
 
 
 class Inherited:
@@ -28,32 +39,64 @@ class Inherited:
 
 
 class PickledFile(Inherited):
-    """`value` is pickled as the first process starts, since only then may its locks and descriptors be."""
+    """`value` is pickled as the first process starts, since only then may its locks and descriptors be.
 
-    def __init__(self, value: Any) -> None:
+    torch would move each tensor into shared memory, where a child's writes reach the main process. Without
+    `shares_tensors`, their bytes go into the file instead, and each child maps them copy-on-write.
+    """
+
+    def __init__(self, value: Any, shares_tensors: bool) -> None:
         super().__init__(memory_files.create("dataperf-dataset"))
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._value = value
+        self._value, self._shares_tensors = value, shares_tensors
+        self._kept: object = None
+        """All that was pickled. A `torch.Generator`'s state is a passing tensor, whose descriptor must stay open."""
         self.reusable = False
         """It holds nothing that was meant for one process alone, such as a shared tensor's descriptor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.reusable:
             passed: Any = getattr(multiprocessing.context.get_spawning_popen(), "_fds", None)
-            before = passed and len(passed)
-            with open(self.descriptor, "wb", closefd=False) as file:
-                multiprocessing.reduction.dump(self._value, file)
-            by_descriptor = (
-                sys.platform == "linux" and torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
-            )
-            self.reusable = by_descriptor and passed is not None and len(passed) == (before or 0)
+            before = len(passed or ())
+            self._write()
+            by_descriptor = sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
+            self.reusable = by_descriptor and passed is not None and len(passed) == before
         return super().__reduce__()
+
+    def _write(self) -> None:
+        """The tensors' bytes, then the pickle, then where that begins."""
+        pickler: Any = multiprocessing.reduction.ForkingPickler(pickled := io.BytesIO())
+        with open(self.descriptor, "wb", closefd=False) as file:
+            if not self._shares_tensors:
+                stock = pickler.dispatch_table[torch.UntypedStorage]
+                pickler.dispatch_table[torch.UntypedStorage] = partial(_write_storage, file, stock)
+            pickler.dump(self._value)
+            self._kept = pickler.memo.copy()
+            start = file.tell()
+            file.writelines([pickled.getbuffer(), _OFFSET.pack(start)])
 
 
 def load(inherited: Any) -> Any:
     """In the child. The pickle comes from its own parent."""
-    with open(inherited.detach(), "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pickled:
-        return pickle.loads(pickled)
+    with open(inherited.detach(), "rb") as file:
+        _loading.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    try:
+        view = memoryview(_loading[-1])
+        return pickle.loads(view[_OFFSET.unpack(view[-_OFFSET.size :])[0] :])
+    finally:
+        _loading.pop()
+
+
+def _write_storage(file: BinaryIO, stock: Callable[[Any], Any], storage: torch.UntypedStorage) -> Any:
+    if storage.device.type != "cpu" or storage.is_shared() or not storage.nbytes():
+        return stock(storage)
+    start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+    file.write((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    return _mapped_storage, (start, storage.nbytes())
+
+
+def _mapped_storage(start: int, size: int) -> torch.UntypedStorage:
+    return torch.frombuffer(_loading[-1], dtype=torch.uint8, count=size, offset=start).untyped_storage()
 
 
 def _same(value: Any) -> Any:

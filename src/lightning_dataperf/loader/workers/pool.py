@@ -30,6 +30,7 @@ from lightning_dataperf.util.log import describe
 
 _START_FACTOR = 2.5  # The fork itself, then the child's set-up and the pages that both sides copy.
 _GRACE_S = 3.0  # To finish the sample in hand: a kill could leave the user's file half written or their lock held.
+_FORK_ADVICE = '. Forked ones do not: call `multiprocessing.set_start_method("fork")`'
 
 
 class CannotStart(Exception):
@@ -98,7 +99,8 @@ class WorkerPool:
         except Exception as error:
             ours.close()
             what = "a worker could not start" if self.forks else f"{self._method} workers need a dataset that pickles"
-            raise CannotStart(f"{what} ({describe(error)})") from error
+            advice = _FORK_ADVICE if not self.forks and sys.platform == "linux" else ""
+            raise CannotStart(f"{what} ({describe(error)}){advice}") from error
         finally:
             theirs.close()
         return self.workers[-1]
@@ -148,7 +150,10 @@ class WorkerPool:
                 )
             settings = self._fetcher.scan.settings
         if self._pickled is None or not self._pickled.reusable:
-            self._pickled = PickledFile(LoadingCode(self._fetcher, self._loader.worker_init_fn, settings))
+            shares_tensors = self._loader.num_workers > 0 and self._arena is not None  # The check's have no arena.
+            self._pickled = PickledFile(
+                LoadingCode(self._fetcher, self._loader.worker_init_fn, settings), shares_tensors
+            )
         config.code_file = self._pickled
         config.arena_file = Inherited(self._arena.descriptor) if self._arena and self._arena.mapping else None
 

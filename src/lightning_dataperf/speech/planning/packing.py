@@ -146,9 +146,14 @@ def split(
     heap = [_by_padding(batch) for batch in batches]
     heapq.heapify(heap)
     while len(heap) < least or (padding_s > most_padding * (audio_s + padding_s) and len(heap) < 3 * len(batches)):
-        if len(heap[0][-1].members) == 1:
+        if len(heap[0][-1].members) > 1:
+            worst = heapq.heappop(heap)[-1]
+        elif len(heap) < least and (divisible := [entry for entry in heap if len(entry[-1].members) > 1]):
+            heap.remove(first := min(divisible))
+            heapq.heapify(heap)
+            worst = first[-1]
+        else:
             break
-        worst = heapq.heappop(heap)[-1]
         padding_s -= worst.padded_s
         for half in _halves(worst, durations):
             heapq.heappush(heap, _by_padding(half))

@@ -35,7 +35,8 @@ def video_stream(file: BinaryIO) -> Iterator[Any]:
     if headers.has_full_header(file.read(8)):
         options["codec_whitelist"] = "none"  # FFmpeg would decode a frame just to describe it: ten times the work.
     file.seek(0)
-    with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    with av.open(file, "r", container_options=options, **lenient) as container:
         streams = [
             each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic
         ]
