@@ -4,5 +4,7 @@
 # Other arguments go to pytest.
 source "$(dirname "$0")/environment.sh"
 use_other_python "${1:-}"
+left_out=""
+if [ "$1" = oldest ]; then left_out="not RichProgressBar"; fi  # That Lightning's Rich bar fails by itself with today's Rich.
 shift
-run_pytest -m "not slow" "$@"
+run_pytest -m "not slow" -k "$left_out" "$@"

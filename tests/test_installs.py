@@ -140,7 +140,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(bare):
 @pytest.mark.parametrize("extra", SHOWS)
 def test_one_extra_alone(extra, environment, wheel):
     if extra.startswith(("video", "benchmarks")) and not support.HAS_VIDEO:
-        pytest.skip("needs Linux and Python 3.11 or later")
+        pytest.skip("needs Linux")
     pip(environment, f"{wheel}[{extra}]")
     write_inputs(extra)
     command = SNIPPETS[extra] + SHORTER.get(extra, "")

@@ -139,6 +139,9 @@ def stored_samples():
 
 
 @pytest.mark.parametrize("archive", sorted((support.ROOT / "tests/stored").glob("cache-*")), ids=lambda path: path.name)
+@pytest.mark.skipif(
+    np.__version__ < "2", reason="These were stored under NumPy 2, where such a dataset has another key."
+)
 def test_a_cache_from_each_release_is_served(archive):
     shutil.unpack_archive(archive, "cache")
     dataset = CachedDataset(stored_samples(), key="v1", cache_dir="cache")

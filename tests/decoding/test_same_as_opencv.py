@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -61,7 +62,9 @@ def test_a_codecs_own_warning_is_printed_every_time(capfd):
     assert capfd.readouterr().err.count("Premature end") == 3 and counts(cache.stats()) == (0, 3)
 
 
-def test_every_kind_of_reference_is_covered_and_keeps_its_identity():
+def test_every_kind_of_reference_is_covered_and_keeps_its_identity(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("transformers")]:
+        monkeypatch.delitem(sys.modules, name)  # `pickle` asks each module for `imread`, and these import when asked.
     (path,) = write(1)
     readers = [imread, functools.partial(imread, flags=1), lambda path, read=imread: read(path), cv2.imread]
     before = imread(path), repr(imread), imread.__doc__, hash(imread), imread.__self__

@@ -36,14 +36,24 @@ def test_a_wait_that_idles_the_device_is_counted():
     assert monitor.report().loops["train"].data_time.p50_s > 0.019
 
 
-def test_the_monitor_never_synchronises_within_an_epoch():
+def test_the_monitor_never_synchronises_within_an_epoch(monkeypatch):
+    """torch's own debug mode misses a wait for an event."""
+
+    def synchronize(event, inner=torch.cuda.Event.synchronize):
+        waited_at.append(len(model.batches))
+        inner(event)
+
     class Strict(Recorder):
         def on_train_batch_start(self, batch, batch_index):
             torch.cuda.set_sync_debug_mode("error" if batch_index < 19 else "default")
 
-    model = Strict(keep_the_device_busy)
-    trainer(DataTimeMonitor(), accelerator="cuda", devices=1).fit(model, DataLoader(Numbers(20), pin_memory=True))
-    assert len(model.batches) == 20
+    model, waited_at = Strict(keep_the_device_busy), []
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", synchronize)
+    try:
+        trainer(DataTimeMonitor(), accelerator="cuda", devices=1).fit(model, DataLoader(Numbers(20), pin_memory=True))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(model.batches) == 20 and set(waited_at) <= {20}
 
 
 def test_the_tuner_sees_the_step_and_not_its_launch(monkeypatch):

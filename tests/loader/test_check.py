@@ -104,6 +104,8 @@ def module_generator(library):
 
 def spawned_generator(library):
     generator = np.random.default_rng(0)
+    if not hasattr(generator, "spawn"):
+        pytest.skip("needs NumPy 1.25")
     return lambda index: generator.spawn(1)[0].random()
 
 

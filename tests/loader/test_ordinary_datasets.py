@@ -91,8 +91,8 @@ def npz_archive(folder):
 def hugging_face(folder):
     import datasets
 
-    datasets.Dataset.from_dict({"x": [[number, 1.0] for number in range(24)]}).save_to_disk(folder / "table")
-    return datasets.load_from_disk(folder / "table").shuffle(seed=0, keep_in_memory=True).with_format("torch")
+    datasets.Dataset.from_dict({"x": [[number, 1.0] for number in range(24)]}).save_to_disk(str(folder / "table"))
+    return datasets.load_from_disk(str(folder / "table")).shuffle(seed=0, keep_in_memory=True).with_format("torch")
 
 
 def hugging_face_with_transform(folder):

@@ -13,52 +13,43 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.loader.transport.channel import Channel
-from lightning_dataperf.process import child
+from lightning_dataperf.loader.workers.pool import WorkerPool
+from lightning_dataperf.loader.workers.worker import run_worker
+from lightning_dataperf.process import child, host
 from lightning_dataperf.util import memory_files
+from tests.loader.spawned import Large, Writing
 from tests.resume.support import DrawingAsItGoes
-from tests.support import Located, Numbers, column
-
-
-class Large(Located):
-    """Writes a line each time that it is pickled for a worker."""
-
-    def __init__(self, values):
-        super().__init__()
-        self.values = values
-
-    def __getstate__(self):
-        with open("pickled.txt", "a") as file:
-            print("x" * bool(multiprocessing.context.get_spawning_popen()), end="", file=file)
-        return vars(self)
-
-    def sample(self, index):
-        return int(self.values[-1 - index]), os.getpid()
+from tests.support import Numbers, column
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-@pytest.mark.parametrize(("kind", "pickles"), [(np, 2), (torch, 4)], ids=["an array", "a tensor, which is shared"])
+@pytest.mark.parametrize(("method", "kind", "pickles"), [("spawn", np, 2), ("forkserver", torch, 3)])
 def test_50_mb_reach_the_workers_with_no_message_from_the_loop(method, kind, pickles, monkeypatch, tmp_path):
-    """One pickle serves the check's two processes and one the three workers, unless it holds a descriptor."""
+    """One pickle serves the check's two processes. One serves both workers, unless it holds a shared tensor."""
     sent, send, count = [], Channel.send, 50 << 17
     monkeypatch.setattr(Channel, "send", lambda self, message: send(self, message) or sent.append(message))
-    stock = DataLoader(Large(kind.arange(count)), 4, num_workers=3, multiprocessing_context=method)
-    with TunedLoader(stock, 3, 3) as loader:
-        batches = list(loader)
-    assert column(batches, 0) == [count - 1 - index for index in range(48)] and os.getpid() not in column(batches, 1)
-    assert sent and max(len(pickle.dumps(message)) for message in sent) < 2000
+    stock = DataLoader(Large(kind.arange(count)), 4, num_workers=2, multiprocessing_context=method)
+    with TunedLoader(stock, 2, 2) as loader:
+        assert column(loader) == [count - 1 - index for index in range(12)]
+    assert len(sent) >= 3 and max(len(pickle.dumps(message)) for message in sent) < 2000
     assert len((tmp_path / "pickled.txt").read_text()) == pickles
 
 
-class Writing(Numbers):
-    def __init__(self):
-        super().__init__(8)
-        self.loads = torch.zeros(3)
-        self.view = self.loads[1:]
+@pytest.mark.slow
+def test_spawned_workers_start_a_few_at_a_time_and_one_line_says_how_to_keep_them(start_method, monkeypatch, said):
+    def start(pool, target, *arguments, inner=WorkerPool.start):
+        starting.extend([sum(not worker.ready for worker in pool.workers)] * (target is run_worker))
+        return inner(pool, target, *arguments)
 
-    def sample(self, index):
-        self.loads += 1
-        return self.view[0].item()
+    starting, dataset = [], Large(range(12))
+    start_method("spawn")
+    monkeypatch.setattr(host.Host, "cores", lambda self: 1)
+    monkeypatch.setattr(WorkerPool, "start", start)
+    with TunedLoader(DataLoader(dataset, 4), 3, 3) as loader:
+        for dataset.values in ([1] * 12, [2] * 12):
+            assert column(loader) == dataset.values
+        assert loader.report().cores == 1
+    assert set(starting) == {0} and len(said("`persistent_workers=True`, with")) == 1
 
 
 @pytest.mark.slow

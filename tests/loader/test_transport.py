@@ -168,7 +168,8 @@ def test_little_memory_means_fewer_slots_and_the_same_batches(monkeypatch, free_
 def test_nothing_goes_to_dev_shm_and_close_frees_everything():
     def shm_files(process):
         folder = f"/proc/{process.pid}/fd"
-        return [name for name in os.listdir(folder) if "/dev/shm" in os.path.realpath(f"{folder}/{name}")]
+        paths = (os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder))
+        return [path for path in paths if "/dev/shm" in path and "__KMP_" not in path]  # LLVM's OpenMP keeps one.
 
     gc.collect()
     descriptors, mappings = psutil.Process().num_fds(), len(arena_ranges())

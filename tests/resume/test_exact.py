@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
@@ -117,6 +118,40 @@ def test_combined_loaders(mode, callbacks):
         )
 
     assert_exact(loaders, callbacks, only=["step-1", "step-3"] if mode == "min_size" else ["step-3", "step-10"])
+
+
+class OneCycle(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+@pytest.mark.parametrize(("name", "callbacks"), [("cumulative", list), ("workers", list), ("workers", tuned)])
+def test_a_schedule_that_asks_for_the_number_of_steps(name, callbacks):
+    assert_exact(LOADERS[name], callbacks, only=A_FEW, model=OneCycle)
+
+
+class Logging(Model):
+    def __init__(self):
+        super().__init__(plateau=True)
+        self.total = torchmetrics.SumMetric()
+
+    def training_step(self, batch, batch_index):
+        loss = super().training_step(batch, batch_index)
+        self.log("val_loss", loss, on_step=True, on_epoch=True, batch_size=batch_index + 1)
+        self.log("largest", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        self.total.update(loss.detach())
+        self.log("total", self.total, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        logged = self.trainer.callback_metrics
+        self.seen.append([logged[name].item() for name in ("val_loss", "val_loss_epoch", "largest", "total")])
+
+
+def test_what_an_epoch_has_logged_so_far_counts_at_its_end():
+    assert_exact(shuffled, lambda: [pl.callbacks.EarlyStopping("largest")], only=A_FEW, model=Logging, max_epochs=3)
 
 
 class Reloading(Model):

@@ -17,6 +17,8 @@ from lightning_dataperf.loader.resume import encoding
 from tests import support
 from tests.resume.support import Augmented, Saved, Stream, assert_exact, fit, order
 
+NEEDS_IN_ORDER = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
+
 
 class Entropy(support.Numbers):
     def sample(self, index):
@@ -42,7 +44,7 @@ def shuffled(dataset=Augmented, **options):
         (shuffled(Entropy, num_workers=1), None, "no seed decides"),
         (shuffled(Counts), None, "loading changes `Counts.loads`"),
         (shuffled(num_workers=1, persistent_workers=True), None, "persistent workers"),
-        (shuffled(num_workers=1, in_order=False), None, "in_order=False"),
+        pytest.param(shuffled(num_workers=1, in_order=False), None, "in_order=False", marks=NEEDS_IN_ORDER),
         (shuffled(num_workers=1), shuffled(num_workers=2), "num_workers=1"),
     ],
 )

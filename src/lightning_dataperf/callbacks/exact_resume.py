@@ -41,6 +41,8 @@ class ExactResume(RunCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
+        if self._recorder is not None:
+            self._recorder.hold_loaders = True
 
     def _attach(self, trainer: Any, patches: Patches) -> None:
         if trainer.state.fn != "fit":
@@ -92,6 +94,8 @@ class ExactResume(RunCallback):
     def _prepare_replay(self) -> None:
         assert self._recorder is not None and self._patches is not None
         trainer, state = self._recorder.trainer, self._state
+        if self._recorder.hold_loaders:
+            self._recorder.drop_early_loaders()
         if not state:
             problem = (
                 "the checkpoint has no state of ExactResume's" if trainer.ckpt_path and trainer.global_step else None
@@ -123,6 +127,11 @@ class ExactResume(RunCallback):
             "world_size": trainer.world_size,
             "ranks": ranks.gather(own, moment, trainer.global_rank, trainer.world_size, patience_s),
         }
+
+    def _fail(self, error: Exception) -> None:
+        super()._fail(error)
+        if self._recorder is not None and self._recorder.hold_loaders:
+            self._recorder.drop_early_loaders()
 
     def _keep_final_state(self, patience_s: float) -> None:
         """For a checkpoint that is saved after `fit`, or for an exception."""

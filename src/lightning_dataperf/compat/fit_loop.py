@@ -133,6 +133,10 @@ class FitLoop:
         _set_all(self._epoch.batch_progress.current, progress["batches"])
         self._epoch.batch_progress.is_last_batch = progress["last_batch"]
 
+    def forget_loaders(self) -> None:
+        self._fit._data_fetcher.teardown()
+        self._fit._combined_loader = None
+
     def start_loaders(self) -> None:
         iter(self._fit._data_fetcher)
 

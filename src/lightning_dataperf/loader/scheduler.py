@@ -26,6 +26,10 @@ from lightning_dataperf.loader.workers.pool import WorkerPool
 from lightning_dataperf.process import host
 
 _WAIT_FOR_FORK_S = 0.1
+_SLOW_RESTARTS = (
+    "its dataset may have changed, so its workers start afresh for each epoch. That takes seconds without a fork, and "
+    "so it uses fewer. To keep them, pass `persistent_workers=True`, with `num_workers` at 1 or more."
+)
 
 
 class StepDown(Exception):
@@ -45,7 +49,7 @@ class Scheduler:
         self._check = Check(loader, fetcher, self._evidence)
         self._budget = Budget(host.Host(tuner.local_ranks), loader.num_workers)
         self._arena = Arena(self._budget.shared_bytes)
-        self._pool = WorkerPool(loader, fetcher, self._arena)
+        self._pool = WorkerPool(loader, fetcher, self._arena, self._budget.cores)
         self._dispatcher = Dispatcher(loader, self._pool, self._arena, tuner.tell, self._recheck_due)
         self._epoch: Epoch | None = None
         self._placed: tuple[object, Placement] | None = None
@@ -148,6 +152,8 @@ class Scheduler:
             self._epoch = epoch
             self._dispatcher.cancel()
             outdated = self._edits.begin_pass(have_workers)
+            if outdated and have_workers and not (self._pool.forks or self._loader.persistent_workers):
+                self._tuner.tell_once("restart", _SLOW_RESTARTS)
             self._longest_pass = max(self._longest_pass, min(epoch.indices.length, epoch.horizon) - epoch.first, 1)
         else:
             outdated = self._edits.before_batch(have_workers)

@@ -181,7 +181,8 @@ class TunedLoader(ManagedLoader):
         rank, world_size = host.rank_and_world_size()
         loops = {"train": self._timer.report()}
         tuning: dict[str, Any] = {"decisions": self.decisions, "placements": self._placements}
-        return Report(loops, clock=self._timer.clock, rank=rank, world_size=world_size, **tuning)
+        machine: dict[str, Any] = {"cores": host.Host().cores(), "machine_cores": host.machine_cores()}
+        return Report(loops, clock=self._timer.clock, rank=rank, world_size=world_size, **tuning, **machine)
 
     def close(self) -> None:
         super().close()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat import epoch_metrics, lightning
 from lightning_dataperf.compat.fit_loop import FitLoop
 from lightning_dataperf.datamodule.resume import StatefulLoader
 from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, make_resumable
@@ -64,6 +64,15 @@ class Recorder:
         resumable.empty = self.hold_loaders and loop == "train"
         (self.train if loop == "train" else self.val)[name] = resumable
         return proxy
+
+    def drop_early_loaders(self) -> None:
+        """`estimated_stepping_batches` sets them up before the loop's state is restored, so a resume does it again."""
+        self.hold_loaders = False
+        if self.train:
+            for resumable in self.train.values():
+                resumable.empty = False
+            self.train = {}
+            self.loop.forget_loaders()
 
     def set_up_data(self, inner: Callable[[], None]) -> None:
         if self.loop.will_request_loader:
@@ -154,6 +163,7 @@ class Recorder:
             "next": following.value,
             "progress": progress,
             "metrics": self.loop.metrics(),
+            "epoch_metrics": epoch_metrics.save(self.trainer) if within else [],
             "random": self._encoded(random),
             "fetch_random": self._encoded(marks.random if marks else random),
             "epoch_random": self._encoded(self._epoch_random) if within else {},

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_dataperf.callbacks.resume.recorder import Next, Recorder
+from lightning_dataperf.compat import epoch_metrics
 from lightning_dataperf.loader.resume import random_state
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import say
@@ -82,6 +83,8 @@ class Replay:
         for name, resumable in () if loop.has_fetched_ahead else recorder.train.items():
             resumable.restore_generators(self._state["train"][name])  # The hooks may have drawn from them.
         loop.set_cycles(progress)
+        if not self._foreign:
+            epoch_metrics.restore(self._trainer, self._state["epoch_metrics"])
         if progress["batches"] and loop.is_accumulating and not self._trainer.global_rank:
             lost = (
                 "it was saved between two optimiser steps, and holds none of the gradients accumulated since the first"

@@ -182,7 +182,7 @@ class Dispatcher:
                 silent_s = time.monotonic() - worker.heard_at
                 if silent_s > START_PATIENCE_S:
                     self._abandon(worker, silent_s)
-        if len(self.pool.workers) < wanted and not self.start_failure:
+        if len(self.pool.workers) < wanted and not self.start_failure and self.pool.can_start_now:
             taken = {worker.id for worker in self.pool.workers}
             number = next(number for number in itertools.count() if number not in taken)
             try:

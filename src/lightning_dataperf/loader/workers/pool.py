@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import multiprocessing
 import signal
 import sys
@@ -62,7 +63,8 @@ class Worker:
 class WorkerPool:
     """Processes that each have a copy of the dataset, made by the start method of the user's loader."""
 
-    def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, arena: Arena | None = None) -> None:
+    def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, arena: Arena | None = None, cores: float = 1) -> None:
+        self._max_starting = max(math.ceil(cores), loader.num_workers)
         self._loader, self._fetcher, self._arena = loader, fetcher, arena
         self._context: Any = loader.multiprocessing_context or multiprocessing.get_context(child.start_method())
         self.forks = self._context.get_start_method() == "fork"
@@ -76,6 +78,11 @@ class WorkerPool:
     @property
     def staying(self) -> list[Worker]:
         return [worker for worker in self.workers if not worker.retiring]
+
+    @property
+    def can_start_now(self) -> bool:
+        """A worker that does not fork spends seconds of a core on imports, so only so many start at a time."""
+        return self.forks or sum(not worker.ready for worker in self.workers) < self._max_starting
 
     def start(self, target: Callable[..., None], worker_id: int | None, worker_count: int, seed: BatchSeed) -> Worker:
         if multiprocessing.current_process().daemon:
@@ -141,14 +148,11 @@ class WorkerPool:
         config.mapping = self._arena.mapping if self._arena else None
 
     def _send_dataset(self, config: WorkerConfig) -> None:
-        settings = {}
-        if self._loader.num_workers == 0:  # The script has never had to survive being imported by a worker.
-            script = getattr(sys.modules["__main__"], "__file__", None)
-            if script and script.endswith(".py") and not _guards_its_main(Path(script)):
-                raise CannotStart(
-                    f'{self._method} workers would run the script again: add `if __name__ == "__main__":`'
-                )
-            settings = self._fetcher.scan.settings
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        if script and script.endswith(".py") and not _guards_its_main(Path(script)):
+            raise CannotStart(f'{self._method} workers would run the script again: add `if __name__ == "__main__":`')
+        # With no workers of its own, the script has never had to give the same results when a worker imports it.
+        settings = {} if self._loader.num_workers else self._fetcher.scan.settings
         if self._pickled is None or not self._pickled.reusable:
             shares_tensors = self._loader.num_workers > 0 and self._arena is not None  # The check's have no arena.
             self._pickled = PickledFile(
