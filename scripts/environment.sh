@@ -38,6 +38,7 @@ use_other_python() {
     fi
     # The tests' own libraries ask for later releases of some of the pinned packages, so the exact pins come last.
     grep -v "^fsspec\|^tqdm" "$pins" | sed -E 's/[0-9]$/&.*/' > "$folder/series.txt"
+    if [ "$1" = oldest ]; then echo "transformers<5" >> "$folder/series.txt"; fi  # Later ones refuse that torch.
     activate "$folder" dev "$folder/series.txt" --editable "$project[dev]"
     pip install --quiet --no-deps --requirement "$pins"
 }

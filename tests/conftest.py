@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch
 from hypothesis import settings
 
 from lightning_dataperf.compat import cuda as cuda_api
@@ -57,6 +58,9 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(before)
     if support.children():
         gc.collect()
+        if torch.__version__ < "2.10":  # Its DataLoader ends a slow worker, and does not wait for it.
+            for process in multiprocessing.active_children():
+                process.join(5)
         assert not support.children()
 
 

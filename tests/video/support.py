@@ -8,7 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation
+import pytest
 
 from lightning_dataperf import DALIVideoDataModule
 from tests import support
@@ -43,6 +43,8 @@ def write(path, frames=40, codec="libvpx-vp9", size=(48, 64), *, rate=25, times=
         for name, value in {"pix_fmt": pixels, "gop_size": 10, "bit_rate": 300_000, "thread_count": 1, **more}.items():
             setattr(stream.codec_context, name, value)
         if rotation is not None:
+            if not hasattr(type(stream), "set_display_rotation"):
+                pytest.skip("Only PyAV 18 or later can write a rotation.")
             stream.set_display_rotation(*rotation)
         if sound:
             add_sound(container, sound)
@@ -76,7 +78,7 @@ def plain(path):
     """Every frame in turn, with the colour conversion that DALI uses for the codecs that it decodes on a CPU."""
     with av.open(str(path), "r") as container:
         dali = container.streams.video[0].codec_context.name in ("vp8", "vp9", "mjpeg")
-        exact = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+        exact = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT and ACCURATE_RND.
         how = {"interpolation": exact, "src_colorspace": "ITU601"} if dali else {}
         return np.stack([frame.to_ndarray(format="rgb24", **how) for frame in container.decode(video=0)])
 

@@ -42,7 +42,7 @@ def restore(trainer: Any, saved: Sequence[Mapping[str, Any]]) -> None:
         result._forward_cache = None
         trainer._logger_connector._first_loop_iter = False  # An epoch's first batch would clear it.
         result.meta.__class__ = type("RestoredMetadata", (type(result.meta),), {"__eq__": _adopt})
-        metric = result if each["is_tensor"] else value
+        metric: Any = result if each["is_tensor"] else value
         metric._update_count, metric._computed = 1, None
         for name, (dtype, values) in each["state"].items():
             setattr(metric, name, torch.tensor(values, dtype=getattr(torch, dtype), device=device))

@@ -9,6 +9,9 @@ import numpy as np
 from lightning_dataperf.video.input.metadata import Video
 from lightning_dataperf.video.input.probe import BadVideo
 
+_EXACT = 0x2 | 0x2000 | 0x40000
+"""swscale's BILINEAR, FULL_CHR_H_INT and ACCURATE_RND. PyAV has names for the last two only from release 18."""
+
 
 def by_time(
     stream: Any, packets: Iterable[Any], video: Video, wanted: Sequence[int], as_dali: bool
@@ -45,10 +48,9 @@ def by_count(stream: Any, video: Video, numbers: Sequence[int], as_dali: bool) -
 
 
 def _rgb_converter(video: Video, as_dali: bool) -> Callable[[Any], np.ndarray]:
-    from av.video.reformatter import Interpolation, VideoReformatter
+    from av.video.reformatter import VideoReformatter
 
     reformatter, settings = VideoReformatter(), dict[str, Any](format="rgb24", threads=1)
     if as_dali:  # So that a clip's colours do not depend on the decoder.
-        exact = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
-        settings.update(interpolation=exact, src_colorspace="ITU601")
+        settings.update(interpolation=_EXACT, src_colorspace="ITU601")
     return lambda frame: reformatter.reformat(frame, video.width, video.height, **settings).to_ndarray()
