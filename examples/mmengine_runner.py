@@ -25,6 +25,7 @@ if __name__ == "__main__":
         train_dataloader={
             "dataset": RemoteImages(),
             "batch_size": 16,
+            "num_workers": 0,
             "sampler": {"type": "InfiniteSampler"},
             "collate_fn": {"type": "default_collate"},
         },

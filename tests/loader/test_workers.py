@@ -227,7 +227,7 @@ def test_nothing_outlives_a_killed_parent(method):
         family = psutil.Process(parent.pid).children(recursive=True)
         mapped = {each.path for member in (psutil.Process(parent.pid), *family) for each in member.memory_maps()}
         parent.kill()
-    assert len(family) >= 3  # Two workers and the sampler's forecast.
+    assert len(family) >= 3  # Two workers, and the sampler's forecast or the fork server.
     assert not support.survivors(family)
     assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.exists(path)]
 
