@@ -194,6 +194,7 @@ def resume(*callbacks):
     return model
 
 
+@pytest.mark.forks
 def test_a_resumed_run_starts_from_what_it_learned(monkeypatch):
     retune(monkeypatch, schedule=[(3, 4)])
     fit_and_save(WorkerTuner())

@@ -169,14 +169,14 @@ def test_nothing_goes_to_dev_shm_and_close_frees_everything():
     def shm_files(process):
         folder = f"/proc/{process.pid}/fd"
         paths = (os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder))
-        return [path for path in paths if "/dev/shm" in path and "__KMP_" not in path]  # LLVM's OpenMP keeps one.
+        return {path for path in paths if "/dev/shm" in path and "__KMP_" not in path}  # LLVM's OpenMP keeps one.
 
     gc.collect()
     descriptors, mappings = psutil.Process().num_fds(), len(arena_ranges())
-    inherited = len(shm_files(psutil.Process()))
+    inherited = shm_files(psutil.Process())
     with TunedLoader(DataLoader(Large(), 4), 2, 2) as loader:
         for batch in loader:
-            assert all(len(shm_files(process)) == inherited for process in (psutil.Process(), *children()))
+            assert not set().union(*map(shm_files, (psutil.Process(), *children()))) - inherited
             assert not batch[0].is_shared()
     del batch
     gc.collect()

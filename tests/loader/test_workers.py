@@ -72,6 +72,7 @@ def test_a_sample_that_kills_every_worker_is_a_clear_error():
         list(TunedLoader(DataLoader(Deadly(), 4), 2, 2))
 
 
+@pytest.mark.forks
 def test_a_worker_that_hangs_on_an_inherited_lock_is_abandoned(monkeypatch, said):
     lock = threading.Lock()
 
