@@ -118,7 +118,8 @@ def test_a_view_keeps_its_batch_even_after_close(keep, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_memory_is_reused_once_a_batch_is_dropped(workers):
+def test_memory_is_reused_once_a_batch_is_dropped(workers, monkeypatch):
+    retune(monkeypatch, every=1000)  # On a busy machine the real policy deepens the prefetch, which takes more slots.
     labels, addresses = [], set()
     with TunedLoader(DataLoader(Large(400), 4), workers, workers) as loader:
         for images, label in loader:
