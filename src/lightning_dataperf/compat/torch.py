@@ -71,10 +71,9 @@ def forget_persistent_iterator(loader: DataLoader[Any], kind: type) -> None:
         loader._iterator = None
 
 
-def tap_indices(iterator: Any, tap: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
+def tap_indices(iterator: Any, tap: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
     """Have a stock iterator take its indices through `tap`."""
-    tapped = iterator._sampler_iter = tap(iterator._sampler_iter)
-    return tapped
+    iterator._sampler_iter = tap(iterator._sampler_iter)
 
 
 def collates_tensors_as_stock() -> bool:

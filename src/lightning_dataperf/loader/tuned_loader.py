@@ -245,10 +245,8 @@ class TunedLoader(ManagedLoader):
             and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int
         ):
             counters["passes"] = max(counters["passes"], told)  # A framework that resumes tells only the sampler.
-        first, rank = (
-            not self._moment,
-            data_rank(self.loader, 0 if self._seed is None else host.rank_and_world_size()[0]),
-        )
+        first = not self._moment
+        rank = data_rank(self.loader, 0 if self._seed is None else host.rank_and_world_size()[0])
         self._moment[:] = [Moment((rank, *self._epoch_and_repeats()))]
         if first:
             self._place()

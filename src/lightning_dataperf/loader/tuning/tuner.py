@@ -112,10 +112,10 @@ class Tuner:
     def tell(self, message: str, level: int = logging.INFO) -> None:
         say(f"{self.name}: {message}", self.rank, level)
 
-    def tell_once(self, topic: str, message: str) -> None:
+    def tell_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            self.tell(message, logging.WARNING)
+            self.tell(message, level)
 
     def place(self, placement: Placement) -> None:
         """Record it for the report, and say it once."""
@@ -124,9 +124,8 @@ class Tuner:
         if kind is not Kind.ELASTIC:
             self.left_alone = reason
             self.tell_once("placement", f"{kind.value} placement: not tuned, because {reason}. {outcome}".rstrip())
-        elif "elastic" not in self._told:
-            self._told.add("elastic")
-            self.tell(f"elastic placement, because {reason}. {outcome}")
+        else:
+            self.tell_once("elastic", f"elastic placement, because {reason}. {outcome}", logging.INFO)
 
     def fail(self, error: Exception) -> None:
         self.left_alone = f"tuning failed ({describe(error)})"
