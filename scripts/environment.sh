@@ -25,7 +25,7 @@ use_other_python() {
             from_conda+=("$(floors | sed -nE 's/^torch(==.*)/pytorch\1=cpu*/p')")
             ;;
         newest)
-            grep lightning "$project/scripts/constraints.txt" > "$pins"
+            grep lightning "$project/scripts/constraints.txt" | cat - "$project/scripts/lhotse2.txt" > "$pins"
             from_conda=(python=3.14 python-gil "pytorch=*=cpu*")
             ;;
         *) echo "Say which Python: oldest or newest." >&2 && exit 2 ;;
@@ -37,7 +37,7 @@ use_other_python() {
         echo "${from_conda[*]}" > "$folder/from-conda"
     fi
     # The tests' own libraries ask for later releases of some of the pinned packages, so the exact pins come last.
-    grep -v "^fsspec\|^tqdm" "$pins" | sed -E 's/[0-9]$/&.*/' > "$folder/series.txt"
+    grep -v "^fsspec\|^tqdm" "$pins" | sed -E 's/==[0-9.]+$/&.*/' > "$folder/series.txt"
     if [ "$1" = oldest ]; then echo "transformers<5" >> "$folder/series.txt"; fi  # Later ones refuse that torch.
     activate "$folder" dev "$folder/series.txt" --editable "$project[dev]"
     pip install --quiet --no-deps --requirement "$pins"

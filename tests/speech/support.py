@@ -4,13 +4,16 @@ import collections
 import os
 from pathlib import Path
 
+import lhotse
 import numpy as np
+import pytest
 import soundfile
 from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 
 from lightning_dataperf import WeightedLangDataModule
 from tests import support
 
+LHOTSE_2 = not lhotse.__version__.startswith("1.")
 RATE = 1000
 LONGEST_S = 25
 
@@ -61,6 +64,12 @@ class Cuts:
 
 def module(cuts, *args, **options):
     return WeightedLangDataModule(cuts, *args, **{"num_workers": 0, "max_duration": 40, "dataset": Cuts(), **options})
+
+
+def refusal(cuts, error=ValueError, **options):
+    with pytest.raises(error) as raised:
+        module(cuts, **options).setup()
+    return str(raised.value)
 
 
 def batches(data, epochs=1):

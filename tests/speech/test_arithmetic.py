@@ -3,7 +3,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lightning_dataperf.datamodule import shuffle
-from lightning_dataperf.speech.planning import packing
+from lightning_dataperf.speech.batch_limit import BatchLimit
+from lightning_dataperf.speech.planning import balance, packing
 from lightning_dataperf.speech.planning.groups import draw_counts, normalised
 
 keys = st.integers(0, 2**64 - 1)
@@ -31,17 +32,24 @@ def test_counts_are_within_two_cuts_of_the_share_and_never_fall(weights, total, 
 
 
 cuts = st.tuples(st.integers(0, 3), st.integers(0, 5), st.floats(0.01, 10), st.integers(0, 40))
+limits = st.tuples(st.none() | st.floats(5, 50), st.none() | st.integers(1, 9))
 
 
-@given(st.lists(cuts, min_size=1, max_size=200), st.floats(10, 100), keys, st.integers(0, 250))
-@example([(0, 0, 3.0, 0), (0, 0, 3.0, 0), (0, 0, 5.0, 2), (0, 0, 6.0, 1)], 10.0, 0, 4)
-def test_packing_keeps_every_cut_the_cap_the_twins_and_the_order_of_passes(found, cap, key, least):
+@given(st.lists(cuts, min_size=1, max_size=200), st.floats(10, 100), keys, st.integers(0, 250), limits)
+@example([(0, 0, 3.0, 0), (0, 0, 3.0, 0), (0, 0, 5.0, 2), (0, 0, 6.0, 1)], 10.0, 0, 4, (None, None))
+def test_packing_keeps_every_cut_the_cap_the_twins_and_the_order_of_passes(found, cap, key, least, more):
     groups, passes, durations, duplicates = map(np.array, zip(*sorted(found), strict=True))
-    packed = packing.pack(durations, cap, key, packing.spans(groups, passes, durations.sum() / cap), duplicates)
-    batches = [batch.members for batch in packing.split(packed, durations, least, packing.PADDING_LIMIT)]
+    quadratic, most = more
+    cap *= 3 if quadratic else 1
+    limit = BatchLimit(cap, quadratic, most)
+    within = packing.spans(groups, passes, durations, limit)
+    packed = packing.split(packing.pack(durations, limit, key, within, duplicates), durations, least, 0.049)
+    batches = [batch.members for batch in (packed if limit.seconds_only else balance.by_cost(packed, within, limit))]
     assert sorted(sum(batches, [])) == list(range(len(found))) and len(batches) >= min(least, len(found))
     for members in batches:
-        assert len(members) * durations[members].max() <= cap and len(set(duplicates[members])) == len(members)
+        longest = durations[members].max()
+        assert len(members) * (longest + longest * longest / (quadratic or np.inf)) <= cap
+        assert len(set(duplicates[members])) == len(members) <= (most or len(found))
     for group in set(groups):
         met = [{passes[member] for member in members if groups[member] == group} for members in batches]
         assert all(len(each) <= 1 for each in met)
@@ -50,5 +58,5 @@ def test_packing_keeps_every_cut_the_cap_the_twins_and_the_order_of_passes(found
 
 
 def test_the_cap_holds_where_floats_round_against_it():
-    batches = packing.pack(np.full(30, 0.1), 0.3, 0, None, None)
+    batches = packing.pack(np.full(30, 0.1), BatchLimit(0.3), 0, None, None)
     assert {len(batch.members) for batch in batches} == {2}

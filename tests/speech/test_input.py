@@ -19,7 +19,7 @@ from lightning_dataperf.process import host
 from lightning_dataperf.speech.input import scan
 from lightning_dataperf.speech.loading import audio
 from tests import support
-from tests.speech.support import RATE, batches, corpus, cut, ids, module, recording, saved, shares
+from tests.speech.support import LHOTSE_2, RATE, batches, corpus, cut, ids, module, recording, refusal, saved, shares
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Padding is about|No batch holds|A lambda was passed)")
 PUBLIC = support.ROOT.parent / "shared/data/lhotse"
@@ -36,6 +36,10 @@ def test_every_form_of_the_same_cuts_gives_the_same_stream():
     lazy = CutSet.from_jsonl_lazy(paths[3])
     named = {name: lazy.filter(lambda each, name=name: each.id.startswith(name)) for name in ("en", "de")}
     forms = [*paths, halves, CutSet.from_files(halves), lazy, lazy.shuffle(), lazy.map(lambda each: each), named]
+    forms += [CutSet.from_file(halves[0]) + CutSet.from_file(halves[1]), lazy.perturb_volume(1.0, affix_id=False)]
+    if LHOTSE_2:
+        indexed = CutSet.from_file(paths[2], indexed=True, shuffle=True)
+        forms += [indexed, indexed.filter(lambda each: True), CutSet.from_file(paths[2])]
     assert all(stream(form) == stream(cuts) for form in forms)
 
 
@@ -150,12 +154,6 @@ def test_a_dataset_of_lhotses_own():
     assert batch["inputs"].shape == (6, 100, 80)
 
 
-def refusal(cuts, error=ValueError, **options):
-    with pytest.raises(error) as raised:
-        module(cuts, **options).setup()
-    return str(raised.value)
-
-
 def with_line(text):
     lines = Path(saved(corpus({"en": 5}))).read_bytes().splitlines()
     lines[2] = text if isinstance(text, bytes) else json.dumps(text(json.loads(lines[2]))).encode()
@@ -171,6 +169,8 @@ def with_line(text):
         (b"7", "holds a int"),
         (b'{"a":' * 100_000, "nested too deeply"),
         (b'{"audio_filepath": "a.wav"}', "NeMo"),
+        (lambda fields: fields | {"start": None}, "cut 'en-2' has a `start` of None"),
+        (lambda fields: fields | {"start": -0.5}, "cut 'en-2' has a `start` of -0.5"),
         (lambda fields: {key: value for key, value in fields.items() if key != "duration"}, "cut 'en-2'"),
         (lambda fields: fields | {"lang": "en"}, "cut 'en-2'"),
         (lambda fields: fields | {"duration": "3"}, "cut 'en-2' has no valid duration"),
@@ -186,6 +186,17 @@ def with_line(text):
 def test_a_bad_line_is_refused_with_its_file_and_number(line, words):
     message = refusal(with_line(line))
     assert "bad.jsonl.gz, line 5: " in message and words in message
+
+
+def test_a_bad_start_is_refused_in_memory_in_a_mixed_cut_and_in_a_stream():
+    early = cut("early", start=-1.0)
+    assert "train_cuts: cut 'early' has a `start` of -1.0" in refusal([cut("a"), early])
+    assert "line 1: cut 'mixed' has a `start`" in refusal(saved([cut("a").mix(early).with_id("mixed")]))
+    stream = type("Stream", (), {"__iter__": lambda self: iter([early])})()
+    assert "has a `start`" in refusal({"en": CutSet(stream)}, batches_per_epoch=1)
+    said_before = cut("a", start=1.0)
+    said_before.supervisions[0].start = -0.5
+    assert ids(module(saved([said_before])).train_dataloader()) == [["a"]]
 
 
 def test_a_fault_far_into_a_file_that_processes_share_has_the_right_line(monkeypatch):
@@ -235,6 +246,7 @@ def test_groups_and_weights_that_do_not_match():
         *({"alpha": -1}, {"alpha": "0.3"}, {"weight_by": "hours"}, {"max_duration": 0}, {"batches_per_epoch": 0}),
         *({"max_cut_duration": 1, "min_cut_duration": 2}, {"sampling_rate": 16.0}, {"dataset": len}, {"seed": -1}),
         *({"on_error": "ignore"}, {"num_workers": -1}, {"group_by": "no.such.function"}, {"cache_dir": 3}),
+        *({"quadratic_duration": 0}, {"max_cuts": 0}, {"eval_dataset": len}, {"separate_eval_loaders": "yes"}),
     ],
     ids=str,
 )
@@ -250,6 +262,9 @@ def test_labels_that_look_alike_and_the_users_own_repeat_get_a_warning():
         module(corpus({"\xe9": 9, "e\u0301": 9})).setup()
     with pytest.warns(UserWarning, match="`repeat` or `mux` of yours"):
         assert stream(corpus({"en": 30}).repeat()) == stream(corpus({"en": 30}))
+    halves = corpus({"en": 30}), corpus({"de": 9})
+    with pytest.warns(UserWarning, match="`repeat` or `mux` of yours"):
+        assert stream(CutSet.mux(*halves).perturb_speed(1.1)) == stream([each.perturb_speed(1.1) for each in halves])
 
 
 def with_missing_audio(good=40, bad=3):

@@ -28,7 +28,7 @@ def test_an_index():
     path = STORED / "speech-0.3.0.index"
     found = index._read(path, "cuts.jsonl.gz", [1, 2, 3])
     texts = [path.read_bytes()[row["offset"] :][: row["length"]] for row in found.rows]
-    assert [parsing.cut_from(text).id for text in texts] == ["a", "b"]
+    assert [parsing.cut_of(parsing.fields_of(text)).id for text in texts] == ["a", "b"]
     assert [found.labels[label] for label in found.rows["label"]] == ["en", "de"]
     assert found.rows[["duration", "line", "rate"]].tolist() == [(1.5, 1, 1000), (2.0, 2, 1000)]
 

@@ -68,11 +68,12 @@ def test_one_stream_whatever_the_workers_with_a_resume_by_replay():
     assert fit(data(num_workers=2), WorkerTuner(), max_epochs=3, limit_train_batches=10).seen == (first + second)[:30]
 
 
-def test_a_shar_folder_is_scored_once_with_its_own_audio():
+@pytest.mark.parametrize("steps", [None, 5])
+def test_a_shar_folder_is_scored_once_with_its_own_audio(steps):
     cuts = corpus({"en": 90})
     folder = shar(cuts)
     Path(folder, "README.md").touch()
-    data = module(cuts, [folder, saved([cut("more")])], dataset=None, num_workers=1)
+    data = module(cuts, [folder, saved([cut("more")])], dataset=None, num_workers=1, batches_per_epoch=steps)
     assert sorted(sum(fit(data, limit_train_batches=1).evaluated, [])) == sorted([*cuts.ids, "more"])
     batch = next(iter(data.val_dataloader()))
     expected = cuts[batch["cut_ids"][0]].load_audio()[0]
@@ -111,7 +112,9 @@ def refusal(cuts, **options):
 def test_bad_streams_are_refused_at_set_up(monkeypatch):
     monkeypatch.setattr(streams, "MAX_MISSES", 500)
     folder = one_folder()
-    assert "`weights`" in refusal(folder) and "`batches_per_epoch`" in refusal(folder, batches_per_epoch=None)
+    assert "`weights`" in refusal(folder) and "`batches_per_epoch`" in refusal(
+        CutSet(Endless()), batches_per_epoch=None
+    )
     assert "names 'fr'" in refusal(folder, weights=WEIGHTS | {"fr": 1})
     assert "jsonl.gz, line" in refusal(folder, weights=WEIGHTS, max_duration=8)
     assert "is empty" in refusal({"en": CutSet.from_shar(in_dir=folder).repeat().filter(lambda each: False)})
@@ -122,8 +125,9 @@ def test_bad_streams_are_refused_at_set_up(monkeypatch):
 
 
 @pytest.mark.parametrize("kept", [5000, 0, "whole members"])
-def test_a_shard_that_is_cut_short_is_named_and_loses_nothing_silently(kept):
+@pytest.mark.parametrize("steps", [None, 5])
+def test_a_shard_that_is_cut_short_is_named_and_loses_nothing_silently(kept, steps):
     tar = Path(shar(corpus({"en": 20})), "recording.000000.tar")
     with tarfile.open(tar) as members:
         tar.write_bytes(tar.read_bytes()[: members.getmembers()[10].offset if isinstance(kept, str) else kept])
-    assert "cuts.000000.jsonl.gz" in refusal({"en": tar.parent})
+    assert "cuts.000000.jsonl.gz" in refusal({"en": tar.parent}, batches_per_epoch=steps)

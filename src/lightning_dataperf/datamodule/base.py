@@ -228,7 +228,8 @@ class _MissingLoaderHook:
 
 
 def _differences(plan: TrainingPlan, digests: Mapping[str, str]) -> str:
-    return " and ".join(words for words, digest in plan.digests().items() if digests.get(words) != digest)
+    own = plan.digests()
+    return " and ".join(words for words in {**own, **digests} if digests.get(words) != own.get(words))
 
 
 def check_has_batches(batches: int, world_size: int) -> None:

@@ -12,7 +12,10 @@ from lightning_dataperf.datamodule.base import ResumableDataModule
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.speech import options
 from lightning_dataperf.speech.input import checks, sources
+from lightning_dataperf.speech.input.checks import CutChecker
 from lightning_dataperf.speech.input.corpus import Corpus
+from lightning_dataperf.speech.input.cut_source import CutSource
+from lightning_dataperf.speech.loading.checks import BatchChecker
 from lightning_dataperf.speech.loading.dataset import JobDataset
 from lightning_dataperf.speech.loading.metrics import SpeechMetrics
 from lightning_dataperf.speech.planning import overview
@@ -36,7 +39,8 @@ class WeightedLangDataModule(ResumableDataModule):
         Trainer().fit(model, datamodule=data)
 
     Args:
-        train_cuts: A CutSet, the path of a manifest or a Shar folder, a list of these, or `{group: any of these}`.
+        train_cuts: A CutSet, the path of a lhotse or NeMo manifest or of a Shar folder, a list of these, or
+            `{group: any of these}`. Or NeMo's `input_cfg`, as a YAML file or a list, whose weights set the mix.
         val_cuts: The same. Each cut is scored once, and needs no language.
         test_cuts: As `val_cuts`.
         predict_cuts: As `val_cuts`.
@@ -56,6 +60,10 @@ class WeightedLangDataModule(ResumableDataModule):
         seed: By default the seed of `seed_everything`, else 0.
         cache_dir: Where the manifests' indexes go. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
             `~/.cache/lightning-dataperf`.
+        eval_dataset: The dataset for validation, test and prediction. By default `dataset`.
+        separate_eval_loaders: For a dict of evaluation sets, give a dict of loaders with the same names.
+        quadratic_duration: A cut of `d` seconds counts as `d + d * d / quadratic_duration` towards `max_duration`.
+        max_cuts: The most cuts in a batch.
     """
 
     def __init__(
@@ -78,46 +86,78 @@ class WeightedLangDataModule(ResumableDataModule):
         num_workers: int | None = None,
         seed: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        eval_dataset: Any = None,
+        separate_eval_loaders: bool = False,
+        quadratic_duration: float | None = None,
+        max_cuts: int | None = None,
     ) -> None:
         arguments.require_extra("WeightedLangDataModule", "lhotse", "speech")
         given = {"train": train_cuts, "val": val_cuts, "test": test_cuts, "predict": predict_cuts}
         super().__init__("cuts", given, on_error, seed, cache_dir)
         self._options = options.MixOptions(
-            group_by, alpha, weights, weight_by, max_duration, min_cut_duration, max_cut_duration, sampling_rate
+            group_by,
+            alpha,
+            weights,
+            weight_by,
+            max_duration,
+            min_cut_duration,
+            max_cut_duration,
+            sampling_rate,
+            quadratic_duration,
+            max_cuts,
         )
         self._batches_per_epoch = arguments.optional_whole_number("batches_per_epoch", batches_per_epoch, 1)
-        self._dataset = options.dataset(dataset)
+        self._dataset = options.dataset("dataset", dataset)
+        self._eval_dataset = options.dataset("eval_dataset", eval_dataset)
+        self._separate = arguments.flag("separate_eval_loaders", separate_eval_loaders)
         self._num_workers = arguments.optional_whole_number("num_workers", num_workers)
-        self._checker = checks.CutChecker(self._options, needs_audio=dataset is None and not self._skips)
+        self._checker = CutChecker(self._options)
         self._metrics = SpeechMetrics(self._skipped, self._skips)
+        self._batch_checker = BatchChecker(self._checker, self._metrics)
 
     def _end_run(self) -> None:
         super()._end_run()
         self._metrics.detach()
 
-    def _open(self, split: str, given: Any) -> Plan | EvaluationPlan:
-        found = sources.resolve(f"{split}_cuts", given)
-        if split != "train":
-            evaluation = EvaluationPlan(split, found, self._checker, self._cache_root)
-            self._warn(*evaluation.warnings)
-            return evaluation
-        plan = self._plan(found)
+    def _open(self, split: str, given: Any) -> Plan | EvaluationPlan | dict[str, EvaluationPlan]:
+        argument = f"{split}_cuts"
+        found = sources.resolve(argument, given, mixed=split == "train")
+        if self._batches_per_epoch is None:  # With it, Shar folders stream, as the checkpoints of such runs expect.
+            found = [source.indexed() for source in found]
+        checker = self._checker.for_split(needs_audio=self._dataset_for(split) is None and not self._skips)
+        if split == "train":
+            return self._open_training(found, checker)
+        if not (self._separate and sources.has_names(given)):
+            return self._open_evaluation(split, argument, found, checker)
+        sets = {name: [source for source in found if source.group == name] for name in given}
+        return {name: self._open_evaluation(split, f"{argument}[{name!r}]", own, checker) for name, own in sets.items()}
+
+    def _open_evaluation(self, split: str, title: str, found: list[CutSource], checker: CutChecker) -> EvaluationPlan:
+        evaluation = EvaluationPlan(split, title, found, checker, self._cache_root)
+        self._warn(*evaluation.warnings)
+        for note in overview.marked_skip_note(evaluation.corpus):
+            self._show([f"`{title}`. {note}"])
+        return evaluation
+
+    def _open_training(self, found: list[CutSource], checker: CutChecker) -> Plan:
+        self._options.use_input_cfg(sources.weights_of(found))
+        plan = self._plan(found, checker)
         self._show(overview.lines(plan, self._steps(plan), self._ranks()[1]))
         self._warn(*checks.warnings_for(found, plan.names))
         if isinstance(plan, IndexPlan):
             self._warn(*overview.plan_warnings(plan, self._options))
         return plan
 
-    def _plan(self, found: list[sources.CutSource]) -> Plan:
+    def _plan(self, found: list[CutSource], checker: CutChecker) -> Plan:
         if stream := next((source for source in found if source.stream), None):
             if self._batches_per_epoch is None:
                 raise ValueError(
                     f"{stream.title} is a stream, whose size is not known ahead. Pass `batches_per_epoch`, and for "
                     "several groups `weights`, as in {'en': 2, 'de': 1}."
                 )
-            return StreamPlan(StreamMix(found, self._checker, self._cache_root), self._options, self._position.seed)
+            return StreamPlan(StreamMix(found, checker, self._cache_root), self._options, self._position.seed)
         corpus = Corpus(found, self._options.group_by, self._cache_root)
-        return IndexPlan(Groups(corpus, self._checker), self._options, self._position.seed)
+        return IndexPlan(Groups(corpus, checker), self._options, self._position.seed)
 
     def _steps(self, plan: Plan) -> int:
         if self._batches_per_epoch is not None:
@@ -129,20 +169,26 @@ class WeightedLangDataModule(ResumableDataModule):
         super()._begin_fit(trainer, plan)
         self._metrics.attach(trainer, plan.names, plan.shares)
 
-    def _loader(self, split: str, opened: Plan | EvaluationPlan) -> PlannedLoader:
+    def _dataset_for(self, split: str) -> Any:
+        return self._dataset if split == "train" or self._eval_dataset is None else self._eval_dataset
+
+    def _loader(self, split: str, opened: Plan | EvaluationPlan | dict[str, EvaluationPlan]) -> Any:
+        if isinstance(opened, dict):
+            return {name: self._loader(split, plan) for name, plan in opened.items()}
         ranks = rank, world_size = self._ranks()
         self._metrics.rank = rank
         stores = None if isinstance(opened, StreamPlan) or opened.corpus is None else opened.corpus.stores
-        names = opened.names if isinstance(self._given[split], Mapping) else None
-        dataset = JobDataset(stores, names, self._dataset, self._options.sampling_rate, self._skips)
+        names = opened.names if sources.has_names(self._given[split]) else None
+        shared = split != "train" and self._eval_dataset is None
+        dataset = JobDataset(stores, names, self._dataset_for(split), self._options.sampling_rate, self._skips, shared)
         if isinstance(opened, EvaluationPlan):
             jobs, length = functools.partial(opened.jobs, *ranks), opened.length(*ranks)
-            return PlannedLoader(dataset, **self._settings(FixedOrderSampler(jobs, length, self._metrics, ranks)))
+            return PlannedLoader(dataset, **self._settings(FixedOrderSampler(jobs, length, self._batch_checker, ranks)))
         steps = self._steps(opened)
         if getattr(self.trainer, "overfit_batches", 0):
             first = functools.partial(map, opened.job, range(rank, steps * world_size, world_size))
-            return PlannedLoader(dataset, **self._settings(FixedOrderSampler(first, steps, self._metrics, ranks)))
-        training = TrainingSampler(opened, dataset, self._position, self._metrics, steps, ranks)
+            return PlannedLoader(dataset, **self._settings(FixedOrderSampler(first, steps, self._batch_checker, ranks)))
+        training = TrainingSampler(opened, dataset, self._position, self._metrics, self._batch_checker, steps, ranks)
         loader = SpeechTrainingLoader(dataset, **self._settings(training))
         loader.datamodule = self
         return loader

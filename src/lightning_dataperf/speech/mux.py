@@ -8,6 +8,8 @@ from typing import Any
 
 from lightning_dataperf.speech import options
 from lightning_dataperf.speech.input import checks, sources
+from lightning_dataperf.speech.input.cut_source import MuxedSources
+from lightning_dataperf.speech.input.nemo.audio import fault_of
 from lightning_dataperf.speech.loading import ids
 from lightning_dataperf.speech.planning.mix import StreamMix
 from lightning_dataperf.util import arguments, folders
@@ -38,6 +40,7 @@ def safe_mux(
     checked = options.MixOptions(group_by, alpha, weights)
     seed = arguments.resolve_seed(arguments.optional_whole_number("seed", seed))
     found = sources.resolve("cuts", cuts)
+    checked.use_input_cfg(sources.weights_of(found))
     mix = StreamMix(found, checks.CutChecker(checked), folders.cache_root(cache_dir))
     for message in checks.warnings_for(found, mix.names):
         warnings.warn(printable(f"safe_mux: {message}"), stacklevel=2)
@@ -45,7 +48,7 @@ def safe_mux(
 
 
 @dataclass
-class _SafeMux(sources.MuxedSources):
+class _SafeMux(MuxedSources):
     """The lazy iterable inside the CutSet of `safe_mux`. It gives each drawn cut a new ID."""
 
     mix: StreamMix
@@ -53,5 +56,7 @@ class _SafeMux(sources.MuxedSources):
 
     def __iter__(self) -> Iterator[Any]:
         for number, draw in enumerate(self.mix.draws(self.seed)):
+            if fault := fault_of(draw.cut):
+                raise RuntimeError(f"Cut {draw.cut.id!r} has unreadable audio ({fault}). Mend or remove it.")
             rename = f"{{}}_repeat{number}".format
             yield ids.renamed(ids.made_distinct([draw.cut])[0], rename, rename)

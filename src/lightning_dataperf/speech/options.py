@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from lightning_dataperf.speech.batch_limit import BatchLimit
 from lightning_dataperf.util import arguments
 
 GroupBy = str | Callable[[Any], Any] | None
@@ -27,19 +28,40 @@ class MixOptions:
         shortest: float | None = None,
         longest: float | None = None,
         sampling_rate: int | None = None,
+        quadratic_duration: float | None = None,
+        max_cuts: int | None = None,
     ) -> None:
         is_field = isinstance(group_by, str) and group_by and "." not in group_by and ":" not in group_by
         self.group_by = group_by if is_field or group_by is None else arguments.function("group_by", group_by)
         self.alpha = arguments.number("alpha", alpha) if weights is None else _DEFAULT_ALPHA
         self.weights = None if weights is None else _weights(weights, alpha)
         self.by_duration = arguments.choice("weight_by", weight_by, ("cuts", "duration")) == "duration"
-        self.max_duration = arguments.number("max_duration", max_duration, above_zero=True)
+        self._mix_argument = "weights" if weights is not None else "alpha" if alpha != _DEFAULT_ALPHA else None
+        if quadratic_duration is not None:
+            quadratic_duration = arguments.number("quadratic_duration", quadratic_duration, above_zero=True)
+        max_duration = arguments.number("max_duration", max_duration, above_zero=True)
+        self.limit = BatchLimit(
+            max_duration, quadratic_duration, arguments.optional_whole_number("max_cuts", max_cuts, 1)
+        )
         self.min_cut_duration, self.max_cut_duration = _duration_range(shortest, longest)
         self.sampling_rate = arguments.optional_whole_number("sampling_rate", sampling_rate, 1)
 
     def keeps(self, duration: Any) -> Any:
         """For one duration, or an array of them."""
         return (duration >= self.min_cut_duration) & (duration <= self.max_cut_duration)
+
+    def evaluates(self, duration: Any) -> Any:
+        """The duration filters are for training. In evaluation they drop only a cut that no batch could hold."""
+        return ~(self.limit.exceeded_by(duration) & (duration > self.max_cut_duration))
+
+    def use_input_cfg(self, weights: dict[str, float]) -> None:
+        """Mix by the weights of an `input_cfg`, if there are any."""
+        if weights and self._mix_argument:
+            raise ValueError(
+                f"`{self._mix_argument}` would do nothing, since the `input_cfg` sets the mix. Leave it out, or pass "
+                "the manifests themselves."
+            )
+        self.weights = weights or self.weights
 
 
 def _weights(value: object, alpha: object) -> dict[str, float]:
@@ -59,12 +81,12 @@ def name(argument: str, key: object) -> str:
     return key
 
 
-def dataset(value: Any) -> Any:
+def dataset(argument: str, value: Any) -> Any:
     """From a YAML file it may be the dotted path of a dataset, or of a class that needs no arguments."""
-    found = arguments.imported("dataset", value) if isinstance(value, str) else value
+    found = arguments.imported(argument, value) if isinstance(value, str) else value
     found = found() if isinstance(value, str) and isinstance(found, type) else found
     if found is not None and not hasattr(type(found), "__getitem__"):
-        raise TypeError(f"`dataset` must be an object for which `dataset[cuts]` gives a batch; got {value!r:.100}.")
+        raise TypeError(f"`{argument}` must be an object for which `dataset[cuts]` gives a batch; got {value!r:.100}.")
     return found
 
 

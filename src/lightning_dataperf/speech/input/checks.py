@@ -1,12 +1,14 @@
 """Validation of cuts and weights, with the same errors for an index and for a stream."""
 
+import copy
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from lightning_dataperf.speech.input.sources import CutSource
+from lightning_dataperf.speech.input.cut_source import CutSource
+from lightning_dataperf.speech.input.rows import UNKNOWN_RATE
 from lightning_dataperf.speech.options import QUOTE_HINT, MixOptions
 from lightning_dataperf.util.log import listing
 
@@ -15,30 +17,49 @@ Name = Callable[[int], str]
 
 
 class CutChecker:
-    """Refuses unusable cuts. All splits share one, so that it sees a sampling rate that differs between them."""
+    """Refuses unusable cuts, and a sampling rate that differs from any seen before."""
 
-    def __init__(self, options: MixOptions, needs_audio: bool = False) -> None:
-        self.options, self._needs_audio = options, needs_audio
-        self._first_rate: tuple[int, str] | None = None
+    def __init__(self, options: MixOptions) -> None:
+        self.options, self._needs_audio = options, False
+        self._first_rate: dict[int, str] = {}
+
+    def for_split(self, needs_audio: bool) -> "CutChecker":
+        """A checker that shares this one's sampling rate."""
+        other = copy.copy(self)
+        other._needs_audio = needs_audio
+        return other
 
     def check(self, durations: np.ndarray, rates: np.ndarray, kept: np.ndarray, name: Name) -> None:
         _refuse(np.isnan(durations), name, "has no valid duration. Fix or remove it.")
         _refuse(kept & (durations == 0), name, "lasts 0 s. Remove it, or set `min_cut_duration`.")
-        if (too_long := kept & (durations > self.options.max_duration)).any():
-            fault = f"lasts {durations[too_long][0]:g} s, longer than `max_duration` ({self.options.max_duration:g} s)."
+        limit = self.options.limit
+        if (too_long := kept & limit.exceeded_by(durations)).any():
+            seconds = durations[too_long][0]
+            cost = f" and costs {limit.cost(seconds):g} s by `quadratic_duration`" * bool(limit.quadratic_duration)
+            fault = f"lasts {seconds:g} s{cost}, longer than `max_duration` ({limit.max_duration:g} s)."
             advice = "Raise that, split the cut, or leave such cuts out with `max_cut_duration`."
             _refuse(too_long, name, f"{fault} {advice}")
         if self._needs_audio:
             fault = "has no recording. Attach one, or pass a `dataset` that reads its features."
             _refuse(kept & (rates == 0), name, fault)
         rates = np.ascontiguousarray(rates)
-        audible = kept & (rates > 0)
+        audible = kept & (rates > 0) & (rates != UNKNOWN_RATE)
         if self.options.sampling_rate is None and audible.any():
-            first = int(audible.argmax())
-            rate, other = self._first_rate = self._first_rate or (int(rates[first]), name(first))
-            differs = audible & (rates != rate)
-            fault = f"has a sampling rate of {rates[differs.argmax()]} Hz, but {other} has {rate} Hz."
-            _refuse(differs, name, f"{fault} Pass `sampling_rate` to resample them.")
+            if not self._first_rate:
+                self._first_rate[int(rates[audible.argmax()])] = name(int(audible.argmax()))
+            differs = audible & (rates != next(iter(self._first_rate)))
+            _refuse(differs, name, self._rate_fault(rates[differs.argmax()]))
+
+    def same_rate(self, rate: int, name: str) -> None:
+        """For a cut whose audio has been opened."""
+        if not self._first_rate:
+            self._first_rate[rate] = name
+        if rate not in self._first_rate:
+            raise ValueError(f"{name} {self._rate_fault(rate)}")
+
+    def _rate_fault(self, rate: int) -> str:
+        ((first, other),) = self._first_rate.items()
+        return f"has a sampling rate of {rate} Hz, but {other} has {first} Hz. Pass `sampling_rate` to resample them."
 
     def labelled(self, unlabelled: np.ndarray, name: Name) -> None:
         group_by = self.options.group_by

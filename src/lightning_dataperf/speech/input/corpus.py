@@ -1,5 +1,6 @@
 """Joining the indexes of a split's sources."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from lightning_dataperf.process import host
-from lightning_dataperf.speech.input import index, parsing, rows
+from lightning_dataperf.speech.input import index, parsing, rows, tags, tars
+from lightning_dataperf.speech.input.cut_source import CutSource
 from lightning_dataperf.speech.input.rows import LabelNumbers
-from lightning_dataperf.speech.input.sources import CutSource
 from lightning_dataperf.speech.input.stores import ListStore, ManifestStore, Stores
 from lightning_dataperf.speech.options import GroupBy
 from lightning_dataperf.util.log import warn_fallback
@@ -23,15 +24,19 @@ class Corpus:
 
     def __init__(self, sources: Sequence[CutSource], group_by: GroupBy, cache_root: Path) -> None:
         self._cache_root, self._warned = cache_root, False
+        self.marked_skip = 0
+        """How many NeMo rows are left out for their `_skipme`."""
         # Each rank starts at its own share of the manifests, and finds the rest indexed by the others.
         ranks = host.local_rank_count()
         first = len(sources) * (host.local_rank() % ranks) // ranks
-        loaded = {at: self._load(sources[at], group_by) for at in (*range(first, len(sources)), *range(first))}
+        order = (*range(first, len(sources)), *range(first))
+        tars.index_in_parallel(cache_root, [path for at in order for path in _tars_of(sources[at])])
+        loaded = {at: self._load(sources[at], group_by) for at in order}
         stores, tables, labels_of = zip(*(loaded[at] for at in range(len(sources))), strict=True)
-        labels = LabelNumbers()
+        labels, filled = LabelNumbers(), {each.group for each, table in zip(sources, tables, strict=True) if len(table)}
         for source, table, names in zip(sources, tables, labels_of, strict=True):
-            if not len(table):
-                raise ValueError(f"{source.title} is empty: it gives no cuts. Fill it, or leave it out.")
+            if source.group not in filled:
+                raise ValueError(f"{source.title} is empty: every row is marked `_skipme`. Leave it out.")
             labels.renumber(table, names if source.group is None else [source.group])
         self.labels, self.stores = list(labels), Stores(stores)
         self.rows: np.ndarray = tables[0] if len(tables) == 1 else np.concatenate(tables)
@@ -49,7 +54,7 @@ class Corpus:
         """The file, line and ID of a cut."""
         numbers = np.array([number])
         where = self.stores.where(self.sources_of(numbers)[0], self.rows[number])
-        return f"{where}: cut {next(self.cuts(numbers)).id!r}"
+        return f"{where}: cut {self.stores.read(self.sources_of(numbers), self.rows[numbers], False)[0].id!r}"
 
     def duplicates(self) -> np.ndarray | None:
         """For each cut, a key that it shares with those it must not be batched with. `None` if every ID is unique."""
@@ -69,20 +74,43 @@ class Corpus:
         if source.manifest is None:
             assert source.cuts is not None
             cuts = list(iter(source.cuts))  # `list` alone would ask for a length, which costs lhotse a pass.
+            cuts = [tags.attach(cut, source.entry, source.title) for cut in cuts] if source.entry else cuts
+            _check_not_empty(source, len(cuts))
             return ListStore(source.title, cuts), _tabulate(source.title, cuts, group_by, labels), list(labels)
-        field = group_by if isinstance(group_by, str) and parsing.is_stored(group_by) else None
-        found = index.load(self._cache_root, source.manifest, field)
-        if found.unsaved and not self._warned:
+        field = group_by if isinstance(group_by, str) and _is_in_manifest(group_by, source) else None
+        load = functools.partial(index.load, self._cache_root, source.manifest, field)
+        table, names, text, unsaved = load()
+        if unsaved and not self._warned:
             self._warned = True
-            consequence = "the index cannot be saved, so each start reads the manifests. Set `cache_dir`"
-            warn_fallback(consequence, found.unsaved)
-        store = ManifestStore(source.manifest, field, self._cache_root, found.text)
+            warn_fallback("the index cannot be saved, so each start reads the manifests. Set `cache_dir`", unsaved)
+        _check_not_empty(source, len(table))
+        if (marked := table["rate"] == rows.SKIPPED).any():
+            table, self.marked_skip = table[~marked], self.marked_skip + int(marked.sum())
+        store = ManifestStore(source, index.IndexedText(text, load), table, self._cache_root)
         if field == group_by:
-            return store, found.rows, found.labels
-        for first in range(0, len(found.rows), _CUTS_AT_ONCE):  # A function's labels may change, so none are saved.
-            some = found.rows[first : first + _CUTS_AT_ONCE]
-            some["label"] = [labels[rows.label_of(cut, group_by)] for cut in store.read(some)]
-        return store, found.rows, list(labels)
+            tag = source.entry and (
+                source.entry.language if field == "language" else source.entry.tags.get(field or "")
+            )
+            return store, table, [name or rows.as_label(tag) for name in names]
+        for first in range(0, len(table), _CUTS_AT_ONCE):  # A function's labels may change, so none are saved.
+            some = table[first : first + _CUTS_AT_ONCE]
+            some["label"] = [labels[rows.label_of(cut, group_by)] for cut in store.read(some, with_audio=False)]
+        return store, table, list(labels)
+
+
+def _tars_of(source: CutSource) -> list[str]:
+    shar_files = {} if source.stream else source.shar_files or {}
+    return [*source.tars, *(path for path in shar_files.values() if path.endswith(".tar"))]
+
+
+def _is_in_manifest(field: str, source: CutSource) -> bool:
+    renamed = field == "language" and source.entry is not None and source.entry.lang_field != "lang"
+    return parsing.is_stored(field) and not renamed and (source.stream or field not in (source.shar_files or ()))
+
+
+def _check_not_empty(source: CutSource, cuts: int) -> None:
+    if not cuts:
+        raise ValueError(f"{source.title} is empty: it gives no cuts. Fill it, or leave it out.")
 
 
 def _tabulate(title: str, cuts: list[Any], group_by: GroupBy, labels: LabelNumbers) -> np.ndarray:
@@ -90,6 +118,8 @@ def _tabulate(title: str, cuts: list[Any], group_by: GroupBy, labels: LabelNumbe
 
     if wrong_types := [kind for kind in set(map(type, cuts)) if not issubclass(kind, Cut)]:
         raise TypeError(f"{title} holds a {wrong_types[0].__name__}, not a cut. Use `CutSet.from_manifests(...)`.")
+    if fault := next(filter(None, map(rows.start_fault, cuts)), None):
+        raise ValueError(f"{title}: {fault}")
     table = rows.tabulate(zip(*(rows.facts_of(cut, group_by) for cut in cuts), strict=True), labels)
     table["offset"] = np.arange(len(cuts))
     return table

@@ -1,4 +1,4 @@
-"""A manifest's index file, kept for later runs and shared among ranks. `docs/speech.md` describes the format."""
+"""The index of a manifest or tar, kept for later runs and shared among ranks. `docs/speech.md` has the format."""
 
 import contextlib
 import io
@@ -6,8 +6,10 @@ import json
 import os
 import struct
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
@@ -21,9 +23,14 @@ FORMAT = 1
 _LOCK_TIMEOUT_S = 600.0
 _TAIL = struct.Struct("<QQ")  # The footer's length, and the checksum.
 
+Scanned = tuple[np.ndarray, list[str], bool]
+"""The rows, the labels, and whether the offsets are into a copy of the text that the scan wrote."""
+Kind = str | list[str] | None
+"""What tells one file's indexes apart: the field that labels a manifest's cuts, or a list for any other kind."""
 
-class ManifestIndex(NamedTuple):
-    """A row for each cut of one manifest. `unsaved` is the error, if the index could not be written."""
+
+class FileIndex(NamedTuple):
+    """A row for each cut or member of one file. `unsaved` is the error, if the index could not be written."""
 
     rows: np.ndarray
     labels: list[str]
@@ -32,34 +39,61 @@ class ManifestIndex(NamedTuple):
     unsaved: OSError | None = None
 
 
-def load(root: Path, manifest: str, field: str | None) -> ManifestIndex:
-    path = root / indexes.SPEECH / f"{xxh3_128_hexdigest(ascii((os.path.realpath(manifest), field)).encode())}.index"
-    with open(manifest, "rb") as file:  # So that any later OSError is the cache's.
-        stamp = indexes.stamp(os.fstat(file.fileno()))
-    if found := _read(path, manifest, stamp):
+@dataclass
+class IndexedText:
+    """The text that an index's offsets are into. It is indexed again if the cache is cleared under a job."""
+
+    text: str | bytes
+    reload: Callable[[], FileIndex]
+
+    def open(self) -> BinaryIO:
+        if isinstance(self.text, str):
+            with contextlib.suppress(FileNotFoundError):
+                return open(self.text, "rb", buffering=0)
+            self.text = self.reload().text
+        return io.BytesIO(self.text) if isinstance(self.text, bytes) else open(self.text, "rb", buffering=0)
+
+
+def load(root: Path, manifest: str, field: str | None) -> FileIndex:
+    return cached(root, manifest, field, lambda copy: scan(manifest, field, copy))
+
+
+def path_of(root: Path, source: str, kind: Kind) -> Path:
+    return root / indexes.SPEECH / f"{xxh3_128_hexdigest(ascii((os.path.realpath(source), kind)).encode())}.index"
+
+
+def cached(
+    root: Path, source: str, kind: Kind, build: Callable[[BinaryIO], Scanned], others: Sequence[str] = ()
+) -> FileIndex:
+    """The saved index of `source`. `build` runs if there is none, or if that file or one of `others` has changed."""
+    path = path_of(root, source, kind)
+    with open(source, "rb") as file:  # So that any later OSError is the cache's.
+        stats = [os.fstat(file.fileno()), *map(os.stat, others)]
+    stamp = [number for found in stats for number in indexes.stamp(found)]
+    if found := _read(path, source, stamp):
         return found
     try:
         with indexes.lock_file(path.parent) as lock_file, contextlib.ExitStack() as stack:
             if sys.platform != "win32":
                 stack.enter_context(locks.lock(lock_file.fileno(), int(path.stem[:12], 16), _LOCK_TIMEOUT_S))
-            return _read(path, manifest, stamp) or _write(path, manifest, field, stamp)
+            return _read(path, source, stamp) or _write(path, source, kind, stamp, build)
     except OSError as error:
         text = io.BytesIO()
-        rows, labels, copied = scan(manifest, field, text)
-        return ManifestIndex(rows, labels, text.getvalue() if copied else manifest, error)
+        rows, labels, copied = build(text)
+        return FileIndex(rows, labels, text.getvalue() if copied else source, error)
 
 
-def _write(path: Path, manifest: str, field: str | None, stamp: list[int]) -> ManifestIndex:
+def _write(path: Path, source: str, kind: Kind, stamp: list[int], build: Callable[[BinaryIO], Scanned]) -> FileIndex:
     with folders.replacing(path) as file:
-        rows, labels, copied = scan(manifest, field, file)
-        about = {"format": FORMAT, "manifest": manifest, "field": field, "stamp": stamp, "text_bytes": file.tell()}
+        rows, labels, copied = build(file)
+        about = {"format": FORMAT, "manifest": source, "field": kind, "stamp": stamp, "text_bytes": file.tell()}
         footer = json.dumps(about | {"copied": copied, "cuts": len(rows), "labels": labels}).encode()
         file.write(rows.data)
         file.write(footer + _TAIL.pack(len(footer), _checksum(rows, footer)))
-    return ManifestIndex(rows, labels, str(path) if copied else manifest)
+    return FileIndex(rows, labels, str(path) if copied else source)
 
 
-def _read(path: Path, manifest: str, stamp: list[int]) -> ManifestIndex | None:
+def _read(path: Path, source: str, stamp: list[int]) -> FileIndex | None:
     """`None` if the index file is absent, stale or damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError), open(path, "rb") as file:
         tail_at = file.seek(-_TAIL.size, os.SEEK_END)
@@ -72,7 +106,7 @@ def _read(path: Path, manifest: str, stamp: list[int]) -> ManifestIndex | None:
             file.seek(about["text_bytes"])
             rows = np.fromfile(file, ROW, about["cuts"])
             if _checksum(rows, footer) == checksum:
-                return ManifestIndex(rows, about["labels"], str(path) if about["copied"] else manifest)
+                return FileIndex(rows, about["labels"], str(path) if about["copied"] else source)
     return None
 
 

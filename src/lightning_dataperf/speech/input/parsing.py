@@ -11,23 +11,16 @@ import msgspec
 import numpy as np
 
 from lightning_dataperf.speech.input import rows
-from lightning_dataperf.speech.input.rows import CutFacts, LabelNumbers
+from lightning_dataperf.speech.input.nemo import manifest
+from lightning_dataperf.speech.input.rows import CutFacts, LabelNumbers, MalformedCut
 from lightning_dataperf.util.log import describe
 
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _SUPERVISION_FIELDS = ("language", "speaker", "gender")
-_NOT_CUTS = {"sources": "a recording", "recording_id": "a supervision", "audio_filepath": "a line of a NeMo manifest"}
+_NOT_CUTS = {"sources": "a recording", "recording_id": "a supervision"}
 
 
-class MalformedCut(Exception):
-    """A cut's JSON cannot be used. The message has the fault and the fix, and `number` says which text."""
-
-    number = 0
-
-
-def cut_from(text: bytes) -> Any:
-    from lhotse.cut.set import deserialize_cut
-
+def fields_of(text: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(text)
     except _DECODE_ERRORS:
@@ -41,15 +34,24 @@ def cut_from(text: bytes) -> Any:
             raise MalformedCut("it is nested too deeply to be a cut. Remove it.") from None
     if not isinstance(fields, dict):
         raise MalformedCut(f"it holds a {type(fields).__name__}, not a cut. Write one cut a line.")
+    return fields
+
+
+def cut_of(fields: dict[str, Any]) -> Any:
+    from lhotse.cut.set import deserialize_cut
+
     name = f"cut {fields['id']!r:.100}" if "id" in fields else "the cut"
     if "type" not in fields:
         if what := next((what for field, what in _NOT_CUTS.items() if field in fields), None):
             raise MalformedCut(f"it is {what}, not a cut. Make cuts with `CutSet.from_manifests(...)` and save those.")
-        raise MalformedCut(f'{name} has no "type", such as "MonoCut". Save the cuts with `CutSet.to_file`.')
+        raise MalformedCut(f'{name} has no "type", as a lhotse cut does, and no "audio_filepath", as a NeMo row does.')
     try:
-        return deserialize_cut(fields)
+        cut = deserialize_cut(fields)
     except Exception as error:
         raise MalformedCut(f"lhotse cannot read {name} ({describe(error)}). Fix or remove it.") from None
+    if fault := rows.start_fault(cut):
+        raise MalformedCut(fault)
+    return cut
 
 
 def is_stored(field: str) -> bool:
@@ -58,7 +60,7 @@ def is_stored(field: str) -> bool:
 
     kinds = (MonoCut, MultiCut, SupervisionSegment)
     built_in = any(hasattr(kind, field) or field in kind.__dataclass_fields__ for kind in kinds)
-    return field in _SUPERVISION_FIELDS or not built_in
+    return field in _SUPERVISION_FIELDS or not (built_in or field in manifest.OWN_FIELDS)
 
 
 def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np.ndarray:
@@ -67,6 +69,8 @@ def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np
     try:
         cuts = list(map(decode, texts))
     except _DECODE_ERRORS:
+        with contextlib.suppress(*_DECODE_ERRORS):
+            return rows.tabulate(manifest.columns(texts, field), labels)
         facts = (_facts(texts, number, field) for number in range(len(texts)))
         return rows.tabulate(zip(*facts, strict=True), labels)
     rates = [cut.recording.sampling_rate if cut.recording else 0 for cut in cuts]
@@ -80,7 +84,9 @@ def _facts(texts: Sequence[bytes], number: int, field: str | None) -> CutFacts:
         cut = decoder(field).decode(texts[number])
         return cut.id, cut.duration, cut.recording.sampling_rate if cut.recording else 0, _label(cut, field)
     try:
-        cut = cut_from(texts[number])
+        if manifest.is_row(fields := fields_of(texts[number])):
+            return manifest.facts(fields, field)
+        cut = cut_of(fields)
         try:
             facts = rows.facts_of(cut, field)
             np.uint32(rows.rate_of(cut))  # The sampling rate must fit its column.
@@ -135,6 +141,7 @@ def decoder(field: str | None) -> "msgspec.json.Decoder[Any]":
         {"channel_ids": list[int], "transforms": unread},
     )
     supervisions = GenericAlias(list, supervision)
+    timed["start"] = timed["duration"]  # A supervision may start before its cut, but no cut before its recording.
     cut = struct(
         {**timed, "type": Literal["MonoCut", "MultiCut"], "channel": int | list[int], "supervisions": supervisions},
         {"recording": recording, "features": unread, "custom": custom},

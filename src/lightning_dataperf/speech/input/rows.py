@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from lightning_dataperf.speech.input import tags
 from lightning_dataperf.speech.options import GroupBy
 
 ROW = np.dtype(
@@ -16,13 +17,24 @@ ROW = np.dtype(
         ("key", "<u8"),  # A hash of its ID.
         ("length", "<u4"),
         ("line", "<u4"),
-        ("rate", "<u4"),  # 0 with no recording.
+        ("rate", "<u4"),  # 0 with no recording, or one of the two marks below.
         ("label", "<u4"),
     ]
 )
+UNKNOWN_RATE = (1 << 32) - 1
+"""The rate of a NeMo row that gives none."""
+SKIPPED = (1 << 32) - 2
+"""The rate of a NeMo row that is marked `_skipme`."""
+MAX_SECONDS = 1e12
 NO_LABEL = ""
 CutFacts = tuple[str, float, int, str]
 """A cut's ID, duration, sampling rate and label."""
+
+
+class MalformedCut(Exception):
+    """A cut's JSON cannot be used. The message has the fault and the fix, and `number` says which text."""
+
+    number = 0
 
 
 class LabelNumbers(dict[str, int]):
@@ -58,9 +70,22 @@ def rate_of(cut: Any) -> int:
     return int(cut.sampling_rate) if cut.has_recording else 0
 
 
+def is_seconds(value: Any) -> bool:
+    is_number = isinstance(value, (int, float, np.number)) and not isinstance(value, bool)
+    return is_number and bool(0 <= value <= MAX_SECONDS)
+
+
+def start_fault(cut: Any) -> str | None:
+    """lhotse accepts any `start`, and then fails in a worker or reads from the end of the file."""
+    for part in tags.parts_of(cut):
+        if not is_seconds(part.start):
+            return f"cut {cut.id!r:.100} has a `start` of {part.start!r:.100}. Make it 0 or more, in seconds."
+    return None
+
+
 def facts_of(cut: Any, group_by: GroupBy) -> CutFacts:
     duration = cut.duration
-    if not isinstance(duration, (int, float, np.number)) or not 0 <= duration < math.inf:
+    if not is_seconds(duration):
         duration = math.nan  # `CutChecker` refuses it, with its file and line.
     return str(cut.id), float(duration), rate_of(cut), label_of(cut, group_by)
 

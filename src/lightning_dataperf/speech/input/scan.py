@@ -16,7 +16,7 @@ import numpy as np
 
 from lightning_dataperf.process import host, pool
 from lightning_dataperf.speech.input import parsing
-from lightning_dataperf.speech.input.rows import ROW, LabelNumbers
+from lightning_dataperf.speech.input.rows import ROW, LabelNumbers, MalformedCut
 
 try:
     from isal import igzip as gzip
@@ -134,7 +134,7 @@ def _parsed(texts: list[bytes], offsets: np.ndarray, lines: np.ndarray, length: 
     labels = LabelNumbers()
     try:
         rows = parsing.parse(texts, field, labels)
-    except parsing.MalformedCut as error:
+    except MalformedCut as error:
         return _ParsedBlock(np.zeros(0, ROW), [], int(lines[error.number]), str(error))
     rows["offset"], rows["line"], rows["length"] = offsets, lines, list(map(len, texts))
     return _ParsedBlock(rows, list(labels), length)

@@ -1,16 +1,23 @@
 """Turning rows back into cuts. This is all that a worker needs, and it holds no file open."""
 
-import contextlib
-import io
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from lightning_dataperf.speech.input import index, parsing
-from lightning_dataperf.speech.input.rows import key_of
+from lightning_dataperf.speech.input import index, parsing, tags
+from lightning_dataperf.speech.input.cut_source import CutSource
+from lightning_dataperf.speech.input.index import IndexedText, Scanned
+from lightning_dataperf.speech.input.nemo import audio, manifest
+from lightning_dataperf.speech.input.nemo.tarred import TarredAudio
+from lightning_dataperf.speech.input.rows import ROW, MalformedCut, key_of
+from lightning_dataperf.speech.input.shar import SharFields
+
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass
@@ -20,49 +27,89 @@ class ListStore:
     title: str
     cuts: Sequence[Any]
 
-    def read(self, rows: np.ndarray) -> list[Any]:
+    def read(self, rows: np.ndarray, with_audio: bool = True) -> list[Any]:
         return [self.cuts[offset] for offset in rows["offset"].tolist()]
 
     def where(self, row: np.void) -> str:
         return self.title
 
 
-@dataclass
 class ManifestStore:
     """Reads and parses the rows' cuts from a manifest, or from the index's copy of its text."""
 
-    manifest: str
-    field: str | None
-    cache_root: Path
-    text: str | bytes
+    def __init__(self, source: CutSource, text: IndexedText, rows: np.ndarray, cache_root: Path) -> None:
+        assert source.manifest is not None
+        self._manifest, self._entry, self._text = source.manifest, source.entry, text
+        self._tarred = self._shar = None
+        if source.tars:
+            self._tarred = TarredAudio(cache_root, self._manifest, source.tars, functools.partial(self._lines, rows))
+        elif source.shar_files is not None and not source.stream:
+            self._shar = SharFields(cache_root, self._manifest, source.shar_files, rows)
+        self._offsets = rows["offset"][: None if self._tarred or self._shar else 0].copy()
+        if source.entry is not None and source.entry.tags:  # An index with no rows records that they passed.
+            check = functools.partial(self._check_tags, rows)
+            index.cached(cache_root, self._manifest, ["tags", ascii(source.entry.tags)], check)
 
-    def read(self, rows: np.ndarray) -> list[Any]:
+    def read(self, rows: np.ndarray, with_audio: bool = True) -> list[Any]:
+        """Unless `with_audio`, no audio file or tar is opened, and the cuts are good for their fields alone."""
         cuts = []
-        with self._open() as file:
+        with self._text.open() as file:
             for number, (offset, _, key, length, *_) in enumerate(rows.tolist()):
                 file.seek(offset)
                 cut, fault = None, ""
                 try:
-                    cut = parsing.cut_from(file.read(length))
-                except parsing.MalformedCut as error:
+                    cut = self._cut(parsing.fields_of(file.read(length)), offset, key, with_audio)
+                except MalformedCut as error:
                     fault = f" If it has not: {error}"
-                if cut is None or key_of(str(cut.id)) != key:
+                if cut is None:
                     raise RuntimeError(
                         f"{self.where(rows[number])}: the manifest has changed since set-up. Start the job again, and "
                         f"write new cuts under a new name.{fault}"
                     )
-                cuts.append(cut)
+                cuts.append(tags.attach(cut, self._entry, self._manifest))
         return cuts
 
     def where(self, row: np.void) -> str:
-        return f"{self.manifest}, line {row['line']}"
+        return f"{self._manifest}, line {row['line']}"
 
-    def _open(self) -> BinaryIO:
-        if isinstance(self.text, str):
-            with contextlib.suppress(FileNotFoundError):
-                return open(self.text, "rb", buffering=0)
-            self.text = index.load(self.cache_root, self.manifest, self.field).text  # The cache has been cleared.
-        return io.BytesIO(self.text) if isinstance(self.text, bytes) else open(self.text, "rb", buffering=0)
+    def _cut(self, fields: dict[str, Any], offset: int, key: int, with_audio: bool) -> Any:
+        """`None` if it is not the cut that was indexed."""
+        if manifest.is_row(fields):
+            if key_of((row := manifest.parse(fields)).id) != key:
+                return None
+            if not with_audio:
+                return manifest.unopened_cut(row, row.path, self._entry)
+            if self._tarred is None:
+                return audio.from_file(row, os.path.dirname(self._manifest), self._entry)
+            return self._tarred.cut(self._number(offset), row, self._entry)
+        if key_of(str((cut := parsing.cut_of(fields)).id)) != key:
+            return None
+        if self._shar is not None:
+            self._shar.attach(cut, self._number(offset), with_audio)
+        elif self._entry is not None and with_audio:
+            audio.locate_files(cut, os.path.dirname(self._manifest))
+        return cut
+
+    def _number(self, offset: int) -> int:
+        return int(self._offsets.searchsorted(np.uint64(offset)))
+
+    def _lines(self, rows: np.ndarray, holding: Sequence[bytes] = (b"",)) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The line and fields of each row, leaving out stretches whose text holds none of `holding`."""
+        with self._text.open() as file:
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                some = rows[["offset", "length", "line"]][first : first + _ROWS_AT_ONCE].tolist()
+                start = file.seek(some[0][0])
+                text = file.read(some[-1][0] + some[-1][1] - start)
+                for offset, length, line in some if any(each in text for each in holding) else ():
+                    yield line, parsing.fields_of(text[offset - start : offset - start + length])
+
+    def _check_tags(self, rows: np.ndarray, _: BinaryIO) -> Scanned:
+        assert self._entry is not None
+        names = [f'"{name}"'.encode() if name.isascii() and name.isidentifier() else b"" for name in self._entry.tags]
+        for line, fields in self._lines(rows, names):
+            if fault := tags.conflict(self._entry, fields if manifest.is_row(fields) else fields.get("custom")):
+                raise ValueError(f"{self._manifest}, line {line}: {fault}")
+        return np.zeros(0, ROW), [], False
 
 
 class Stores:
@@ -71,11 +118,11 @@ class Stores:
     def __init__(self, stores: Sequence[ListStore | ManifestStore]) -> None:
         self._stores = stores
 
-    def read(self, sources: np.ndarray, rows: np.ndarray) -> list[Any]:
+    def read(self, sources: np.ndarray, rows: np.ndarray, with_audio: bool = True) -> list[Any]:
         cuts: list[Any] = [None] * len(rows)
         for source in set(sources.tolist()):
             places = np.flatnonzero(sources == source)
-            for place, cut in zip(places.tolist(), self._stores[source].read(rows[places]), strict=True):
+            for place, cut in zip(places.tolist(), self._stores[source].read(rows[places], with_audio), strict=True):
                 cuts[place] = cut
         return cuts
 

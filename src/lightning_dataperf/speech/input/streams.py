@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dataperf.speech.input import checks, rows
-from lightning_dataperf.speech.input.sources import CutSource
+from lightning_dataperf.speech.input import checks, rows, tags
+from lightning_dataperf.speech.input.cut_source import CutSource
+from lightning_dataperf.speech.input.shar import ADVICE
 from lightning_dataperf.speech.planning.groups import ONE_GROUP
 
 MAX_OPEN = 64
 MAX_MISSES = 200_000
 _CUTS_AT_ONCE = 32
-_ADVICE = "Copy the files with its number again, the .tar ones above all."
 
 
 class StreamReader:
@@ -43,14 +43,16 @@ class StreamReader:
                     "may be empty. Check its name and the filters, or give it a source of its own."
                 )
 
-    def all_of(self, source: CutSource, longest: float) -> Iterator[Any]:
-        """Every cut up to `longest` seconds, for evaluation."""
+    def all_of(self, source: CutSource) -> Iterator[Any]:
+        """Every cut, for evaluation, but those of a Shar shard that set-up said are dropped."""
         for cuts in self._chunks(source):
-            kept = np.array([cut.duration <= longest for cut in cuts])
+            kept = self._checker.options.evaluates(np.array([cut.duration for cut in cuts])) | (source.manifest is None)
             self._check(source, cuts, kept)
             yield from itertools.compress(cuts, kept)
 
     def _check(self, source: CutSource, cuts: list[Any], kept: np.ndarray) -> None:
+        if fault := next(filter(None, map(rows.start_fault, cuts)), None):
+            raise ValueError(f"{source.title}: {fault}")
         durations, rates = np.array([cut.duration for cut in cuts], float), np.array(list(map(rows.rate_of, cuts)))
         self._checker.check(durations, rates, kept, _namer(source, cuts))
 
@@ -66,7 +68,7 @@ class StreamReader:
                 if source.manifest is None:  # It may be the user's own code.
                     raise
                 fault = f"A file of the Shar shard {source.title} cannot be read ({error})."
-                raise ValueError(f"{fault} {_ADVICE}") from error
+                raise ValueError(f"{fault} {ADVICE}") from error
             done += len(chunk)
             if len(chunk) == _CUTS_AT_ONCE:
                 self._open[token] = cuts
@@ -75,9 +77,9 @@ class StreamReader:
             del cuts
             # lhotse stops silently at the end of a shard's shortest file.
             if len(chunk) < _CUTS_AT_ONCE and source.manifest is not None and done < _lines(source.manifest):
-                raise ValueError(f"The Shar shard {source.title} has data for only {done} cuts. {_ADVICE}")
+                raise ValueError(f"The Shar shard {source.title} has data for only {done} cuts. {ADVICE}")
             if chunk:
-                yield chunk
+                yield [tags.attach(cut, source.entry, source.title) for cut in chunk]
             if len(chunk) < _CUTS_AT_ONCE:
                 return
 

@@ -1,18 +1,20 @@
 """Loading a batch's audio into one padded array, with one channel for each cut."""
 
 import contextlib
+import io
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_EXACT_SEEKS = (".wav", ".flac")
+_EXACT_SUFFIXES, _EXACT_HEADERS = (".wav", ".flac"), (b"RIFF", b"fLaC")
 
 
 class _FileSegment(NamedTuple):
     """The samples of a cut within a mono WAV or FLAC file, which can be read without lhotse."""
 
-    path: str
+    file: str | bytes
+    """Its path, or its contents."""
     rate: int
     first: int
     length: int
@@ -46,8 +48,11 @@ def _segment_of(cut: Any) -> _FileSegment | None:
     if recording is None or recording.transforms or len(recording.sources) != 1:
         return None
     source, rate = recording.sources[0], recording.sampling_rate
-    plain = source.type == "file" and source.channels == [cut.channel] and str(source.source).endswith(_EXACT_SEEKS)
-    if not plain or type(get_current_audio_backend()) is not CompositeAudioBackend:
+    if source.type == "memory":
+        plain = source.source[:4] in _EXACT_HEADERS
+    else:
+        plain = source.type == "file" and str(source.source).endswith(_EXACT_SUFFIXES)
+    if not plain or source.channels != [cut.channel] or type(get_current_audio_backend()) is not CompositeAudioBackend:
         return None
     return _FileSegment(
         source.source, rate, compute_num_samples(cut.start, rate), compute_num_samples(cut.duration, rate)
@@ -58,7 +63,8 @@ def _read_into(row: np.ndarray, segment: _FileSegment) -> bool:
     """False if the file differs from its manifest. lhotse then corrects for that, or says what is wrong."""
     import soundfile
 
-    with contextlib.suppress(OSError, RuntimeError), soundfile.SoundFile(segment.path) as file:
+    source = io.BytesIO(segment.file) if isinstance(segment.file, bytes) else segment.file
+    with contextlib.suppress(OSError, RuntimeError), soundfile.SoundFile(source) as file:
         if file.channels == 1 and file.samplerate == segment.rate and 0 <= segment.first <= file.frames - len(row):
             file.seek(segment.first)
             return len(file.read(out=row)) == len(row)

@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_dataperf.loader.seeding import BatchSeed
+from lightning_dataperf.speech.input.nemo.audio import decoder_fault, fault_of
 from lightning_dataperf.speech.input.rows import label_of, rate_of
 from lightning_dataperf.speech.input.stores import Stores
 from lightning_dataperf.speech.loading import audio, ids
 from lightning_dataperf.speech.loading.draws import SeededLoads
-from lightning_dataperf.util.log import describe
 
 
 class Job(NamedTuple):
@@ -34,18 +34,28 @@ class LoadedJob(NamedTuple):
     batch: Any
     skipped: dict[str, str]
     empty: bool = False
+    rates: tuple[tuple[int, str], ...] = ()
+    """Each sampling rate in it, with the name of a cut that has it."""
+    random: bool = False
+    """Whether a dataset that should not draw random numbers did so."""
 
 
 class JobDataset(Dataset[LoadedJob]):
     """Makes a job's cuts, and loads them with the user's dataset or the default one."""
 
     def __init__(
-        self, stores: Stores | None, names: Sequence[str] | None, dataset: Any, sampling_rate: int | None, skips: bool
+        self,
+        stores: Stores | None,
+        names: Sequence[str] | None,
+        dataset: Any,
+        sampling_rate: int | None,
+        skips: bool,
+        expects_no_draws: bool = False,
     ) -> None:
         """`names` are the groups' names, if they may stand in for a missing language."""
         self.dataset, self._stores, self._names = dataset, stores, names
         self._sampling_rate, self._skips = sampling_rate, skips
-        self._draws = SeededLoads()
+        self._draws = SeededLoads(expects_no_draws)
 
     def __getitem__(self, job: Job) -> LoadedJob:
         cuts = job.cuts
@@ -53,26 +63,40 @@ class JobDataset(Dataset[LoadedJob]):
             assert self._stores is not None and job.sources is not None and job.rows is not None
             cuts = self._stores.read(job.sources, job.rows)
         cuts = ids.made_distinct([self._resampled(cut) for cut in cuts])
+        faults = {number: fault for number, cut in enumerate(cuts) if (fault := fault_of(cut))}
         try:
-            return LoadedJob(job.place, self._load(job, cuts, range(len(cuts))), {})
+            if not faults or self._skips:
+                return self._load(job, cuts, faults)
         except Exception as error:
             # Whoever's dataset it is, its error need not say which cut is at fault, or be about audio at all.
-            faults = {number: fault for number, cut in enumerate(cuts) if (fault := self._fault(cut))}
-            if not faults:
+            found = {number: fault for number, cut in enumerate(cuts) if (fault := fault_of(cut) or self._fault(cut))}
+            if found == faults:
                 raise
-            skipped = {self._name(job, number, cuts[number]): fault for number, fault in faults.items()}
             if not self._skips:
-                name, fault = next(iter(skipped.items()))
-                advice = 'Mend or remove it, or pass `on_error="skip"`.'
-                raise RuntimeError(f"{name} has unreadable audio ({fault}). {advice}") from error
-        rest = [number for number in range(len(cuts)) if number not in faults]
-        return LoadedJob(job.place, self._load(job, cuts, rest) if rest else None, skipped, empty=not rest)
+                raise self._unreadable(job, cuts, found) from error
+            faults = found
+        if not self._skips:
+            raise self._unreadable(job, cuts, faults)
+        return self._load(job, cuts, faults)
 
-    def _load(self, job: Job, cuts: list[Any], chosen: Sequence[int]) -> Any:
+    def _load(self, job: Job, cuts: list[Any], faults: dict[int, str]) -> LoadedJob:
+        skipped = {self._name(job, number, cuts[number]): fault for number, fault in faults.items()}
+        chosen = [number for number in range(len(cuts)) if number not in faults]
+        by_rate = {rate_of(cuts[number]): number for number in reversed(chosen)}
+        rates = tuple((rate, self._name(job, number, cuts[number])) for rate, number in by_rate.items() if rate)
+        if not chosen or len(rates) > 1:  # Mixed rates are refused as the job arrives.
+            return LoadedJob(job.place, None, skipped, True, rates)
         cuts = [cuts[number] for number in chosen]
         if self.dataset is None:
-            return _default_batch(cuts, [self._names and self._names[job.groups[number]] for number in chosen])
-        return self._draws.load(self.dataset, cuts, BatchSeed(job.seed, job.place))
+            names = [self._names and self._names[job.groups[number]] for number in chosen]
+            return LoadedJob(job.place, _default_batch(cuts, names), skipped, rates=rates)
+        batch, random = self._draws.load(self.dataset, cuts, BatchSeed(job.seed, job.place))
+        return LoadedJob(job.place, batch, skipped, rates=rates, random=random)
+
+    def _unreadable(self, job: Job, cuts: list[Any], faults: dict[int, str]) -> RuntimeError:
+        number, fault = next(iter(faults.items()))
+        advice = 'Mend or remove it, or pass `on_error="skip"`.'
+        return RuntimeError(f"{self._name(job, number, cuts[number])} has unreadable audio ({fault}). {advice}")
 
     def _resampled(self, cut: Any) -> Any:
         return (
@@ -91,10 +115,7 @@ class JobDataset(Dataset[LoadedJob]):
             files = [str(source.source) for source in sources if source.type == "file"]
             if absent := [file for file in files if not os.path.exists(file)]:
                 return f"{absent[0]} does not exist"
-            # lhotse tries each of its decoders, and lists their errors after a line of its own.
-            lines = describe(error).splitlines()
-            detail = next((line for line in lines if line.startswith("Exception #")), lines[0])
-            return ": ".join([*files, detail.rpartition(">): ")[2][:300]])
+            return ": ".join([*files, decoder_fault(error)])
         return None
 
     def _name(self, job: Job, number: int, cut: Any) -> str:

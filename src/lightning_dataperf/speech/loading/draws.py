@@ -10,33 +10,37 @@ from lightning_dataperf.util import generators
 class SeededLoads:
     """Seeds the global generators and the dataset's own for each batch, and restores them afterwards."""
 
-    def __init__(self) -> None:
+    def __init__(self, watches: bool) -> None:
+        self._watches = watches
         self._scan: DatasetScan | None = None
         self._changes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SeededLoads, ()  # A spawned worker scans its own copy of the dataset.
+        return SeededLoads, (self._watches,)  # A spawned worker scans its own copy of the dataset.
 
-    def load(self, dataset: Any, cuts: Any, seed: BatchSeed) -> Any:
-        """lhotse's transforms make their generators on first use, so a batch that brings a new one is loaded again."""
+    def load(self, dataset: Any, cuts: Any, seed: BatchSeed) -> tuple[Any, bool]:
+        """The batch, and with `watches` whether random numbers were drawn for it.
+
+        lhotse's transforms make their generators on first use, so a batch that brings a new one is loaded again.
+        """
         scan = self._scan = self._scan or scan_dataset(dataset, None)
-        batch = _seeded(dataset, cuts, seed, scan.generators)
+        loaded = self._seeded(dataset, cuts, seed, scan.generators)
         changes = scan.watch.changes(libraries=True)
         self._changes += bool(changes)
         # Any change may hide a new generator. A dataset that changes all the time is scanned ever less often.
         if changes and (self._changes.bit_count() == 1 or any(change.made_generator for change in changes)):
             self._scan = scan_dataset(dataset, None)
             if self._scan.generators != scan.generators:
-                return _seeded(dataset, cuts, seed, self._scan.generators)
-        return batch
+                return self._seeded(dataset, cuts, seed, self._scan.generators)
+        return loaded
 
+    def _seeded(self, dataset: Any, cuts: Any, seed: BatchSeed, held: list[Any]) -> tuple[Any, bool]:
+        from lhotse import CutSet
 
-def _seeded(dataset: Any, cuts: Any, seed: BatchSeed, held: list[Any]) -> Any:
-    from lhotse import CutSet
-
-    saved = generators.save_all(held)
-    try:
-        seed.apply(held, stream_numbers(list(map(generators.digest, held))))
-        return dataset[CutSet(list(cuts))]
-    finally:
-        generators.restore_all(saved)
+        saved = generators.save_all(held)
+        try:
+            seed.apply(held, stream_numbers(list(map(generators.digest, held))))
+            seeded = generators.save_all(held) if self._watches else []
+            return dataset[CutSet(list(cuts))], bool(generators.moved_since(seeded))
+        finally:
+            generators.restore_all(saved)

@@ -1,6 +1,5 @@
 """Planning a validation, test or prediction set."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 
 from lightning_dataperf.speech.input import checks
 from lightning_dataperf.speech.input.corpus import Corpus
-from lightning_dataperf.speech.input.sources import CutSource
+from lightning_dataperf.speech.input.cut_source import CutSource
 from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.planning import packing, stream_plan
@@ -20,9 +19,10 @@ from lightning_dataperf.util.log import count
 class EvaluationPlan:
     """Batches that hold every cut once, sharded among the ranks."""
 
-    def __init__(self, split: str, found: Sequence[CutSource], checker: checks.CutChecker, cache_root: Path) -> None:
-        self._split, self._checker, self._cap = split, checker, checker.options.max_duration
-        self._longest = max(self._cap, checker.options.max_cut_duration)
+    def __init__(
+        self, split: str, title: str, found: Sequence[CutSource], checker: checks.CutChecker, cache_root: Path
+    ) -> None:
+        self._split, self._title, self._checker, self._limit = split, title, checker, checker.options.limit
         self.names = list(dict.fromkeys(source.group or "" for source in found))
         found = [replace(source, group=source.group or "") for source in found]
         self._streams = [source for source in found if source.stream]
@@ -39,25 +39,24 @@ class EvaluationPlan:
     def length(self, rank: int, world_size: int) -> int | None:
         if self._size is not None and self._size < world_size:
             raise ValueError(
-                f"`{self._split}_cuts` has {count(self._size, 'cut')} for {count(world_size, 'rank')}, and a rank with "
+                f"`{self._title}` has {count(self._size, 'cut')} for {count(world_size, 'rank')}, and a rank with "
                 "none would hang the others. Add cuts, or use fewer devices."
             )
         return None if self._streams else len(self._planned(world_size)[rank::world_size])
 
     def jobs(self, rank: int, world_size: int) -> Iterator[Job]:
         if self._streams:
-            jobs = stream_plan.for_evaluation(self._labelled(), self._cap, rank, world_size)
+            jobs = stream_plan.for_evaluation(self._labelled(), self._limit, rank, world_size)
         else:
             jobs = (self._job(*each) for each in list(enumerate(self._planned(world_size)))[rank::world_size])
         return (job._replace(seed=(self._split,)) for job in jobs)
 
     def _checked(self, corpus: Corpus) -> np.ndarray:
-        """The duration filters are for training. Here they drop only a cut that no batch could hold."""
         durations = corpus.rows["duration"]
-        kept = ~(durations > self._longest)
+        kept = self._checker.options.evaluates(durations)
         if not kept.all():
             self.warnings.append(
-                f"`{self._split}_cuts` loses {count(int((~kept).sum()), 'cut')} longer than both `max_duration` "
+                f"`{self._title}` loses {count(int((~kept).sum()), 'cut')} longer than both `max_duration` "
                 f"and `max_cut_duration`. The first is {corpus.name(int(kept.argmin()))}."
             )
         self._checker.check(durations, corpus.rows["rate"], kept, corpus.name)
@@ -70,7 +69,7 @@ class EvaluationPlan:
             assert self.corpus is not None
             durations, duplicates = self.corpus.rows["duration"][self._kept], self.corpus.duplicates()
             duplicates = None if duplicates is None else duplicates[self._kept]
-            batches = packing.for_evaluation(durations, self._cap, duplicates, world_size)
+            batches = packing.for_evaluation(durations, self._limit, duplicates, world_size)
             self._batches[world_size] = [self._kept[batch.members] for batch in batches]
         return self._batches[world_size]
 
@@ -86,5 +85,5 @@ class EvaluationPlan:
             yield from map(DrawnCut, corpus.cuts(self._kept), labels)
         reader = StreamReader(self._checker, {})
         for source in self._streams:
-            for cut in reader.all_of(source, math.inf if source.manifest is None else self._longest):
+            for cut in reader.all_of(source):
                 yield DrawnCut(cut, groups[source.group or ""])

@@ -51,6 +51,10 @@ class Groups:
                 "Widen them, or take that group's cuts out of the manifest."
             )
         self.seconds = np.bincount(group, durations, len(self.names))
+        self._limit = limit = options.limit
+        self._space = (
+            self.seconds if limit.seconds_only else np.bincount(group, limit.space(durations), len(self.names))
+        )
         self.starts = np.cumsum(self.sizes) - self.sizes
         members = _in_order(group, durations, corpus.rows["key"][numbers])
         self.members = (members if isinstance(numbers, slice) else numbers[members]).astype(np.uint32)
@@ -79,14 +83,14 @@ class Groups:
     def audio_shares(self, shares: np.ndarray) -> np.ndarray:
         return normalised(shares * self.seconds / self.sizes)
 
-    def cuts_per_batch(self, shares: np.ndarray, cap: float) -> float:
-        return float(min(cap / (shares * self.seconds / self.sizes).sum(), self.sizes.sum()))
+    def cuts_per_batch(self, shares: np.ndarray) -> float:
+        return float(min(self._limit.max_duration / (shares * self._space / self.sizes).sum(), self.sizes.sum()))
 
-    def reachable_shares(self, shares: np.ndarray, cap: float) -> np.ndarray:
+    def reachable_shares(self, shares: np.ndarray) -> np.ndarray:
         """A batch holds no cut twice, which caps a small group's share. The other groups take the rest."""
         found = shares
         for _ in range(8):  # The limits depend on the batch size, which depends on the shares.
-            found = _capped(shares, self.sizes / self.cuts_per_batch(found, cap))
+            found = _capped(shares, self.sizes / self.cuts_per_batch(found))
         return found
 
 

@@ -11,7 +11,7 @@ from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.options import MixOptions
-from lightning_dataperf.speech.planning import packing
+from lightning_dataperf.speech.planning import balance, packing
 from lightning_dataperf.speech.planning.groups import Groups, draw_counts, expand_ranges
 from lightning_dataperf.util import arguments
 
@@ -27,9 +27,9 @@ class IndexPlan(TrainingPlan):
     """Plans batches a window at a time. Each window has the same number of them, and every group's exact share."""
 
     def __init__(self, groups: Groups, options: MixOptions, seed: int) -> None:
-        self.corpus, self.groups, self.names, self._cap = groups.corpus, groups, groups.names, options.max_duration
+        self.corpus, self.groups, self.names, self._limit = groups.corpus, groups, groups.names, options.limit
         self.wanted = groups.wanted_shares(options)
-        self.shares = groups.reachable_shares(self.wanted, self._cap)
+        self.shares = groups.reachable_shares(self.wanted)
         self.duplicates = self.corpus.duplicates()
         self._durations = self.corpus.rows["duration"]
         self.seed = seed
@@ -57,7 +57,7 @@ class IndexPlan(TrainingPlan):
         return {
             "the training data": self.groups.digest,
             "the mix": xxh3_64_hexdigest(self.shares.round(9).data),
-            "`max_duration`": repr(self._cap),
+            **self._limit.digests(),
         }
 
     def seek_hints(self, place: int) -> dict[str, Any]:
@@ -76,13 +76,15 @@ class IndexPlan(TrainingPlan):
 
     def _calibrate(self) -> None:
         """Size the windows so that a whole number of them makes about one pass, which is then an exact epoch."""
-        total, size = int(self.groups.sizes.sum()), self.groups.cuts_per_batch(self.shares, self._cap)
+        total, size = int(self.groups.sizes.sum()), self.groups.cuts_per_batch(self.shares)
         windows = math.ceil(total / min(_WINDOW_BATCHES * size, _MAX_WINDOW_CUTS))
         cuts = math.ceil(total / windows)
-        trial = self._pack(0, 0, 0, cuts, packing.PADDING_AIM)[-1]
+        trial = self._pack(0, 0, 0, cuts, packing.PADDING_AIM)[0][-1]
         self.padding = packing.padding(trial)
         needed = len(trial) * 1.01 if len(trial) >= 32 else len(trial)
         ranks = 8 if windows > 1 else 2 if needed >= 8 else 1  # So that the usual world sizes divide a window.
+        if not self._limit.seconds_only and needed >= 4 * balance.RANKS:
+            ranks = balance.RANKS
         self.window_batches = math.ceil(needed / ranks) * ranks
         self._window_cuts = max(int(cuts * self.window_batches / needed) if windows > 1 else cuts, self.window_batches)
         self.epoch_batches = windows * self.window_batches
@@ -105,7 +107,7 @@ class IndexPlan(TrainingPlan):
     def _plan(self, window: int) -> _Window:
         drawn, cuts, wanted = self._drawn(window), self._window_cuts, self.window_batches
         while True:
-            numbers, groups, batches = self._pack(self.seed, window, drawn, cuts, packing.PADDING_LIMIT)
+            (numbers, groups, batches), within = self._pack(self.seed, window, drawn, cuts, packing.PADDING_LIMIT)
             if len(batches) <= wanted:
                 break
             cuts = max(cuts * wanted // len(batches), wanted)
@@ -113,19 +115,24 @@ class IndexPlan(TrainingPlan):
             self._drawn_before.append(drawn + cuts)
         if len(self._windows) >= _KEPT_WINDOWS:
             del self._windows[next(iter(self._windows))]
-        self._windows[window] = numbers, groups, packing.split(batches, self._durations[numbers], least=wanted)
+        batches = packing.split(batches, self._durations[numbers], least=wanted)
+        if not self._limit.seconds_only:
+            batches = balance.by_cost(batches, within, self._limit)
+        self._windows[window] = numbers, groups, batches
         return self._windows[window]
 
-    def _pack(self, seed: int, window: int, drawn: int, cuts: int, most_padding: float) -> _Window:
+    def _pack(
+        self, seed: int, window: int, drawn: int, cuts: int, most_padding: float
+    ) -> tuple[_Window, packing.Spans]:
         phases = shuffle.uniform(shuffle.key_for(seed, "phases"), np.arange(len(self.shares)))
         groups, draws = expand_ranges(*(draw_counts(self.shares, phases, total) for total in (drawn, drawn + cuts)))
         passes, places = np.divmod(draws, self.groups.sizes[groups])
         numbers = self.groups.members[self.groups.starts[groups] + self._shuffled(seed, groups, passes, places)]
         durations = self._durations[numbers]
-        within = packing.spans(groups, passes, durations.sum() / self._cap)
+        within = packing.spans(groups, passes, durations, self._limit)
         duplicates = None if self.duplicates is None else self.duplicates[numbers]
-        batches = packing.pack(durations, self._cap, shuffle.key_for(seed, window), within, duplicates)
-        return numbers, groups, packing.split(batches, durations, most_padding=most_padding)
+        batches = packing.pack(durations, self._limit, shuffle.key_for(seed, window), within, duplicates)
+        return (numbers, groups, packing.split(batches, durations, most_padding=most_padding)), within
 
     def _shuffled(self, seed: int, groups: np.ndarray, passes: np.ndarray, places: np.ndarray) -> np.ndarray:
         """A shuffle that is stratified by duration, so that any stretch of a pass has the group's mean length."""

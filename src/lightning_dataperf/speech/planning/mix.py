@@ -11,7 +11,7 @@ import numpy as np
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.speech.input import checks
 from lightning_dataperf.speech.input.corpus import Corpus
-from lightning_dataperf.speech.input.sources import CutSource
+from lightning_dataperf.speech.input.cut_source import CutSource
 from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, normalised
@@ -35,12 +35,12 @@ class StreamMix:
         options, self._checker = checker.options, checker
         seekable, streams = ([source for source in found if source.stream == stream] for stream in (False, True))
         self._weights = _weights_for_streams(found, options, cache_root) if streams else {}
-        self._corpus = Corpus(seekable, options.group_by, cache_root) if seekable else None
+        self.corpus = Corpus(seekable, options.group_by, cache_root) if seekable else None
         self._members: dict[str, np.ndarray] = {}
         self.digests: list[object] = []
         """Hashes of the indexed cuts, and the first ID of each group that streams."""
-        if self._corpus is not None:
-            indexed = self._gather(self._corpus, whole=not streams)
+        if self.corpus is not None:
+            indexed = self._gather(self.corpus, whole=not streams)
             self._members = indexed.by_name()
             self._weights = self._weights or dict(zip(indexed.names, indexed.wanted_shares(options), strict=True))
         self.names = sorted(name for name, weight in self._weights.items() if weight)
@@ -103,10 +103,10 @@ class StreamMix:
             )
 
     def _indexed(self, members: np.ndarray, key: int) -> Iterator[Any]:
-        assert self._corpus is not None
+        assert self.corpus is not None
         for first in range(0, len(members), _PLACES_AT_ONCE):
             places = np.arange(first, min(first + _PLACES_AT_ONCE, len(members)))
-            yield from self._corpus.cuts(members[shuffle.permute(key, places, len(members))])
+            yield from self.corpus.cuts(members[shuffle.permute(key, places, len(members))])
 
 
 def _shuffled(cuts: Iterator[Any], held: int, order: random.Random) -> Iterator[Any]:

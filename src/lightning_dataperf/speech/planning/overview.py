@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lightning_dataperf.speech.input.corpus import Corpus
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning import packing
 from lightning_dataperf.speech.planning.groups import ONE_GROUP
@@ -18,7 +19,7 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
     order = np.argsort(-plan.shares, kind="stable")
     if isinstance(plan, StreamPlan):
         rows = [[plan.names[group], "?", "?", f"{plan.shares[group]:.1%}", "?", "?"] for group in order[:MAX_ROWS]]
-        notes = []
+        notes = marked_skip_note(plan.mix.corpus)
     else:
         groups, audio = plan.groups, plan.groups.audio_shares(plan.shares)
         passes = plan.shares * plan.cuts_per_batch * steps * world_size / groups.sizes
@@ -26,11 +27,16 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
         styles = (",", ",.2f", ".1%", ".1%", ",.2f")
         rows = [[plan.names[at], *map(format, (each[at] for each in figures), styles)] for at in order[:MAX_ROWS]]
         notes = [f"The duration filters left out {count(groups.filtered, 'cut')}."] * bool(groups.filtered)
+        notes += marked_skip_note(groups.corpus)
         notes += ["No cut has a group of its own, so all are in one."] * (plan.names == [ONE_GROUP])
     if len(order) > MAX_ROWS:
         notes.insert(0, f"And {len(order) - MAX_ROWS:,} more groups, with {plan.shares[order[MAX_ROWS:]].sum():.1%}.")
     ranks = f" on each of {world_size} ranks" * (world_size > 1)
     return [f"The training mix, in epochs of {count(steps, 'step')}{ranks}:", *table([_HEADER, *rows]), *notes]
+
+
+def marked_skip_note(corpus: Corpus | None) -> list[str]:
+    return [f"Left out for `_skipme`: {count(corpus.marked_skip, 'row')}."] if corpus and corpus.marked_skip else []
 
 
 def plan_warnings(plan: IndexPlan, options: MixOptions) -> list[str]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_dataperf.datamodule import shuffle
+from lightning_dataperf.speech.batch_limit import BatchLimit
 
 PADDING_AIM, PADDING_LIMIT = 0.044, 0.049
 _TIME_STEP = (math.sqrt(5) - 1) / 2  # The golden ratio spreads batches of every length evenly over every span.
@@ -34,8 +35,9 @@ class PackedBatch(NamedTuple):
     audio_s: float
 
 
-def spans(groups: np.ndarray, passes: np.ndarray, batches: float) -> Spans:
+def spans(groups: np.ndarray, passes: np.ndarray, durations: np.ndarray, limit: BatchLimit) -> Spans:
     """For cuts in order of group, then pass. A span's width follows its cut count, but fits at least one batch."""
+    batches = limit.space(durations).sum() / limit.max_duration
     begins = np.ones(len(groups), bool)
     begins[1:] = (groups[1:] != groups[:-1]) | (passes[1:] != passes[:-1])
     span = np.cumsum(begins) - 1
@@ -50,7 +52,7 @@ def spans(groups: np.ndarray, passes: np.ndarray, batches: float) -> Spans:
 
 
 def pack(
-    durations: np.ndarray, cap: float, key: int, within: Spans | None, duplicates: np.ndarray | None
+    durations: np.ndarray, limit: BatchLimit, key: int, within: Spans | None, duplicates: np.ndarray | None
 ) -> list[PackedBatch]:
     """Batch the cuts from longest to shortest. Cuts with equal `duplicates` keys never share a batch.
 
@@ -64,7 +66,8 @@ def pack(
     # Only one batch in a few falls inside a narrow span, so its cuts are due that much earlier. An early cut is short
     # for its batch and pads only itself; a late one is long, and would pad every other cut.
     widths = (ends - starts)[order]
-    due = np.cumsum(durations[order]) / cap - np.where(widths < 1, _DUE_MARGIN / widths - 1, 0)
+    due = np.cumsum(limit.space(durations[order])) / limit.max_duration
+    due -= np.where(widths < 1, _DUE_MARGIN / widths - 1, 0)
     constrained = widths < 1
     if duplicates is not None:
         _, duplicates, copies = np.unique(duplicates, return_inverse=True, return_counts=True)
@@ -82,11 +85,11 @@ def pack(
     while queue or at < len(free):
         time = math.nextafter(min(cut[3] for cut in queue), 0) if draining else (time + _TIME_STEP) % 1
         next_longest_s = longest_left.item(at)
-        members, taken, ran_out = _take(queue, time, free_due.item(at) + 1, next_longest_s, cap)
+        members, taken, ran_out = _take(queue, time, free_due.item(at) + 1, next_longest_s, limit)
         longest_s, audio_s = max(taken, default=0.0), math.fsum(taken)
         if at < len(free):
             longest_s = max(longest_s, next_longest_s)
-            end = min(at + _max_cuts(longest_s, cap) - len(members), len(free))
+            end = min(at + limit.size(longest_s) - len(members), len(free))
             members += free[at:end]
             audio_s, at = audio_s + (free_s.item(end) - free_s.item(at)), end
         else:
@@ -97,20 +100,21 @@ def pack(
 
 
 def _take(
-    queue: list[_Queued], time: float, due_by: float, longest_s: float, cap: float
+    queue: list[_Queued], time: float, due_by: float, longest_s: float, limit: BatchLimit
 ) -> tuple[list[int], list[float], bool]:
     """The queued cuts for one batch, their durations, and whether the queue had no more for it."""
     members: dict[int, int] = {}
     taken: list[float] = []
     passed: list[_Queued] = []
+    size = limit.size(longest_s) if queue and longest_s else 0
     while queue and queue[-1][5] <= due_by:
         member, duration, start, end, duplicate, _ = queue[-1]
         if not start <= time < end or duplicate in members:
             passed.append(queue.pop())
             continue
         if duration > longest_s:
-            longest_s = duration
-        if (len(taken) + 1) * longest_s > cap:
+            longest_s, size = duration, limit.size(duration)
+        if len(taken) >= size:
             break
         queue.pop()
         members[duplicate] = member
@@ -118,13 +122,6 @@ def _take(
     ran_out = not queue
     queue += passed[::-1]
     return list(members.values()), taken, ran_out
-
-
-def _max_cuts(longest_s: float, cap: float) -> int:
-    size = int(cap / longest_s) + 1
-    while size * longest_s > cap:
-        size -= 1
-    return size
 
 
 def padding(batches: list[PackedBatch]) -> float:
@@ -178,8 +175,8 @@ def _halves(batch: PackedBatch, durations: np.ndarray) -> list[PackedBatch]:
 
 
 def for_evaluation(
-    durations: np.ndarray, cap: float, duplicates: np.ndarray | None, world_size: int
+    durations: np.ndarray, limit: BatchLimit, duplicates: np.ndarray | None, world_size: int
 ) -> list[PackedBatch]:
     """Every cut once. If there are enough cuts, the ranks get equal numbers of batches."""
-    batches = split(pack(durations, cap, 0, None, duplicates), durations, most_padding=PADDING_LIMIT)
+    batches = split(pack(durations, limit, 0, None, duplicates), durations, most_padding=PADDING_LIMIT)
     return split(batches, durations, least=math.ceil(len(batches) / world_size) * world_size)

@@ -7,6 +7,7 @@ from lightning_dataperf.datamodule.base import check_has_batches
 from lightning_dataperf.datamodule.resume import Position, StatefulLoader
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.measure import labels
+from lightning_dataperf.speech.loading.checks import BatchChecker
 from lightning_dataperf.speech.loading.dataset import Job, JobDataset, LoadedJob
 from lightning_dataperf.speech.loading.metrics import SpeechMetrics
 from lightning_dataperf.speech.planning.index_plan import IndexPlan
@@ -26,11 +27,13 @@ class TrainingSampler(PlannedSampler):
         dataset: JobDataset,
         position: Position,
         metrics: SpeechMetrics,
+        checker: BatchChecker,
         steps: int,
         ranks: tuple[int, int],
     ) -> None:
         super().__init__(*ranks)
         self._plan, self._dataset, self._position, self._metrics, self._steps = plan, dataset, position, metrics, steps
+        self._checker = checker
 
     def __len__(self) -> int:
         return self._steps
@@ -49,7 +52,7 @@ class TrainingSampler(PlannedSampler):
         self._metrics.begin_epoch()
         for job in loaded:
             start = job.place - self.rank
-            self._metrics.note_skipped(job.skipped)
+            self._checker.check(job)
             batch = self._replacement(job.place) if job.empty else job.batch
             for place in range(start, start + self.num_replicas) if self._metrics.active else ():
                 self._metrics.add(*self._plan.contents(place))
@@ -64,6 +67,7 @@ class TrainingSampler(PlannedSampler):
         """Every rank must take this step, so a batch with no readable cut is replaced by a later one."""
         for ahead in range(1, _MAX_EMPTY_BATCHES):
             job = self._dataset[self._job(place + ahead * self.num_replicas)]
+            self._checker.check(job._replace(skipped={}))
             if not job.empty:
                 return job.batch
         name, fault = next(iter(job.skipped.items()))
@@ -78,10 +82,10 @@ class FixedOrderSampler(PlannedSampler):
     """Yields the same batches in every pass, for evaluation and `overfit_batches`."""
 
     def __init__(
-        self, jobs: Callable[[], Iterable[Job]], length: int | None, metrics: SpeechMetrics, ranks: tuple[int, int]
+        self, jobs: Callable[[], Iterable[Job]], length: int | None, checker: BatchChecker, ranks: tuple[int, int]
     ) -> None:
         super().__init__(*ranks)
-        self._jobs, self._length, self._metrics = jobs, length, metrics
+        self._jobs, self._length, self._checker = jobs, length, checker
 
     def __len__(self) -> int:
         if self._length is None:
@@ -94,7 +98,7 @@ class FixedOrderSampler(PlannedSampler):
     def deliver(self, loaded: Iterator[LoadedJob]) -> Iterator[Any]:
         delivered = 0
         for job in loaded:
-            self._metrics.note_skipped(job.skipped)
+            self._checker.check(job)
             if not job.empty:
                 delivered += 1
                 yield job.batch

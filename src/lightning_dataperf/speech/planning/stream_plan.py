@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.datamodule.resume import TrainingPlan
+from lightning_dataperf.speech.batch_limit import BatchLimit
 from lightning_dataperf.speech.input import rows
 from lightning_dataperf.speech.loading.dataset import Job
 from lightning_dataperf.speech.options import MixOptions
@@ -22,14 +23,14 @@ class StreamPlan(TrainingPlan):
     """Plans training batches as a stream is read. Every rank reads all of it, and going back replays it."""
 
     def __init__(self, mix: StreamMix, options: MixOptions, seed: int) -> None:
-        self._mix, self._options, self.names, self.shares = mix, options, mix.names, mix.shares
+        self.mix, self._options, self.names, self.shares = mix, options, mix.names, mix.shares
         self.seed = seed
         self._jobs: Iterator[Job] | None = None
         self._held: deque[Job] = deque()
         self._first, self._needed_from = 0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StreamPlan, (self._mix, self._options, self.seed)
+        return StreamPlan, (self.mix, self._options, self.seed)
 
     def reseed(self, seed: int) -> None:
         if seed != self.seed:
@@ -61,40 +62,40 @@ class StreamPlan(TrainingPlan):
 
     def digests(self) -> dict[str, str]:
         options = self._options
-        data = (self.names, self._mix.digests, options.min_cut_duration, options.max_cut_duration)
+        data = (self.names, self.mix.digests, options.min_cut_duration, options.max_cut_duration)
         return {
             "the training data": f"{shuffle.key_for(*data):x}",
             "the mix": f"{shuffle.key_for(self.shares.round(9).tolist()):x}",
-            "`max_duration`": repr(options.max_duration),
+            **options.limit.digests(),
         }
 
     def _planned(self) -> Iterator[Job]:
-        cap, places = self._options.max_duration, itertools.count()
-        for number, draws in enumerate(_windows(self._mix.draws(self.seed), cap)):
+        limit, places = self._options.limit, itertools.count()
+        for number, draws in enumerate(_windows(self.mix.draws(self.seed), limit)):
             draws.sort(key=lambda draw: draw.group)
             groups, durations, duplicates = _columns(draws)
-            within = packing.spans(groups, np.array([draw.pass_number for draw in draws]), durations.sum() / cap)
-            batches = packing.pack(durations, cap, shuffle.key_for(self.seed, number), within, duplicates)
+            within = packing.spans(groups, np.array([draw.pass_number for draw in draws]), durations, limit)
+            batches = packing.pack(durations, limit, shuffle.key_for(self.seed, number), within, duplicates)
             for batch in packing.split(batches, durations, most_padding=packing.PADDING_LIMIT):
                 yield Job(next(places), groups[batch.members], cuts=[draws[member].cut for member in batch.members])
 
 
-def for_evaluation(stream: Iterable[DrawnCut], cap: float, rank: int, world_size: int) -> Iterator[Job]:
+def for_evaluation(stream: Iterable[DrawnCut], limit: BatchLimit, rank: int, world_size: int) -> Iterator[Job]:
     """This rank's batches of a finite stream."""
     places = itertools.count()
-    for draws in _windows(stream, cap):
+    for draws in _windows(stream, limit):
         groups, durations, duplicates = _columns(draws)
-        for batch in packing.for_evaluation(durations, cap, duplicates, world_size):
+        for batch in packing.for_evaluation(durations, limit, duplicates, world_size):
             if (place := next(places)) % world_size == rank:
                 yield Job(place, groups[batch.members], cuts=[draws[member].cut for member in batch.members])
 
 
-def _windows(stream: Iterable[DrawnCut], cap: float) -> Iterator[list[DrawnCut]]:
+def _windows(stream: Iterable[DrawnCut], limit: BatchLimit) -> Iterator[list[DrawnCut]]:
     window, seconds = [], 0.0
     for draw in stream:
         window.append(draw)
-        seconds += draw.cut.duration
-        if seconds >= _WINDOW_BATCHES * cap:
+        seconds += limit.space(draw.cut.duration)
+        if seconds >= _WINDOW_BATCHES * limit.max_duration:
             yield window
             window, seconds = [], 0.0
     if window:

@@ -1,0 +1,1 @@
+"""NeMo's formats: manifests, tarred sets and `input_cfg`. NeMo itself is never imported."""
