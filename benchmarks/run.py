@@ -17,6 +17,7 @@ import monitor
 import scale
 import soak
 import speech
+import speech_formats
 import stages
 import torch
 import video
@@ -26,7 +27,7 @@ from harness import apart, print_table
 
 def main():
     everything = [*workloads.WORKLOADS, "monitor", "diagnosis", "peers", "cache", "speech", "video", "stages"]
-    everything += ["checks", "soak", "scale"]
+    everything += ["speech-formats", "checks", "soak", "scale"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--seconds", type=float, default=30, help="length of each measured run (default: 30)")
@@ -66,6 +67,8 @@ def main():
         if "speech" in options.only:
             header = ["Cuts", "Figure", "Ours", "The recipe", "Result", "Target"]
             met &= print_table(header, speech.rows(folder, options.repeats))
+        if "speech-formats" in options.only:
+            met &= print_table(speech_formats.HEADER, speech_formats.rows(folder, options.repeats))
         if "video" in options.only:
             header = ["Videos", "Figure", "Ours", "DALI's reader", "Result", "Target"]
             met &= print_table(header, video.rows(folder, options.repeats))

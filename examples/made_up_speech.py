@@ -1,5 +1,7 @@
-"""Write audio files and their cuts in three made-up languages, to made_up/speech."""
+"""Write audio in three made-up languages to made_up/speech, with lhotse's manifests and NeMo's."""
 
+import json
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,18 @@ def write_cuts(folder, name, sizes):
     return folder / f"{name}.jsonl.gz"
 
 
+def write_nemo(folder, cuts, language, shards=0):
+    """One language's cuts as a NeMo manifest, or with `shards` as a tarred set."""
+    own = [cut for cut in CutSet.from_file(cuts) if cut.supervisions[0].language == language]
+    rows = [{"audio_filepath": f"{cut.recording_id}.flac", "duration": cut.duration, "text": ""} for cut in own]
+    for shard in range(shards):
+        with tarfile.open(folder / f"{language}_audio_{shard}.tar", "w") as archive:
+            for row in rows[shard::shards]:
+                row["shard_id"] = shard
+                archive.add(folder / row["audio_filepath"], row["audio_filepath"])
+    (folder / f"{language}.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def write(folder):
     folder.mkdir(parents=True, exist_ok=True)
     train, dev = {"en": 400, "de": 80, "cy": 20}, {"en": 20, "de": 20, "cy": 20}
@@ -35,4 +49,7 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    print(*write(Path("made_up/speech")))
+    train_cuts, dev_cuts = write(target := Path("made_up/speech"))
+    for name, tars in (("en", 4), ("de", 0), ("cy", 0)):
+        write_nemo(target, train_cuts, name, tars)
+    print(train_cuts, dev_cuts)

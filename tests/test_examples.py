@@ -28,12 +28,13 @@ SHOWS = {
     "configs/data_time_monitor.yaml": r"io_bound: .*train\.py:\d+ __getitem__",
     "configs/decode_cache.yaml": "the decode cache writes to",
     "configs/exact_resume.yaml": r"max_steps=20` reached(?!.*not exact).*Restored all states.*max_steps=30` reached",
+    "configs/nemo.yaml": r"en\.json +400 +[\d.]+ +50\.0%.*cy\.json +20 +[\d.]+ +12\.5%.*max_epochs=1` reached",
     "configs/speech.yaml": r"en +400 +[\d.]+ +50\.0%.*max_epochs=2` reached",
     "configs/stage_profiler.yaml": r"\nfeatures .*\nhead ",
     "configs/video.yaml": r"288 clips.*max_epochs=3` reached",
     "configs/worker_tuner.yaml": TUNED,
 }
-RUN_BY_THE_OTHERS = {"cli.py", "made_up_speech.py", "made_up_videos.py", "train.py"}
+RUN_BY_THE_OTHERS = {"cli.py", "input_cfg.yaml", "made_up_speech.py", "made_up_videos.py", "train.py"}
 README = (support.ROOT / "README.md").read_text(encoding="utf-8")
 
 

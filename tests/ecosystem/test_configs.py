@@ -76,6 +76,13 @@ def test_a_bad_value_is_named(stream, old, new, words):
         run(CONFIG.replace(old, new).encode())
 
 
+def test_nemos_entries_and_an_evaluation_dataset_can_be_written_in_the_file(stream):
+    entries = "[{type: lhotse, cuts_path: cuts.jsonl, tags: {task: asr}}]"
+    more = "eval_dataset: {class_path: tests.speech.support.Cuts}\n    max_cuts: 2"
+    seen = run(CONFIG.replace("[cuts.jsonl]", entries).replace('weights: {en: 1, "no": 2e0}', more).encode())
+    assert len(seen) == 6 and max(map(len, seen)) == 2
+
+
 def test_the_command_line_overrides_one_group_or_adds_one_source():
     en, de = saved(corpus({"en": 30}), "en.jsonl"), saved(corpus({"de": 30}), "de.jsonl")
     expected = ids(module([en, de], batches_per_epoch=2).train_dataloader())

@@ -1,4 +1,4 @@
-"""Two ranks, seeded apart, train on cuts.jsonl and write down what they saw."""
+"""Two ranks, seeded apart, train and write down what they saw. The arguments are the strategy and the data."""
 
 import json
 import os
@@ -29,4 +29,4 @@ if __name__ == "__main__":
     options = {"max_epochs": 2, "num_sanity_val_steps": 0, "enable_checkpointing": True}
     workers = int(sys.argv[1] == "ddp")
     trainer = support.trainer(saving, *[WorkerTuner()] * workers, devices=2, strategy=sys.argv[1], **options)
-    trainer.fit(Reporting(), Data("cuts.jsonl", "val.jsonl", max_duration=40, batches_per_epoch=8, num_workers=workers))
+    trainer.fit(Reporting(), Data(sys.argv[2], "val.jsonl", max_duration=40, batches_per_epoch=8, num_workers=workers))

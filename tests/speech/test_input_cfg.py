@@ -1,5 +1,6 @@
 import collections
 import itertools
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,8 +9,9 @@ import pytest
 from lhotse import CutSet
 
 from lightning_dataperf import safe_mux
+from tests import support
 from tests.speech.nemo_files import entry, heard, input_cfg, manifest, tarred
-from tests.speech.support import batches, corpus, cut, ids, language, module, refusal, saved, shar
+from tests.speech.support import batches, corpus, cut, fit, ids, language, module, refusal, saved, shar
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Padding is about|No batch holds)")
 
@@ -45,6 +47,16 @@ def test_shares_multiply_tags_are_set_and_every_form_gives_the_same_stream(said)
     for form in (given, {"input_cfg": given}, input_cfg({"input_cfg": given}), [Path("input_cfg.yaml")]):
         stream = ids(module(form, max_duration=10, batches_per_epoch=9).train_dataloader())
         assert stream == [[each.id for each in batch] for batch in found[:9]]
+
+
+@pytest.mark.slow
+def test_two_ranks_index_and_share_an_input_cfg_and_one_rank_goes_on_with_it():
+    path, _ = input_cfg(nested()), saved(corpus({"fr": 21}), "val.jsonl")
+    support.run_script("speech_ranks.py", "ddp", path)
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text())["seen"] for rank in (0, 1))
+    whole = ids(module(path, seed=100, batches_per_epoch=35).train_dataloader())
+    assert first == whole[:32:2] and second == whole[1:32:2]
+    assert fit(module(path, batches_per_epoch=8), resume="one.ckpt", max_epochs=3).seen == whole[22:35]
 
 
 def test_evaluation_takes_each_cut_once_and_safe_mux_takes_the_weights():

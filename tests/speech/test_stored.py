@@ -1,4 +1,4 @@
-"""What release 0.3.0 stored must open in every later one."""
+"""What a release stored must open in every later one."""
 
 import json
 
@@ -6,8 +6,9 @@ import torch
 
 from lightning_dataperf import WorkerTuner
 from lightning_dataperf.speech.input import index, parsing
+from lightning_dataperf.speech.input.rows import key_of
 from tests import support
-from tests.speech.support import cut, fit, ids, module
+from tests.speech.support import cut, fit, ids, module, shar
 
 STORED = support.ROOT / "tests/stored"
 
@@ -22,6 +23,20 @@ def test_a_checkpoint_goes_on_with_the_same_batches(recwarn):
     data = module(cuts(), batches_per_epoch=len(stored["next"]))
     data.load_state_dict(stored["state"])
     assert ids(data.train_dataloader()) == stored["next"] and not recwarn
+
+
+def test_a_checkpoint_of_a_streamed_shar_folder_does_too(recwarn):
+    stored = json.loads((STORED / "speech-shar-state-0.3.0.json").read_text())
+    data = module(shar(cuts()[640:]), weights={"en": 3, "de": 2, "cy": 1}, batches_per_epoch=len(stored["next"]))
+    data.load_state_dict(stored["state"])
+    assert ids(data.train_dataloader()) == stored["next"]
+    assert not [each for each in recwarn if each.category is not ResourceWarning]  # lhotse leaves its tars open.
+
+
+def test_the_index_of_a_tar():
+    found = index._read(STORED / "speech-tar-0.4.0.index", "audio_0.tar", [1, 2, 3])
+    assert found.rows[["offset", "length", "key"]].tolist() == [(512, 3, key_of("a")), (1536, 600, key_of("x/b"))]
+    assert [found.labels[label] for label in found.rows["label"]] == [".wav", ".flac"]
 
 
 def test_an_index():

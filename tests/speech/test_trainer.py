@@ -206,7 +206,7 @@ def test_a_missing_extra_gives_the_command(monkeypatch):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 @pytest.mark.slow
 def test_two_ranks_share_one_stream_and_one_rank_goes_on_with_it(data, strategy):
-    support.run_script("speech_ranks.py", strategy)
+    support.run_script("speech_ranks.py", strategy, "cuts.jsonl")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     whole = stream(data, 60, seed=100)
     assert first["seen"] == whole[:32:2] and second["seen"] == whole[1:32:2]
