@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lightning_dataperf import compare_stages
 from lightning_dataperf.stages import events, rows
 from lightning_dataperf.stages.attribution import FORWARD, STAGE, ProfilerEvent, attribute
-from lightning_dataperf.stages.changes import pcc
+from lightning_dataperf.stages.correlation import pcc
 from lightning_dataperf.stages.rows import is_matmul_conv
 from tests.stages.support import scripted
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_dataperf import compare_stages, profile_stages
-from lightning_dataperf.stages import samples
+from lightning_dataperf.stages import samples, selection
 from lightning_dataperf.util import generators
 from tests import support
 from tests.stages.support import STAGES, Detector, calls, frames, profile
@@ -294,3 +294,24 @@ def test_a_misspelt_argument_and_a_tolerance_in_percent_are_named():
         profile(given={"frames": frames(), "msk": None})
     with pytest.raises(ValueError, match="`tolerance` is a fraction"):
         compare_stages("a", "b", tolerance=10)
+
+
+def test_rows_name_their_modules_class():
+    report = profile(stages={"first": ["stem", "blocks.0"], "last": "head"})
+    assert [row.module for row in report.rows] == ["Sequential, Conv2d", "Linear", ""]
+    assert str(report).splitlines()[3].split()[:2] == ["last", "Linear"]
+    assert "blocks.0 (Conv2d)" in str(compare_stages(profile(), profile()))
+
+
+@pytest.mark.parametrize(
+    ("stages", "stage", "expected"),
+    [
+        (None, "stem", ["stem.*", "blocks.*", "head"]),
+        (["stem", "blocks.1"], "blocks.1", ["stem", "blocks.1.*"]),
+        ({"a": ["stem", "head"], "b": "blocks.0"}, "a", {"b": ["blocks.0"], "stem": ["stem"], "head": ["head"]}),
+        (None, "head", None),
+    ],
+)
+def test_the_stages_that_open_one(stages, stage, expected):
+    model = Detector()
+    assert selection.opening(model, selection.select(model, stages), stage) == expected

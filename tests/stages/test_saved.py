@@ -36,6 +36,12 @@ def test_the_stored_format_opens():
     assert [row.pcc for row in compare_stages(stored, profile(None, frames(batch=9)))] == pytest.approx([1] * 5)
 
 
+def test_the_stored_classes_and_rows_open():
+    stored = StageReport.load(support.ROOT / "tests/stored/stages-0.4.0")
+    assert [row.module for row in stored.rows] == ["Proposals", "Linear", "Linear", ""]
+    assert stored.outputs["proposals"][0].rows.shape == (100, 4)
+
+
 def test_saving_again_replaces_only_what_is_ours():
     profile().save("a")
     Path("a/ops/mine.csv").touch()

@@ -5,16 +5,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-import numpy as np
-
-from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, StageRow, TensorSample, total
+from lightning_dataperf.stages.correlation import Correlations, OutputCorrelation, alike, shapes
+from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, StageRow, total
 from lightning_dataperf.util.log import count
 
 _MIN_SHARE_OF_PASS, _MIN_CHANGE_ON_CPU_S = 0.02, 100e-6
 _MAX_OPS, _MIN_SHARE_OF_CHANGE = 3, 0.1
-_ROUNDING = 0.01  # What a cast to bfloat16 can change.
 
 
 @dataclass(frozen=True)
@@ -35,25 +32,17 @@ class StageChange:
     """The ops that account for a change, each with the seconds that it adds to a pass."""
 
 
-class OutputCorrelation(NamedTuple):
-    """How well one output tensor correlates with the first attempt's."""
-
-    turn: int
-    stage: str
-    pcc: float
-    newly_not_finite: bool
-
-
 class AttemptComparison:
     """One later attempt against the first: each stage's change in speed, and how well the outputs correlate."""
 
-    def __init__(self, first: Attempt, later: Attempt, name: str, tolerance: float) -> None:
+    def __init__(self, first: Attempt, later: Attempt, name: str, tolerance: float, min_pcc: float) -> None:
         self.attempt, self.name, self._first, self._tolerance = later, name, first, tolerance
         self.mismatches = _mismatches(first, later)
         """Why its speed cannot be compared fairly."""
-        self.unchecked: list[str] = []
+        correlations = Correlations(first, later, min_pcc)
+        self.unchecked = correlations.unchecked
         """Why outputs have no PCC."""
-        self._correlations = sorted(_correlations(first, later, self.unchecked), key=lambda each: each.turn)
+        self._correlations, self._order_notes = correlations.found, correlations.notes
         self._machine_noise = _machine_speed_change(first, later)
         self.changes = [
             change for phase in later.phases() if phase in first.phases() for change in self._changes(phase)
@@ -64,13 +53,13 @@ class AttemptComparison:
         return next((each for each in self._correlations if each.pcc < min_pcc), None)
 
     def notes(self) -> list[str]:
-        first, later, notes = self._first, self.attempt, self.mismatches + self.unchecked
+        first, later, notes = self._first, self.attempt, self.mismatches + self._order_notes + self.unchecked
         if self._machine_noise > self._tolerance:
             notes.append(f"The machine's own speed differed by up to {self._machine_noise:.0%}, which counts as noise.")
         if first.threads != later.threads and first.clock == later.clock == "cpu":
             notes.append(f"It ran on {count(later.threads, 'thread')}, and the first on {first.threads}.")
-        same_shapes = _shapes(first.weights) == _shapes(later.weights)
-        if self._correlations and same_shapes and not _alike(first.weights, later.weights):
+        same_shapes = shapes(first.weights) == shapes(later.weights)
+        if self._correlations and same_shapes and not alike(first.weights, later.weights):
             notes.append("Its weights differ from the first's. If they should not, seed or load them.")
         return notes
 
@@ -130,53 +119,8 @@ def _mismatches(first: Attempt, later: Attempt) -> list[str]:
             found.append(f"Its stages differ. {words} {', '.join(odd)}.")
     if first.clock != later.clock:
         found.append(f"Its times are from {later.clock}, and the first's from {first.clock}.")
-    elif _shapes(first.inputs) != _shapes(later.inputs):
-        found.append(f"Its input has the shape {_shapes(later.inputs)}, and the first's {_shapes(first.inputs)}.")
+    elif shapes(first.inputs) != shapes(later.inputs):
+        found.append(f"Its input has the shape {shapes(later.inputs)}, and the first's {shapes(first.inputs)}.")
     if bool(first.backward) != bool(later.backward):
         found.append("Only one of the two has a backward pass.")
     return found
-
-
-def _correlations(first: Attempt, later: Attempt, unchecked: list[str]) -> Iterator[OutputCorrelation]:
-    if not (any(first.outputs.values()) and any(later.outputs.values())):
-        unchecked.append("It or the first has no samples of its outputs, so there is no PCC.")
-        return
-    if not _alike(first.inputs, later.inputs):
-        unchecked.append("Its input differs from the first's, so there is no PCC. Give both the same one.")
-        return
-    for stage, then in first.outputs.items():
-        if (now := later.outputs.get(stage)) is None or not (then or now):
-            continue
-        if _shapes(then) != _shapes(now):
-            unchecked.append(
-                f"The output of {stage} is {_shapes(now):.200} against {_shapes(then):.200}, so it has no PCC."
-            )
-            continue
-        for one, other in zip(then, now, strict=True):
-            broken = other.not_finite > one.not_finite
-            yield OutputCorrelation(other.turn, stage, 0.0 if broken else pcc(one.values, other.values), broken)
-
-
-def pcc(one: np.ndarray, other: np.ndarray) -> float:
-    """Pearson's correlation. Where that is undefined, 1 if the values agree and 0 if not."""
-    finite = np.isfinite(one) & np.isfinite(other) if one.shape == other.shape else None
-    if finite is None or not np.array_equal(one[~finite], other[~finite], equal_nan=True):
-        return 0.0
-    one, other = one[finite].astype(np.float64), other[finite].astype(np.float64)
-    if len(one) < 3 or not (np.ptp(one) and np.ptp(other)) or np.array_equal(one, other):
-        return float(_close(one, other, 5 * _ROUNDING))
-    return float(np.corrcoef(one, other)[0, 1])
-
-
-def _alike(then: Sequence[TensorSample], now: Sequence[TensorSample]) -> bool:
-    return _shapes(then) == _shapes(now) and all(
-        _close(one.values, other.values, _ROUNDING) for one, other in zip(then, now, strict=True)
-    )
-
-
-def _close(one: np.ndarray, other: np.ndarray, share: float) -> bool:
-    return one.shape == other.shape and np.allclose(one, other, share, 1e-6, equal_nan=True)
-
-
-def _shapes(samples: Sequence[TensorSample]) -> str:
-    return ", ".join("×".join(map(str, sample.shape)) or "()" for sample in samples) or "none"

@@ -25,7 +25,7 @@ class StageComparison(Sequence[StageChange]):
         names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
         self.attempts, self.first, self._min_pcc = dict(zip(names, attempts, strict=True)), attempts[0], min_pcc
         later = zip(attempts[1:], names[1:], strict=True)
-        self.outcomes = [AttemptComparison(self.first, attempt, name, tolerance) for attempt, name in later]
+        self.outcomes = [AttemptComparison(self.first, attempt, name, tolerance, min_pcc) for attempt, name in later]
         self._changes = [change for outcome in self.outcomes for change in outcome.changes]
         self.rows = [each for each in self._changes if each.phase == "forward" and each.stage != TOTAL]
         self.backward = [each for each in self._changes if each.phase == "backward" and each.stage != TOTAL]
@@ -62,7 +62,7 @@ class StageComparison(Sequence[StageChange]):
             for number, name in enumerate(self.attempts):
                 row, change = rows.get(name), changes.get((stage, name))
                 rates = fps_cells(row) if row else ("", "", "absent")
-                cells.append([stage if number == 0 else "", name, *rates, *self._change_cells(change)])
+                cells.append([_title(stage, rows) if number == 0 else "", name, *rates, *self._change_cells(change)])
         return cells
 
     def verdicts(self) -> list[str]:
@@ -129,6 +129,12 @@ def compare_stages(
         if unlike := outcome.mismatches + outcome.unchecked * bool(outcome.attempt.outputs):
             warnings.warn(f"{outcome.name}: {' '.join(unlike)}", stacklevel=2)
     return comparison
+
+
+def _title(stage: str, rows: dict[str, StageRow]) -> str:
+    """A stage that is only numbered, such as `model.4`, gets its class."""
+    module = next((row.module for row in rows.values() if row.module), "")
+    return f"{stage} ({module:.40})" if module and stage.rpartition(".")[2].isdigit() else stage
 
 
 def _may_be_worse(change: StageChange) -> bool:

@@ -2,19 +2,23 @@
 
 import contextlib
 import itertools
+import json
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lightning_dataperf.stages import attribution, events, rows, samples, selection
+from lightning_dataperf.stages import attribution, events, reordering, rows, samples, selection
 from lightning_dataperf.stages.marks import Call, StageMarks
 from lightning_dataperf.stages.report import StageReport
 from lightning_dataperf.stages.rows import COMMUNICATION, OUTSIDE, Op
 from lightning_dataperf.stages.selection import StageChoice
 from lightning_dataperf.util import batch
 from lightning_dataperf.util.log import listing
+
+_MOST_OF_THE_TIME = 0.5
 
 
 class StageRecorder:
@@ -23,7 +27,7 @@ class StageRecorder:
     def __init__(
         self, model: torch.nn.Module, stages: StageChoice, on_cuda: bool, compiler: Callable[[Call], Call] | None = None
     ) -> None:
-        self._stages = selection.select(model, stages)
+        self._model, self._stages = model, selection.select(model, stages)
         self.marks, self._on_cuda = StageMarks(self._stages, compiler), on_cuda
         self._session: events.ProfilerSession | None = None
         self._passes: list[dict[tuple[str, str], list[Op]]] = []
@@ -78,10 +82,30 @@ class StageRecorder:
             report.notes.append(
                 f"Never called, or only inside compiled code or one of torch's fused layers: {listing(idle)}."
             )
+        report.hint = self._hint(forward[: len(stages)], report.total.time_s)
+        _drop_unneeded_rows(report)
         return report
 
     def _averaged(self, phase: str, stage: str) -> rows.StageRow:
-        return rows.averaged(stage, [ops.get((phase, stage), []) for ops in self._passes], self._sizes)
+        row = rows.averaged(stage, [ops.get((phase, stage), []) for ops in self._passes], self._sizes)
+        return replace(row, module=selection.class_names(self._stages.get(stage, [])))
+
+    def _hint(self, stages: list[rows.StageRow], total_s: float) -> str:
+        for row in stages:
+            if row.time_s > _MOST_OF_THE_TIME * total_s and (
+                choice := selection.opening(self._model, self._stages, row.stage)
+            ):
+                share, argument = row.time_s / total_s, json.dumps(choice, ensure_ascii=False)
+                return f"{row.stage} is {share:.0%} of the time. To see its parts, pass stages={argument}"
+        return ""
+
+
+def _drop_unneeded_rows(report: StageReport) -> None:
+    """Only outputs that come after a selection can have changed their order."""
+    selecting = [row.stage for row in report.rows if reordering.selects(row)]
+    first = min((each.turn for stage in selecting for each in report.outputs.get(stage, [])), default=None)
+    for kept in report.outputs.values():
+        kept[:] = [each if first is not None and each.turn >= first else replace(each, rows=None) for each in kept]
 
 
 def frames(given: Any) -> int:

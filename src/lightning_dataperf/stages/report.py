@@ -76,25 +76,30 @@ def sections(attempt: Attempt) -> list[Section]:
     found = []
     for phase, rows in attempt.phases().items():
         whole = total(rows)
-        cells = [["stage", "FPS matmul/conv", "FPS other", "FPS all", "time", "share", "longest op"]]
+        classes = any(row.module for row in rows)
+        cells = [["stage", *["module"] * classes, "FPS matmul/conv", "FPS other", "FPS all", "time", "share"]]
+        cells[0].append("longest op")
         for row in (*rows, whole):
             by_name: dict[str, float] = defaultdict(float)
             for op in row.ops:
                 by_name[op.op] += op.time_s
             longest, share = max(by_name, key=by_name.__getitem__, default=""), row.time_s / (whole.time_s or 1)
-            cells.append([row.stage, *fps_cells(row), duration(row.time_s), f"{share:.0%}", longest[:60]])
-        found.append(Section(phase, f"{attempt.name}{': ' * bool(attempt.name)}{phase}, {about}", cells, (0, 6)))
+            names = [row.stage, *[row.module[:40]] * classes]
+            cells.append([*names, *fps_cells(row), duration(row.time_s), f"{share:.0%}", longest[:60]])
+        left = (0, 1, 7) if classes else (0, 6)
+        found.append(Section(phase, f"{attempt.name}{': ' * bool(attempt.name)}{phase}, {about}", cells, left))
     return found
 
 
 def all_notes(attempt: Attempt) -> list[str]:
     """The attempt's own notes, after one on the profiler's overhead."""
+    notes = [*attempt.notes, *filter(None, [attempt.hint])]
     if not attempt.unprofiled_s:
-        return attempt.notes
+        return notes
     note = f"With no profiler, a pass takes {duration(attempt.unprofiled_s)}."
     if attempt.total.time_s > _OVERHEAD_TO_MENTION * attempt.unprofiled_s:
         note += " The profiler adds a few microseconds to each op, which makes small ones look slow."
-    return [note, *attempt.notes]
+    return [note, *notes]
 
 
 def fps_cells(row: StageRow) -> list[str]:

@@ -40,6 +40,8 @@ class StageRow:
     ops: list[Op] = field(repr=False)
     passes_s: list[float] = field(default_factory=list, repr=False)
     """The stage's time in each pass, which shows the noise."""
+    module: str = ""
+    """The class of its module, or of each in a group."""
 
     @property
     def matmul_conv_s(self) -> float:
@@ -79,6 +81,8 @@ class TensorSample:
     """Counted over the whole tensor."""
     turn: int = 0
     """Its position in the order in which the pass made its outputs."""
+    rows: np.ndarray | None = None
+    """The start of its first rows, if a stage has selected by score. They can be matched in any order."""
 
 
 @dataclass(eq=False, repr=False)
@@ -99,6 +103,8 @@ class Attempt:
     weights: list[TensorSample] = field(default_factory=list)
     outputs: dict[str, list[TensorSample]] = field(default_factory=dict)
     """Each stage's output tensors. The whole model's are under `OUTSIDE`."""
+    hint: str = ""
+    """How to see inside a stage that takes most of the time."""
 
     @property
     def total(self) -> StageRow:

@@ -10,6 +10,7 @@ from lightning_dataperf.stages.rows import TensorSample
 from lightning_dataperf.util.batch import map_tensors
 
 MAX_VALUES, MAX_TENSORS = 4096, 32
+MAX_ROWS, MAX_COLUMNS = 2048, 8
 
 
 def extend(samples: list[TensorSample], nested: Any, turn: int = 0) -> list[TensorSample]:
@@ -38,6 +39,13 @@ def _sample(tensor: torch.Tensor, turn: int) -> TensorSample:
         tensor = tensor.dequantize()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     not_finite = int((flat != flat).sum() + flat.float().isinf().sum()) if flat.is_floating_point() else 0
+    rows = None
+    if tensor.ndim > 1 and len(flat) and not tensor.is_complex():
+        rows = _on_host(flat.reshape(-1, tensor.shape[-1])[:MAX_ROWS, :MAX_COLUMNS])
     if len(flat) > MAX_VALUES:
         flat = flat[torch.from_numpy(shuffle.permute(0, np.arange(MAX_VALUES), len(flat))).to(flat.device)]
-    return TensorSample(shape, flat.to("cpu", torch.float32, copy=True).numpy(), not_finite, turn)
+    return TensorSample(shape, _on_host(flat), not_finite, turn, rows)
+
+
+def _on_host(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.to("cpu", torch.float32, copy=True).numpy()

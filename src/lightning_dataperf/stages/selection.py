@@ -47,6 +47,30 @@ def select(model: nn.Module, stages: StageChoice) -> Stages:
     return selected
 
 
+def class_names(modules: list[nn.Module]) -> str:
+    kinds = (getattr(module, "_orig_mod", module) for module in modules)
+    return ", ".join(dict.fromkeys(getattr(each, "original_name", type(each).__name__) for each in kinds))
+
+
+def opening(model: nn.Module, stages: Stages, stage: str) -> list[str] | dict[str, list[str]] | None:
+    """The `stages` argument that splits one stage into its parts and keeps the others. `None` if it has no parts."""
+    names = {module: name for name, module in reversed(list(_visible(model, "")))}
+    parts = [names[module] for module in stages[stage]]
+    if len(parts) == 1:
+        parts = [name for name, _ in _default(stages[stage][0], f"{parts[0]}.")]
+    if len(parts) < 2:
+        return None
+    groups = {label: [names[module] for module in modules] for label, modules in stages.items() if label != stage}
+    if any(members != [label] for label, members in groups.items()):
+        return groups | {part: [part] for part in parts if not any(part in members for members in groups.values())}
+    chosen = dict.fromkeys(name for label in stages for name in (parts if label == stage else [label]))
+    siblings: dict[str, set[str]] = {}
+    for name, _ in _visible(model, ""):
+        siblings.setdefault(name.rpartition(".")[0], set()).add(name)
+    whole = {parent for parent, members in siblings.items() if parent and members <= chosen.keys()}
+    return list(dict.fromkeys(f"{up}.*" if (up := name.rpartition(".")[0]) in whole else name for name in chosen))
+
+
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile`, its `compile` method, Lightning or TorchScript. Python sees no call inside it."""
     signs = ("dynamo_ctx", "_compiled_call_impl", "_compiler_ctx")

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -33,6 +34,7 @@ class _StoredSample:
     shape: list[int]
     not_finite: int
     turn: int
+    has_rows: bool = False
 
 
 @dataclass
@@ -51,6 +53,7 @@ class _StoredAttempt:
     samples: dict[str, list[_StoredSample]]
     """By group: "inputs", "weights", and "outputs/STAGE"."""
     samples_digest: str
+    hint: str = ""
 
 
 def find(path: Path) -> Path | None:
@@ -73,12 +76,14 @@ def save(attempt: Attempt, folder: Path) -> Path:
     groups = {"inputs": attempt.inputs, "weights": attempt.weights}
     groups |= {f"outputs/{stage}": samples for stage, samples in attempt.outputs.items()}
     groups = dict(sorted(groups.items()))
-    np.savez(packed := io.BytesIO(), *(sample.values for samples in groups.values() for sample in samples))
+    ordered = [sample for samples in groups.values() for sample in samples]
+    rows: dict[str, Any] = {f"rows_{number}": each.rows for number, each in enumerate(ordered) if each.rows is not None}
+    np.savez(packed := io.BytesIO(), *(sample.values for sample in ordered), **rows)
     stored = _StoredAttempt(
         FORMAT,
         **{name: value for name, value in vars(attempt).items() if name in _StoredAttempt.__annotations__},
         samples={
-            group: [_StoredSample(each.shape, each.not_finite, each.turn) for each in samples]
+            group: [_StoredSample(each.shape, each.not_finite, each.turn, each.rows is not None) for each in samples]
             for group, samples in groups.items()
         },
         samples_digest=xxh3_64_hexdigest(packed.getvalue()),
@@ -123,10 +128,13 @@ def _samples(stored: _StoredAttempt, content: bytes) -> dict[str, list[TensorSam
         raise ValueError(f"it is not the file that was saved with {NAME}")
     numbers = itertools.count()
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-        return {
-            group: [TensorSample(values=arrays[f"arr_{next(numbers)}"], **vars(each)) for each in samples]
-            for group, samples in sorted(stored.samples.items())
-        }
+
+        def sample(each: _StoredSample) -> TensorSample:
+            number = next(numbers)
+            rows = arrays[f"rows_{number}"] if each.has_rows else None
+            return TensorSample(each.shape, arrays[f"arr_{number}"], each.not_finite, each.turn, rows)
+
+        return {group: list(map(sample, samples)) for group, samples in sorted(stored.samples.items())}
 
 
 def _tables(attempt: Attempt) -> Iterator[tuple[str, bytes]]:
