@@ -88,6 +88,7 @@ def test_set_up_opens_no_audio(group_by, monkeypatch):
 
 
 def test_rows_marked_skipme_are_left_out_and_counted(said):
+    os.chdir(Path(manifest("en", 5)).parent)
     listed = rows_of("en", 5, sampling_rate=RATE, lang="en")
     listed[0]["_skipme"], listed[1]["_skipme"], listed[2]["_skipme"] = "too noisy", 1, False
     odd = write_rows("odd.json", [{"audio_filepath": "x.wav", "_skipme": True}])
@@ -179,7 +180,9 @@ def test_a_tarred_set_gives_each_row_its_own_audio(one_manifest):
 
 def test_a_tarred_set_has_the_stream_and_the_resume_of_its_plain_manifest(monkeypatch):
     given = tarred("en", 90)
-    plain = write_rows("plain.json", rows_of("en", 90, "flac", sampling_rate=RATE))
+    plain = write_rows("plain.json", listed := rows_of("en", 90, "flac", sampling_rate=RATE))
+    for row in listed:
+        Path(row["audio_filepath"]).write_bytes(encoded(signal(0, row["duration"]), suffix="flac"))
     expected = fit(module([{"type": "nemo", "manifest_filepath": plain}], batches_per_epoch=3), max_epochs=2).seen
     first = module([given], batches_per_epoch=3, num_workers=1)
     assert ids(first.train_dataloader()) == expected[:3]
@@ -227,3 +230,44 @@ def test_tars_that_do_not_match_their_manifest_are_refused_at_set_up():
 def test_a_shard_pattern_names_both_ends_and_keeps_its_zeros(first, more, width, marks):
     pattern = f"run (1)/a_{marks[0]}{first:0{width}}..{first + more:0{width}}{marks[1]}.tar"
     assert paths.expand(pattern) == [f"run (1)/a_{k:0{width}}.tar" for k in range(first, first + more + 1)]
+
+
+@pytest.mark.parametrize("row", [{"sample_rate": 1100}, {"sampling_rate": RATE, "duration": 1.45}])
+def test_the_audio_is_the_files_whatever_the_row_says(row):
+    data = module(manifest("en", 1, **{"duration": 1} | row), dataset=None, sampling_rate=RATE)
+    Path("en/en0.wav").write_bytes(encoded(signal(0, 1)))
+    assert is_own_audio(heard(data.train_dataloader()))
+
+
+def test_members_that_were_given_another_codec():
+    entry = tarred("en", 6)
+    rows = [json.loads(line.replace(".flac", ".wav")) for line in Path("en/all.json").read_text().splitlines()]
+    found = heard(
+        module(entry | {"manifest_filepath": write_rows("en/all.json", rows)}, dataset=None).train_dataloader()
+    )
+    assert len(found) == 6 and is_own_audio(found)
+
+
+def test_a_row_that_is_not_utf_8_is_refused_at_set_up():
+    path = Path(manifest("en", 5))
+    path.write_bytes(path.read_bytes().replace(b"en 3", "grüß".encode("cp1252")))
+    with pytest.raises(ValueError, match="line 4: it is not UTF-8"):
+        module(path).setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ({"type": "nemo", "text_field": "anwser"}, {}, "`text_field` is 'anwser', which no row .* 'text'"),
+        ({"type": "nemo", "lang_field": "lnag"}, {}, "`lang_field` is 'lnag'"),
+        ({"type": "nemo"}, {"group_by": "speaker"}, "`group_by` would do nothing"),
+        ({"type": "nemo", "tags": {"pnc": False}}, {}, "in quotes"),
+        ({}, {}, "no `type`. Add one"),
+        ([["en/manifest.json", 0.7]], {}, "a path with a weight. Put that list in an entry"),
+        ("a.json,b.json", {}, "For several paths, pass a list"),
+    ],
+)
+def test_usual_mistakes_are_told_their_fix(given, options, message):
+    path = manifest("en", 4, pnc="no")
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        module([given | {"manifest_filepath": path}] if isinstance(given, dict) else given, **options).setup("fit")

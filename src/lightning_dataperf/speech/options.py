@@ -61,6 +61,11 @@ class MixOptions:
                 f"`{self._mix_argument}` would do nothing, since the `input_cfg` sets the mix. Leave it out, or pass "
                 "the manifests themselves."
             )
+        if weights and self.group_by not in ("language", None):
+            raise ValueError(
+                "`group_by` would do nothing, since each entry of the `input_cfg` is a group. Leave it out, or pass "
+                "the manifests themselves."
+            )
         self.weights = weights or self.weights
 
 

@@ -21,6 +21,11 @@ class EntryOptions:
         """For cuts that have none of their own."""
         return self.tags.get(self.lang_field, self.tags.get("language"))
 
+    def renamed_fields(self) -> dict[str, str]:
+        """The fields that rows must have, by the option that names each. A tag can stand in for the language."""
+        text = {"text_field": self.text_field} if self.text_field != "text" else {}
+        return text | ({"lang_field": self.lang_field} if self.lang_field != "lang" and self.language is None else {})
+
 
 @dataclass(frozen=True)
 class CutSource:

@@ -17,6 +17,7 @@ from lightning_dataperf.util.log import describe
 
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _SUPERVISION_FIELDS = ("language", "speaker", "gender")
+_NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8."
 _NOT_CUTS = {"sources": "a recording", "recording_id": "a supervision"}
 
 
@@ -29,7 +30,7 @@ def fields_of(text: bytes) -> dict[str, Any]:
         except json.JSONDecodeError as error:
             raise MalformedCut(f"it is not JSON ({error.msg}, column {error.colno}). Write one cut a line.") from None
         except UnicodeDecodeError:
-            raise MalformedCut("it is not UTF-8. Save the file as UTF-8.") from None
+            raise MalformedCut(_NOT_UTF8) from None
         except RecursionError:
             raise MalformedCut("it is nested too deeply to be a cut. Remove it.") from None
     if not isinstance(fields, dict):
@@ -66,6 +67,7 @@ def is_stored(field: str) -> bool:
 def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np.ndarray:
     """A typed decoder reads ordinary cuts twenty times faster than lhotse does. Anything else goes through lhotse."""
     decode = decoder(field).decode
+    _check_encoding(texts)
     try:
         cuts = list(map(decode, texts))
     except _DECODE_ERRORS:
@@ -77,6 +79,16 @@ def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np
     return rows.tabulate(
         ([cut.id for cut in cuts], [cut.duration for cut in cuts], rates, _labels(cuts, field)), labels
     )
+
+
+def _check_encoding(texts: Sequence[bytes]) -> None:
+    """The typed decoders do not look inside the fields that they skip."""
+    try:
+        b"".join(texts).decode()
+    except UnicodeDecodeError as error:
+        fault = MalformedCut(_NOT_UTF8)
+        fault.number = int(np.cumsum(list(map(len, texts))).searchsorted(error.start, "right"))
+        raise fault from None
 
 
 def _facts(texts: Sequence[bytes], number: int, field: str | None) -> CutFacts:

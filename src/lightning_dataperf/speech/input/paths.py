@@ -55,6 +55,7 @@ def _local(where: str, path: str) -> list[CutSource]:
         return [CutSource(path, manifest=path)]
     if not os.path.isdir(path):
         hint = " Expand the pattern first: `sorted(glob(...))`." if "*" in path else ""
+        hint += " For several paths, pass a list." if "," in path else ""
         raise FileNotFoundError(f"{where}: there is no file or folder {path}.{hint}")
     if not any(Path(path).glob("cuts.*.jsonl*")):
         raise ValueError(

@@ -10,6 +10,8 @@ from lightning_dataperf.speech.input import lazy_cuts, paths
 from lightning_dataperf.speech.input.cut_source import CutSource
 from lightning_dataperf.speech.input.nemo import entries, input_cfg
 
+_ENTRY = '{"type": "nemo", "manifest_filepath": ...}'
+
 
 def resolve(argument: str, given: Any, mixed: bool = True) -> list[CutSource]:
     """`mixed` is false for evaluation, which takes each cut once whatever its weight."""
@@ -64,7 +66,11 @@ def _sources(title: str, value: Any, depth: int) -> list[CutSource]:
     if isinstance(value, (list, tuple)) and depth < lazy_cuts.MAX_NESTING:
         if value and isinstance(value[0], Cut):
             return [CutSource(title, cuts=value)]
+        if len(value) == 2 and isinstance(value[1], (int, float)):
+            raise TypeError(f"`{title}` is a path with a weight. Put that list in an entry, as in {_ENTRY}.")
         return [each for number, item in enumerate(value) for each in _sources(f"{title}[{number}]", item, depth + 1)]
+    if isinstance(value, Mapping) and any(str(key).endswith(("_filepath", "_path")) for key in value):
+        raise TypeError(f"`{title}` is an entry with no `type`. Add one, as in {_ENTRY}.")
     raise TypeError(
         f"`{title}` must be a CutSet, the path of a manifest, a Shar folder or an `input_cfg`, or a list of these; got "
         f"a {type(value).__name__}. Only the outermost level may be a dict of groups."

@@ -16,6 +16,7 @@ from lightning_dataperf.speech.input.nemo import audio, manifest
 from lightning_dataperf.speech.input.nemo.tarred import TarredAudio
 from lightning_dataperf.speech.input.rows import ROW, MalformedCut, key_of
 from lightning_dataperf.speech.input.shar import SharFields
+from lightning_dataperf.util.log import listing
 
 _ROWS_AT_ONCE = 4096
 
@@ -49,6 +50,8 @@ class ManifestStore:
         if source.entry is not None and source.entry.tags:  # An index with no rows records that they passed.
             check = functools.partial(self._check_tags, rows)
             index.cached(cache_root, self._manifest, ["tags", ascii(source.entry.tags)], check)
+        if source.entry is not None:
+            self._check_named_fields(rows)
 
     def read(self, rows: np.ndarray, with_audio: bool = True) -> list[Any]:
         """Unless `with_audio`, no audio file or tar is opened, and the cuts are good for their fields alone."""
@@ -102,6 +105,17 @@ class ManifestStore:
                 text = file.read(some[-1][0] + some[-1][1] - start)
                 for offset, length, line in some if any(each in text for each in holding) else ():
                     yield line, parsing.fields_of(text[offset - start : offset - start + length])
+
+    def _check_named_fields(self, rows: np.ndarray) -> None:
+        """A misspelt `text_field` would make every transcript empty."""
+        assert self._entry is not None
+        for option, name in self._entry.renamed_fields().items():
+            lines = (fields for _, fields in self._lines(rows))
+            if len(rows) and not any(name in fields or not manifest.is_row(fields) for fields in lines):
+                raise ValueError(
+                    f"{self._entry.where}: `{option}` is {name!r}, which no row of {self._manifest} has. Its first row "
+                    f"has {listing(list(next(self._lines(rows))[1]))}. Name one of those, or leave `{option}` out."
+                )
 
     def _check_tags(self, rows: np.ndarray, _: BinaryIO) -> Scanned:
         assert self._entry is not None

@@ -27,9 +27,10 @@ def conflict(entry: EntryOptions, own: Mapping[str, Any] | None) -> str | None:
     """The fault, if a tag differs from one of a cut's `own` custom fields."""
     for name, value in entry.tags.items():
         if own and own.get(name) is not None and own[name] != value:
+            fix = QUOTE_HINT if isinstance(own[name], str) != isinstance(value, str) else "Rename or remove the tag."
             return (
                 f"its own `{name}` is {own[name]!r:.100}, which the tag `{name}: {value!r:.100}` of {entry.where} "
-                "would overwrite. Rename or remove the tag."
+                f"would overwrite. {fix}"
             )
     return None
 

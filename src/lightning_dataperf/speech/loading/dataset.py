@@ -113,6 +113,8 @@ class JobDataset(Dataset[LoadedJob]):
         except Exception as error:
             sources = getattr(getattr(cut, "recording", None), "sources", ())
             files = [str(source.source) for source in sources if source.type == "file"]
+            if any(source.type.startswith("shar") for source in sources):
+                return "its audio is in a Shar folder's tars, so pass that folder and not its cuts file"
             if absent := [file for file in files if not os.path.exists(file)]:
                 return f"{absent[0]} does not exist"
             return ": ".join([*files, decoder_fault(error)])

@@ -122,7 +122,8 @@ def _shuffled(cuts: Iterator[Any], held: int, order: random.Random) -> Iterator[
 
 def _weights_for_streams(found: Sequence[CutSource], options: MixOptions, cache_root: Path) -> dict[str, float]:
     named = sorted({source.group for source in found if source.group is not None})
-    title = next(source.title for source in found if source.stream)
+    stream = next(source for source in found if source.stream)
+    title = stream.title + ("" if stream.shar_files is None else ", which is indexed only without `batches_per_epoch`,")
     if options.by_duration:
         raise ValueError(f'{title} is a stream, whose cuts\' lengths are not known ahead. Use `weight_by="cuts"`.')
     if options.weights is not None:

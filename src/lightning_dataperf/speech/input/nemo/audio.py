@@ -15,12 +15,10 @@ _FAULT = "dataperf_unreadable"
 
 
 def from_file(row: NemoRow, folder: str, entry: EntryOptions | None) -> Any:
-    """A row that gives its sampling rate is taken at its word, and its file is not opened."""
+    """The rate, channels and length are the file's own, whatever the row says."""
     from lhotse import AudioSource, Recording
 
     path = located(row.path, folder)
-    if row.rate is not None:
-        return manifest.unopened_cut(row, path, entry)
     try:
         if "://" in path:
             recording = Recording.from_bytes(

@@ -18,6 +18,8 @@ from lightning_dataperf.speech.input.nemo.manifest import NemoRow
 
 _PART_SUFFIX = re.compile(r"-sub\d+(?=(\.\w+)?$)")  # NeMo adds it to the name in each further row of one member.
 _ANY_SHARD = -1
+_KEYS = ("name", "whole name", "stem", "whole stem")
+"""How a row finds its member, in turn. NeMo's `--force_codec` changes a member's suffix, and not its row's."""
 Lines = Callable[[], Iterable[tuple[int, dict[str, Any]]]]
 """Reads the line and the fields of each row."""
 
@@ -44,19 +46,23 @@ def shard_number(path: str) -> int:
 
 def _match(root: Path, manifest: str, paths: Sequence[str], lines: Lines, _: BinaryIO) -> Scanned:
     """For each row of the manifest, its member's row, with the number of its tar as the label."""
-    tables, keys, keys_in_any = [], [], []
+    tables, stems, names, shards = [], [], [], []
     for number, path in enumerate(paths):
         table, suffixes, *_rest = tars.load(root, path)
-        names = table["key"] ^ np.array(list(map(rows.key_of, suffixes)), np.uint64)[table["label"]]
+        stems.append(table["key"])
+        names.append(table["key"] ^ np.array(list(map(rows.key_of, suffixes)), np.uint64)[table["label"]])
+        shards.append(np.full(len(table), shard_number(path)))
         table["label"] = number
         tables.append(table)
-        keys.append(_in_shard(names, np.full(len(names), shard_number(path))))
-        keys_in_any.append(_in_shard(names, np.full(len(names), _ANY_SHARD)))
-    members, known = np.concatenate(tables), np.concatenate(keys + keys_in_any)
-    columns = [("line", "i8"), ("shard", "i8"), ("name", "u8"), ("whole", "u8")]
+    members, shard = np.concatenate(tables), np.concatenate(shards)
+    columns = [("line", "i8"), ("shard", "i8"), *((key, "u8") for key in _KEYS)]
     wanted = np.fromiter((_wanted(manifest, line, fields, len(paths) > 1) for line, fields in lines()), columns)
-    found = _places(known, _in_shard(wanted["name"], wanted["shard"]))
-    found = np.where(found < 0, _places(known, _in_shard(wanted["whole"], wanted["shard"])), found)
+    found = np.full(len(wanted), -1)
+    for key in _KEYS:
+        if (lacking := found < 0).any():
+            own = np.concatenate(stems if key.endswith("stem") else names)
+            known = np.concatenate([_in_shard(own, shard), _in_shard(own, np.full(len(own), _ANY_SHARD))])
+            found[lacking] = _places(known, _in_shard(wanted[key][lacking], wanted["shard"][lacking]))
     if absent := set(wanted["line"][found < 0].tolist()):
         line, fields = next((line, fields) for line, fields in lines() if line in absent)
         of_shard = f" numbered {fields['shard_id']}" if "shard_id" in fields else ""
@@ -68,16 +74,14 @@ def _match(root: Path, manifest: str, paths: Sequence[str], lines: Lines, _: Bin
     return members[found % max(len(members), 1)], [], False
 
 
-def _wanted(manifest: str, line: int, fields: dict[str, Any], by_shard: bool) -> tuple[int, int, int, int]:
+def _wanted(manifest: str, line: int, fields: dict[str, Any], by_shard: bool) -> tuple[int, ...]:
     name, shard = fields.get("audio_filepath"), fields.get("shard_id") if by_shard else None
     if name is None or not (shard is None or re.fullmatch(r"\d{1,18}", str(shard))):
         raise ValueError(f"{manifest}, line {line}: a tarred row needs `audio_filepath`, and a number as `shard_id`.")
-    return line, _ANY_SHARD if shard is None else int(shard), _key(name), _key(_PART_SUFFIX.sub("", name))
-
-
-def _key(name: str) -> int:
-    stem, suffix = tars.split_name(name)
-    return rows.key_of(stem) ^ rows.key_of(suffix)
+    (stem, suffix), (whole, _) = (
+        map(rows.key_of, tars.split_name(each)) for each in (name, _PART_SUFFIX.sub("", name))
+    )
+    return line, _ANY_SHARD if shard is None else int(shard), stem ^ suffix, whole ^ suffix, stem, whole
 
 
 def _in_shard(names: np.ndarray, shards: np.ndarray) -> np.ndarray:
