@@ -64,3 +64,15 @@ def test_monais_own_loader_which_reseeds_the_transforms_gets_hits(workers, data,
         return [len(list(loader)) for _ in range(2)], dataset.stats().hits
 
     assert shared.once(f"MONAI's loader, {workers}", read) == ([SAMPLES // 4] * 2, SAMPLES)
+
+
+def hits_after_monai_seeds_its_workers(data):
+    cached = CachedDataset(scientific.monai_dataset(data), cache_dir="cache")
+    for workers in (0, 2):
+        list(monai.data.DataLoader(cached, batch_size=4, num_workers=workers))
+    return cached.stats().hits, cached.stats().misses
+
+
+def test_a_new_generator_after_loading_keeps_the_samples(shared, data):
+    """MONAI's reader keeps its last file's name, and its loader gives each worker's `Compose` a new generator."""
+    assert shared.once("seeded workers", hits_after_monai_seeds_its_workers, data) == (24, 24)

@@ -94,7 +94,7 @@ class Cache(NoSetting):
         stamp = self._stamp(index)
         sample = self._get(index, stamp)
         if checking.active:
-            return self.dataset[index] if sample is _ABSENT else sample
+            return self._load_only(index, stamp) if sample is _ABSENT else sample
         if sample is _ABSENT:
             with contextlib.ExitStack() as lock:
                 lock.enter_context(self._lock(index, stamp, _LOCK_TIMEOUT_S))
@@ -193,6 +193,11 @@ class Cache(NoSetting):
     def _put_and_release(self, index: int, lock: contextlib.ExitStack, pending: PendingEntry) -> None:
         with lock:
             self._put(index, pending)
+
+    def _load_only(self, index: int, stamp: bytes | None) -> Any:
+        """A sample that will not be stored. What loading it changes is still no edit of the user's."""
+        with self._settings.loading(index) if self._settings and stamp else contextlib.nullcontext():
+            return self.dataset[index]
 
     def _load(self, index: int, stamp: bytes | None) -> tuple[Any, PendingEntry | None]:
         """The sample, and its entry if it may be stored."""

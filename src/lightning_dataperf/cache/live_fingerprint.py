@@ -56,7 +56,10 @@ class LiveFingerprint:
         if self._pid != os.getpid():
             self._pid, self._unconfirmed, thorough = os.getpid(), [], True
         changes = self._watch.changes(libraries=True, thorough=thorough)
-        changed = next((change.label for change in changes if not self._caused_by_loading(change.label)), None)
+        if swapped := any(change.swapped_generator for change in changes):
+            changes += self._watch.changes(libraries=True, thorough=True)
+        labels = (change.label for change in changes if not change.swapped_generator)
+        changed = next((label for label in labels if not self._caused_by_loading(label)), None)
         unconfirmed: list[int] = []
         if self._watch.checked_all or changed:
             unconfirmed, self._unconfirmed, self._loaded_since_full_check = self._unconfirmed, [], False
@@ -67,6 +70,8 @@ class LiveFingerprint:
                 self.digest, self._loads = self._digest_after(before.opaque), 0
                 self.drop(unconfirmed)
                 self.on_change(changed)
+        elif swapped:  # The digest stays: a new fingerprint would have loading's own changes in it.
+            self._start_watching(fingerprint(self._dataset))
 
     def confirm(self) -> None:
         """Check the unconfirmed samples now, before another instance or run can read them."""

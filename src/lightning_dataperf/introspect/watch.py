@@ -34,6 +34,8 @@ class Change(NamedTuple):
     opened: bool = False
     """A file was opened on first use, which each process may do for itself."""
     made_generator: bool = False
+    swapped_generator: bool = False
+    """One random generator replaced another and nothing else changed, as when MONAI seeds a worker."""
 
 
 def made_by_a_library(changes: Iterable[Change]) -> str | None:
@@ -237,8 +239,10 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _change(label: str, own: bool, pairs: Iterable[tuple[Any, Any]]) -> Change:
+    pairs = list(pairs)
     made = [new if old is None or old is MISSING else None for old, new in pairs]
-    return Change(label, own, all(map(_is_file, made)), any(isinstance(new, generators.TYPES) for new in made))
+    swapped = all(isinstance(value, generators.TYPES) for pair in pairs for value in pair)
+    return Change(label, own, all(map(_is_file, made)), any(isinstance(new, generators.TYPES) for new in made), swapped)
 
 
 def _is_file(value: Any) -> bool:
