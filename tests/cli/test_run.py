@@ -41,7 +41,7 @@ def test_the_script_keeps_its_arguments_output_and_exit_code_and_is_diagnosed():
     assert (done.returncode, done.stdout) == (7, "['scan', '--tune', '--', 'a b', '-m'] ['DataTimeMonitor']\n")
     report = saved()
     assert "scan" in functions(report.startup.details["dataset"]) and "read" in functions(report.profiles["train"])
-    assert report.findings[0].message in done.stderr
+    assert report.findings[0].verdict in " ".join(done.stderr.split())
     assert list(report.startup.phases)[:2] == ["imports", "dataset"]
     assert {site.call for site in report.startup.details["imports"].sites} >= {"import torch"}
 
@@ -109,7 +109,7 @@ def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_e
     assert run(SCRIPT, "untidy").returncode == 3
     report = report_files.load("dataperf.json")
     assert "read" in functions(report.startup.details["script"])
-    assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 39, 39 * 8)
+    assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 40, 40 * 8)
 
 
 @pytest.mark.slow

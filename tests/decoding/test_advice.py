@@ -47,17 +47,18 @@ def test_the_caches_wrappers_are_left_out_of_a_stack():
     assert not [frame for frame in stack if frame.module.startswith("lightning_dataperf.cache")]
 
 
-def first_advice(**changes):
+def first_finding(**changes):
     report = recorded("40 PNGs")
     profile = report.profiles["train"]
     sites = [replace(site, decoder="PIL.ImageFile.load") if site.stage == "decode" else site for site in profile.sites]
-    return findings(replace(report, profiles={"train": replace(profile, sites=sites)}, **changes))[0].advice
+    return findings(replace(report, profiles={"train": replace(profile, sites=sites)}, **changes))[0]
 
 
 def test_the_cache_comes_first_with_its_size_and_gain():
-    advice = first_advice()
-    assert advice.startswith("Decode once: start the script with `dataperf run --cache`, or add the callback `Decode")
-    assert f"about {40 * 1280 * 720 * 4 / 2**20:.0f} MB of disk for 40 samples" in advice and "x faster" in advice
+    first = first_finding(by_command=True)
+    assert first.advice.startswith("Decode once: run with `dataperf run --cache`.") and first.speedup > 2
+    assert f"about {40 * 1280 * 720 * 4 / 2**20:.0f} MB of disk for 40 samples" in first.advice
+    assert "`DecodeCache()`" in first_finding().advice
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_the_cache_comes_first_with_its_size_and_gain():
     ],
 )
 def test_with_the_cache_on_it_is_not_recommended_again(stats, words):
-    advice = first_advice(decode_cache=stats)
+    advice = first_finding(decode_cache=stats).advice
     assert words in advice and "--cache`" not in advice
 
 

@@ -41,7 +41,7 @@ def test_the_planted_line_is_seen_with_its_stage_and_call(name, pictures, capsys
         pytest.skip("needs two cores")
     report = diagnose(case.job(pictures))
     profile, sites = report.profiles["train"], seen(report)
-    assert report.findings[0].message in capsys.readouterr().out
+    assert report.findings[0].verdict in " ".join(capsys.readouterr().out.split())
     assert any(
         (not case.culprit or where == case.where) and case.stage in (stage, None) and case.call in (call, None)
         for where, stage, call in sites

@@ -19,7 +19,11 @@ def test_the_first_finding_is_the_planted_cause(name):
     first = report.findings[0]
     assert (first.code, first.stage, first.call) == (case.code, case.stage or first.stage, case.call or first.call)
     assert case.advice in first.advice and first.evidence
-    assert first.message in text.summary(report, None, {})
+    shown = text.summary(report, None, {})
+    assert all(
+        part in " ".join(shown.split()) for part in (first.verdict, first.detail, first.advice, first.where or "")
+    )
+    assert max(map(len, [*shown.splitlines(), *text.whole(report, "dataperf.json").splitlines()])) <= 120
     if case.culprit:
         assert first.where.split()[1] == case.where.split()[1]
         assert 0 < first.max_gain_s <= report.data_s + report.startup.total_s
@@ -49,7 +53,6 @@ def test_two_causes_come_largest_first():
         ("a subset, in our workers", "slow_samples", "`dataset["),
         ("40 PNGs", "cpu_bound", f"about {40 * 1280 * 720 * 3 / 2**20:.0f} MB of disk for 40 samples"),
         ("40 PNGs", "cpu_bound", "`CachedDataset("),
-        ("40 PNGs", "cpu_bound", "x faster"),
         ("40 PNGs in a cache", "cpu_bound", "inside a `CachedDataset`"),
     ],
 )

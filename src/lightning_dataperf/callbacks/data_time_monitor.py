@@ -3,6 +3,7 @@
 import os
 import sys
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,8 @@ class DataTimeMonitor(RunCallback):
     """
 
     _LIVE = ("_recording", "_logs", "_startup")
-    _prints_to_stderr = False
+    _by_command = False
+    """Whether `dataperf run` added it. Standard output is then the script's."""
 
     def __init__(
         self,
@@ -116,6 +118,9 @@ class DataTimeMonitor(RunCallback):
                 timer.stop()
                 self._history.startup = timer.result()
                 self._history.first_step = lightning.training_batches(trainer)
+                if trainer.training:
+                    done, total = lightning.progress(trainer, "train")
+                    self._history.planned_steps = max((total or 0) - done, 0)
             except Exception as error:
                 self._history.diagnosis_failed(error)
 
@@ -126,11 +131,12 @@ class DataTimeMonitor(RunCallback):
             name: LoopLog(name, trainer, history.stats.setdefault(name, LoopStats()), *every, cuda, self._save_if_due)
             for name in lightning.loops(trainer)
         }
+        base = Report(clock="cuda" if cuda else "host", rank=trainer.global_rank, world_size=trainer.world_size)
         self._recording = Recording(
             history,
             {name: log.clock for name, log in self._logs.items()},
             partial(lightning.current_loop, trainer),
-            Report(clock="cuda" if cuda else "host", rank=trainer.global_rank, world_size=trainer.world_size),
+            replace(base, by_command=self._by_command),
             self._run_id,
             lightning.local_ranks(trainer),
             self.sample_stacks,
@@ -140,7 +146,8 @@ class DataTimeMonitor(RunCallback):
         if (cache := caches[-1] if caches else session.current()) is not None:
             self._recording.decode_cache = cache.stats
         for name, loop in lightning.loops(trainer).items():
-            StepHooks(name, trainer, self._logs[name].clock, self._fail).attach(patches, loop)
+            note_batch = history.samples.loops[name].note_batch
+            StepHooks(name, trainer, self._logs[name].clock, self._fail, note_batch).attach(patches, loop)
         lightning.wrap_loaders(patches, trainer, self._note_loader, outermost=False)
 
     def _note_loader(self, loop: str, index: int, loader: Any) -> None:
@@ -162,7 +169,7 @@ class DataTimeMonitor(RunCallback):
         report, path = recording.save(status)
         if trainer.is_global_zero:
             recent = {name: stats.recent_fraction() for name, stats in self._history.stats.items()}
-            print(text.summary(report, path, recent), file=sys.stderr if self._prints_to_stderr else None, flush=True)
+            print(text.summary(report, path, recent), file=sys.stderr if self._by_command else None, flush=True)
 
     def _results(self) -> dict[str, Any]:
         return {"_history": self._history}

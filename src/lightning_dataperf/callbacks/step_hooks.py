@@ -12,7 +12,16 @@ from lightning_dataperf.util.batch import batch_size
 class StepHooks:
     """The wrappers that time one of Lightning's loops. Only our own calls are guarded: the user's exceptions pass."""
 
-    def __init__(self, name: str, trainer: Any, clock: StepClock, fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        trainer: Any,
+        clock: StepClock,
+        fail: Callable[[Exception], None],
+        on_first_batch: Callable[[Any], None],
+    ) -> None:
+        """`on_first_batch` gets each epoch's first batch, as it was before its transfer."""
+        self._on_first_batch = on_first_batch
         self._name, self._trainer, self._clock, self._fail = name, trainer, clock, fail
         self._logger_step = lightning.logger_step_reader(trainer)
         self._fetches_in_step = lightning.step_fetches_for_itself(trainer, name)
@@ -63,6 +72,8 @@ class StepHooks:
         if self._measuring and self._in_step and self._samples is None:
             self._guarded(self._clock.end_wait)
             self._samples = batch_size(batch)
+            if self._starts_epoch and args:
+                self._on_first_batch(args[0])
         return batch
 
     def _to_device_in_step(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

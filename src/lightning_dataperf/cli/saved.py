@@ -34,11 +34,11 @@ def report(run: str | None, html: str | None) -> int:
         return _report_stages(folder, html)
     saved = _open(run)
     if html is None:
-        print(text.whole(saved.report, [f"Report: {saved.path}", *saved.notes]))
+        print(text.whole(saved.report, saved.path, saved.notes))
         return 0
     beside = Path(os.path.basename(saved.path) if "://" in saved.path else saved.path).with_suffix(".html")
     target = _write_page(page.page(saved.report, saved.path, saved.notes), html or beside)
-    print(text.summary(saved.report, saved.path, {}), *map(printable, [*saved.notes, f"Page: {target}"]), sep="\n  ")
+    print(text.summary(saved.report, saved.path, {}, saved.notes), printable(f"Page: {target}"), sep="\n  ")
     return 0
 
 

@@ -33,6 +33,8 @@ class Placement(NamedTuple):
     kind: Kind
     reason: str = ""
     outcome: str = ""
+    fix: str = ""
+    """What must change before it can have workers, if raising `num_workers` is not enough."""
 
 
 ELASTIC = Placement(
@@ -51,9 +53,9 @@ def place(loader: Any, scan: DatasetScan | None, evidence: Evidence, max_workers
     workers = loader.num_workers if forks else 0
     repeated = "Random numbers may have repeated so far. " if evidence.late else ""
     if not workers:
-        return Placement(Kind.MAIN_PROCESS, reason, HANG_ADVICE if evidence.hangs else repeated)
+        return Placement(Kind.MAIN_PROCESS, reason, HANG_ADVICE if evidence.hangs else repeated, _fix(scan, evidence))
     if evidence.hangs and scan and not needs_a_worker(loader, scan):
-        return Placement(Kind.MAIN_PROCESS, reason, f"It loads in the main process instead. {HANG_ADVICE}")
+        return Placement(Kind.MAIN_PROCESS, reason, f"It loads in the main process instead. {HANG_ADVICE}", HANG_ADVICE)
     outcome = f"{repeated}It keeps your {count(workers, 'worker')}, with faster transport."
     if evidence.repeats:
         outcome += (
@@ -61,6 +63,14 @@ def place(loader: Any, scan: DatasetScan | None, evidence: Evidence, max_workers
             " across workers and epochs. Seed that generator in a `worker_init_fn`, if you have not."
         )
     return Placement(Kind.FIXED, reason, f"{outcome} {HANG_ADVICE}" if evidence.hangs else outcome)
+
+
+def _fix(scan: DatasetScan | None, evidence: Evidence) -> str:
+    if scan and scan.iterator:
+        return f"Replace the iterator `{scan.iterator}` by something that the index selects, so that workers can load."
+    if scan and scan.unshareable:
+        return f"Create what workers cannot share in a `worker_init_fn`, and pass `num_workers=1`: {scan.unshareable}."
+    return HANG_ADVICE if evidence.hangs else ""
 
 
 def needs_a_worker(loader: DataLoader[Any], scan: DatasetScan) -> bool:

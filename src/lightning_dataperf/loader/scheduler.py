@@ -187,7 +187,7 @@ class Scheduler:
             self._dispatcher.limit(0, reason)
         if (placement := self._placement()).kind is Kind.MAIN_PROCESS:
             self._dispatcher.stop_workers()
-            tuner.cap(0, placement.reason, placement.outcome)
+            tuner.cap(0, placement.reason, placement.outcome, placement.fix)
             return Setting(0)
         if self._dispatcher.ceiling:
             tuner.cap(*self._dispatcher.ceiling)

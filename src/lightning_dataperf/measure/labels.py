@@ -90,10 +90,10 @@ class Fetch:
     While `index` is `None`, as around a call of `__getitems__`, the sampler looks for it in the dataset's own frames.
     """
 
-    __slots__ = ("_outer", "batch_size", "index")
+    __slots__ = ("_outer", "batch_size", "index", "position")
 
     def __init__(self, batch_size: int, index: object = None) -> None:
-        self.batch_size, self.index = batch_size, index
+        self.batch_size, self.index, self.position = batch_size, index, 0
 
     def __enter__(self) -> "Fetch":
         thread = threading.get_ident()
@@ -107,9 +107,9 @@ class Fetch:
             _fetches[threading.get_ident()] = self._outer
 
     def each(self, indices: Iterable[_T]) -> Iterator[_T]:
-        """Publishes each index as it yields it."""
-        for index in indices:
-            self.index = index
+        """Publishes each index, and its position in the batch, as it yields it."""
+        for position, index in enumerate(indices):
+            self.index, self.position = index, position
             yield index
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_dataperf.compat.cuda import Cuda
+from lightning_dataperf.measure.accumulation import Accumulation
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.measure.records import LoopReport
 from lightning_dataperf.measure.stats import LoopStats
@@ -13,11 +14,31 @@ from lightning_dataperf.util.batch import batch_size
 class LoopTimer:
     """Times a loop from its loader's side: a step lasts from one request for a batch to the next."""
 
-    def __init__(self, device: Cuda | None = None) -> None:
-        self.stats = LoopStats()
+    def __init__(self, device: Cuda | None = None, sees_optimiser: bool = False) -> None:
+        """With `sees_optimiser`, the owner sets `optimised` whenever an optimiser steps."""
+        self._steps, self._sees_optimiser = Accumulation(LoopStats()), sees_optimiser
+        self.optimised = False
         self.open_step: tuple[int, bool] | None = None
         """The running step's number of samples, and whether it starts an epoch."""
         self._use(device)
+
+    @property
+    def stats(self) -> LoopStats:
+        return self._steps.stats
+
+    @property
+    def steps(self) -> int:
+        return self._steps.steps
+
+    def forget(self, keep: int) -> None:
+        """Drop the finished steps, except the last `keep` if those are batches of the step that is running."""
+        self.step_clock.flush()
+        self._steps.restart(keep)
+
+    def flush(self, wait_for_device: bool = True) -> None:
+        if wait_for_device:
+            self.step_clock.flush()
+        self._steps.flush()
 
     def time(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int], device: Cuda | None) -> Iterator[Any]:
         """One pass over the iterator that `begin` makes."""
@@ -44,18 +65,19 @@ class LoopTimer:
 
     def end_step(self) -> None:
         if self.open_step is not None:
-            note, self.open_step = self.open_step, None
+            note = (*self.open_step, self.optimised or not self._sees_optimiser)
+            self.open_step, self.optimised = None, False
             self.step_clock.end_step(note)
 
     def report(self) -> LoopReport:
         """The finished steps. Inside a step it does not wait for the device, which would change that step's time."""
         if self.open_step is None:
-            self.step_clock.flush()
+            self.flush()
         return self.stats.report()
 
     def _use(self, device: Cuda | None) -> None:
-        stats, self.clock = self.stats, "cuda" if device else "host"
-        self.step_clock = StepClock(lambda data_s, step_s, note: stats.add(data_s, step_s, *note), device)
+        steps, self.clock = self._steps, "cuda" if device else "host"
+        self.step_clock = StepClock(lambda data_s, step_s, note: steps.add(data_s, step_s, *note), device)
 
 
 class TimedPass(Iterator[Any]):

@@ -81,6 +81,12 @@ class Site:
     blocked_s: float = 0.0
     queued_s: float = 0.0
     decoder: str | None = None
+    inside: str | None = None
+    installed: bool = False
+    """Whether `where` is in a library, since the stack had no code of the user's."""
+    transform: str | None = None
+    random: bool = False
+    """Whether it draws random numbers, or comes after a transform that does. Its result then cannot be cached."""
 
     @property
     def wall_s(self) -> float:
@@ -110,6 +116,37 @@ class Workers:
 
 
 @dataclass(frozen=True)
+class TransformCost:
+    """One step of a transform pipeline, and the time that all its calls took."""
+
+    name: str
+    total_s: float
+    random: bool = False
+    cacheable: bool = False
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    """What kind of dataset a loop reads, and how many batches make an epoch."""
+
+    batches: int = 0
+    dataset: str = ""
+    libraries: list[str] = field(default_factory=list)
+    iterable: bool = False
+    splits_itself: bool = False
+    shards: int = 0
+
+
+@dataclass(frozen=True)
+class BatchFacts:
+    """The tensors in a loop's first batch, and the type of the largest."""
+
+    tensors: int = 0
+    bytes: int = 0
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
 class Profile:
     """Where one loop's batches were loaded, from sampled stacks."""
 
@@ -124,6 +161,19 @@ class Profile:
     length: int = 0
     decoded_bytes: int = 0
     datamodule: str = ""
+    batch_size: int = 0
+    step_cores: float = 0.0
+    """The cores that the main process keeps busy outside its waits."""
+    loader: LoaderFacts = field(default_factory=LoaderFacts)
+    batch: BatchFacts = field(default_factory=BatchFacts)
+    transforms: list[TransformCost] = field(default_factory=list)
+    flame: dict[str, float] = field(default_factory=dict)
+    """Seconds by call path, with a `;` between its functions."""
+
+    def samples_in(self, loop: LoopReport) -> int:
+        """How many of the dataset's samples that loop took. A batch's own first dimension can be another count."""
+        by_indices = 0 if self.iterable else loop.steps * self.batch_size
+        return max(min(by_indices, loop.samples) or by_indices or loop.samples, 1)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from lightning_dataperf.measure.sampling.sampler import can_sample
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.rank_store import RankStore
-from lightning_dataperf.report import files
+from lightning_dataperf.report import files, origin
 from lightning_dataperf.report.diagnosis import ranks, startup
 from lightning_dataperf.report.diagnosis.findings import findings
-from lightning_dataperf.report.schema import Rank, Report
+from lightning_dataperf.report.schema import Origin, Rank, Report
 from lightning_dataperf.util.log import logger, say, warn_fallback
 
 _FIRST_SAVE_S, _SAVE_EVERY_S = 5.0, 60.0
@@ -34,7 +34,9 @@ class RunHistory:
         self.stats: dict[str, LoopStats] = {}
         self.samples = RunSamples()
         self.startup = Startup()
-        self.first_step = 0
+        self.first_step = self.planned_steps = 0
+        self.framework = ""
+        self.origin: Origin | None = None
         self.final = Report()
         self.path: str | None = None
         self._warned: set[str] = set()
@@ -79,6 +81,7 @@ class Recording:
         self._gap_s, self._save_due = _FIRST_SAVE_S, time.monotonic() + _FIRST_SAVE_S
         has_ranks, fail = base.world_size > 1, history.diagnosis_failed
         try:
+            history.origin = history.origin or origin.of_this_process()
             if sample_stacks and not can_sample():
                 say("this Python has no GIL, so no stacks are sampled. To see the line, set PYTHON_GIL=1.", base.rank)
             elif sample_stacks:
@@ -119,6 +122,8 @@ class Recording:
         placements = [_renamed(placement) for tuner in self.tuners for placement in tuner._placements]
         report = replace(self._base, status=status, loops=loops, tuned=bool(self.tuners), decisions=decisions)
         report = replace(report, startup=history.startup, first_step=history.first_step, placements=placements)
+        report = replace(report, planned_steps=history.planned_steps, framework=history.framework)
+        report = replace(report, origin=history.origin or Origin())
         try:
             report = replace(report, decode_cache=self.decode_cache() if self.decode_cache else None)
             if self._sampler is not None:

@@ -29,6 +29,19 @@ class LoaderPlacement:
     loader: str
     placement: str
     reason: str
+    fix: str = ""
+    """What must change before it can have workers, if raising `num_workers` is not enough."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What ran, when and where."""
+
+    command: str = ""
+    started: str = ""
+    host: str = ""
+    folder: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,14 @@ class Finding:
     lost_s: float = 0.0
     max_gain_s: float = 0.0
     evidence: dict[str, Any] = field(default_factory=dict)
+    verdict: str = ""
+    detail: str = ""
+    """`message` in two parts, without the place."""
+    caller: str | None = None
+    inside: str | None = None
+    speedup: float | None = None
+    """What the advice is forecast to make of the steps' speed, if that can be forecast."""
+    planned_lost_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +107,17 @@ class Report:
     machine_cores: int = 0
     decode_cache: DecodeCacheStats | None = None
     placements: list[LoaderPlacement] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
+    by_command: bool = False
+    framework: str = ""
+    planned_steps: int = 0
+
+    @property
+    def planned_scale(self) -> float:
+        """How many times this run's training steps the whole job has. A trial of under an epoch stands for an epoch."""
+        if (loop := self.loops.get("train")) is None or not loop.steps:
+            return 1.0
+        return max(self.planned_steps, self.profiles.get("train", Profile()).loader.batches, loop.steps) / loop.steps
 
     @property
     def wall_s(self) -> float:

@@ -18,7 +18,7 @@ def callbacks() -> list[Any]:
 
         process.has_trainer = True
         monitor = DataTimeMonitor(options.dirpath)
-        monitor._prints_to_stderr = True  # Standard output is the script's.
+        monitor._by_command = True
         present = lightning.callbacks_of_trainer_being_built()
         wanted = [monitor, WorkerTuner(), AutoPinMemory()] if options.tune else [monitor]
         return [callback for callback in wanted if not any(isinstance(other, type(callback)) for other in present)]

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_dataperf.cli.run.plain_tuner import PlainTuner
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.measure import subjects
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.measure.records import Startup
@@ -46,10 +48,11 @@ class PlainRun:
         """Each iterator's loop, and whether it is still unused."""
         self._iterators_in_step: set[int] = set()
         self._has_startup, self._has_trained = False, False
-        self._train_passes, self._latest_startup = 0, Startup()
+        self._train_passes, self._steps_before_pass, self._latest_startup = 0, 0, Startup()
         patches.on_remove(register_optimizer_step_post_hook(self._on_optimizer_step).remove)
         self._rank, world_size = host.rank_and_world_size()
         base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
+        base = replace(base, by_command=True)
         self._recording = Recording(self._history, self._clocks, lambda: self._loop, base, "plain")
         self._tuner = PlainTuner()
         patches.on_remove(self._tuner.close)
@@ -62,7 +65,11 @@ class PlainRun:
         self._end_step()
         self._switch_to(self._loop_of(loader))
         self._note_decode_cache()
-        self._history.samples.loops[self._loop].note_loader(0, loader)
+        (samples := self._history.samples.loops[self._loop]).note_loader(0, loader)
+        framework, planned = subjects.calling_trainer(samples.loader.batches)
+        self._history.framework = framework or self._history.framework
+        if self._loop == "train":
+            self._history.planned_steps = planned or self._history.planned_steps
         if issubclass(type(loader), tuple(self._tuned_classes)) and self._loop == "train":
             self._recording.tuners = [loader, *self._always_tuners]
         self._timer.step_clock.begin_wait()
@@ -84,6 +91,7 @@ class PlainRun:
         if starts_epoch:
             self._iterators[iterator] = (loop, False)
             self._train_passes += loop == "train"  # An iterator that is never used is no pass.
+            self._steps_before_pass = self._timer.steps
         if self._timer.open_step is None and self._recording.save_is_due():
             self._save("running")
         self._timer.step_clock.begin_fetch()
@@ -104,9 +112,9 @@ class PlainRun:
         self._note_decode_cache()
         if not self._has_startup:
             self._note_startup()
+        for timer in self._timers.values():
+            timer.flush(wait_for_device=status == "finished")
         if status == "finished":
-            for timer in self._timers.values():
-                timer.step_clock.flush()
             self._tuner.conclude()
         report, path = self._save(status)
         if not self._rank:
@@ -118,17 +126,22 @@ class PlainRun:
 
     def _on_batch(self, starts_epoch: bool, batch: Any) -> None:
         self._timer.add_batch(batch, starts_epoch)
-        if starts_epoch and not self._has_trained:
-            self._note_startup()
+        if starts_epoch:
+            self._history.samples.loops[self._loop].note_batch(batch)
+            if not self._has_trained:
+                self._note_startup()
 
     def _on_optimizer_step(self, *arguments: Any) -> None:
         """Passes that ended before the first optimiser step, as for a dataset's mean, count as start-up."""
-        if self._has_trained or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return
+        self._timer.optimised = True
+        if self._has_trained:
             return
         self._has_trained = True
         if self._loop == "train" and self._timer.open_step and self._train_passes > len(self._iterators_in_step):
-            del self._timers["train"]
-            self._switch_to("train")
+            self._timer.forget(keep=self._timer.steps - self._steps_before_pass)
+            self._history.stats["train"] = self._timer.stats
             self._history.samples.loops["train"].totals = StackTotals()
             self._history.startup = self._latest_startup
         if process.timer is not None and not lightning.hub_types():  # With Lightning imported, a Trainer may follow.
@@ -141,13 +154,13 @@ class PlainRun:
             return "val"
         in_order = isinstance(sampler := getattr(loader, "sampler", None), SequentialSampler)
         in_order |= getattr(sampler, "shuffle", None) is False
-        trains = self._has_trained or ("train" in self._timers and self._timers["train"].stats.steps > _PREVIEW_STEPS)
+        trains = self._has_trained or ("train" in self._timers and self._timers["train"].steps > _PREVIEW_STEPS)
         dataset = getattr(loader, "dataset", loader)
         return self._loop_of_dataset.setdefault(id(dataset), "val" if in_order and trains else "train")
 
     def _switch_to(self, loop: str) -> None:
         if loop not in self._timers:
-            timer = self._timers[loop] = LoopTimer(self._cuda)
+            timer = self._timers[loop] = LoopTimer(self._cuda, sees_optimiser=loop == "train")
             self._history.stats[loop], self._clocks[loop] = timer.stats, timer.step_clock
         if loop != self._loop:
             self._tuner.note_pause()

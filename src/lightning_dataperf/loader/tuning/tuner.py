@@ -88,7 +88,7 @@ class Tuner:
             self.policy.impose(setting)
             self._record(before, reason)
 
-    def cap(self, workers: int, reason: str, outcome: str = "") -> None:
+    def cap(self, workers: int, reason: str, outcome: str = "", fix: str = "") -> None:
         """Go down to `workers`, because more would fail or change the data."""
         assert self.policy is not None
         if self.setting.workers > workers:
@@ -97,7 +97,7 @@ class Tuner:
         if workers:
             self.tell_once(reason, f"staying at {count(workers, 'worker')}, because {reason}.")
         else:
-            self.place(Placement(Kind.MAIN_PROCESS, reason, outcome))
+            self.place(Placement(Kind.MAIN_PROCESS, reason, outcome, fix))
 
     def disregard(self, batches: int) -> None:
         assert self.policy is not None
@@ -119,8 +119,8 @@ class Tuner:
 
     def place(self, placement: Placement) -> None:
         """Record it for the report, and say it once."""
-        kind, reason, outcome = placement
-        self.placement = LoaderPlacement(self.name, kind.value, reason)
+        kind, reason, outcome, fix = placement
+        self.placement = LoaderPlacement(self.name, kind.value, reason, fix)
         if kind is not Kind.ELASTIC:
             self.left_alone = reason
             self.tell_once("placement", f"{kind.value} placement: not tuned, because {reason}. {outcome}".rstrip())

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.sampling import source
+from lightning_dataperf.measure.sampling import source, transforms
 from lightning_dataperf.measure.sampling.sampler import THREAD_NAME
 from lightning_dataperf.measure.sampling.source import Frame, Location
 from lightning_dataperf.measure.sampling.thread_clock import is_running
@@ -40,13 +40,14 @@ _PARKED_MODULES = frozenset(
 _DECODERS = re.compile(
     r"decod|decompress|pars(e|ing)|unpickl|imread|loadtxt|read_(csv|json|parquet|image|video)|ImageFile|ImagePlugin"
     r"|PIL\.Image\.open|\b(json|pickle|zlib|gzip|bz2|lzma|zipfile|xml|yaml|csv|av|decord|soundfile|tifffile|imageio"
-    r"|nibabel|pydicom|torchcodec)\.|(numpy|torch|torchaudio|librosa)\.([\w.]+\.)?load\b",
+    r"|nibabel|pydicom|torchcodec|numcodecs|h5py\._hl\.dataset)\.|(numpy|torch|torchaudio|librosa)\.([\w.]+\.)?load\b",
     re.IGNORECASE,
 )
 _READERS = re.compile(
     r"(^|\.)(open|read(into|lines?|_bytes|_text)?|pread|l?stat|listdir|scandir|walk|r?glob|fromfile)$"
     r"|^(socket|ssl|http|urllib3?|requests|botocore|fsspec|sqlite3|lmdb|h5py)\."
 )
+_TOKENIZERS = re.compile(r"tokeniz|\.encode_batch", re.IGNORECASE)
 
 labels.stage("idle")(locks.lock)  # Another process is loading this sample, and is sampled there.
 
@@ -60,11 +61,11 @@ class Activity(NamedTuple):
     """Waiting for another thread or process."""
     builder: str | None = None
     """During start-up, the line of a library's dataset that is being built."""
-
-    @property
-    def computes_while_asleep(self) -> bool:
-        """Video is decoded by threads that have no Python stack."""
-        return self.stage == "decode" and self.location == _IN_VIDEO
+    computes_while_asleep: bool = False
+    """It waits for threads that have no Python stack, as those of a tokenizer or a video decoder."""
+    draws: bool = False
+    """Whether the function to blame names a source of random numbers."""
+    path: tuple[str, ...] = ()
 
 
 class StackMemo(Generic[_T]):
@@ -86,23 +87,33 @@ class StackMemo(Generic[_T]):
 
 def loading(stack: list[Frame]) -> Activity:
     """What a stack that is fetching a batch is doing."""
-    stage, below = None, stack
+    stage, below, in_our_code = None, stack, False
     for number, frame in enumerate(stack):
         if found := _stage_of(frame):
-            stage, below = found, stack[number + 1 :]
+            stage, below, in_our_code = found, stack[number + 1 :], frame.is_ours
     parked = is_parked(stack)
-    if stage == "receive":
-        return Activity("workers", parked=True) if parked else Activity("transport", source.locate(below))
     if stage == "idle":
         return Activity("idle", parked=True)
+    if stage == "receive" and parked:
+        return Activity("workers", parked=True)
     if stage == "cache_write":
-        return Activity("decode", _IN_DECODE_CACHE)
+        return Activity("decode", _IN_DECODE_CACHE, path=("DecodeCache",))
     if stage in ("video_read", "video_decode"):
-        return Activity(stage.removeprefix("video_"), _IN_VIDEO, parked)
-    location = source.locate(below)
+        stage = stage.removeprefix("video_")
+        return Activity(stage, _IN_VIDEO, parked, computes_while_asleep=stage == "decode", path=(stage,))
+    if in_our_code and stage in ("start", "other", "receive") and not any(frame.is_users for frame in below):
+        stage = {"other": "dataperf", "receive": "transport"}.get(stage, stage)
+        return Activity(stage, parked=parked, path=(stage,))
+    location, path = source.locate(below), source.path(below)
+    if stage in ("dataset", "collate") and any(frame.imports for frame in below):
+        return Activity("import", location, path=(*path, "import"))
     if stage == "dataset" or (stage in ("other", None) and location.where):
-        stage = dataset_stage(below, location)
-    return Activity(stage or "other", location, parked)
+        stage, root = dataset_stage(below, location), "dataset"
+    else:
+        stage = root = "transport" if stage == "receive" else stage or "other"
+    tokenizes = stage != "read" and not parked and any(map(_TOKENIZERS.search, path[-2:]))
+    draws = any(transforms.draws(below[number].code) for number in source.user_frames(below)[-1:])
+    return Activity(stage, location, parked, None, tokenizes, draws, (root, *path))
 
 
 def dataset_stage(stack: list[Frame], location: Location) -> str:
@@ -167,8 +178,10 @@ class HelperThreads:
         if doing.location != _IN_VIDEO and not any(frame.is_users for frame in stack):
             if not (in_pool and doing.location.where):
                 return None
+            inside = doing.location.inside or waiting.location.inside
             call, decoder = doing.location.call or waiting.location.call, doing.location.decoder
-            doing = doing._replace(location=waiting.location._replace(call=call, decoder=decoder))
+            doing = doing._replace(location=waiting.location._replace(call=call, decoder=decoder, inside=inside))
+        doing = doing._replace(path=waiting.path[:1] + doing.path[1:] if len(doing.path) > 1 else doing.path)
         keeps_stage = waiting.stage in ("collate", "sampler", "transfer", "start")
         return 2 + in_pool, doing._replace(stage=waiting.stage) if keeps_stage else doing
 

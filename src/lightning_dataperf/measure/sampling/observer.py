@@ -8,16 +8,19 @@ from types import FrameType
 from typing import NamedTuple
 
 from lightning_dataperf.measure import labels
+from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import SlowSample
-from lightning_dataperf.measure.sampling import activity, frames, source
+from lightning_dataperf.measure.sampling import activity, frames, source, transforms
 from lightning_dataperf.measure.sampling.activity import Activity, HelperThreads, StackMemo
 from lightning_dataperf.measure.sampling.frames import variables
+from lightning_dataperf.measure.sampling.gc_timer import GcTimer
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.totals import Costs, StackTotals
 
 _STACKS_WITH_SIZES = 400
 _MIN_STACKS_PER_SAMPLE, _LATE_S = 3, 0.05
 _MAX_BYTES = 1 << 29  # A larger array is the whole dataset, not a sample.
+_COLLECTING = Activity("gc", path=("garbage collection",))
 
 
 @dataclass
@@ -29,6 +32,8 @@ class _SampleLoad:
     stacks: int = 0
     load_s: float = 0.0
     late: bool = False
+    first_in_worker: bool = False
+    """That one also pays for opening files and warming up, once."""
 
 
 class Observer:
@@ -38,6 +43,7 @@ class Observer:
         self._sampler, self._in_worker = sampler, in_worker
         self._loading, self._helpers = StackMemo(activity.loading), HelperThreads(sampler.target)
         self._stacks, self._sample = 0, _SampleLoad()
+        self._gc, self._has_loaded = GcTimer(), False
 
     def observe(self, totals: StackTotals, starts_epoch: bool = False) -> Activity:
         """Returns what the sampled thread itself was doing."""
@@ -47,6 +53,7 @@ class Observer:
         stack = source.snapshot(live)
         self._stacks += 1
         del live  # Before the GIL is given up, or a batch could be freed late and on this thread.
+        paused_s = self._gc.paused_s()
         clock.read()
         own = self._loading(stack)
         doing, helper = self._helpers.working_for(own)
@@ -54,16 +61,26 @@ class Observer:
         if (index := sample.key if sample else None) != self._sample.index:
             self.end_sample(totals)
             self._sample.index = index
+            self._sample.first_in_worker = self._in_worker and not self._has_loaded and bool(sample and sample.leads)
         if sample is not None:
             totals.batch_size, totals.iterable = max(totals.batch_size, sample.batch_size), sample.iterable
+            self._has_loaded |= index is not None
         if doing.stage == "idle":
             return own
         totals.stacks += 1
-        totals.costs.charge(doing, cost, self._in_worker, starts_epoch)
-        if sample is not None and sample.decoded_bytes and not sample.cached:
+        if paused_s and cost.wall_s and doing.stage != "workers":
+            share = min(paused_s / cost.wall_s, 1.0)
+            self._charge(totals, _COLLECTING, LoadCost(cost.own_s * share, 0.0, cost.queued_s * share), starts_epoch)
+            cost = LoadCost(*(seconds * (1 - share) for seconds in cost))
+        self._charge(totals, doing, cost, starts_epoch, sample.step if sample else None)
+        if sample is None:
+            return own
+        if sample.decoded_bytes and not sample.cached:
             totals.add_sizes(doing.stage, [sample.decoded_bytes])
-        totals.cached |= sample is not None and sample.cached and doing.stage == "decode"
-        if index is not None:
+        if sample.picture is not None:
+            totals.add_pictures(sample.picture[0], [sample.picture[1]])
+        totals.cached |= sample.cached and doing.stage == "decode"
+        if index is not None and doing.stage != "import":
             self._sample.costs.charge(doing, cost)
             own_s = min(cost.own_s, clock.elapsed_s)
             self._sample.stacks += 1
@@ -71,11 +88,28 @@ class Observer:
             self._sample.late |= own_s - self._sampler.planned_s > _LATE_S  # One long call that held the GIL.
         return own
 
+    def skip(self) -> None:
+        """The thread is not loading. What it has cost since the last stack must not be charged to the next."""
+        self._gc.paused_s()
+        self._sampler.clock.read()
+        self._sampler.clock.cost()
+
+    def close(self) -> None:
+        self._gc.close()
+
+    def _charge(
+        self, totals: StackTotals, doing: Activity, cost: LoadCost, first: bool, step: transforms.Step | None = None
+    ) -> None:
+        totals.costs.charge(doing, cost, self._in_worker, first, step)
+        if doing.path and cost.own_s:
+            totals.add_path(doing.path, cost.own_s)
+
     def end_sample(self, totals: StackTotals) -> None:
         """Records the load time of the sample that was being loaded, if enough stacks saw it."""
         load, self._sample = self._sample, _SampleLoad()
         # In a small dataset, two stacks can find the same index by chance.
-        if load.index is not None and load.costs and (load.stacks >= _MIN_STACKS_PER_SAMPLE or load.late):
+        seen = load.stacks >= _MIN_STACKS_PER_SAMPLE or load.late
+        if load.index is not None and load.costs and seen and not load.first_in_worker:
             totals.add_sample(SlowSample(load.index, load.load_s, load.costs.sites()[0]))
 
 
@@ -88,6 +122,11 @@ class CurrentSample(NamedTuple):
     iterable: bool
     cached: bool = False
     decoded_bytes: int = 0
+    step: transforms.Step | None = None
+    leads: bool = False
+    """Whether it is the first of its batch."""
+    picture: tuple[int, int] | None = None
+    """The line that asked for a picture that OpenCV has just decoded, and that picture's bytes."""
 
 
 def sample_in(live: list[FrameType], fetch: labels.Fetch | None, with_size: bool) -> CurrentSample | None:
@@ -95,22 +134,23 @@ def sample_in(live: list[FrameType], fetch: labels.Fetch | None, with_size: bool
     inner = list(itertools.takewhile(lambda frame: not _calls_the_dataset(frame), live))
     if len(inner) == len(live):
         return None
-    frame = live[len(inner)]
+    frame, step = live[len(inner)], transforms.step_in(inner)
     if labels.stage_of(frame.f_code):
         if fetch is None:
             return None
-        index, size = fetch.index, fetch.batch_size
+        index, size, leads, first = fetch.index, fetch.batch_size, not fetch.position, None
     else:
         names = variables(frame)
         if "Iterable" in type(names.get("self")).__name__:
-            return CurrentSample(None, 1, True)
-        index, size = names.get("possibly_batched_index"), 1
+            return CurrentSample(None, 1, True, step=step)
+        index, size, leads, first = names.get("possibly_batched_index"), 1, True, None
         if getattr(names.get("self"), "auto_collation", False):
-            index, size = None, len(index) if isinstance(index, (list, tuple)) else 1
-    if index is None:
-        index = _index_within([frame, *inner[::-1]])
+            batch = index if isinstance(index, (list, tuple)) and index else [None]
+            index, size, first = None, len(batch), _as_key(batch[0])
+    key = _as_key(_index_within([frame, *inner[::-1]]) if index is None else index)
     cached = any(other.f_code in labels.cache for other in inner)
-    return CurrentSample(_as_key(index), size, False, cached, _decoded_bytes(inner) if with_size else 0)
+    held, picture = (_decoded_bytes(inner), _opencv_picture(inner)) if with_size else (0, None)
+    return CurrentSample(key, size, False, cached, held, step, leads and first in (None, key), picture)
 
 
 def _calls_the_dataset(frame: FrameType) -> bool:
@@ -147,6 +187,16 @@ def _decoded_bytes(live: list[FrameType]) -> int:
             size, identity = max(sizes)
             largest[identity] = size
     return sum(largest.values())
+
+
+def _opencv_picture(live: list[FrameType]) -> tuple[int, int] | None:
+    """A pair's two pictures come from two lines. Each counts one byte a value, although it may be floats by now."""
+    for frame, caller in itertools.pairwise(live):
+        if {"imread", "imdecode"} & set(frame.f_code.co_names):
+            arrays = [value for value in list(variables(frame).values()) if type(value).__name__ == "ndarray"]
+            size = max((_size(array) // array.itemsize for array in arrays if array.ndim > 1), default=0)
+            return (caller.f_lineno, size) if size else None
+    return None
 
 
 def _size(value: object) -> int:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.measure import labels
+from lightning_dataperf.measure import labels, subjects
 from lightning_dataperf.measure.clock import StepClock
-from lightning_dataperf.measure.records import SYNCING, LoopReport, Profile
+from lightning_dataperf.measure.records import SYNCING, BatchFacts, LoaderFacts, LoopReport, Profile
 from lightning_dataperf.measure.sampling import sampler, source
 from lightning_dataperf.measure.sampling.activity import StackMemo
 from lightning_dataperf.measure.sampling.observer import Observer
@@ -19,7 +19,7 @@ from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.source import Frame
 from lightning_dataperf.measure.sampling.totals import StackTotals
 from lightning_dataperf.measure.sampling.workers import SampleChannel, SamplingPlan, WorkerStats
-from lightning_dataperf.measure.stats import LoopStats
+from lightning_dataperf.measure.stats import LoopStats, ratio
 
 _IN_STEP_INTERVAL_S = 0.05
 _SYNCING_MODULES = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
@@ -36,15 +36,27 @@ class LoopSamples:
     lengths: dict[int, int] = field(default_factory=dict)
     """The length of each loader's dataset."""
     datamodule: str = ""
+    loader: LoaderFacts = field(default_factory=LoaderFacts)
+    batch: BatchFacts | None = None
+    step_s: float = 0.0
+    step_cpu_s: float = 0.0
+    """The wall time and the process's CPU time that were sampled inside steps."""
 
     def note_loader(self, number: int, loader: Any) -> None:
+        if not number:
+            self.loader = subjects.of_loader(loader)
         with contextlib.suppress(Exception):  # A loader may have no dataset, and a dataset no length.
             self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
             self.lengths[number] = len(loader.dataset)
 
+    def note_batch(self, batch: Any) -> None:
+        if self.batch is None:
+            self.batch = subjects.of_batch(batch)
+
     def profile(self, steps: int) -> Profile:
         profile = self.totals.profile(steps, self.workers.summary(), sum(self.lengths.values()))
-        return replace(profile, datamodule=self.datamodule)
+        profile = replace(profile, datamodule=self.datamodule, step_cores=ratio(self.step_cpu_s, self.step_s))
+        return replace(profile, loader=self.loader, batch=self.batch or BatchFacts())
 
 
 @dataclass
@@ -76,8 +88,8 @@ class RunSampler:
         self._last: StackTotals | None = None
         self._in_step = StackMemo(_in_step)
         self._thread = SamplerThread(self._tick, fail)
-        self._observer = Observer(self._thread, in_worker=False)
         self._channel = SampleChannel(self._plan_for_worker) if hasattr(socket, "AF_UNIX") else None
+        self._observer = Observer(self._thread, in_worker=False)
         try:
             self._thread.start()
         except BaseException:
@@ -91,6 +103,7 @@ class RunSampler:
 
     def stop(self) -> None:
         self._thread.stop()
+        self._observer.close()
         with self._lock:
             self._add_to(None)
             self._receive()
@@ -116,7 +129,7 @@ class RunSampler:
                 parked, sparse_s = self._observer.observe(totals, clocks[name].starting_epoch).parked, sampler.SPARSE_S
             else:
                 name = next((name for name, clock in clocks.items() if clock.stepping), None)
-                self._sample_outside_a_wait(stepping=name is not None)
+                self._sample_outside_a_wait(name)
                 parked, sparse_s = False, _IN_STEP_INTERVAL_S
             self._receive()
         if name is None:  # Between two steps, or before the first.
@@ -128,10 +141,13 @@ class RunSampler:
         self._samples.loops[name].dense_ticks += 1
         return sampler.interval_s(self._samples.loops[name].dense_ticks)
 
-    def _sample_outside_a_wait(self, stepping: bool) -> None:
+    def _sample_outside_a_wait(self, stepping: str | None) -> None:
         stack = source.stack_of(self._thread.target) if stepping and self._has_ranks else None
-        self._thread.clock.read()
-        self._thread.clock.cost()  # Discarded, so that the next wait is not charged for it.
+        self._observer.skip()
+        if stepping and self._last is None:  # Else part of the time since the last stack was a wait.
+            loop = self._samples.loops[stepping]
+            loop.step_s += self._thread.clock.elapsed_s
+            loop.step_cpu_s += self._thread.clock.process_s
         self._add_to(None)
         if stack:
             self._samples.steps[self._in_step(stack)] += 1

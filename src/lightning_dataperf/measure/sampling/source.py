@@ -17,6 +17,9 @@ _OUR_PACKAGE = __name__.partition(".")[0]
 _FRAMEWORKS = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "tqdm", _OUR_PACKAGE}
 )
+_OUR_TOOLS = frozenset({"psutil", "threadpoolctl", "msgspec"})
+_PRIMITIVES = frozenset({"numpy", "PIL", "cv2", "scipy", "pandas", "pyarrow", "albucore"})
+_MAX_PATH = 24
 _OPENCV_DECODERS = ("cv2.imread", "cv2.imdecode", "imread", "imdecode")
 
 
@@ -50,6 +53,18 @@ class Frame(NamedTuple):
         return path.startswith("<frozen") or (path.startswith(_STDLIB) and not self._installed)
 
     @property
+    def name(self) -> str:
+        return f"{self.module}.{getattr(self.code, 'co_qualname', self.function)}"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.package == _OUR_PACKAGE and self.module not in labels.user_modules
+
+    @property
+    def imports(self) -> bool:
+        return self.code.co_filename.startswith("<frozen importlib")
+
+    @property
     def in_framework(self) -> bool:
         return self.package in _FRAMEWORKS and self.module not in labels.user_modules
 
@@ -74,13 +89,20 @@ class Location(NamedTuple):
     caller: str | None = None
     decoder: str | None = None
     """The image decoder that is running, if `DecodeCache` covers it."""
+    inside: str | None = None
+    """The deepest library function that means something, if `call` only leads to it."""
+    installed: bool = False
+    """Whether `where` is in a library."""
 
 
 def snapshot(live: list[FrameType]) -> list[Frame]:
-    """Outermost first, without our hidden wrappers."""
-    stack, hidden = [], False
+    """Outermost first, without our hidden wrappers, and without the insides of the tools that we measure with."""
+    stack: list[Frame] = []
+    hidden = False
     for each in reversed(live):
         frame = Frame(each.f_code, each.f_lasti, each.f_globals)
+        if stack and frame.package in _OUR_TOOLS and stack[-1].is_ours:
+            break
         hidden = frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)
         if not hidden or labels.stage_of(frame.code):
             stack.append(frame)
@@ -107,7 +129,26 @@ def locate(stack: list[Frame]) -> Location:
     named = [number for number in found if not _is_expression(stack[number])] or found
     line = _where(frame, stack[named[-1]].function)
     caller = _where(stack[named[-2]], stack[named[-2]].function) if len(named) > 1 else None
-    return Location(line, _library_call(below) or call_in(frame), caller, _decoder(stack))
+    call = _library_call(below) or (None if any(each.is_ours for each in below) else call_in(frame))
+    deepest = next((each for each in reversed(below) if _means_something(each)), None)
+    inside = deepest.name if deepest and deepest.name != call and not any(each.imports for each in below) else None
+    return Location(line, call, caller, _decoder(stack), inside, not frame.is_users)
+
+
+def path(stack: list[Frame]) -> tuple[str, ...]:
+    """The functions of a stack, for a flame graph. It ends at an import, and includes a last call into C."""
+    shown = list(itertools.takewhile(lambda frame: not frame.imports, stack))
+    names = [frame.name.removeprefix("__main__.") for frame in shown if _has_useful_name(frame)]
+    if shown and len(shown) == len(stack) and (call := call_in(stack[-1])):
+        names.append(call)
+    return tuple(names[:_MAX_PATH])
+
+
+def _means_something(frame: Frame) -> bool:
+    """A public function of a library that is about the data, and not about arrays or threads."""
+    if frame.in_stdlib or frame.in_framework or frame.package in _PRIMITIVES or not _has_useful_name(frame):
+        return False
+    return not frame.function.startswith(("_", "<")) or frame.function in ("__call__", "__init__", "__getitem__")
 
 
 def where(frame: Frame) -> str:
@@ -169,14 +210,15 @@ def _library_call(below: list[Frame]) -> str | None:
         if frame.module.startswith(("importlib._", "_frozen_importlib")):
             imported = next((inner.module for inner in below if inner.function == "<module>"), None)
             return f"import {imported}" if imported else "import"
-        name = getattr(frame.code, "co_qualname", frame.function)
-        if not (_is_expression(frame) or _is_wrapper(frame.function) or "<locals>" in name):
-            return f"{frame.module}.{name}"
+        if _has_useful_name(frame) and not frame.is_ours:
+            return frame.name
     return None
 
 
-def _is_wrapper(function: str) -> bool:
-    return "wrap" in function or function in ("inner", "decorate_context", "_call_impl")
+def _has_useful_name(frame: Frame) -> bool:
+    function = frame.function
+    is_wrapper = "wrap" in function or function in ("inner", "decorate_context", "_call_impl")
+    return not (is_wrapper or _is_expression(frame) or "<locals>" in frame.name)
 
 
 def _is_expression(frame: Frame) -> bool:

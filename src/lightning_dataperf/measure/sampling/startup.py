@@ -122,7 +122,8 @@ class StartupTimer:
                 phase, own = phase_of(stack)
                 doing, helper = helpers.working_for(own)
                 if own.builder and (decoder := doing.location.decoder):  # A library's preload.
-                    doing = doing._replace(location=source.Location(own.builder, decoder, own.location.where, decoder))
+                    location = source.Location(own.builder, decoder, own.location.where, decoder, installed=True)
+                    doing = doing._replace(location=location)
                 if self.loading_is_script and phase in ("worker_start", "first_batch"):
                     phase = "script"
                 self._sampler.set_fast_switching(own.stage != "import" and not own.parked)
@@ -203,12 +204,15 @@ def phase_and_activity(stack: list[Frame]) -> tuple[str, Activity]:
         return phase, activity.loading(below)
     location = source.locate(below)
     innermost = max((number for number, frame in enumerate(below) if frame.is_users), default=0)
-    if any(map(_imports, below[innermost:])):
+    if any(frame.imports for frame in below[innermost:]):
         location = location if below[innermost].is_users else source.Location(call=location.call)
         return "imports" if phase in ("script", "trainer", "dataset") else phase, Activity("import", location)
     if phase == "script":
-        phase = "dataset" if any(map(_builds_dataset, stack)) else "imports" if any(map(_imports, stack)) else phase
+        imports = any(frame.imports for frame in stack)
+        phase = "dataset" if any(map(_builds_dataset, stack)) else "imports" if imports else phase
     builder = next((source.where(each) for each in below[:innermost:-1] if _builds_dataset(each)), None)
+    if builder is None and below and below[-1].is_ours and not location.where:
+        return phase, Activity("dataperf")
     return phase, Activity(activity.dataset_stage(below, location), location, activity.is_parked(stack), builder)
 
 
@@ -233,10 +237,6 @@ def _loads(frame: Frame) -> bool:
     if frame.package in lightning.PACKAGES:
         return frame.function in lightning.LOADING_STAGES
     return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle")
-
-
-def _imports(frame: Frame) -> bool:
-    return frame.code.co_filename.startswith("<frozen importlib")
 
 
 def _builds_dataset(frame: Frame) -> bool:

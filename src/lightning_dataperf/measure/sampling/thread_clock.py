@@ -27,7 +27,8 @@ class ThreadClock:
         self._stat, self._schedstat = (_open(self._native_id, name) for name in ("stat", "schedstat"))
         self._last = self._clocks()
         self._uncharged = [0.0, 0.0, 0.0]
-        self.elapsed_s = 0.0
+        self.elapsed_s = self.process_s = 0.0
+        """The wall time and the whole process's CPU time between the last two readings."""
         self.running = True
         self._process_busy = False
 
@@ -36,9 +37,9 @@ class ThreadClock:
         # Reading gives up the GIL, which wakes a thread that was only waiting for us. So it shows as running.
         state = _parse_state(_read(self._stat))
         now = self._clocks()
-        self.elapsed_s, cpu_s, queued_s, process_s = (new - old for new, old in zip(now, self._last, strict=True))
+        self.elapsed_s, cpu_s, queued_s, self.process_s = (new - old for new, old in zip(now, self._last, strict=True))
         self._last = now
-        self._process_busy = process_s - cpu_s > _BUSY_SHARE * self.elapsed_s
+        self._process_busy = self.process_s - cpu_s > _BUSY_SHARE * self.elapsed_s
         self.running = cpu_s > self.elapsed_s / 2 if state is None else state
         for number, seconds in enumerate((cpu_s, self.elapsed_s - cpu_s - queued_s, queued_s)):
             self._uncharged[number] += seconds

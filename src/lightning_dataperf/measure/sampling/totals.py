@@ -2,18 +2,21 @@
 
 import heapq
 import math
+import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_dataperf.measure.load_cost import LoadCost
-from lightning_dataperf.measure.records import Profile, Site, SlowSample, Workers
+from lightning_dataperf.measure.records import Profile, Site, SlowSample, TransformCost, Workers
 from lightning_dataperf.measure.sampling.activity import Activity
 from lightning_dataperf.measure.sampling.source import Location
+from lightning_dataperf.measure.sampling.transforms import Step
 
 DATASET_STAGES = ("read", "decode", "transform")
 MAX_SLOW_SAMPLES = 50
-MAX_SITES = 40
+MAX_SITES = 80
+_MAX_PATHS, _MAX_SAVED_PATHS = 400, 150
 _MAX_SIZES = 400
 _SLOW_FACTOR, _SLOW_FLOOR_S = 5, 0.02
 _BUCKETS_PER_DOUBLING = 4
@@ -26,6 +29,8 @@ class SiteKey(NamedTuple):
     location: Location
     in_worker: bool = False
     starts_epoch: bool = False
+    step: Step | None = None
+    draws: bool = False
 
 
 class Costs(dict[SiteKey, LoadCost]):
@@ -35,26 +40,49 @@ class Costs(dict[SiteKey, LoadCost]):
         old = self.get(key)
         self[key] = cost if old is None else LoadCost(old[0] + cost[0], old[1] + cost[1], old[2] + cost[2])
 
-    def charge(self, activity: Activity, cost: LoadCost, in_worker: bool = False, starts_epoch: bool = False) -> None:
+    def charge(
+        self,
+        activity: Activity,
+        cost: LoadCost,
+        in_worker: bool = False,
+        starts_epoch: bool = False,
+        step: Step | None = None,
+    ) -> None:
         """Time asleep inside a decoder or a transform is time spent reading."""
+        key = SiteKey(activity.stage, activity.location, in_worker, starts_epoch, step, activity.draws)
         if activity.computes_while_asleep:
             cost = cost._replace(cpu_s=cost.own_s, blocked_s=0.0)
         elif activity.stage in DATASET_STAGES and cost.blocked_s:
-            self.add(SiteKey("read", activity.location, in_worker, starts_epoch), LoadCost(blocked_s=cost.blocked_s))
+            self.add(key._replace(stage="read"), LoadCost(blocked_s=cost.blocked_s))
             cost = cost._replace(blocked_s=0.0)
         if cost.wall_s:
-            self.add(SiteKey(activity.stage, activity.location, in_worker, starts_epoch), cost)
+            self.add(key, cost)
 
     def sites(self, most: int = MAX_SITES) -> list[Site]:
         """Longest first. Past `most`, lines are added up without their names."""
         ranked = sorted(self.copy().items(), key=lambda item: -item[1].wall_s)
         kept = Costs(ranked[:most])
         for key, cost in ranked[most:]:
-            kept.add(key._replace(location=Location()), cost)
-        return [
-            Site(stage, line.where, line.call, line.caller, in_worker, starts_epoch, *cost, line.decoder)
-            for (stage, line, in_worker, starts_epoch), cost in kept.items()
-        ]
+            kept.add(key._replace(location=Location(), step=None, draws=_is_random(key)), cost)
+        return [_site(key, cost) for key, cost in kept.items()]
+
+    def transforms(self) -> list[TransformCost]:
+        """Longest first. A picture that Pillow decodes late, inside the first transform, is not that one's cost."""
+        seconds: dict[Step, float] = defaultdict(float)
+        for key, cost in self.items():
+            if key.step and key.stage in DATASET_STAGES and not str(key.location.decoder).startswith("PIL"):
+                seconds[key.step] += cost.own_s
+        ranked = sorted(seconds.items(), key=lambda item: -item[1])
+        return [TransformCost(step.name, total_s, step.random, step.cacheable) for step, total_s in ranked]
+
+
+def _is_random(key: SiteKey) -> bool:
+    return not key.step.cacheable if key.step else key.draws
+
+
+def _site(key: SiteKey, cost: LoadCost) -> Site:
+    named = {**key.location._asdict(), **cost._asdict(), "transform": key.step.name if key.step else None}
+    return Site(key.stage, in_worker=key.in_worker, starts_epoch=key.starts_epoch, random=_is_random(key), **named)
 
 
 @dataclass
@@ -72,6 +100,9 @@ class StackTotals:
     """Whether decoding was seen inside a `CachedDataset`."""
     sizes: dict[str, list[int]] = field(default_factory=dict)
     """The decoded bytes that the loading code held in some of the stacks, by stage."""
+    pictures: dict[int, list[int]] = field(default_factory=dict)
+    """The bytes of pictures that OpenCV had just decoded, by the line that asked for them."""
+    paths: dict[tuple[str, ...], float] = field(default_factory=dict)
 
     def merge(self, other: "StackTotals") -> None:
         self.stacks += other.stacks
@@ -83,12 +114,26 @@ class StackTotals:
             self._keep_if_slowest(sample)
         for stage, sizes in other.sizes.items():
             self.add_sizes(stage, sizes)
+        for line, sizes in other.pictures.items():
+            self.add_pictures(line, sizes)
+        for path, seconds in other.paths.items():
+            self.add_path(path, seconds)
         self.cached |= other.cached
         self.batch_size, self.iterable = max(self.batch_size, other.batch_size), self.iterable or other.iterable
 
     def add_sizes(self, stage: str, sizes: list[int]) -> None:
         known = self.sizes.setdefault(stage, [])
         known += sizes[: _MAX_SIZES - len(known)]
+
+    def add_pictures(self, line: int, sizes: list[int]) -> None:
+        known = self.pictures.setdefault(line, [])
+        known += sizes[: _MAX_SIZES - len(known)]
+
+    def add_path(self, path: tuple[str, ...], seconds: float) -> None:
+        """With too many paths, a new one counts toward the nearest caller that is known."""
+        while len(self.paths) >= _MAX_PATHS and len(path) > 1 and path not in self.paths:
+            path = path[:-1]
+        self.paths[path] = self.paths.get(path, 0.0) + seconds
 
     def add_sample(self, sample: SlowSample) -> None:
         self.by_duration[_bucket(sample.load_s)] += sample.load_s
@@ -110,8 +155,18 @@ class StackTotals:
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0
         # A C decoder's output is seen only after it returns. The upper quartile includes both images of a pair.
         sizes = sorted(self.sizes.get("decode") or self.sizes.get("transform") or [0])
-        sites, size = self.costs.sites(), sizes[len(sizes) * 3 // 4]
-        return Profile(self.stacks, sites, sample_s, slow_s, slow, self.iterable, workers, self.cached, length, size)
+        size = round(sum(map(statistics.fmean, self.pictures.values()))) or sizes[len(sizes) * 3 // 4]
+        sites = self.costs.sites()
+        found = Profile(self.stacks, sites, sample_s, slow_s, slow, self.iterable, workers, self.cached, length, size)
+        return replace(found, batch_size=self.batch_size, transforms=self.costs.transforms(), flame=self._flame())
+
+    def _flame(self) -> dict[str, float]:
+        """The lightest paths are cut short, and so merge, until few enough are left."""
+        paths = self.paths.copy()
+        while len(paths) > _MAX_SAVED_PATHS:
+            lightest = min((path for path in paths if len(path) > 1), key=paths.__getitem__)
+            paths[lightest[:-1]] = paths.get(lightest[:-1], 0.0) + paths.pop(lightest)
+        return {";".join(path): round(seconds, 6) for path, seconds in sorted(paths.items())}
 
     def _slowest(self) -> list[SlowSample]:
         return heapq.nlargest(MAX_SLOW_SAMPLES, self.longest.values(), key=lambda sample: sample.load_s)

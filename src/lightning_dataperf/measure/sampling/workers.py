@@ -143,6 +143,7 @@ class _WorkerSampler:
 
     def stop(self) -> None:
         self._thread.stop()
+        self._observer.close()
         self._observer.end_sample(self._totals)
         self._send()
 
@@ -150,7 +151,7 @@ class _WorkerSampler:
         doing = self._observer.observe(self._totals)
         self._thread.set_fast_switching(not doing.parked or doing.stage == "idle")
         if self._start_s is None:
-            if doing.stage in ("start", "other"):
+            if doing.stage in ("start", "other", "dataperf"):
                 self._starting_until = time.time()
             elif doing.stage != "transport":  # Some lines of the stock worker's start-up look like transport.
                 self._start_s = self._starting_until - self._started_at

@@ -10,6 +10,7 @@ from lightning_dataperf.measure.records import Profile, Site
 from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
 
 _T = TypeVar("_T")
+_ONE_OFF = ("start", "import")
 
 
 class Hotspot(NamedTuple):
@@ -35,7 +36,7 @@ def scaled(sites: Iterable[Site], seconds: float) -> list[Site]:
 
 def loading_sites(profile: Profile, without: tuple[str, ...] = ()) -> list[Site]:
     """The work that every batch takes, wherever it is done. `without` names more stages to leave out."""
-    return [site for site in profile.sites if site.stage not in ("workers", "start", *without)]
+    return [site for site in profile.sites if site.stage not in ("workers", "start", "import", "dataperf", *without)]
 
 
 def cost(sites: Iterable[Site]) -> LoadCost:
@@ -45,7 +46,7 @@ def cost(sites: Iterable[Site]) -> LoadCost:
 def attribute_to_workers(waits: list[Site], profile: Profile, seconds: float, starting: bool = False) -> list[Site]:
     """`waits` from the main process, scaled to `seconds`. Time spent waiting for workers goes to the workers' lines."""
     waits = scaled(waits, seconds)
-    in_workers = [site for site in profile.sites if site.in_worker and (site.stage == "start") == starting]
+    in_workers = [site for site in profile.sites if site.in_worker and (site.stage in _ONE_OFF) == starting]
     waited_s = total(site for site in waits if site.stage == "workers")
     if not total(in_workers):
         return waits
@@ -59,7 +60,7 @@ def steady_state_sites(profile: Profile, seconds: float, workers_busy: bool) -> 
         main = [replace(site, stage="workers") if site.stage == "transport" else site for site in main]
     later = [site for site in main if not site.starts_epoch]
     if total(later) < seconds / 4:
-        later += [site for site in main if site.starts_epoch and site.stage not in ("start", "sampler")]
+        later += [site for site in main if site.starts_epoch and site.stage not in (*_ONE_OFF, "sampler", "dataperf")]
     return attribute_to_workers(later, profile, seconds)
 
 
@@ -70,6 +71,10 @@ def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
         asleep_s[site.where, site.call] += site.blocked_s - site.cpu_s
     asleep, computing = [], []
     for site in sites:
+        if sleeps(site):  # Its CPU time is carried over from the lines before it, which are unknown.
+            asleep.append(replace(site, stage="read" if site.stage in DATASET_STAGES else site.stage, cpu_s=0.0))
+            computing.append(Site(site.stage, in_worker=site.in_worker, cpu_s=site.cpu_s))
+            continue
         waking_s = site.queued_s if asleep_s[site.where, site.call] > 0 else 0.0
         stage = "read" if waking_s and site.stage in DATASET_STAGES else site.stage
         asleep.append(replace(site, stage=stage, cpu_s=0.0, queued_s=waking_s))
@@ -77,12 +82,22 @@ def asleep_and_computing(sites: list[Site]) -> tuple[list[Site], list[Site]]:
     return asleep, computing
 
 
+def sleeps(site: Site) -> bool:
+    return site.call == "time.sleep"
+
+
+def in_library(site: Site) -> bool:
+    """Whether the line is not the user's to edit."""
+    return not site.where or site.installed
+
+
 def hotspot(sites: list[Site]) -> Hotspot | None:
     """The function with the most time. Time at a known line counts double against time with no location."""
-    if not (functions := grouped(sites, lambda site: _function(site.where) if site.where else site.stage).values()):
+    if not (functions := grouped(sites, _culprit).values()):
         return None
     heaviest = max(functions, key=lambda lines: total(lines) * (1 + bool(lines[0].where)))
     line = max(grouped(heaviest, lambda site: (site.where, site.call, site.stage)).values(), key=total)
+    line = max(grouped(line, lambda site: site.inside).values(), key=total)
     return Hotspot(max(line, key=lambda site: site.wall_s), total(heaviest))
 
 
@@ -95,6 +110,15 @@ def grouped(sites: Iterable[Site], key: Callable[[Site], _T]) -> dict[_T, list[S
 
 def same_function(one: Site, other: Site) -> bool:
     return _function(one.where or "") == _function(other.where or "")
+
+
+def _culprit(site: Site) -> object:
+    """A script's imports are all in one function, and one library function can run all the steps of a pipeline."""
+    if site.stage == "import":
+        return site.stage, site.call
+    if site.transform and site.stage == "transform":
+        return site.transform
+    return _function(site.where) if site.where else site.stage
 
 
 def _function(where: str) -> tuple[str, str]:

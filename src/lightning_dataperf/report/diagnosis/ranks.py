@@ -5,9 +5,9 @@ import statistics
 from collections import Counter
 from dataclasses import replace
 
-from lightning_dataperf.measure.records import SYNCING
-from lightning_dataperf.report.diagnosis import hotspots
-from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
+from lightning_dataperf.measure.records import SYNCING, Site
+from lightning_dataperf.report.diagnosis import hotspots, statement
+from lightning_dataperf.report.diagnosis.case import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Rank, Report
 from lightning_dataperf.util.log import duration
 
@@ -43,8 +43,9 @@ def across(report: Report, ranks: list[Rank]) -> Report:
         finding = _slow_loader(stepped) or _shared_cause(report, stepped) or _slow_step(report, stepped)
     if finding is None:
         return replace(report, ranks=ranks, findings=own or report.findings)
+    finding = replace(finding, planned_lost_s=finding.lost_s * report.planned_scale)
     others = [each for each in own if each.code != "compute_bound"]
-    return replace(report, ranks=ranks, findings=sorted([finding, *others], key=lambda each: -each.lost_s))
+    return replace(report, ranks=ranks, findings=statement.ranked([finding, *others]))
 
 
 def _slow_loader(ranks: list[Rank]) -> Finding | None:
@@ -65,17 +66,19 @@ def _slow_loader(ranks: list[Rank]) -> Finding | None:
     assert worst.cause is not None
     numbers = [rank.rank for rank in slow]
     also = [str(number) for number in numbers if number != worst.rank]
-    message = (
+    verdict = (
         f"The slow one is rank {worst.rank}, on {worst.host}: it waits {duration(worst.data_s / worst.steps)} a step "
-        f"for data where the others wait {duration(usual_wait_s)}, and they then wait for it. "
-        + (f"Also slow: {', '.join(also[:_LISTED_RANKS])}{' and more' * (len(also) > _LISTED_RANKS)}. " if also else "")
-        + worst.cause.message
+        f"for data, and the others {duration(usual_wait_s)}."
     )
+    others = f"Also slow: {', '.join(also[:_LISTED_RANKS])}{' and more' * (len(also) > _LISTED_RANKS)}. " * bool(also)
     return replace(
         worst.cause,
         code="slow_rank",
-        message=message,
-        advice=f"Compare that rank's share of the data, its disk and its cores with the others'. {worst.cause.advice}",
+        message=f"{verdict} {others}{worst.cause.message}",
+        verdict=verdict,
+        detail=f"{others}{worst.cause.verdict or worst.cause.message} {worst.cause.detail}".rstrip(),
+        advice="Compare that rank's share of the data, its disk and its cores with the others'.",
+        speedup=None,
         lost_s=worst.data_s,
         max_gain_s=worst.data_s - usual_wait_s * worst.steps,
         evidence={"rank": worst.rank, "host": worst.host, "slow_ranks": numbers, "cause": worst.cause.code},
@@ -87,8 +90,9 @@ def _shared_cause(report: Report, ranks: list[Rank]) -> Finding | None:
     worst = max(ranks, key=lambda rank: rank.data_s)
     if worst.cause is None or any(rank.cause for rank in ranks if rank.rank == report.rank):
         return None
-    message = f"The ranks load equally slowly, and the wait shows on rank {worst.rank}. {worst.cause.message}"
-    return replace(worst.cause, message=message, evidence={**worst.cause.evidence, "rank": worst.rank})
+    shared, cause = f"The ranks load equally slowly, and the wait shows on rank {worst.rank}.", worst.cause
+    words = {"message": f"{shared} {cause.message}", "detail": f"{shared} {cause.detail}".rstrip()}
+    return replace(cause, evidence={**cause.evidence, "rank": worst.rank}, **words)  # type: ignore[arg-type]
 
 
 def _slow_step(report: Report, ranks: list[Rank]) -> Finding | None:
@@ -100,12 +104,12 @@ def _slow_step(report: Report, ranks: list[Rank]) -> Finding | None:
     noise = math.sqrt(0.5 / min(rank.step_stacks for rank in ranks))
     if (gap := usual - worst.sync_share) < max(_MIN_SYNC_GAP, _SIGMAS * noise):
         return None
-    message = (
-        f"The slow one is rank {worst.rank}, on {worst.host}, and not because of data: the others spend {usual:.0%} "
-        f"of a step in the backward pass or a collective, and it spends {worst.sync_share:.0%}."
-        + (f" Most of its time is at {worst.step_where}." if worst.step_where else "")
+    verdict = f"The slow one is rank {worst.rank}, on {worst.host}, and not because of data: its step is slow"
+    detail = (
+        f"The others spend {usual:.0%} of a step in the backward pass or a collective, and it {worst.sync_share:.0%}."
     )
     step = "Look for work that only this rank does in each step, such as logging, or for larger batches on it."
     lost_s = gap * (worst.wall_s - worst.data_s)
     evidence = {"rank": worst.rank, "host": worst.host, "slow_ranks": [worst.rank], "cause": "step"}
-    return Finding("slow_rank", message, step, worst.step_where, lost_s=lost_s, max_gain_s=lost_s, evidence=evidence)
+    site = Site("step", worst.step_where)
+    return statement.finding("slow_rank", verdict, site, detail, step, lost_s, stage=None, evidence=evidence)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from lightning_dataperf.measure.records import PHASES, Phase, Profile, Site, Startup
-from lightning_dataperf.report.diagnosis import decoding, hotspots, wording
-from lightning_dataperf.report.diagnosis.advice import HEALTHY_FRACTION
+from lightning_dataperf.report.diagnosis import decoding, hotspots, statement, wording
+from lightning_dataperf.report.diagnosis.case import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
 
@@ -46,8 +46,9 @@ def slow_startup(report: Report) -> list[Finding]:
     for name, phase in startup.details.items():
         seconds = startup.phases[name]
         # Every job imports torch and waits for its other ranks. A few seconds of that are no finding.
-        own = [site for site in phase.sites if site.where and site.stage != "import"]
-        sites = own if hotspots.total(phase.sites) - hotspots.total(own) < _SLOW_IN_LIBRARIES_S else phase.sites
+        sites = [site for site in phase.sites if site.stage != "dataperf"]
+        own = [site for site in sites if site.where and site.stage != "import"]
+        sites = own if hotspots.total(sites) - hotspots.total(own) < _SLOW_IN_LIBRARIES_S else sites
         lost_s = min(hotspots.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
         threshold_s = min(HEALTHY_FRACTION * (startup.total_s + report.wall_s), _SLOW_IN_ANY_RUN_S)
         if lost_s >= max(_SLOW_S, threshold_s) and (top := hotspots.hotspot(sites)):
@@ -61,32 +62,32 @@ def _finding(report: Report, name: str, top: hotspots.Hotspot, lost_s: float) ->
     share = min(top.seconds / seconds, 1.0)
     asleep = site.blocked_s > site.cpu_s + site.queued_s
     doing = "asleep" if asleep else "computing" if site.stage == "transform" else wording.doing(site)
-    message = (
-        f"Start-up takes {duration(startup.total_s)}, and {duration(seconds)} of it is {PHASES[name]}: "
-        f"{share:.0%} of that is {doing}{wording.at(site)}. "
-        f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
-    )
+    verdict = f"Start-up takes {duration(startup.total_s)}, and {duration(seconds)} of it is {PHASES[name]}: "
+    verdict += f"{share:.0%} of that is {doing}"
+    detail = f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
     evidence = {"phase": name, "wall_s": seconds, "cpu_s": phase.cpu_s, "read_bytes": phase.read_bytes}
-    step, where = _advice(report, name, site, asleep), (site.where, site.call, site.stage)
-    return Finding("slow_startup", message, step, *where, share, lost_s=lost_s, max_gain_s=lost_s, evidence=evidence)
+    step = _advice(report, name, site, asleep)
+    return statement.finding("slow_startup", verdict, site, detail, step, lost_s, share=share, evidence=evidence)
 
 
 def _advice(report: Report, phase: str, site: Site, asleep: bool) -> str:
     function = wording.name(site)
     if site.stage == "import":
         if asleep:
-            return "Imports wait for storage. Put the Python environment on a local disk."
+            return "Put the Python environment on a local disk. Imports wait for storage."
         return "Import heavy packages inside the functions that use them; `python -X importtime` lists them."
     if phase == "sanity_check":
         return "Pass `num_sanity_val_steps=0` once the validation code is known to work."
     if phase == "worker_start":
-        return f"Do the work of {function} once, before the workers start, and pass `persistent_workers=True`."
+        return f"Do the work of {function} once, before the workers start."
     if not site.where:
-        return "This is outside your code: look at how long the other ranks take to arrive, and at checkpoint loading."
+        return "Look at how long the other ranks take to arrive, and at checkpoint loading. This is outside your code."
+    if hotspots.sleeps(site):
+        return f"Shorten the sleep in {function}."
     if asleep:
         return f"Save what {function} reads or lists in one local file, and load that on later starts."
     if site.stage == "decode" and site.decoder:
         return decoding.for_preload(report, site)
     if site.stage == "decode":
-        return "Faster storage will not help. Decode in `__getitem__`, under a `CachedDataset`, which starts at once."
-    return f"Faster storage will not help. Save the result of {function} to a file once, and load that on later starts."
+        return "Decode in `__getitem__`, under a `CachedDataset`, which starts at once. Faster storage will not help."
+    return f"Save the result of {function} to a file once, and load that on later starts. Faster storage will not help."

@@ -13,29 +13,32 @@ DOING = {
     "start": "starting or stopping the loader",
     "workers": "waiting for workers",
     "import": "importing",
+    "gc": "collecting garbage",
+    "dataperf": "measuring and tuning",
     "other": "the loader's own bookkeeping",
 }
 
 
 def doing(site: Site) -> str:
+    if site.transform and site.stage == "transform":
+        return f"the transform {site.transform}"
     return DOING.get(site.stage, site.stage)
 
 
 def at(site: Site) -> str:
     """` at data.py:41 load_image, in PIL.Image.open (called from data.py:50 __getitem__)`, as far as that is known."""
     parts = [f" at {site.where}"] * bool(site.where) + [f" in {site.call}"] * bool(site.call)
+    parts += [f" down to {site.inside}"] * bool(site.inside)
     return ",".join(parts) + (f" (called from {site.caller})" if site.caller else "")
-
-
-def doing_at(site: Site) -> str:
-    return doing(site) + at(site)
 
 
 def name(site: Site) -> str:
     """The function, or the call in it where the function's name says nothing."""
     function = site.where.rpartition(" ")[2] if site.where else None
-    if function in ("__getitem__", "__call__", "<lambda>") and site.call:
+    if function in ("__getitem__", "__call__", "<lambda>") and site.call and site.call != "time.sleep":
         function = site.call
+    elif function == "<module>":
+        function = site.inside or site.call
     return f"`{function}`" if function else "this"
 
 

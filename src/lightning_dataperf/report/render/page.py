@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lightning_dataperf.measure.records import LoopReport
-from lightning_dataperf.report.render import layout, tables
+from lightning_dataperf.measure.records import LoopReport, Profile
+from lightning_dataperf.report.render import flame, layout, sentences, tables
 from lightning_dataperf.report.render.layout import text
 from lightning_dataperf.report.schema import Decision, Finding, Report
 from lightning_dataperf.util.log import count, duration
@@ -22,6 +22,8 @@ _TITLES = {
     "slowing_down": "Loading slows down as the run goes on",
     "one_core": "The workers share one core",
     "thread_oversubscription": "The workers run too many threads",
+    "gc_pauses": "The garbage collector stops the loader",
+    "per_sample_overhead": "Tiny samples are loaded one at a time",
     "worker_memory": "The workers' memory grows",
 }
 _WIDTH, _HEIGHT = 900, 250
@@ -30,21 +32,38 @@ _LABEL_GAP = 24
 
 
 def page(report: Report, source: str, notes: Sequence[str] = ()) -> str:
-    headline = tables.headline(report)
+    headline = sentences.headline(report)
     title = _TITLES.get(report.findings[0].code, "The run waits for data") if report.findings else "No verdict"
-    body = [f"<p>{text(headline[0].upper() + headline[1:])}</p>", *(_finding(report, each) for each in report.findings)]
-    verdict = layout.verdict(title, body, [f"Report: {source}", *notes])
-    return layout.document(source, [verdict, _timelines(report), *map(layout.section, tables.details(report))])
+    lead = f"<p>{text(headline[0].upper() + headline[1:])} {text(sentences.planned(report) or '')}</p>"
+    origin = [(label, [value]) for label, value in [*sentences.origin(report), ("Report", source)]]
+    body = [lead, *(_finding(report, each) for each in report.findings), _labelled(origin, "faint")]
+    parts = [layout.verdict(title, body, notes), _timelines(report)]
+    flames = {f"loader-{name}": _flame(name, profile) for name, profile in report.profiles.items()}
+    for section in tables.details(report):
+        parts += [layout.section(section), flames.get(section.key, "")]
+    return layout.document(source, parts)
 
 
 def _finding(report: Report, finding: Finding) -> str:
-    if finding.code == "compute_bound":
-        return f'<div class="finding fine"><p>{layout.prose(finding.message)} {layout.prose(finding.advice)}</p></div>'
-    return (
-        f'<div class="finding"><h3>{text(" · ".join(filter(None, (finding.code, finding.where))))}</h3>'
-        f"<p>{layout.prose(finding.message)}</p>"
-        f"<p><b>Next:</b> {layout.prose(finding.advice)} {text(tables.gain(report, finding))}</p></div>"
+    kind = "finding fine" if finding.code == "compute_bound" else "finding"
+    verdict = f"<h3><code>{text(finding.code)}</code> {layout.prose(finding.verdict or finding.message)}</h3>"
+    return f'<div class="{kind}">{verdict}{_labelled(sentences.parts(report, finding))}</div>'
+
+
+def _labelled(entries: Sequence[tuple[str, Sequence[str]]], kind: str = "") -> str:
+    rows = (
+        f'<dt>{label}</dt><dd class="{label.lower()}">{"<br>".join(map(layout.prose, lines))}</dd>'
+        for label, lines in entries
     )
+    return f'<dl class="{kind}">{"".join(rows)}</dl>'
+
+
+def _flame(name: str, profile: Profile) -> str:
+    title = f"The {name} loader's time, by call"
+    if not (graph := flame.graph(profile.flame, title)):
+        return ""
+    note = '<p class="legend">Each function is above those that it calls. Point at one for its full name.</p>'
+    return f'<section id="flame-{text(name)}"><h2>{text(title)}</h2>{note}<div class="wide">{graph}</div></section>'
 
 
 def _timelines(report: Report) -> str:

@@ -1,16 +1,16 @@
-"""The sentences and tables that the terminal and the HTML page both show, as plain strings."""
+"""The tables that the terminal and the HTML page both show, as plain strings."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_dataperf.measure.records import PHASES, Profile, Site
 from lightning_dataperf.report.diagnosis import hotspots
-from lightning_dataperf.report.schema import Finding, Report
+from lightning_dataperf.report.render import sentences
+from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import duration, size
 
 _MAX_LINES, _MIN_SHARE = 12, 0.005
-_MAX_RANKS = 64
-_LONG_UNSAMPLED_S = 15.0
+_MAX_RANKS, _MAX_TRANSFORMS = 64, 24
 
 
 class Section(NamedTuple):
@@ -27,39 +27,6 @@ class Section(NamedTuple):
     note: str | None = None
 
 
-def headline(report: Report) -> str:
-    ending = "" if report.status == "finished" else f" ({report.status})"
-    worst = report.main_loop
-    if worst is None:
-        return f"no step was completed{ending}."
-    loop, whose = report.loops[worst], f" on rank {report.rank}" if report.world_size > 1 else ""
-    return (
-        f"{worst} waited for data {loop.data_fraction:.0%} of the time{whose}, "
-        f"{duration(loop.data_s)} of {duration(loop.wall_s)}{ending}."
-    )
-
-
-def gain(report: Report, finding: Finding) -> str:
-    """The most that a finding's next step could gain."""
-    if finding.code == "worker_memory":
-        return "That frees memory, not time."
-    if not finding.max_gain_s:
-        return ""
-    if finding.code == "slow_startup":
-        return f"That saves at most {duration(finding.max_gain_s)} of each start."
-    saves = f"That saves at most {duration(finding.max_gain_s)} of this run"
-    left_s = report.wall_s - finding.max_gain_s
-    return f"{saves} ({report.wall_s / left_s:.1f}x)." if left_s > report.wall_s / 1000 else f"{saves}."
-
-
-def unsampled_startup(report: Report) -> str | None:
-    startup = report.startup
-    early = [name for name in ("imports", "script") if name in startup.details and not startup.details[name].sites]
-    if (seconds := sum(startup.phases.get(name, 0.0) for name in early)) < _LONG_UNSAMPLED_S:
-        return None
-    return f"{duration(seconds)} passed before the Trainer began. `dataperf run SCRIPT` shows in which functions."
-
-
 def loops(report: Report) -> Section:
     rows = [["", "steps", "step time", "data time", "p95", "max", "waiting", "samples/s"]]
     for name, loop in report.loops.items():
@@ -73,7 +40,7 @@ def details(report: Report) -> list[Section]:
     """The sections that follow the steps. Some may have only a header."""
     found = [_startup(report), _ranks(report)]
     for name, profile in report.profiles.items():
-        found += [_loader(name, profile), _slow_samples(name, profile)]
+        found += [_loader(name, profile), _transforms(name, profile, report), _slow_samples(name, profile)]
     return [*found, _placements(report), _decisions(report), _decode_cache(report)]
 
 
@@ -88,7 +55,7 @@ def _startup(report: Report) -> Section:
         bars.append((cpu_s, seconds - cpu_s))
     title = f"Start-up: {duration(report.startup.total_s)} to the first step"
     legend = {"compute": "on the CPU", "wait": "waiting"}
-    return Section("startup", title, rows, (0, 4), legend, bars, unsampled_startup(report))
+    return Section("startup", title, rows, (0, 4), legend, bars, sentences.unsampled_startup(report))
 
 
 def _ranks(report: Report) -> Section:
@@ -126,6 +93,18 @@ def _loader(name: str, profile: Profile) -> Section:
     return Section(f"loader-{name}", title, rows, (0, 5, 6), legend, bars)
 
 
+def _transforms(name: str, profile: Profile, report: Report) -> Section:
+    rows, bars = [["transform", "a sample", "share", "random"]], []
+    samples = profile.samples_in(report.loops[name]) if name in report.loops else 1
+    all_s = hotspots.cost(hotspots.loading_sites(profile)).own_s or 1.0
+    for each in profile.transforms[:_MAX_TRANSFORMS]:
+        kind = "yes" if each.random else "no" if each.cacheable else "no, but it follows a random one"
+        rows.append([each.name, duration(each.total_s / samples), f"{each.total_s / all_s:.0%}", kind])
+        bars.append((0.0, each.total_s) if each.random else (each.total_s, 0.0))
+    legend = {"compute": "the same every time", "wait": "random"}
+    return Section(f"transforms-{name}", f"What each {name} transform costs", rows, (0, 3), legend, bars)
+
+
 def _slow_samples(name: str, profile: Profile) -> Section:
     rows = [[str(sample.index), duration(sample.load_s), _line(sample.site)] for sample in profile.slow_samples]
     title = f"Slow {name} samples (the others take {duration(profile.sample_s)})"
@@ -153,4 +132,4 @@ def _decode_cache(report: Report) -> Section:
 
 
 def _line(site: Site) -> str:
-    return " > ".join(filter(None, (site.where, site.call)))
+    return " > ".join(filter(None, (site.where, site.call, site.inside)))

@@ -1,0 +1,83 @@
+"""What the advice must know of a loop's loader, its batches and the framework that runs it."""
+
+import contextlib
+import inspect
+import sys
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from lightning_dataperf.measure.records import BatchFacts, LoaderFacts
+from lightning_dataperf.util.batch import map_tensors
+
+_SHARDING_LIBRARIES = frozenset({"datasets", "litdata", "webdataset", "streaming", "timm"})
+_TRAINERS = {"transformers.trainer": "transformers", "ultralytics.engine": "ultralytics", "mmengine.runner": "mmengine"}
+_MAX_WRAPPERS = 8
+
+
+def of_loader(loader: Any) -> LoaderFacts:
+    """Each fact is left at its default if the loader cannot give it."""
+    facts = LoaderFacts()
+    with contextlib.suppress(Exception):
+        facts = replace(facts, batches=len(loader))
+    with contextlib.suppress(Exception):
+        layers = [loader.dataset]
+        while len(layers) < _MAX_WRAPPERS and (inner := getattr(layers[-1], "__dict__", {}).get("dataset")) is not None:
+            layers.append(inner)
+        dataset = layers[-1]
+        facts = replace(
+            facts,
+            dataset=f"{type(dataset).__module__}.{type(dataset).__name__}",
+            libraries=list(dict.fromkeys(package for each in layers for package in _packages(type(each)))),
+            iterable=isinstance(layers[0], torch.utils.data.IterableDataset),
+        )
+        if facts.iterable:
+            splits = not _SHARDING_LIBRARIES.isdisjoint(facts.libraries) or any(map(_asks_for_its_worker, layers))
+            facts = replace(facts, splits_itself=splits)
+            if "datasets" in facts.libraries:
+                facts = replace(facts, shards=int(dataset.n_shards))
+    return facts
+
+
+def _packages(kind: type) -> list[str]:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return [package for package in packages if package not in sys.stdlib_module_names]
+
+
+def _asks_for_its_worker(dataset: object) -> bool:
+    methods = (each for base in type(dataset).__mro__ for each in vars(base).values() if inspect.isfunction(each))
+    return any("get_worker_info" in method.__code__.co_names for method in methods)
+
+
+def of_batch(batch: Any) -> BatchFacts:
+    found: list[tuple[int, str]] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append((tensor.nbytes, str(tensor.dtype).removeprefix("torch.")))
+        return tensor
+
+    with contextlib.suppress(Exception):  # An object of the user's that cannot be walked.
+        map_tensors(batch, note)
+    return BatchFacts(len(found), sum(size for size, _ in found), max(found, default=(0, ""))[1])
+
+
+def calling_trainer(batches_an_epoch: int) -> tuple[str, int]:
+    """The library whose trainer is on this thread's stack, and how many batches it is set to train on, if known."""
+    frame: FrameType | None = sys._getframe()
+    name, planned = "", 0
+    while frame is not None and not planned:
+        module = ".".join(str(frame.f_globals.get("__name__")).split(".")[:2])
+        if module in _TRAINERS:
+            name = _TRAINERS[module]
+            with contextlib.suppress(Exception):  # Not the trainer's own method, or another version of it.
+                planned = _planned_batches(name, frame.f_locals["self"], batches_an_epoch)
+        frame = frame.f_back
+    return name, planned
+
+
+def _planned_batches(name: str, trainer: Any, batches_an_epoch: int) -> int:
+    if name == "transformers":
+        return int(trainer.state.max_steps * trainer.args.gradient_accumulation_steps)
+    return int(trainer.epochs * batches_an_epoch if name == "ultralytics" else trainer.max_iters)

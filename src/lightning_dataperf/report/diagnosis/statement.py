@@ -1,0 +1,54 @@
+"""Putting a finding together from its verdict, its place, its evidence and its action."""
+
+from typing import Any
+
+from lightning_dataperf.measure.records import Site
+from lightning_dataperf.report.diagnosis import wording
+from lightning_dataperf.report.diagnosis.actions import Action
+from lightning_dataperf.report.diagnosis.case import LoopCase
+from lightning_dataperf.report.schema import Finding
+
+
+def finding(
+    code: str, verdict: str, site: Site | None, detail: str, advice: str, lost_s: float, **more: Any
+) -> Finding:
+    """`verdict` has no full stop, since the place follows it in the message."""
+    message = f"{verdict}{wording.at(site) if site else ''}. {detail}".rstrip()
+    named = {name: getattr(site, name) for name in ("where", "call", "stage", "caller", "inside")} if site else {}
+    fields = {"max_gain_s": lost_s, "planned_lost_s": lost_s, **named, **more}
+    return Finding(code, message, advice, lost_s=lost_s, verdict=f"{verdict}.", detail=detail, **fields)
+
+
+def in_loop(
+    case: LoopCase,
+    code: str,
+    verdict: str,
+    site: Site | None,
+    detail: str,
+    action: Action | str,
+    lost_s: float,
+    **more: Any,
+) -> Finding:
+    text, step_s, later_epochs = Action(action) if isinstance(action, str) else action
+    if step_s is not None:
+        # The action may cure more than this one cause, but never more than the wait.
+        gain_s = max(case.step_s - max(step_s, case.compute_s), 0.0) * case.loop.steps
+        all_s = sum(loop.wall_s - loop.startup_wait_s for loop in case.report.loops.values())
+        more |= {"max_gain_s": max(gain_s, lost_s), "speedup": all_s / max(all_s - gain_s, all_s / 1000, 1e-9)}
+        more["evidence"] = {**more.get("evidence", {}), "next_step_s": step_s, "from_second_epoch": later_epochs}
+    planned_s = lost_s * case.report.planned_scale
+    return finding(code, verdict, site, detail, text, lost_s, loop=case.name, planned_lost_s=planned_s, **more)
+
+
+def ranked(findings: list[Finding]) -> list[Finding]:
+    """By the loss over the whole planned run. Imports never lead a wait, which grows with any longer run."""
+    waits = any(each.loop and each.lost_s for each in findings)
+
+    def order(each: Finding) -> tuple[bool, bool, float]:
+        return (
+            not each.lost_s,
+            waits and each.stage == "import" and not each.loop,
+            -(each.planned_lost_s or each.lost_s),
+        )
+
+    return sorted(findings, key=order)
