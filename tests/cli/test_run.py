@@ -126,6 +126,15 @@ def test_an_iterator_that_is_never_used_costs_no_step():
 
 
 @pytest.mark.slow
+def test_a_peek_costs_no_step_accumulated_batches_share_their_compute_and_rebuilt_loaders_keep_their_name():
+    assert run("--tune", SCRIPT, "accumulating").returncode == 0
+    report = report_files.load("dataperf.json")
+    assert (report.loops["train"].steps, [each.loader for each in report.placements]) == (40, ["train", "val"])
+    timeline = report.loops["train"].timeline
+    assert all(step_s - data_s > 0.009 for step_s, data_s in zip(timeline.step_s, timeline.data_s, strict=True))
+
+
+@pytest.mark.slow
 def test_a_new_iterator_in_each_step_is_named():
     assert run(SCRIPT, "restarting").returncode == 0
     assert any("`iter(loader)` once" in each.advice for each in report_files.load("dataperf.json").findings)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf.cli.main import main
+from lightning_dataperf.measure.records import DecodeCacheStats
 from lightning_dataperf.report import files as report_files
 from lightning_dataperf.report.schema import Finding, Rank
 from tests import reports, support
@@ -93,6 +94,25 @@ def test_a_report_is_found_through_a_link_and_read_from_a_pipe():
     with ThreadPoolExecutor(1) as thread:
         thread.submit(Path("pipe").write_text, LATEST)
         assert main(["report", "pipe"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "page"),
+    [
+        ("--html logs", "logs/dataperf.html"),
+        ("logs --html", "logs/dataperf.html"),
+        ("--html run.html logs", "run.html"),
+        ("logs --html run.html", "run.html"),
+    ],
+)
+def test_html_comes_before_or_after_the_run(words, page):
+    reports.saved("logs/dataperf.json")
+    assert main(["report", *words.split()]) == 0 and Path(page).exists()
+
+
+def test_a_report_opens_although_its_decode_cache_cost_more_than_it_saved():
+    report_files.save(report := replace(reports.report(), decode_cache=DecodeCacheStats(saved_s=-0.5)), "run.json")
+    assert report_files.load("run.json") == report
 
 
 def test_a_folder_stands_for_its_latest_report(capsys):

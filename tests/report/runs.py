@@ -22,6 +22,8 @@ from tests import planted
 from tests.planted import Job, Model, Samples, loader
 
 RECORDED = Path(__file__).with_name("recorded.json.gz")
+LIBRARIES = Path(__file__).with_name("libraries.json.gz")
+"""Runs on real libraries, which `tests/libraries/diagnosed.py` records."""
 PHASES = ["prepare_data", "setup", "dataset", "sanity_check", "worker_start", "first_batch"]
 
 
@@ -99,13 +101,13 @@ def diagnose(job):
 
 
 @functools.cache
-def recordings():
-    return json.loads(gzip.decompress(RECORDED.read_bytes()))
+def recordings(path=RECORDED):
+    return json.loads(gzip.decompress(path.read_bytes()))
 
 
-def recorded(name):
+def recorded(name, path=RECORDED):
     """With the findings of today's code."""
-    report = msgspec.convert(recordings()[name], Report)
+    report = msgspec.convert(recordings(path)[name], Report)
     return replace(report, findings=findings(report))
 
 

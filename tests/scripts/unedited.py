@@ -1,5 +1,6 @@
 """A training script that knows nothing of this project. Its first argument says what is slow, or how it trains."""
 
+import itertools
 import os
 import sys
 import time
@@ -92,6 +93,22 @@ def prefetching():
     sys.exit()
 
 
+def accumulating():
+    """As Hugging Face's `Trainer` does: it fetches a step's batches together, and keeps each evaluation's loader."""
+    loader, layer = DataLoader(Files(0), 8, shuffle=True), torch.nn.Linear(2, 1)
+    optimizer, validation, kept = torch.optim.SGD(layer.parameters(), lr=0.0), Files(0), []
+    next(iter(loader))
+    for _ in range(2):
+        batches = iter(loader)
+        while together := list(itertools.islice(batches, 4)):
+            log_images()
+            optimizer.step()
+        with torch.no_grad():
+            kept.append(DataLoader(validation, 80))
+            print(sum(len(batch) for batch in kept[-1]), len(together))
+    sys.exit()
+
+
 def fabric():
     from lightning.fabric import Fabric
 
@@ -105,7 +122,7 @@ def fabric():
     sys.exit()
 
 
-if sys.argv[1] in ("untidy", "restarting", "subclassed", "prefetching", "fabric"):
+if sys.argv[1] in ("untidy", "restarting", "subclassed", "prefetching", "accumulating", "fabric"):
     globals()[sys.argv[1]]()
 if sys.argv[1].startswith("plain"):
     plain(sys.argv[1])

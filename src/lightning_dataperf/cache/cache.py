@@ -200,7 +200,9 @@ class Cache(NoSetting):
             return self.dataset[index], None
 
         def load() -> tuple[Any, PendingEntry]:
+            began = time.perf_counter()
             sample = self.dataset[index]
+            self.counters.note_load(time.perf_counter() - began)
             return sample, PendingEntry(stamp, *self._codec.flatten(sample, f"{self.name}[{index}]"))
 
         sample, pending = self._randomness.load(self._settings, index, load)

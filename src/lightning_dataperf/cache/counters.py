@@ -8,7 +8,8 @@ from lightning_dataperf.cache.shared_memory import Origin, SharedMemory
 _ROWS = 4096
 _TOPICS = ("full", "fault", "missing", "changed")
 _NUMBERED_TOPICS = 1021
-_BYTES = 8 * (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS)
+_LOAD_NS, _LOADS = (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS + number for number in range(2))
+_BYTES = 8 * (_LOADS + 1)
 
 
 class Counters:
@@ -26,6 +27,15 @@ class Counters:
 
     def totals(self) -> tuple[int, int]:
         return sum(self._cells[:_ROWS]), sum(self._cells[_ROWS : 2 * _ROWS])
+
+    def note_load(self, seconds: float) -> None:
+        """All processes share these two cells. An update that is lost leaves their mean about the same."""
+        self._cells[_LOAD_NS] += round(seconds * 1e9)
+        self._cells[_LOADS] += 1
+
+    def mean_load_s(self) -> float:
+        """What the dataset takes for a sample, or 0 if it has loaded none."""
+        return self._cells[_LOAD_NS] / 1e9 / max(self._cells[_LOADS], 1)
 
     def first_time(self, topic: str | int) -> bool:
         """True only at the first call for `topic` in any process, so that workers do not repeat a warning."""

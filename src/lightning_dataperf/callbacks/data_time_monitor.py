@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning_dataperf.cache.decoding import session
+from lightning_dataperf.cache.usage import CacheUsage
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.callbacks.decode_cache import DecodeCache
 from lightning_dataperf.callbacks.loop_log import LoopLog
@@ -148,9 +149,11 @@ class DataTimeMonitor(RunCallback):
         for name, loop in lightning.loops(trainer).items():
             note_batch = history.samples.loops[name].note_batch
             StepHooks(name, trainer, self._logs[name].clock, self._fail, note_batch).attach(patches, loop)
-        lightning.wrap_loaders(patches, trainer, self._note_loader, outermost=False)
+        self._recording.sample_caches = (usage := CacheUsage()).stats
+        lightning.wrap_loaders(patches, trainer, partial(self._note_loader, usage), outermost=False)
 
-    def _note_loader(self, loop: str, index: int, loader: Any) -> None:
+    def _note_loader(self, usage: CacheUsage, loop: str, index: int, loader: Any) -> None:
+        usage.note_loader(loader)
         self._history.samples.loops[loop].note_loader(index, loader)
 
     def _save_if_due(self) -> None:

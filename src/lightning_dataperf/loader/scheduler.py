@@ -271,6 +271,7 @@ class Scheduler:
                 evidence.found_hidden_state(hidden, late=True)
                 return None
         self._last_load_s = reply.cost.wall_s
+        self._tuner.note_workers_batch()
         return Loaded(self._dispatcher.open(task), None, reply.cost, reply.drew_from)
 
     def _explain_retry(self, task: Task) -> None:

@@ -191,6 +191,17 @@ class DecodeCacheStats:
 
 
 @dataclass(frozen=True)
+class SampleCacheStats:
+    """What one `CachedDataset` has done during a run, in one process and its workers."""
+
+    dataset: str
+    hits: int
+    misses: int
+    saved_s: float
+    """The loading that hits avoided, or 0 if no load was timed."""
+
+
+@dataclass(frozen=True)
 class Phase:
     """What one phase of start-up used, and at which lines."""
 

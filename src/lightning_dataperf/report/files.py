@@ -28,7 +28,7 @@ MAX_FOLDER_DEPTH = 4
 _NAME = re.compile(r"dataperf(-\d+)?\.json", re.IGNORECASE)
 _AGAIN = "Copy the file again, or repeat the run."
 _LARGEST_NUMBER = 1e18
-_MAY_BE_NEGATIVE = ("evidence", "index")
+_MAY_BE_NEGATIVE = ("evidence", "index", "saved_s")
 
 
 class _LocalDisk(LocalFileSystem):  # type: ignore[misc]

@@ -6,7 +6,7 @@ A key that is added later needs a default, so that reports from earlier releases
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_dataperf.measure.records import DecodeCacheStats, LoopReport, Profile, Startup
+from lightning_dataperf.measure.records import DecodeCacheStats, LoopReport, Profile, SampleCacheStats, Startup
 
 FORMAT = 1
 
@@ -111,6 +111,7 @@ class Report:
     by_command: bool = False
     framework: str = ""
     planned_steps: int = 0
+    sample_caches: list[SampleCacheStats] = field(default_factory=list)
 
     @property
     def planned_scale(self) -> float:

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
 from lightning_dataperf.cache.decoding import session
+from lightning_dataperf.cache.usage import CacheUsage
 from lightning_dataperf.cli.run.plain_tuner import PlainTuner
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api
@@ -54,7 +55,8 @@ class PlainRun:
         base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         base = replace(base, by_command=True)
         self._recording = Recording(self._history, self._clocks, lambda: self._loop, base, "plain")
-        self._tuner = PlainTuner()
+        self._tuner, self._caches = PlainTuner(), CacheUsage()
+        self._recording.sample_caches = self._caches.stats
         patches.on_remove(self._tuner.close)
         self._recording.tuners = self._always_tuners = [self._tuner] if options.tune else []
         if self._recording.rank_store is not None and not self._rank:
@@ -65,6 +67,7 @@ class PlainRun:
         self._end_step()
         self._switch_to(self._loop_of(loader))
         self._note_decode_cache()
+        self._caches.note_loader(loader)
         (samples := self._history.samples.loops[self._loop]).note_loader(0, loader)
         framework, planned = subjects.calling_trainer(samples.loader.batches)
         self._history.framework = framework or self._history.framework

@@ -18,6 +18,7 @@ from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util.log import count, describe, say, warn_fallback
 
 MAX_DECISIONS = 1000
+_MAX_HELD_LINES = 20
 
 MakePolicy = Callable[[Setting, Callable[[], Limits]], Policy]
 
@@ -54,6 +55,8 @@ class Tuner:
         self._concluded_at = 0
         self._told: set[str] = set()
         self._limits: Callable[[], Limits] | None = None
+        self._held: list[str] | None = []
+        """Decisions to use workers, which are printed once a worker has delivered: the dataset may yet be refused."""
 
     @property
     def setting(self) -> Setting:
@@ -99,6 +102,11 @@ class Tuner:
         else:
             self.place(Placement(Kind.MAIN_PROCESS, reason, outcome, fix))
 
+    def note_workers_batch(self) -> None:
+        held, self._held = self._held, None
+        for line in held or ():
+            self.tell(line)
+
     def disregard(self, batches: int) -> None:
         assert self.policy is not None
         self.policy.disregard(batches)
@@ -122,7 +130,7 @@ class Tuner:
         kind, reason, outcome, fix = placement
         self.placement = LoaderPlacement(self.name, kind.value, reason, fix)
         if kind is not Kind.ELASTIC:
-            self.left_alone = reason
+            self.left_alone, self._held = reason, []
             self.tell_once("placement", f"{kind.value} placement: not tuned, because {reason}. {outcome}".rstrip())
         else:
             self.tell_once("elastic", f"elastic placement, because {reason}. {outcome}", logging.INFO)
@@ -172,4 +180,8 @@ class Tuner:
         moves = [f"{before.workers} -> {count(now.workers, 'worker')}"] if now.workers != before.workers else []
         if now.workers and now.prefetch != before.prefetch:
             moves.append(f"prefetch {before.prefetch} -> {now.prefetch}")
-        self.tell(f"step {decision.step}, {', '.join(moves)}: {reason}")
+        line = f"step {decision.step}, {', '.join(moves)}: {reason}"
+        if self._held is not None and (now.workers or self._held):
+            self._held = [*self._held[-_MAX_HELD_LINES:], line]
+        else:
+            self.tell(line)

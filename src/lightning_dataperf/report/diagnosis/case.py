@@ -39,6 +39,12 @@ class LoopCase:
         return library == self.report.framework or library in self.profile.loader.libraries
 
     @property
+    def loading_stacks(self) -> int:
+        """About how many of the stacks show lasting work, and not imports, worker starts or our own code."""
+        all_s = hotspots.total(self.profile.sites)
+        return round(self.profile.stacks * hotspots.total(hotspots.loading_sites(self.profile)) / (all_s or 1.0))
+
+    @property
     def late_fraction(self) -> float:
         """The share of time spent waiting for data in the last quarter of the steps."""
         timeline = self.loop.timeline

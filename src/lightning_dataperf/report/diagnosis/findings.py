@@ -49,7 +49,7 @@ def _causes(case: LoopCase) -> list[Finding]:
         left_s = max(left_s - stall.lost_s, 0.0)
     sites = hotspots.steady_state_sites(case.profile, left_s, _workers_are_busy(case)) if sampled else []
     unexplained = [site for site in sites if site.stage in _NO_CULPRITS]
-    sites = [site for site in sites if site.stage not in _NO_CULPRITS]
+    sites = [site for site in sites if site.stage not in _NO_CULPRITS and case.loading_stacks >= MIN_STACKS]
     unexplained_s = hotspots.total(unexplained) if sites else left_s
     whole_s, left_s = left_s, left_s - unexplained_s
     if pauses_s := hotspots.total(site for site in sites if site.stage == "gc"):
@@ -162,16 +162,16 @@ def _second_hotspot(sites: list[Site], first: Site, whole_s: float) -> str:
 
 def _unexplained(case: LoopCase, lost_s: float, top: Hotspot | None) -> Finding:
     detail = ""
-    if top and top.site.stage == "workers":
+    if top and top.site.stage == "workers" and not any(site.in_worker for site in case.profile.sites):
         what = "workers that could not be sampled"
         step = f"Run a few steps with {terms.workers(case)} at 0, to see the line."
-    elif top:
+    elif top and top.site.stage != "workers":
         what, step = "one-off work, and the run was too short to show a lasting cause", "Let it run for longer."
         detail = "That is the first imports, and starting to measure or tune."
     elif case.name not in case.report.profiles:
         what = "data, and stack sampling was off, so the cause is unknown"
         step = "Run with `sample_stacks=True` to see the line."
     else:
-        what, step = "data, but too few stacks were sampled to say why", "Let it run for a second or more."
-        detail = f"There were {case.profile.stacks}, and a verdict needs {MIN_STACKS}."
+        what, step = "data, but too few stacks were sampled to say why", "Let it run for longer."
+        detail = f"The loading was seen in {case.loading_stacks}, and a verdict needs {MIN_STACKS}."
     return in_loop(case, "data_bound", f"The {case.name} loop waits for {what}", None, detail, step, lost_s)

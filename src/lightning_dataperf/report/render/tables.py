@@ -41,7 +41,7 @@ def details(report: Report) -> list[Section]:
     found = [_startup(report), _ranks(report)]
     for name, profile in report.profiles.items():
         found += [_loader(name, profile), _transforms(name, profile, report), _slow_samples(name, profile)]
-    return [*found, _placements(report), _decisions(report), _decode_cache(report)]
+    return [*found, _placements(report), _decisions(report), _decode_cache(report), _sample_caches(report)]
 
 
 def _startup(report: Report) -> Section:
@@ -129,6 +129,14 @@ def _decode_cache(report: Report) -> Section:
         held = size(cache.bytes) + " (full)" * cache.full
         rows.append([str(cache.hits), str(cache.misses), held, duration(max(cache.saved_s, 0.0))])
     return Section("decode-cache", "The decode cache", rows, ())
+
+
+def _sample_caches(report: Report) -> Section:
+    rows = [["dataset", "hits", "misses", "loading time saved"]]
+    for each in report.sample_caches:
+        saved = duration(each.saved_s) if each.saved_s or not each.hits else "no load was timed"
+        rows.append([each.dataset, str(each.hits), str(each.misses), saved])
+    return Section("sample-caches", "Each CachedDataset", rows)
 
 
 def _line(site: Site) -> str:
