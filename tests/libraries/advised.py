@@ -130,7 +130,7 @@ def write(folder):
 
 def _repeated(dataset, samples):
     """An `ImageFolder` of this many samples."""
-    dataset.samples = [dataset.samples[number % len(dataset.samples)] for number in range(samples)]
+    dataset.samples = dataset.imgs = [dataset.samples[number % len(dataset.samples)] for number in range(samples)]
     return dataset
 
 

@@ -40,13 +40,14 @@ _PARKED_MODULES = frozenset(
 _DECODERS = re.compile(
     r"decod|decompress|pars(e|ing)|unpickl|imread|loadtxt|read_(csv|json|parquet|image|video)|ImageFile|ImagePlugin"
     r"|PIL\.Image\.open|\b(json|pickle|zlib|gzip|bz2|lzma|zipfile|xml|yaml|csv|av|decord|soundfile|tifffile|imageio"
-    r"|nibabel|pydicom|torchcodec|numcodecs|h5py\._hl\.dataset)\.|(numpy|torch|torchaudio|librosa)\.([\w.]+\.)?load\b",
+    r"|nibabel|pydicom|torchcodec|numcodecs)\.|(numpy|torch|torchaudio|librosa)\.([\w.]+\.)?load\b",
     re.IGNORECASE,
 )
 _READERS = re.compile(
     r"(^|\.)(open|read(into|lines?|_bytes|_text)?|pread|l?stat|listdir|scandir|walk|r?glob|fromfile)$"
     r"|^(socket|ssl|http|urllib3?|requests|botocore|fsspec|sqlite3|lmdb|h5py)\."
 )
+_HDF5_READ = "h5py._hl.dataset.__getitem__"
 _TOKENIZERS = re.compile(r"tokeniz|\.encode_batch", re.IGNORECASE)
 
 labels.stage("idle")(locks.lock)  # Another process is loading this sample, and is sampled there.
@@ -124,6 +125,8 @@ def dataset_stage(stack: list[Frame], location: Location) -> str:
     names = [f"{frame.module}.{frame.function}" for frame in below[1:]] + [location.call or ""]
     if below and (innermost := source.call_in(below[-1])):
         names.append(innermost)
+    if _HDF5_READ in names:  # Its C code reads and decompresses. The time that it is asleep still counts as reading.
+        return "decode"
     if any(_READERS.search(name) for name in names[-1:]) and not _DECODERS.search(names[-1]):
         return "read"
     owner = [frame.function if frame.is_users else f"{frame.module}.{frame.function}" for frame in below[:1]]

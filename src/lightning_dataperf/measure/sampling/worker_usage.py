@@ -55,7 +55,13 @@ class UsageReader:
         self._began = time.perf_counter()
         self._due, self._faults = self._began + _FIRST_READING_S, -_FAULTS_WORTH_A_READING
         self._readings: list[MemoryReading] = []
-        self._threads = 1
+        self._threads = self._workers = 1
+
+    def worker_count(self) -> int:
+        """It is remembered, since torch 2.14 clears a worker's info before the worker ends."""
+        data = sys.modules.get("torch.utils.data")
+        self._workers = int(getattr(data and data.get_worker_info(), "num_workers", self._workers))
+        return self._workers
 
     def read_memory_if_due(self, gap_factor: float) -> None:
         """The next reading waits at least `gap_factor` times as long as this one took."""
@@ -78,12 +84,7 @@ class UsageReader:
             others = [thread for thread in psutil.Process().threads() if thread.id not in pythons]
             self._threads = 1 + sum(thread.user_time + thread.system_time > _BUSY_SHARE * own_s for thread in others)
         cores = os.sched_getaffinity(self._native_id) if hasattr(os, "sched_getaffinity") else ()
-        return WorkerUsage(worker_count(), self._threads, frozenset(cores), *steady_growth(self._readings))
-
-
-def worker_count() -> int:
-    data = sys.modules.get("torch.utils.data")
-    return int(getattr(data and data.get_worker_info(), "num_workers", 1))
+        return WorkerUsage(self.worker_count(), self._threads, frozenset(cores), *steady_growth(self._readings))
 
 
 def _memory() -> MemoryReading | None:

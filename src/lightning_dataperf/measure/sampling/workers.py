@@ -18,7 +18,7 @@ from lightning_dataperf.measure.sampling import sampler
 from lightning_dataperf.measure.sampling.observer import Observer
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.totals import StackTotals
-from lightning_dataperf.measure.sampling.worker_usage import UsageReader, WorkerUsage, worker_count
+from lightning_dataperf.measure.sampling.worker_usage import UsageReader, WorkerUsage
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import describe
 
@@ -160,7 +160,7 @@ class _WorkerSampler:
         self._usage.read_memory_if_due(_MEMORY_GAP_FACTOR * interval_s / sampler.DENSE_S)
         if self._ticks % _TICKS_PER_MESSAGE == 0 and self._totals.stacks:
             self._send()
-        return interval_s * max(worker_count() / self._plan.cores, 1.0)
+        return interval_s * max(self._usage.worker_count() / self._plan.cores, 1.0)
 
     def _send(self, failure: str | None = None) -> None:
         try:

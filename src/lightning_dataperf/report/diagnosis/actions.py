@@ -14,7 +14,7 @@ _WORTHWHILE, _NEARLY_AS_GOOD, _ENOUGH_WORKERS = 1.15, 1.3, 1.05
 _HIT_S, _HIT_S_A_BYTE = 2.5e-4, 0.25e-9
 """What a sample costs when a cache serves it."""
 _GATHER_S_A_ROW, _GATHER_S_A_BYTE = 3e-7, 0.3e-9
-_MAX_PICTURES_IN_RAM = 20_000
+_MAX_PICTURES_IN_RAM, _MIN_DECODED_BYTES = 20_000, 256
 _SHARDED_READERS = ("datasets.iterable_dataset", "litdata.", "webdataset.", "streaming.base")
 
 
@@ -87,8 +87,9 @@ def _cache(case: LoopCase, site: Site) -> Action | None:
         return None
     if case.uses("ultralytics") and (action := _ultralytics_cache(case)):
         return action
-    if site.decoder and not case.uses("monai"):
-        return None if case.report.decode_cache else _decode_cache(case, site)
+    decoding = next((each for each in profile.sites if each.decoder), None) if _is_fixed_resize(site) else site
+    if decoding and decoding.decoder and not case.uses("monai"):
+        return None if case.report.decode_cache else _decode_cache(case, decoding)
     repeatable = [each for each in profile.sites if _is_repeatable(each)]
     if case.iterable or not _is_repeatable(site):
         return None
@@ -113,6 +114,11 @@ def _is_repeatable(site: Site) -> bool:
     return site.stage in ("read", "decode") or (site.stage == "transform" and bool(site.transform) and not site.random)
 
 
+def _is_fixed_resize(site: Site) -> bool:
+    """The decode cache keeps such a resize of a Pillow picture too."""
+    return site.transform == "Resize" and not site.random and (site.call or "").startswith("PIL.")
+
+
 def _ultralytics_cache(case: LoopCase) -> Action | None:
     """It keeps what `load_image` returns, which is decoded and resized."""
     flame = case.profile.flame
@@ -131,7 +137,7 @@ def _decode_cache(case: LoopCase, site: Site) -> Action:
     sites, in_pillow = case.profile.sites, (site.decoder or "").startswith("PIL")
     # The rest of Pillow's line goes too, such as the copy in `convert`, and so does a fixed resize that comes first.
     lines = {each.where for each in sites if each.decoder and in_pillow}
-    resizes = [each for each in sites if in_pillow and each.transform == "Resize" and not each.random]
+    resizes = [each for each in sites if in_pillow and _is_fixed_resize(each)]
     saved = [each for each in sites if each.stage != "read" and (each.decoder or each.where in lines)]
     saved += [each for each in resizes if each not in saved]
     # Pillow keeps three channels in four bytes.
@@ -147,8 +153,9 @@ def _hits_s(case: LoopCase) -> float:
 
 
 def _disk(case: LoopCase, about: str, factor: float) -> str | None:
-    all_bytes = case.profile.decoded_bytes * factor * case.profile.length
-    return f"{about} {size(all_bytes)} of disk for {count(case.profile.length, 'sample')}" if all_bytes else None
+    length, known = case.profile.length, case.profile.decoded_bytes > _MIN_DECODED_BYTES
+    all_bytes = case.profile.decoded_bytes * factor * length
+    return f"{about} {size(all_bytes)} of disk for {count(length, 'sample')}" if known and length else None
 
 
 def _no_help(case: LoopCase, site: Site) -> str:

@@ -154,9 +154,15 @@ def for_epoch_start(case: LoopCase, site: Site | None) -> str:
         return f"Take the slow work out of the sampler's {wording.name(site)}: do it once, in `__init__`."
     if site is not None and site.where and site.where.endswith("_dataloader"):
         return f"Build the dataset once, in `setup`, and have {wording.name(site)} only wrap it."
-    if case.workers and not case.tuned and (site is None or site.stage in ("start", "workers", "import")):
+    if case.workers and not case.tuned and case.profile.workers.started > case.profile.workers.count:
         return f"Pass {terms.loader_option(case, 'persistent_workers=True')}, so that workers start once."
-    if site is not None and site.where and not case.workers and not hotspots.sleeps(site):
+    later = (each for each in case.profile.sites if not each.starts_epoch)
+    if (
+        site
+        and site.where
+        and not hotspots.sleeps(site)
+        and not any(hotspots.same_function(site, each) for each in later)
+    ):
         return f"Keep what {wording.name(site)} prepares from one epoch to the next."
     return (
         "Make epochs longer, by a sampler that goes over the data several times, so that the loader starts less often."

@@ -137,7 +137,8 @@ def _computing(case: LoopCase, sites: list[Site], top: Hotspot, whole_s: float) 
         code, action = "cpu_bound", advice.choose(case, site, advice.for_computing)
         verdict = f"The {case.name} loader is short of CPU: {share:.0%} of the wait is "
         detail = f"{costs}{_transforms(case) or _second_hotspot(sites, site, whole_s)}"
-    verdict += wording.doing(site)
+    indexes = code == "per_sample_overhead" and site.stage == "transform" and not site.transform
+    verdict += "fetching them" if indexes else wording.doing(site)
     return [
         *confined,
         in_loop(case, code, verdict, site, detail, action, lost_s, share=share, evidence=evidence),

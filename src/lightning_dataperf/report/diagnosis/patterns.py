@@ -34,7 +34,8 @@ def epoch_start(case: LoopCase, wait_s: float, sampled: bool) -> Finding | None:
     if each_s < 2 * expected_s or lost_s <= 0:
         return None
     waits = [site for site in profile.sites if site.starts_epoch and sampled]
-    starting = restarts and profile.workers.start_s > each_s / 3
+    imports_s = hotspots.total(site for site in profile.sites if site.in_worker and site.stage == "import")
+    starting = restarts and profile.workers.start_s + imports_s / profile.workers.started > each_s / 3
     sites = hotspots.attribute_to_workers(waits, profile, each_s, starting) if waits else []
     top = hotspots.hotspot([site for site in sites if site.stage != "dataperf"])
     verdict = f"Each {case.name} epoch waits {duration(each_s)} for its first batch"

@@ -9,6 +9,7 @@ from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
 
 _SLOW_S, _SLOW_IN_LIBRARIES_S, _SLOW_IN_ANY_RUN_S = 1.0, 20.0, 30.0
+_SET_UP_CALLS = (".__init__", ".from_pretrained", ".train", ".from_cfg")
 
 
 def with_workers(startup: Startup, profile: Profile) -> Startup:
@@ -47,13 +48,18 @@ def slow_startup(report: Report) -> list[Finding]:
         seconds = startup.phases[name]
         # Every job imports torch and waits for its other ranks. A few seconds of that are no finding.
         sites = [site for site in phase.sites if site.stage != "dataperf"]
-        own = [site for site in sites if site.where and site.stage != "import"]
+        own = [site for site in sites if site.where and site.stage != "import" and not _sets_up_a_library(name, site)]
         sites = own if hotspots.total(sites) - hotspots.total(own) < _SLOW_IN_LIBRARIES_S else sites
         lost_s = min(hotspots.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
         threshold_s = min(HEALTHY_FRACTION * (startup.total_s + report.wall_s), _SLOW_IN_ANY_RUN_S)
         if lost_s >= max(_SLOW_S, threshold_s) and (top := hotspots.hotspot(sites)):
             found.append(_finding(report, name, top, lost_s))
     return found
+
+
+def _sets_up_a_library(phase: str, site: Site) -> bool:
+    """A library's own computing that is not about the data, such as building a model or a trainer."""
+    return phase == "script" and site.stage == "transform" and (site.call or "").endswith(_SET_UP_CALLS)
 
 
 def _finding(report: Report, name: str, top: hotspots.Hotspot, lost_s: float) -> Finding:
@@ -82,6 +88,8 @@ def _advice(report: Report, phase: str, site: Site, asleep: bool) -> str:
         return f"Do the work of {function} once, before the workers start."
     if not site.where:
         return "Look at how long the other ranks take to arrive, and at checkpoint loading. This is outside your code."
+    if _sets_up_a_library(phase, site):
+        return f"Look for an option of `{site.call}` that skips this work. It is the library's own set-up."
     if hotspots.sleeps(site):
         return f"Shorten the sleep in {function}."
     if asleep:

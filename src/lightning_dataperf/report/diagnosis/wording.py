@@ -22,6 +22,8 @@ DOING = {
 def doing(site: Site) -> str:
     if site.transform and site.stage == "transform":
         return f"the transform {site.transform}"
+    if site.stage == "decode" and "h5py." in f"{site.where} {site.call} {site.inside}".replace("/", "."):
+        return "decompressing or copying HDF5 chunks"
     return DOING.get(site.stage, site.stage)
 
 
@@ -36,7 +38,7 @@ def name(site: Site) -> str:
     """The function, or the call in it where the function's name says nothing."""
     function = site.where.rpartition(" ")[2] if site.where else None
     if function in ("__getitem__", "__call__", "<lambda>") and site.call and site.call != "time.sleep":
-        function = site.call
+        function = ".".join(site.call.split(".")[-2:])
     elif function == "<module>":
         function = site.inside or site.call
     return f"`{function}`" if function else "this"

@@ -48,7 +48,7 @@ def parts(report: Report, finding: Finding) -> list[tuple[str, list[str]]]:
     labelled: dict[str, Sequence[str | None]] = {
         "Where": place if finding.verdict else [],  # An older report has the place in its message.
         "Evidence": _SENTENCE_END.split(finding.detail),
-        "Next": _SENTENCE_END.split(finding.advice, maxsplit=1),
+        "Next": _SENTENCE_END.split(finding.advice),
         "Gain": [_gain(report, finding)],
     }
     return [(label, kept) for label, lines in labelled.items() if (kept := list(filter(None, lines)))]

@@ -1,0 +1,147 @@
+"""The verdict and the action for recorded runs on real libraries."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from lightning_dataperf.measure.records import BatchFacts, Phase, Site, Startup
+from lightning_dataperf.report.diagnosis.findings import findings
+from lightning_dataperf.report.render import text
+from lightning_dataperf.report.schema import LoaderPlacement
+from tests.report.runs import JOBS, LIBRARIES, recorded, recordings
+
+NAMES = list(recordings(LIBRARIES))
+
+
+def library(name):
+    return recorded(name, LIBRARIES)
+
+
+def changed(report, profile=None, **changes):
+    """With the findings for these changes to the report, and to its train profile."""
+    profiles = {**report.profiles, "train": replace(report.profiles["train"], **profile or {})}
+    report = replace(report, profiles=profiles, **changes)
+    return replace(report, findings=findings(report))
+
+
+def words(report):
+    return " ".join(text.summary(report, None, {}).split())
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "said", "action", "never"),
+    [
+        ("tokenizer", "cpu_bound", "PreTrainedTokenizerBase", "Raise `dataloader_num_workers` from 0", "local disk"),
+        ("lmdb", "epoch_start", "importing", "Pass `persistent_workers=True`", "slow_samples"),
+        ("python objects", "gc_pauses", "garbage collector", "Call `gc.freeze()`", "slow_samples"),
+        ("gzipped hdf5", "cpu_bound", "decompressing", "Decode once: wrap the dataset in `CachedDataset", "fewer"),
+        ("simclr", "cpu_bound", "(random)", "Run `ColorJitter` on the device", "ahead of training"),
+        ("tensor dataset", "per_sample_overhead", "4096 samples", "Run with `dataperf run --tune`", "ahead of"),
+        ("pyg", "per_sample_overhead", "collating", "Raise `num_workers` from 0 to 2", "whole tensors"),
+        ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
+        ("hugging face stream", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
+        ("hugging face stream, tuned", "cpu_bound", "with 0 workers", "Raise `num_workers` from 0 to 2", "--tune"),
+        ("tv_tensors", "cpu_bound", "pil_loader", "Decode once: run with `dataperf run --cache`", "CachedDataset"),
+        ("torchvision", "cpu_bound", "Resize", "Decode once: run with `dataperf run --cache`", "CachedDataset"),
+        ("basicsr", "cpu_bound", "with 2 workers", "Decode once: run with `dataperf run --cache`", "Raise"),
+        ("yolo", "cpu_bound", "load_image", 'Pass `cache="ram"`', "num_workers"),
+        ("yolo preload", "slow_startup", "cache_images, in cv2.imdecode", "Decode once: run with", "Save the result"),
+        ("albumentations", "cpu_bound", "down to albumentations.augmentations", "Raise `num_workers`", "Cache"),
+        ("monai", "cpu_bound", "LoadImage", "Use MONAI's `CacheDataset`", "CachedDataset"),
+    ],
+)
+def test_the_first_finding_has_the_cause_and_an_action_that_suits_the_library(name, code, said, action, never):
+    report = library(name)
+    first = report.findings[0]
+    assert (first.code, first.advice[: len(action)]) == (code, action)
+    assert said in first.message and never not in words(report)
+
+
+def test_the_caches_size_counts_both_pictures_of_a_pair():
+    megabytes = int(re.search(r"(\d+) MB of disk for 64 samples", library("basicsr").findings[0].advice)[1])
+    assert megabytes == pytest.approx(64 * 3 * (1280 * 720 + 640 * 360) / 2**20, abs=1)
+
+
+def test_a_sleep_is_called_a_wait():
+    report = recorded("slow storage in the main process")
+    assert "waits, and uses no CPU" in report.findings[0].verdict
+    assert "short of CPU" not in words(report) and "prepares" not in words(report)
+
+
+@pytest.mark.parametrize(("dtype", "advises_uint8"), [("float32", True), ("uint8", False)])
+def test_uint8_is_advised_only_for_a_batch_of_floats(dtype, advises_uint8):
+    report = recorded("a hundred tensors a batch, from stock workers")
+    first = changed(report, {"batch": BatchFacts(1, 1 << 24, dtype)}, tuned=True).findings[0]
+    assert (first.code, "as `uint8`" in first.advice) == ("transfer_bound", advises_uint8)
+
+
+def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
+    refused = LoaderPlacement("train", "main process", "it holds an iterator", "Replace the iterator `rows`.")
+    report = changed(recorded("slow storage in the main process"), tuned=True, placements=[refused])
+    assert report.findings[0].advice == refused.fix and report.findings[0].speedup
+
+
+def test_ultralytics_is_told_of_its_own_option_for_workers():
+    sites = [Site("transform", "ultralytics/data/augment.py:1 warp", cpu_s=0.6, random=True, installed=True)]
+    first = changed(library("yolo"), {"sites": sites, "flame": {}, "step_cores": 0.0}, clock="cuda").findings[0]
+    assert first.advice.startswith("Raise `workers=` from 0")
+
+
+def with_startup(report, site, phase):
+    return changed(report, startup=Startup(site.wall_s, {phase: site.wall_s}, {phase: Phase(sites=[site])}))
+
+
+def test_imports_never_lead_a_wait():
+    report = with_startup(
+        library("tokenizer"), Site("import", "train.py:1 <module>", "import torch", cpu_s=60), "imports"
+    )
+    assert [each.code for each in report.findings] == ["cpu_bound", "slow_startup"]
+
+
+def test_a_short_trial_of_a_long_job_leads_with_the_loss_over_the_whole_job():
+    trial = with_startup(library("tokenizer"), Site("read", "train.py:1 scan", blocked_s=60), "dataset")
+    assert trial.findings[0].code == "slow_startup"
+    long = changed(trial, planned_steps=100_000)
+    assert long.findings[0].code == "cpu_bound" and "Over the planned 100,000 steps" in words(long)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"), [(5, []), (25, ["Look for an option of `ultralytics.YOLO.__init__`"])]
+)
+def test_a_librarys_own_set_up_counts_only_when_it_is_long(seconds, expected):
+    building = Site("transform", "train.py:3 <module>", "ultralytics.YOLO.__init__", cpu_s=seconds)
+    found = with_startup(library("yolo"), building, "script").findings
+    assert [each.advice[:50].strip() for each in found if each.code == "slow_startup"] == expected
+
+
+def test_stacks_of_one_off_work_do_not_support_a_verdict():
+    report = library("basicsr")
+    importing = Site("import", "train.py:1 read", in_worker=True, cpu_s=1000.0)
+    first = changed(report, {"sites": [*report.profiles["train"].sites, importing]}).findings[0]
+    assert (first.code, first.where, first.call) == ("data_bound", None, None) and "too few stacks" in first.verdict
+
+
+def every_report():
+    return [*map(library, NAMES), *map(recorded, JOBS)]
+
+
+def test_each_finding_has_one_figure_for_its_gain():
+    for report in every_report():
+        for finding in report.findings:
+            shown = words(replace(report, findings=[finding]))
+            expected = finding.code not in ("compute_bound", "data_bound", "worker_memory")
+            assert len(re.findall(r"[\d.]+x faster|At most [\d.]+ m?s", shown)) == expected, shown
+
+
+@pytest.mark.parametrize(("terminal", "most"), [(70, 70), (300, 120)])
+def test_lines_fit_the_terminal_and_never_pass_120_columns(terminal, most, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(terminal))
+    for report in every_report():
+        for shown in (text.summary(report, "dataperf.json", {}), text.whole(report, "dataperf.json")):
+            assert max(map(len, shown.splitlines())) <= most, shown
+
+
+def test_the_place_the_evidence_the_action_and_the_gain_each_begin_a_line():
+    lines = text.summary(library("basicsr"), None, {}).splitlines()
+    assert [line.split()[0] for line in lines if re.match(r" {4}\w", line)] == ["Where:", "Evidence:", "Next:", "Gain:"]
