@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_dataperf.measure.records import BatchFacts, LoaderFacts
+from lightning_dataperf.measure.sampling.frames import variable
 from lightning_dataperf.util.batch import map_tensors
 
 _SHARDING_LIBRARIES = frozenset({"datasets", "litdata", "webdataset", "streaming", "timm"})
@@ -72,7 +73,7 @@ def calling_trainer(batches_an_epoch: int) -> tuple[str, int]:
         if module in _TRAINERS:
             name = _TRAINERS[module]
             with contextlib.suppress(Exception):  # Not the trainer's own method, or another version of it.
-                planned = _planned_batches(name, frame.f_locals["self"], batches_an_epoch)
+                planned = _planned_batches(name, variable(frame, "self"), batches_an_epoch)
         frame = frame.f_back
     return name, planned
 

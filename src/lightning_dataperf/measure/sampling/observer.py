@@ -12,7 +12,7 @@ from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import SlowSample
 from lightning_dataperf.measure.sampling import activity, frames, source, transforms
 from lightning_dataperf.measure.sampling.activity import Activity, HelperThreads, StackMemo
-from lightning_dataperf.measure.sampling.frames import variables
+from lightning_dataperf.measure.sampling.frames import variable, variables
 from lightning_dataperf.measure.sampling.gc_timer import GcTimer
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.totals import Costs, StackTotals
@@ -140,11 +140,11 @@ def sample_in(live: list[FrameType], fetch: labels.Fetch | None, with_size: bool
             return None
         index, size, leads, first = fetch.index, fetch.batch_size, not fetch.position, None
     else:
-        names = variables(frame)
-        if "Iterable" in type(names.get("self")).__name__:
+        fetcher = variable(frame, "self")
+        if "Iterable" in type(fetcher).__name__:
             return CurrentSample(None, 1, True, step=step)
-        index, size, leads, first = names.get("possibly_batched_index"), 1, True, None
-        if getattr(names.get("self"), "auto_collation", False):
+        index, size, leads, first = variable(frame, "possibly_batched_index"), 1, True, None
+        if getattr(fetcher, "auto_collation", False):
             batch = index if isinstance(index, (list, tuple)) and index else [None]
             index, size, first = None, len(batch), _as_key(batch[0])
     key = _as_key(_index_within([frame, *inner[::-1]]) if index is None else index)
@@ -165,9 +165,9 @@ def _index_within(live: list[FrameType]) -> object:
         function = frame.f_code.co_name
         if function == "__getitem__" or not str(frame.f_globals.get("__name__")).startswith("torch.utils.data."):
             if function != "__getitems__":
-                return variables(caller).get("idx")
+                return variable(caller, "idx")
             inner = (other for other in live if other.f_code.co_name == "__getitem__" and other.f_code.co_argcount > 1)
-            return next((variables(other).get(other.f_code.co_varnames[1]) for other in inner), None)
+            return next((variable(other, other.f_code.co_varnames[1]) for other in inner), None)
     return None
 
 
@@ -183,7 +183,7 @@ def _decoded_bytes(live: list[FrameType]) -> int:
     """Each frame's largest image or array counts. So the images of a pair add up, and a transform's steps do not."""
     largest = {}
     for frame in live:
-        if sizes := [(size, id(value)) for value in list(variables(frame).values()) if (size := _size(value))]:
+        if sizes := [(size, id(value)) for value in variables(frame).values() if (size := _size(value))]:
             size, identity = max(sizes)
             largest[identity] = size
     return sum(largest.values())
@@ -193,7 +193,7 @@ def _opencv_picture(live: list[FrameType]) -> tuple[int, int] | None:
     """A pair's two pictures come from two lines. Each counts one byte a value, although it may be floats by now."""
     for frame, caller in itertools.pairwise(live):
         if {"imread", "imdecode"} & set(frame.f_code.co_names):
-            arrays = [value for value in list(variables(frame).values()) if type(value).__name__ == "ndarray"]
+            arrays = [value for value in variables(frame).values() if type(value).__name__ == "ndarray"]
             size = max((_size(array) // array.itemsize for array in arrays if array.ndim > 1), default=0)
             return (caller.f_lineno, size) if size else None
     return None

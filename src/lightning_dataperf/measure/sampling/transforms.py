@@ -8,7 +8,7 @@ import re
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from lightning_dataperf.measure.sampling.frames import variables
+from lightning_dataperf.measure.sampling.frames import variable
 
 _LIBRARIES = ("torchvision.transforms", "albumentations", "monai.transforms")
 _CONTAINER = re.compile(r"Compose|^Sequential$|^(One|Some)Of$|^Random(Apply|Choice|Order)$")
@@ -28,9 +28,7 @@ class Step(NamedTuple):
 
 def step_in(live: list[FrameType]) -> Step | None:
     """`live` has the dataset's frames, innermost first."""
-    called = [
-        variables(frame).get("self") for frame in reversed(live) if frame.f_code.co_name in ("__call__", "forward")
-    ]
+    called = [variable(frame, "self") for frame in reversed(live) if frame.f_code.co_name in ("__call__", "forward")]
     called = list({id(each): each for each in called if each is not None}.values())
     containers = [number for number, each in enumerate(called) if _is_container(each)]
     if not containers:

@@ -11,6 +11,7 @@ from lightning_dataperf.util.log import count, size
 
 _MAX_WORKERS = 64
 _WORTHWHILE, _NEARLY_AS_GOOD, _ENOUGH_WORKERS = 1.15, 1.3, 1.05
+_MUCH_OF_THE_WAIT = 0.33
 _HIT_S, _HIT_S_A_BYTE = 2.5e-4, 0.25e-9
 """What a sample costs when a cache serves it."""
 _GATHER_S_A_ROW, _GATHER_S_A_BYTE = 3e-7, 0.3e-9
@@ -30,10 +31,15 @@ class Action(NamedTuple):
 
 def best(case: LoopCase, site: Site) -> Action | None:
     """More workers if they do nearly as well as a cache, since they need no disk and help from the first epoch."""
-    found = (_gather_rows(case), _more_workers(case), _cache(case, site))
+    found = (_gather_rows(case), _more_workers(case), cache := _cache(case, site))
     gains = [(each, case.step_s / each.step_s) for each in found if each and each.step_s]
     most = max((gain for _, gain in gains), default=0.0)
-    return next((each for each, gain in gains if gain >= max(_WORTHWHILE, most / _NEARLY_AS_GOOD)), None)
+    # Where the wait is a small part of the step, a cache that removes much of it is still the action to take.
+    cuts_wait = (
+        cache and cache.step_s and case.step_s - cache.step_s > _MUCH_OF_THE_WAIT * (case.step_s - case.compute_s)
+    )
+    worthwhile = (each for each, gain in gains if gain >= max(_WORTHWHILE, most / _NEARLY_AS_GOOD))
+    return next(worthwhile, cache if cuts_wait else None)
 
 
 def freeze_objects(case: LoopCase) -> Action:
