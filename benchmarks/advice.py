@@ -61,7 +61,9 @@ def run(job, data, setup):
 def taken(advice):
     """The action in a few words, and the change that it makes. `None` if it is no change of a setting."""
     if found := re.match(r"Raise (`\S+`) from \d+ to (\d+)", advice):
-        return f"{found[1]} at {found[2]}", {"workers": int(found[2])}
+        threads = re.search(r"set_num_threads\((\d+)\)", advice)
+        words = f"{found[1]} at {found[2]}" + (f", `{threads[0]}`" if threads else "")
+        return words, {"workers": int(found[2]), "threads": int(threads[1]) if threads else None}
     return next(((words.rstrip("`") + "`", change) for words, change in ACTIONS.items() if words in advice), None)
 
 

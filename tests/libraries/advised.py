@@ -57,6 +57,7 @@ class Setup:
     own_cache: bool = False
     """The library's own cache if it has one, and else `CachedDataset`."""
     freeze: bool = False
+    threads: int | None = None
     epochs: int = 1
     length: float = 1.0
     step_s: float = 0.002
@@ -83,6 +84,8 @@ def diagnose(job, data, setup):
         os.environ[settings.VARIABLE] = json.dumps([setup.tune, folder, folder, os.getpid(), sys.prefix, cache_dir])
         atexit._clear()
         boot.boot()
+        if setup.threads:
+            torch.set_num_threads(setup.threads)
         job(data, setup)
         atexit._run_exitfuncs()
         return report_files.load("dataperf.json")
@@ -101,9 +104,10 @@ def _jpeg(number, size=SMALL):
 def write(folder):
     for name in ("large/images", "large/labels", "small/images", "gt", "lq", "volumes", "chunks", "Ultralytics"):
         (folder / name).mkdir(parents=True)
-    for number in range(4 * PICTURES):
+    photographs = [_jpeg(number, LARGE) for number in range(4 * PICTURES)]
+    for number in range(16 * PICTURES):  # Ultralytics keeps the last 64 in memory for its mosaics.
         (folder / f"large/labels/{number}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
-        (folder / f"large/images/{number}.jpg").write_bytes(_jpeg(number, LARGE))
+        (folder / f"large/images/{number}.jpg").write_bytes(photographs[number % len(photographs)])
     for number in range(PICTURES):
         (folder / f"small/images/{number}.jpg").write_bytes(_jpeg(number))
         for name, size in ("gt", LARGE), ("lq", (LARGE[0] // 2, LARGE[1] // 2)):
@@ -216,7 +220,7 @@ def yolo_preload(data, setup):
     from ultralytics.cfg import get_cfg
     from ultralytics.data import build_yolo_dataset
 
-    paths = [str(data / "large/images")] * max(round(4 * setup.length), 1)
+    paths = str(data / "large/images")
     dataset = build_yolo_dataset(get_cfg(overrides={"imgsz": 64, "cache": "ram"}), paths, 4, {"names": {0: "a"}}, "val")
     next(iter(DataLoader(dataset, 4, collate_fn=dataset.collate_fn)))
 

@@ -32,7 +32,7 @@ RUNS = {
     "hugging face stream, tuned": (advised.hugging_face_stream, Setup(tune=True, length=0.5)),
     "tv_tensors": (advised.tv_tensor_samples, Setup(workers=2)),
     "basicsr": (advised.basicsr_pairs, Setup(workers=2)),
-    "yolo": (advised.yolo_trainer, Setup(epochs=2)),
+    "yolo": (advised.yolo_trainer, Setup(length=0.5)),
     "yolo preload": (advised.yolo_preload, Setup()),
     "torchvision": (advised.torchvision_photographs, Setup()),
     "albumentations": (advised.albumentations_elastic, Setup(length=0.5)),

@@ -122,6 +122,15 @@ def test_stacks_of_one_off_work_do_not_support_a_verdict():
     assert (first.code, first.where, first.call) == ("data_bound", None, None) and "too few stacks" in first.verdict
 
 
+@pytest.mark.parametrize(("times", "expected"), [(1, False), (2, True)])
+def test_a_sample_that_is_slow_in_only_one_epoch_is_a_one_off_cost(times, expected):
+    report = recorded("four slow samples, in the main process")
+    profile, loop = report.profiles["train"], replace(report.loops["train"], epochs=2)
+    slow = [replace(profile.slow_samples[0], load_s=profile.slow_s / times)]
+    found = changed(report, {"slow_samples": slow}, loops={"train": loop}).findings
+    assert ("slow_samples" in [each.code for each in found]) == expected
+
+
 def every_report():
     return [*map(library, NAMES), *map(recorded, JOBS)]
 

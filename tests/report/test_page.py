@@ -60,10 +60,22 @@ def test_ranks_are_shown_and_the_page_fits_its_window(show, width):
     assert page.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 
 
+def test_the_page_has_the_runs_origin_placements_savings_transforms_and_flame_graph(show):
+    report, page = report_files.load(str(STORED)), show(STORED)
+    shown = {each.get_attribute("id"): each.text for each in page.find_elements(By.TAG_NAME, "section")}
+    assert all(part in shown["verdict"] for part in (report.origin.command, report.origin.started, report.origin.host))
+    assert "elastic" in shown["placements"] and "Jitter" in shown["transforms-train"]
+    assert "time saved" in shown["decode-cache"] and "time saved" in shown["sample-caches"]
+    flame, boxes = report.profiles["train"].flame, page.find_elements(By.CSS_SELECTOR, "#flame-train rect")
+    share = sum(seconds for path, seconds in flame.items() if path.startswith("dataset")) / sum(flame.values())
+    whole = page.find_element(By.CSS_SELECTOR, "#flame-train svg").rect["width"]
+    assert boxes[0].rect["width"] / whole == pytest.approx(share, abs=0.01)
+
+
 def test_the_users_text_stays_text(show, capsys):
     def spoil(value):
         if isinstance(value, dict):
-            return {MARKUP if key == "train" else key: spoil(inner) for key, inner in value.items()}
+            return {MARKUP if key == "train" or ";" in key else key: spoil(inner) for key, inner in value.items()}
         return list(map(spoil, value)) if isinstance(value, list) else MARKUP if isinstance(value, str) else value
 
     Path("odd.json").write_text(json.dumps(spoil(json.loads(STORED.read_text()))))

@@ -11,7 +11,7 @@ from lightning_dataperf.util.log import count, size
 
 _MAX_WORKERS = 64
 _WORTHWHILE, _NEARLY_AS_GOOD, _ENOUGH_WORKERS = 1.15, 1.3, 1.05
-_MUCH_OF_THE_WAIT = 0.33
+_MUCH_OF_THE_WAIT, _COSTLY_HANDSHAKES = 0.33, 0.4
 _HIT_S, _HIT_S_A_BYTE = 2.5e-4, 0.25e-9
 """What a sample costs when a cache serves it."""
 _GATHER_S_A_ROW, _GATHER_S_A_BYTE = 3e-7, 0.3e-9
@@ -65,6 +65,14 @@ def _more_workers(case: LoopCase) -> Action | None:
     text = f"Raise {terms.workers(case)} from {case.workers} to {wanted}."
     if case.iterable and not case.workers and not _splits_itself(case):
         text = f"Split the dataset among workers with `get_worker_info()`, and set {terms.workers(case)} to {wanted}."
+    elif not (case.has_tuner or case.iterable) and forecast.handshakes_s(case) > _COSTLY_HANDSHAKES * times[wanted]:
+        why = f"Raising {terms.workers(case)} alone would lose much of the gain to sending each of a batch's tensors."
+        return Action(
+            f"{terms.add_tuner(case.report)}, which adds workers and carries batches whole. {why}", times[wanted]
+        )
+    if threads := forecast.threads_left(case, wanted):
+        why = "The step's own threads would otherwise compete with the workers."
+        return Action(f"{text[:-1]}, with `torch.set_num_threads({threads})`. {why}", times[wanted])
     if cost.blocked_s > cost.cpu_s:
         return Action(f"{text} A worker that waits needs no core.", times[wanted])
     return Action(f"{text} Faster storage and `pin_memory` will not help.", times[wanted])

@@ -12,7 +12,7 @@ from lightning_dataperf.report.diagnosis.statement import in_loop
 from lightning_dataperf.report.schema import Finding
 from lightning_dataperf.util.log import count, duration
 
-_SLOW_SHARE = 0.4
+_SLOW_SHARE, _ONCE_FACTOR = 0.4, 1.5
 _LISTED_SAMPLES = 5
 _SLOWING_FACTOR, _SLOWING_STEPS = 1.75, 16
 _JUMP_SHARE = 0.9
@@ -68,6 +68,8 @@ def slow_samples(case: LoopCase, sites: list[Site]) -> Finding | None:
         return None
     if case.only_first_epoch_waits or profile.cached or len(slow) > profile.length / 4 > 0:
         return None  # These are first reads, or too many to be outliers.
+    if case.loop.epochs > 1 and len(slow) == 1 and profile.slow_s < _ONCE_FACTOR * slow[0].load_s:
+        return None  # It was slow once and never again, as when a library warms up.
     share = min(profile.slow_s / load_s, 1.0)
     top = hotspots.hotspot([sample.site for sample in slow])
     assert top is not None

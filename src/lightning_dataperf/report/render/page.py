@@ -71,7 +71,7 @@ def _timelines(report: Report) -> str:
         return ""
     parts = []
     for name, loop in report.loops.items():
-        if loop.timeline.step_s:
+        if len(loop.timeline.step_s) > 1:
             # In `fit`, every loader's decisions are counted in training steps.
             decisions = [each for each in report.decisions if each.loader.partition("[")[0] == name]
             marked = decisions if name == "train" or "train" not in report.loops else []
