@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_dataperf.measure.records import BatchFacts, Phase, Site, Startup
+from lightning_dataperf.measure.records import BatchFacts, LoaderFacts, Phase, Site, Startup
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import LoaderPlacement
@@ -38,7 +38,13 @@ def words(report):
         ("gzipped hdf5", "cpu_bound", "decompressing", "Decode once: wrap the dataset in `CachedDataset", "fewer"),
         ("simclr", "cpu_bound", "(random)", "Run `ColorJitter` on the device", "ahead of training"),
         ("tensor dataset", "per_sample_overhead", "4096 samples", "Run with `dataperf run --tune`", "ahead of"),
-        ("pyg", "per_sample_overhead", "collating", "Raise `num_workers` from 0 to 2", "whole tensors"),
+        (
+            "pyg",
+            "per_sample_overhead",
+            "collating",
+            "Run with `dataperf run --tune`, which adds workers",
+            "whole tensors",
+        ),
         ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream, tuned", "cpu_bound", "with 0 workers", "Raise `num_workers` from 0 to 2", "--tune"),
@@ -67,6 +73,12 @@ def test_a_sleep_is_called_a_wait():
     report = recorded("slow storage in the main process")
     assert "waits, and uses no CPU" in report.findings[0].verdict
     assert "short of CPU" not in words(report) and "prepares" not in words(report)
+    assert "Cache" not in words(changed(report, tuned=True))
+
+
+def test_a_wait_for_storage_gets_workers_even_if_an_epoch_has_few_batches():
+    report = changed(recorded("a slow server, from stock workers"), {"loader": LoaderFacts(batches=12)})
+    assert report.findings[0].advice.startswith("Raise `num_workers` from 2 to ")
 
 
 @pytest.mark.parametrize(("dtype", "advises_uint8"), [("float32", True), ("uint8", False)])
@@ -80,6 +92,14 @@ def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
     refused = LoaderPlacement("train", "main process", "it holds an iterator", "Replace the iterator `rows`.")
     report = changed(recorded("slow storage in the main process"), tuned=True, placements=[refused])
     assert report.findings[0].advice == refused.fix and report.findings[0].speedup
+
+
+@pytest.mark.parametrize(
+    ("step_cores", "clock", "expected"), [(1.9, "host", True), (1.0, "host", False), (1.9, "cuda", False)]
+)
+def test_a_step_on_all_the_cores_must_give_threads_up_to_new_workers(step_cores, clock, expected):
+    first = changed(library("tokenizer"), {"step_cores": step_cores}, clock=clock).findings[0]
+    assert first.advice.startswith("Raise") and ("`torch.set_num_threads(1)`" in first.advice) == expected
 
 
 def test_ultralytics_is_told_of_its_own_option_for_workers():

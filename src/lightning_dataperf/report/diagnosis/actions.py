@@ -33,7 +33,8 @@ def best(case: LoopCase, site: Site) -> Action | None:
     """More workers if they do nearly as well as a cache, since they need no disk and help from the first epoch."""
     found = (_gather_rows(case), _more_workers(case), cache := _cache(case, site))
     gains = [(each, case.step_s / each.step_s) for each in found if each and each.step_s]
-    most = max((gain for _, gain in gains), default=0.0)
+    # Workers that wait need no core, so they come first whatever a cache would gain in later epochs.
+    most = max((gain for _, gain in gains), default=0.0) if site.cpu_s >= site.blocked_s else 0.0
     # Where the wait is a small part of the step, a cache that removes much of it is still the action to take.
     cuts_wait = (
         cache and cache.step_s and case.step_s - cache.step_s > _MUCH_OF_THE_WAIT * (case.step_s - case.compute_s)
@@ -97,7 +98,7 @@ def _gather_rows(case: LoopCase) -> Action | None:
 
 def _cache(case: LoopCase, site: Site) -> Action | None:
     profile = case.profile
-    if profile.datamodule or profile.cached or site.stage not in DATASET_STAGES:
+    if profile.datamodule or profile.cached or site.stage not in DATASET_STAGES or hotspots.sleeps(site):
         return None
     if case.uses("ultralytics") and (action := _ultralytics_cache(case)):
         return action

@@ -49,6 +49,8 @@ def _startup(report: Report) -> Section:
     for name, seconds in report.startup.phases.items():
         phase = report.startup.details.get(name)
         top = hotspots.hotspot(phase.sites if phase else [])
+        if not seconds and top is None:
+            continue
         used = [duration(phase.cpu_s), size(phase.read_bytes)] if phase else ["-", "-"]
         rows.append([PHASES.get(name, name), duration(seconds), *used, _line(top.site) if top else ""])
         cpu_s = min(phase.cpu_s, seconds) if phase else 0.0
