@@ -63,7 +63,12 @@ def taken(advice):
     if found := re.match(r"Raise (`\S+`) from \d+ to (\d+)", advice):
         threads = re.search(r"set_num_threads\((\d+)\)", advice)
         words = f"{found[1]} at {found[2]}" + (f", `{threads[0]}`" if threads else "")
-        return words, {"workers": int(found[2]), "threads": int(threads[1]) if threads else None}
+        words += ", persistent" * (persistent := "persistent_workers=True" in advice)
+        return words, {
+            "workers": int(found[2]),
+            "persistent": persistent,
+            "threads": int(threads[1]) if threads else None,
+        }
     return next(((words.rstrip("`") + "`", change) for words, change in ACTIONS.items() if words in advice), None)
 
 

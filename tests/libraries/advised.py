@@ -57,6 +57,7 @@ class Setup:
     own_cache: bool = False
     """The library's own cache if it has one, and else `CachedDataset`."""
     freeze: bool = False
+    persistent: bool = False
     threads: int | None = None
     epochs: int = 1
     length: float = 1.0
@@ -311,7 +312,8 @@ class Chunks(litdata.StreamingDataset):
 
 def litdata_stream(data, setup):
     dataset = Chunks(str(data / "chunks"), subsample=min(setup.length, 1.0))
-    setup.train(litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=setup.workers))
+    options = {"num_workers": setup.workers, "persistent_workers": setup.persistent}
+    setup.train(litdata.StreamingDataLoader(dataset, batch_size=BATCH, **options))
 
 
 class Texts(Dataset):

@@ -45,7 +45,7 @@ def words(report):
             "Run with `dataperf run --tune`, which adds workers",
             "whole tensors",
         ),
-        ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
+        ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2, with `persist", "get_worker_info"),
         ("hugging face stream", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream, tuned", "cpu_bound", "with 0 workers", "Raise `num_workers` from 0 to 2", "--tune"),
         ("tv_tensors", "cpu_bound", "pil_loader", "Decode once: run with `dataperf run --cache`", "CachedDataset"),

@@ -74,6 +74,9 @@ def _more_workers(case: LoopCase) -> Action | None:
     if threads := forecast.threads_left(case, wanted):
         why = "The step's own threads would otherwise compete with the workers."
         return Action(f"{text[:-1]}, with `torch.set_num_threads({threads})`. {why}", times[wanted])
+    if case.uses("litdata") and not case.workers:
+        why = "Its loader runs a full garbage collection whenever it starts workers."
+        return Action(f"{text[:-1]}, with `persistent_workers=True`. {why}", times[wanted])
     if cost.blocked_s > cost.cpu_s:
         return Action(f"{text} A worker that waits needs no core.", times[wanted])
     return Action(f"{text} Faster storage and `pin_memory` will not help.", times[wanted])

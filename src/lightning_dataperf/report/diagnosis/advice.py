@@ -85,6 +85,8 @@ def _for_less_work(case: LoopCase, site: Site) -> str:
     if site.stage == "transform" and (site.transform or not hotspots.in_library(site)):
         if not any(each.random for each in case.profile.sites):
             return f"Compute {name} once for each sample, ahead of training, if it gives the same result every time"
+        if not site.random and not site.transform:  # That line prepares the sample, and a later step is random.
+            name = next((f"`{each.name}`" for each in case.profile.transforms if each.random), name)
         hook = "" if case.report.plain_loop else ", in `on_after_batch_transfer`"
         return f"Run {name} on the device{hook}. The loading is random, so a cache cannot keep it"
     if site.stage == "collate" and site.where and not hotspots.in_library(site):
