@@ -41,7 +41,7 @@ def test_our_memory_probe_is_never_named(monkeypatch):
     support.retune(monkeypatch, [(1, 2), (2, 2)], every=4)
     report = diagnose(Job(loader(Samples(64)), callbacks=(WorkerTuner(),)))
     assert probes and "psutil" not in names(report) and "slowly" not in names(report)
-    assert "decode" not in {site.stage for site in sites(report)}
+    assert "decode" not in {site.stage for site in report.profiles["train"].sites}
 
 
 def test_our_wrapper_around_the_start_of_a_worker_is_never_named(monkeypatch):
@@ -71,9 +71,15 @@ def test_a_workers_first_import_is_no_slow_sample(tmp_path, monkeypatch):
     assert 2 not in [sample.index for sample in profile.slow_samples]
 
 
+def collect_and_read(index):
+    if index % 4 == 1:
+        gc.collect()
+        time.sleep(0.05)
+
+
 def test_the_collectors_pauses_are_its_own_stage_and_its_callback_is_removed():
     objects, before = [[] for _ in range(500_000)], list(gc.callbacks)
-    profile = diagnose(Job(loader(Samples(24, lambda index: index % 4 == 1 and gc.collect())))).profiles["train"]
+    profile = diagnose(Job(loader(Samples(24, collect_and_read)))).profiles["train"]
     assert objects and any(site.stage == "gc" and site.cpu_s for site in profile.sites)
     assert gc.callbacks == before
 

@@ -50,6 +50,8 @@ class Observer:
         clock, target = self._sampler.clock, self._sampler.target
         live = frames.of(target)
         sample = sample_in(live, labels.fetch_of(target), self._stacks < _STACKS_WITH_SIZES)
+        if sample and sample.picture and frames.of(target)[:1] != live[:1]:  # Its caller may be on another line by now.
+            sample = sample._replace(picture=None)
         stack = source.snapshot(live)
         self._stacks += 1
         del live  # Before the GIL is given up, or a batch could be freed late and on this thread.
