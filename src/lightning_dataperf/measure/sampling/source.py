@@ -208,7 +208,7 @@ def _library_call(below: list[Frame]) -> str | None:
     """The outermost function with a useful name: not a decorator's wrapper, nor `nn.Module._call_impl`."""
     for frame in below:
         if frame.module.startswith(("importlib._", "_frozen_importlib")):
-            imported = next((inner.module for inner in below if inner.function == "<module>"), None)
+            imported = next((each.module for each in below if each.function == "<module>" and not each.is_ours), None)
             return f"import {imported}" if imported else "import"
         if _has_useful_name(frame) and not frame.is_ours:
             return frame.name
