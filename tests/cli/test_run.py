@@ -41,7 +41,7 @@ def test_the_script_keeps_its_arguments_output_and_exit_code_and_is_diagnosed():
     assert (done.returncode, done.stdout) == (7, "['scan', '--tune', '--', 'a b', '-m'] ['DataTimeMonitor']\n")
     report = saved()
     assert "scan" in functions(report.startup.details["dataset"]) and "read" in functions(report.profiles["train"])
-    assert report.findings[0].message in done.stderr
+    assert report.findings[0].verdict in " ".join(done.stderr.split())
     assert list(report.startup.phases)[:2] == ["imports", "dataset"]
     assert {site.call for site in report.startup.details["imports"].sites} >= {"import torch"}
 
@@ -109,7 +109,7 @@ def test_a_pass_before_training_is_start_up_zipped_loaders_are_one_step_and_an_e
     assert run(SCRIPT, "untidy").returncode == 3
     report = report_files.load("dataperf.json")
     assert "read" in functions(report.startup.details["script"])
-    assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 39, 39 * 8)
+    assert (report.status, report.loops["train"].steps, report.loops["train"].samples) == ("failed", 40, 40 * 8)
 
 
 @pytest.mark.slow
@@ -123,6 +123,15 @@ def test_a_loader_with_its_own_iter_is_measured_and_a_raised_exit_is_a_failure()
 def test_an_iterator_that_is_never_used_costs_no_step():
     assert run(SCRIPT, "prefetching").returncode == 0
     assert report_files.load("dataperf.json").loops["train"].steps == 10
+
+
+@pytest.mark.slow
+def test_a_peek_costs_no_step_accumulated_batches_share_their_compute_and_rebuilt_loaders_keep_their_name():
+    assert run("--tune", SCRIPT, "accumulating").returncode == 0
+    report = report_files.load("dataperf.json")
+    assert (report.loops["train"].steps, [each.loader for each in report.placements]) == (40, ["train", "val"])
+    timeline = report.loops["train"].timeline
+    assert all(step_s - data_s > 0.009 for step_s, data_s in zip(timeline.step_s, timeline.data_s, strict=True))
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_the_planted_line_is_seen_with_its_stage_and_call(name, pictures, capsys
         pytest.skip("needs two cores")
     report = diagnose(case.job(pictures))
     profile, sites = report.profiles["train"], seen(report)
-    assert report.findings[0].message in capsys.readouterr().out
+    assert report.findings[0].verdict in " ".join(capsys.readouterr().out.split())
     assert any(
         (not case.culprit or where == case.where) and case.stage in (stage, None) and case.call in (call, None)
         for where, stage, call in sites
@@ -187,3 +187,8 @@ def test_a_phase_counts_the_bytes_that_it_reads(tmp_path):
 @pytest.mark.slow
 def test_reading_stacks_while_garbage_is_collected_leaves_no_deadlock_crash_or_cycle():
     assert support.run(support.script_command("collecting.py")).stdout.split() == ["True", "True", "False", "0"]
+
+
+@pytest.mark.slow
+def test_reading_variables_while_their_frame_returns_does_not_crash():
+    assert support.run(support.script_command("freeing.py")).stdout == "True\n"

@@ -187,7 +187,7 @@ class Scheduler:
             self._dispatcher.limit(0, reason)
         if (placement := self._placement()).kind is Kind.MAIN_PROCESS:
             self._dispatcher.stop_workers()
-            tuner.cap(0, placement.reason, placement.outcome)
+            tuner.cap(0, placement.reason, placement.outcome, placement.fix)
             return Setting(0)
         if self._dispatcher.ceiling:
             tuner.cap(*self._dispatcher.ceiling)
@@ -271,6 +271,7 @@ class Scheduler:
                 evidence.found_hidden_state(hidden, late=True)
                 return None
         self._last_load_s = reply.cost.wall_s
+        self._tuner.note_workers_batch()
         return Loaded(self._dispatcher.open(task), None, reply.cost, reply.drew_from)
 
     def _explain_retry(self, task: Task) -> None:

@@ -18,7 +18,7 @@ from lightning_dataperf.measure.sampling import sampler
 from lightning_dataperf.measure.sampling.observer import Observer
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.totals import StackTotals
-from lightning_dataperf.measure.sampling.worker_usage import UsageReader, WorkerUsage, worker_count
+from lightning_dataperf.measure.sampling.worker_usage import UsageReader, WorkerUsage
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import describe
 
@@ -143,6 +143,7 @@ class _WorkerSampler:
 
     def stop(self) -> None:
         self._thread.stop()
+        self._observer.close()
         self._observer.end_sample(self._totals)
         self._send()
 
@@ -150,7 +151,7 @@ class _WorkerSampler:
         doing = self._observer.observe(self._totals)
         self._thread.set_fast_switching(not doing.parked or doing.stage == "idle")
         if self._start_s is None:
-            if doing.stage in ("start", "other"):
+            if doing.stage in ("start", "other", "dataperf"):
                 self._starting_until = time.time()
             elif doing.stage != "transport":  # Some lines of the stock worker's start-up look like transport.
                 self._start_s = self._starting_until - self._started_at
@@ -159,7 +160,7 @@ class _WorkerSampler:
         self._usage.read_memory_if_due(_MEMORY_GAP_FACTOR * interval_s / sampler.DENSE_S)
         if self._ticks % _TICKS_PER_MESSAGE == 0 and self._totals.stacks:
             self._send()
-        return interval_s * max(worker_count() / self._plan.cores, 1.0)
+        return interval_s * max(self._usage.worker_count() / self._plan.cores, 1.0)
 
     def _send(self, failure: str | None = None) -> None:
         try:
