@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lightning_dataperf import DALIVideoDataModule
+from lightning_dataperf.video.loading import colour, decoding
 from tests import support
 
 QUICK = {
@@ -104,6 +105,11 @@ def file_list(rows, name="list.txt"):
 
 def module(*files, **options):
     return DALIVideoDataModule(*files, **{"sequence_length": 4, "batch_size": 4, "device": "cpu", **options})
+
+
+def decode_with_dali(monkeypatch):
+    """What a GPU does with H.264, DALI can do on a CPU with these codecs."""
+    monkeypatch.setattr(decoding, "DALI_ON_CPU", colour.ALWAYS_BT601)
 
 
 def names(batch):

@@ -28,7 +28,7 @@ def test_clips_are_those_that_a_loop_over_the_rows_finds(rows, length, step, str
         if padded or first + (length - 1) * stride < start + size
     ]
     in_order, shuffled = (found.at(np.arange(found.total), 7, each) for each in (False, True))
-    assert in_order == sorted(shuffled) == expected
+    assert in_order == sorted(shuffled) and [(clip.row, clip.frames[0]) for clip in in_order] == expected
 
 
 @given(st.integers(1, 300), small, small)
@@ -44,7 +44,7 @@ def test_ranks_take_equal_steps_over_disjoint_clips_and_leave_out_the_least(tota
 
 def test_a_trillion_clips_are_shuffled_with_no_memory():
     found = Clips(np.zeros(1000, np.int64), np.full(1000, 10**9), ClipRules(1, 1), training=True)
-    rows, firsts = np.array(found.at(range(2000), 1, shuffled=True)).T
+    rows, firsts = np.array([(clip.row, *clip.frames) for clip in found.at(range(2000), 1, shuffled=True)]).T
     assert found.total == 10**12 and len(set(rows)) > 800 and firsts.max() > 0.99e9
 
 

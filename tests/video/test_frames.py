@@ -15,7 +15,7 @@ from lightning_dataperf.util.log import FallbackWarning
 from lightning_dataperf.video.input.metadata import Access
 from lightning_dataperf.video.input.probe import probe, video_stream
 from lightning_dataperf.video.loading import packets, pipelines, pyav
-from tests.video.support import clips, file_list, module, plain, remux, videos, write
+from tests.video.support import clips, decode_with_dali, file_list, module, plain, remux, videos, write
 
 UNEVEN = [number + number // 3 * 2 for number in range(40)]
 
@@ -95,8 +95,11 @@ def test_ordinary_files_are_never_decoded_from_their_start(kind, monkeypatch):
     assert len(read) == 37 and max(read) <= 24
 
 
-@pytest.mark.parametrize("kind", ["vp9 mp4", "vp8 webm", "mjpeg avi", "vp9 trimmed", "vp9 with lag"])
+@pytest.mark.parametrize(
+    "kind", ["vp9 mp4", "vp8 webm", "vp9 4:4:4", "vp9 full range bt709", "vp9 trimmed", "vp9 with lag"]
+)
 def test_dali_decodes_what_it_can(kind, monkeypatch):
+    decode_with_dali(monkeypatch)
     monkeypatch.delattr(pyav, "by_time")
     path = KINDS[kind]()
     assert check(path, plain(path))
@@ -132,7 +135,8 @@ def test_vp8_packets_that_show_nothing_are_not_frames():
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 @pytest.mark.parametrize("codec", ["libvpx-vp9", "libx264"])
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (270, False), (0, True), (90, True)])
-def test_rotation(name, codec, degrees, mirrored):
+def test_rotation(name, codec, degrees, mirrored, monkeypatch):
+    decode_with_dali(monkeypatch)
     path = write(name, 8, codec, rotation=(degrees, mirrored))
     upright = np.rot90(plain(path), degrees // 90, (1, 2))
     assert check(path, upright[:, :, ::-1] if mirrored else upright) == [0, 4]
@@ -209,6 +213,7 @@ def test_a_batch_that_is_kept_is_never_written_over():
 
 
 def test_if_dali_fails_pyav_gives_the_same_frames_with_one_warning(monkeypatch):
+    decode_with_dali(monkeypatch)
     monkeypatch.setattr(pipelines, "for_clips", lambda *args: 1 / 0)
     path = write("a.mp4")
     with pytest.warns(FallbackWarning, match="DALI keeps failing on vp9") as warned:

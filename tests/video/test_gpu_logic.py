@@ -24,7 +24,7 @@ def test_a_tagged_video_has_one_matrix_whoever_decodes_it(tag, monkeypatch):
 
     path = write("a.webm", 4, colorspace=tag, bit_rate=5_000_000)
     as_bt601 = plain(path)
-    monkeypatch.setattr(decoding, "DALI_ON_CPU", frozenset())
+    monkeypatch.setattr(colour, "ALWAYS_BT601", frozenset())
     by_its_tag = frames()
     monkeypatch.setattr(decoding.DecoderPool, "__init__", as_on_a_gpu)
     by_dali = frames()

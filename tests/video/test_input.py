@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_dataperf import DALIVideoDataModule
-from lightning_dataperf.video.input.rows import parse_header, parse_row
+from lightning_dataperf.video.input import sources
+from lightning_dataperf.video.input.columns import ListFormat
+from lightning_dataperf.video.input.rows import parse_numbered
 from tests.video.support import add_sound, file_list, module, videos, write
 
 
@@ -71,7 +73,8 @@ def test_a_list_from_a_spreadsheet(text):
 
 @pytest.mark.parametrize("row", ['a.mp4,3,,"1,250.5"', "a.mp4;3;0;1.250,5", "a.mp4\t3\t0\t1\xa0250,5"])
 def test_thousands_under_a_header(row):
-    assert parse_header(row[5].join(["path", "label", "start", "end"])).parse(row) == ("a.mp4", 3, 0, 1250.5)
+    rows = sources.read("files", file_list([[row[5].join(["path", "label", "start", "end"])], [row]]), ListFormat())
+    assert list(rows.names) == ["a.mp4"] and list(rows.numbers) == [0, 3, 2, 0, 1250.5]
 
 
 def test_a_comma_that_could_mark_thousands_or_decimals_is_not_guessed():
@@ -107,12 +110,12 @@ numbers = st.floats(-1e6, 1e6) | st.integers(-99, 99)
     st.sampled_from(" \t,;"),
 )
 def test_any_row_reads_back(name, label, span, separator):
-    assert parse_row(separator.join(map(str, (name, label, *span)))) == (name, label, *[*span, 0, 0][:2])
+    assert parse_numbered(separator.join(map(str, (name, label, *span)))) == (name, label, *[*span, 0, 0][:2])
 
 
 @pytest.mark.parametrize("text", ["a.mp4", "a.mp4 cat", "a.mp4 -1", "a.mp4 1.5", "a.mp4 -1 3", "a.mp4 0 nan", "7"])
 def test_what_is_no_row(text):
-    assert parse_row(text) is None
+    assert parse_numbered(text) is None
 
 
 def test_paths_from_the_working_directory_work_as_in_dali():
@@ -210,6 +213,10 @@ def test_sources_that_are_not_there_or_hold_nothing():
         *({name: 0} for name in ("sequence_length", "step", "stride", "batch_size", "clips_per_video", "num_threads")),
         *({"size": 224}, {"size": (0, 1)}, {"transform": 3}, {"pad_mode": "zero"}, {"device": "tpu"}),
         *({"random_shuffle": "false"}, {"on_error": "warn"}),
+        *({"fps": 0}, {"fps": "5"}, {"fps": 5, "stride": 2}, {"sampling": "dense"}, {"eval_transform": 3}),
+        *({name: 2, "sampling": "uniform"} for name in ("fps", "stride", "step")),
+        *({"columns": each} for each in (3, "label", "path end duration", {"path": "a", "file": "b"})),
+        *({"path_pattern": each} for each in ("a.mp4", "{}.mp4", "{id.mp4", 3)),
     ],
     ids=str,
 )

@@ -2,6 +2,7 @@ import json
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -148,10 +149,22 @@ def test_a_gpu_that_is_not_there(data):
         data(device="gpu").train_dataloader()
 
 
-def test_a_missing_extra_gives_the_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install '.\[video-cuda12\]' or"):
-        DALIVideoDataModule("train.txt")
+@pytest.mark.parametrize(
+    ("dali", "why"), [(None, "DALI is not installed"), (SimpleNamespace(__version__="1.50.0"), "DALI 1.50.0 is older")]
+)
+def test_without_dali_pyav_trains_on_the_same_frames_and_a_transform_gives_the_command(
+    data, monkeypatch, said, dali, why
+):
+    expected = next(iter(data(size=(8, 12)).train_dataloader()))["frames"]
+    for name in [name for name in sys.modules if name.startswith("nvidia.dali")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setitem(sys.modules, "nvidia.dali", dali)
+    model = fit(data(size=(8, 12), device="auto"))
+    assert len(said(why)) == 1 and model.seen == epochs(data, 1)[0] and sum(model.evaluated, []) == VAL
+    assert torch.equal(next(iter(data(size=(8, 12)).train_dataloader()))["frames"], expected)
+    for needs in ({"transform": fn.flip}, {"eval_transform": fn.flip}, {"device": "gpu"}):
+        with pytest.raises(ImportError, match=rf"^`{next(iter(needs))}.*{why}.*pip install '.\[video-cuda12\]' or"):
+            DALIVideoDataModule("train.txt", **needs)
 
 
 def test_an_epoch_that_lightning_leaves_after_max_steps_is_not_left_silently(data):

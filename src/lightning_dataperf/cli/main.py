@@ -71,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
 
     index = command("index", "Index videos ahead, so that DALIVideoDataModule starts at once.")
     index.add_argument("sources", nargs="+", metavar="SOURCE", help="a file list, or a folder of videos")
+    index.add_argument("--columns", metavar="NAMES", help='a name for each column of a list, as in "path labels"')
+    index.add_argument("--path-pattern", metavar="PATTERN", help='makes paths from columns, as in "{label}/{id}.mp4"')
     index.add_argument("--cache-dir", metavar="DIR", help="the `cache_dir` (default: ~/.cache/lightning-dataperf)")
     return parser
 
@@ -97,7 +99,7 @@ def _dispatch(options: argparse.Namespace) -> int:
     if options.command == "index":
         from lightning_dataperf.cli import index
 
-        return index.build(options.sources, options.cache_dir)
+        return index.build(options.sources, options.cache_dir, options.columns, options.path_pattern)
     from lightning_dataperf.cli import saved
 
     if options.command == "report":

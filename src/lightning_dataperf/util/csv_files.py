@@ -1,14 +1,17 @@
 """Reading CSV files and other delimited text, as people and spreadsheets save them."""
 
+import contextlib
 import importlib.util
 import io
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import charset_normalizer
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # Latin-1 takes the five bytes that Windows-1252 lacks.
 _MAX_CELL_CHARACTERS = 64 << 20
+_MAX_LINES_IN_A_ROW = 100
 _HEAD_BYTES, _HEAD_CHARACTERS = 4096, 1024
 
 
@@ -49,6 +52,22 @@ def split(line: str, separator: str) -> list[str]:
         return [cell.strip() for cell in next(_csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
     except _csv.Error:
         return []
+
+
+def records(lines: Iterable[str], separator: str, first: int) -> Iterator[tuple[int, str]]:
+    """Each row's text and first line. Lines are joined within a quoted cell, unless its quote is never closed."""
+    left, ahead, line = iter(lines), list[str](), first
+    while text := ahead.pop(0) if ahead else next(left, ""):
+        taken = 0
+        if text.count('"') % 2:
+            ahead += itertools.islice(left, _MAX_LINES_IN_A_ROW - len(ahead))
+            reader = _csv.reader([text, *ahead], delimiter=separator, skipinitialspace=True, strict=True)
+            with contextlib.suppress(_csv.Error):
+                next(reader)
+                taken = reader.line_num - 1
+            text, ahead = "".join([text, *ahead[:taken]]), ahead[taken:]
+        yield line, text
+        line += 1 + taken
 
 
 def rows(file: TextIO, path: str, separator: str, header_line: int, columns: int) -> Iterator[tuple[int, list[str]]]:

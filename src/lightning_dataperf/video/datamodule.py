@@ -19,14 +19,18 @@ from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.process import host
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import count, say
-from lightning_dataperf.video.input import listing
 from lightning_dataperf.video.input.catalogue import Catalogue
+from lightning_dataperf.video.input.columns import ListFormat
+from lightning_dataperf.video.input.listing import Listing
+from lightning_dataperf.video.input.splits import SplitListings
 from lightning_dataperf.video.loading.batches import BatchDecoder, BatchPlan, VideoSettings
 from lightning_dataperf.video.loading.memory import GpuMemory, HostMemory
-from lightning_dataperf.video.loading.pipelines import Size
+from lightning_dataperf.video.loading.pipelines import Size, dali_fault
+from lightning_dataperf.video.loading.transforms import Transform
 from lightning_dataperf.video.planning import clips
 from lightning_dataperf.video.planning.clips import ClipRules, Clips
 from lightning_dataperf.video.planning.loaders import VideoEvaluationLoader, VideoTrainingLoader
+from lightning_dataperf.video.planning.sampling import SampledClips
 
 _MAX_THREADS, _MAX_THREADS_ON_GPU = 32, 8
 
@@ -42,7 +46,10 @@ class _VideoSplit(TrainingPlan):
     def digests(self) -> dict[str, str]:
         rules = self.clips.rules
         settings = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, rules.shuffled)
-        return {"the training data": self.catalogue.digest(), "the clip settings": repr(settings)}
+        if not rules.sampled:
+            return {"the training data": self.catalogue.digest(), "the clip settings": repr(settings)}
+        timed = (*settings, rules.sampling, rules.fps, self.clips.total)  # The total also goes by the videos' rates.
+        return {"the training data": self.catalogue.digest(), "the clip settings": repr(timed)}
 
     def seek_hints(self, place: int) -> dict[str, Any]:
         return {"epoch": place // (self.clips.total + 1)}
@@ -53,7 +60,7 @@ class _VideoSplit(TrainingPlan):
 
 
 class DALIVideoDataModule(ResumableDataModule):
-    """Batches of video clips through DALI, from an index that makes every start after the first one quick.
+    """Batches of video clips, from an index that makes every start after the first one quick.
 
     Example::
 
@@ -61,6 +68,7 @@ class DALIVideoDataModule(ResumableDataModule):
         Trainer().fit(model, datamodule=data)
 
     A batch is a dict of `frames` (batch, time, height, width, channel; uint8), `label`, `frame_num` and `path`.
+    With `fps` or `sampling` it also has `frame_nums` and `timestamps` (batch, time), `row` and `view`.
 
     Args:
         train_files: A DALI `file_list`, a folder of class folders, or a list of paths.
@@ -84,6 +92,13 @@ class DALIVideoDataModule(ResumableDataModule):
         cache_dir: Where the index goes. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
             `~/.cache/lightning-dataperf`.
         num_threads: How many clips are decoded at once. By default this rank's share of the cores.
+        eval_transform: In place of `transform` for validation, test and prediction. `None` means no transform.
+        sampling: "grid" starts a clip every `step` frames. With "random" a clip starts anywhere. With "uniform" it has
+            one frame from each of `sequence_length` equal parts of its row.
+        fps: Frames a second within a clip, in place of `stride`.
+        columns: A name for each column of a file list, as in "path labels", or a dict such as `{"path": "clip"}` that
+            gives headings. The names that count are path, label, labels, start, end and duration.
+        path_pattern: Makes each path from a file list's columns, as in "{label}/{youtube_id}.mp4".
     """
 
     def __init__(
@@ -108,33 +123,61 @@ class DALIVideoDataModule(ResumableDataModule):
         seed: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         num_threads: int | None = None,
+        eval_transform: str | Callable[[Any], Any] | None = "same",
+        sampling: str = "grid",
+        fps: float | None = None,
+        columns: str | Sequence[str] | Mapping[str, str] | None = None,
+        path_pattern: str | None = None,
     ) -> None:
-        arguments.require_extra("DALIVideoDataModule", "nvidia.dali", "video-cuda12", "video-cuda13")
-        arguments.require_extra("DALIVideoDataModule", "av", "video")
+        arguments.require_extra("DALIVideoDataModule", "av", "video", "video-cuda13")
         given = {"train": train_files, "val": val_files, "test": test_files, "predict": predict_files}
         super().__init__("files", given, on_error, seed, cache_dir)
         length = arguments.whole_number("sequence_length", sequence_length, 1)
         stride = arguments.whole_number("stride", stride, 1)
+        step = None if step in (None, -1) else arguments.whole_number("step", step, 1)
+        sampling = arguments.choice("sampling", sampling, ("grid", "random", "uniform"))
+        fps = None if fps is None else arguments.number("fps", fps, above_zero=True)
+        _check_spacing(sampling, fps, stride, step)
         rules = ClipRules(
             length,
-            length * stride if step in (None, -1) else arguments.whole_number("step", step, 1),
+            length * stride if step is None and fps is None else step,
             stride,
             arguments.choice("pad_mode", pad_mode, list(clips.PAD_MODES)),
             arguments.optional_whole_number("clips_per_video", clips_per_video, 1),
             arguments.flag("file_list_frame_num", file_list_frame_num),
             arguments.flag("file_list_include_preceding_frame", file_list_include_preceding_frame),
             arguments.flag("random_shuffle", random_shuffle),
+            sampling,
+            fps,
         )
         self._settings = VideoSettings(
             rules,
             arguments.whole_number("batch_size", batch_size, 1),
             _size(size),
-            None if transform is None else arguments.function("transform", transform),
+            _transform("transform", transform),
             self._skips,
         )
+        is_shared = eval_transform in ("same", ...)
+        self._eval_transform = self._settings.transform if is_shared else _transform("eval_transform", eval_transform)
+        self._unchecked_transform = self._settings.transform if is_shared else None
+        """One that serves evaluation by default, until it has been searched for random operators."""
+        self._listings = SplitListings(given, ListFormat.checked(columns, path_pattern))
         self._device = arguments.choice("device", "gpu" if device == "cuda" else device, ("auto", "cpu", "gpu"))
         self._threads = arguments.optional_whole_number("num_threads", num_threads, 1)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._dali_fault = dali_fault()
+        needs = [f"`{each.argument}`" for each in (self._settings.transform, self._eval_transform) if each]
+        if self._dali_fault and (needs := needs + ['`device="gpu"`'] * (self._device == "gpu")):
+            raise ModuleNotFoundError(
+                f"{needs[0]} needs DALI, and {self._dali_fault}. In your clone of lightning-dataperf, run: "
+                "pip install '.[video-cuda12]' or pip install '.[video-cuda13]'",
+                name="nvidia.dali",
+            )
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each label, or `None` if labels are numbers. No video is opened to find them."""
+        return self._listings.classes()
 
     @property
     def batch_size(self) -> int:
@@ -165,45 +208,74 @@ class DALIVideoDataModule(ResumableDataModule):
 
     def _open(self, split: str, given: Any) -> _VideoSplit:
         argument, (rank, world_size), rules = f"{split}_files", self._ranks(), self._settings.rules
-        rows = listing.read(argument, given, listing.classes_in(self._given["train"]))
-        if rows.in_frames not in (None, rules.in_frames):
-            raise ValueError(
-                f"The header of {rows.title} says that its ranges are in {'frames' if rows.in_frames else 'seconds'}. "
-                f"Pass `file_list_frame_num={rows.in_frames}`, or fix the header."
-            )
-        if not rows.has_labels and split != "predict":
-            self._warn(f"`{argument}` has no class folders, so every label is 0.")
-        found = Catalogue(rows, rules, self._cache_root, progress=host.local_rank() == 0)
+        if self._dali_fault and not self._opened:
+            self._show([f"{self._dali_fault}, so PyAV decodes the videos, on the CPU."])
+        rows = self._listings.listing(split)
+        self._check_rows(split, rows)
+        found = Catalogue(rows, self._listings.labels(split), rules, self._cache_root, host.local_rank() == 0)
         if found.faults and not self._skips:
             heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Fix them, or pass `on_error="skip"`:'
             raise ValueError("\n  ".join([heading, *found.fault_lines()]))
         self._skipped |= found.faults
         for line in found.fault_lines() if rank == 0 else ():
             say(f"skipped: {line}", level=logging.WARNING)
-        opened = _VideoSplit(found, Clips(found.starts, found.ends, rules, split == "train"), self._shape(found))
+        training = split == "train"
+        cut = (
+            SampledClips(found, rules, training) if rules.sampled else Clips(found.starts, found.ends, rules, training)
+        )
+        opened = _VideoSplit(found, cut, self._shape(found, self._settings_for(split)))
         self._check_clips(argument, opened, world_size)
         summary = f"{count(opened.clips.total, 'clip')} from {count(len(found.files), 'row')}"
-        self._show([f"{split}: {summary}; {count(found.probed, 'video')} probed here.", *rows.notes])
+        self._show([f"{split}: {summary}; {count(found.probed, 'video')} probed here.", *self._notes(rows, found)])
         left = clips.training_steps(opened.clips.total, self._settings.batch_size, world_size)[1]
-        if split == "train" and left:
+        if training and left:
             self._warn(f"Each epoch leaves out its last {count(left, 'clip')}, so that all ranks take equal steps.")
         return opened
 
-    def _shape(self, found: Catalogue) -> Size | None:
-        if self._settings.size is not None or not len(found.files):
-            return self._settings.size
+    def _check_rows(self, split: str, rows: Listing) -> None:
+        if rows.in_frames not in (None, self._settings.rules.in_frames):
+            raise ValueError(
+                f"{rows.title} gives its ranges in {'frames' if rows.in_frames else 'seconds'}. "
+                f"Pass `file_list_frame_num={rows.in_frames}`, or fix the list."
+            )
+        if not rows.has_labels and split != "predict":
+            lack = "labels" if rows.numbered else "class folders"
+            fix = " If a column holds them, name it in `columns`." if rows.columns else ""
+            self._warn(f"`{split}_files` has no {lack}, so every label is 0.{fix}")
+
+    def _notes(self, rows: Listing, found: Catalogue) -> list[str]:
+        notes = list(rows.notes)
+        if rows.columns:
+            unit = f"; ranges in {'frames' if self._settings.rules.in_frames else 'seconds'}" * rows.has_ranges
+            notes.append(f"Read the columns as {rows.columns}{unit}. `columns` can name them otherwise.")
+        if len(cut := found.shortened):
+            rows_cut = f"{count(len(cut), 'row')} whose end is just past it"
+            notes.append(f"Used the video's end for {rows_cut}, as in {found.name(cut[0])}.")
+        return notes
+
+    def _settings_for(self, split: str) -> VideoSettings:
+        return self._settings if split == "train" else replace(self._settings, transform=self._eval_transform)
+
+    def _shape(self, found: Catalogue, settings: VideoSettings) -> Size | None:
+        if settings.size is not None or not len(found.files):
+            return settings.size
         rows = np.unique(found.files, return_index=True)[1][::-1]
         sizes = {found.video(row).upright_size: row for row in rows.tolist()}
-        if len(sizes) > 1 and self._settings.transform is None:
+        if len(sizes) > 1 and settings.transform is None:
             each = [f"{found.name(row)} is {size[0]}×{size[1]}" for size, row in list(sizes.items())[:2]]
             raise ValueError(f"The videos differ in size: {', and '.join(each)}. Pass `size=(height, width)`.")
         return next(iter(sizes)) if len(sizes) == 1 else None
 
     def _check_clips(self, argument: str, opened: _VideoSplit, world_size: int) -> None:
-        found, short, span = opened.catalogue, opened.clips.empty_rows, self._settings.rules.span
-        advice = "Lower `sequence_length` or `stride`, or set `pad_mode`."
+        found, short, rules = opened.catalogue, opened.clips.empty_rows, self._settings.rules
+        span, advice = f"{rules.span} frames", "Lower `sequence_length` or `stride`, or set `pad_mode`."
+        if rules.fps is not None:
+            span = f"{(rules.length - 1) / rules.fps:.3g} s"
+            advice = "Lower `sequence_length`, raise `fps`, or set `pad_mode`."
+        elif rules.sampling == "uniform":
+            span, advice = "1 frame", "Widen the range."
         if not opened.clips.total:
-            why = f"no row has the {span} frames that one spans. {advice}"
+            why = f"no row has the {span} that one spans. {advice}"
             raise ValueError(f"`{argument}` gives no clips: {why if len(short) else 'it names no usable video.'}")
         if opened.clips.total < world_size:
             raise ValueError(
@@ -213,20 +285,34 @@ class DALIVideoDataModule(ResumableDataModule):
         if len(short):
             names = "; ".join(found.name(row) for row in short[:3])
             self._warn(
-                f"`{argument}` has {count(len(short), 'row')} too short for a clip of {span} frames, "
-                f"as in {names}. {advice}"
+                f"`{argument}` has {count(len(short), 'row')} too short for a clip of {span}, as in {names}. {advice}"
             )
 
     def _loader(self, split: str, opened: _VideoSplit) -> VideoTrainingLoader | VideoEvaluationLoader:
-        load = functools.partial(self._load, opened, self._settings, self._cuda())
+        cuda = self._cuda()
+        if split != "train":
+            self._warn_of_random_evaluation(None if cuda is None else cuda.device.index)
+        load = functools.partial(self._load, opened, self._settings_for(split), cuda)
         source = opened.clips, self._settings.batch_size, self._ranks(), load
         if split != "train" or getattr(self.trainer, "overfit_batches", False):
             return VideoEvaluationLoader(*source, shuffle.key_for(self._position.seed, split))
         return VideoTrainingLoader(*source, self)
 
+    def _warn_of_random_evaluation(self, gpu: int | None) -> None:
+        transform, self._unchecked_transform = self._unchecked_transform, None
+        if transform is not None and (names := transform.random_operators(self._settings.batch_size, gpu)):
+            self._warn(
+                f"`transform` has random operators ({', '.join(names)}), and they also change the clips that are "
+                "evaluated. Pass an `eval_transform`, or `eval_transform=None`."
+            )
+
     def _cuda(self) -> cuda_api.Cuda | None:
         root = self.trainer.strategy.root_device if self.trainer is not None else None
-        if self._device == "cpu" or (self._device == "auto" and root is not None and root.type != "cuda"):
+        if (
+            self._dali_fault
+            or self._device == "cpu"
+            or (self._device == "auto" and root is not None and root.type != "cuda")
+        ):
             return None
         cuda = cuda_api.cuda(root if root is not None and root.type == "cuda" else None)
         if cuda is None and self._device == "gpu":
@@ -262,6 +348,17 @@ class DALIVideoDataModule(ResumableDataModule):
                 "Lightning goes on with the next one. To finish that epoch, save with `every_n_train_steps`."
             )
         return False
+
+
+def _check_spacing(sampling: str, fps: float | None, stride: int, step: int | None) -> None:
+    if fps is not None and stride != 1:
+        raise ValueError("`fps` and `stride` both space a clip's frames. Pass one of them.")
+    if sampling == "uniform" and (fps is not None or stride != 1 or step is not None):
+        raise ValueError('`sampling="uniform"` spreads a clip over its row. Leave out `fps`, `stride` and `step`.')
+
+
+def _transform(argument: str, given: Any) -> Transform | None:
+    return None if given is None else Transform(argument, arguments.function(argument, given))
 
 
 def _size(size: Sequence[int] | None) -> Size | None:

@@ -12,6 +12,7 @@ from xxhash import xxh3_64
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util.log import count, printable
 from lightning_dataperf.video.input import index
+from lightning_dataperf.video.input.classes import Labels
 from lightning_dataperf.video.input.listing import Listing
 from lightning_dataperf.video.input.locate import locate
 from lightning_dataperf.video.input.metadata import Video
@@ -20,15 +21,18 @@ from lightning_dataperf.video.planning import clips
 from lightning_dataperf.video.planning.clips import ClipRules
 
 MAX_FAULTS_SHOWN = 1000
+_MAX_OVERRUN_S = 1.0
 
 
 class Catalogue:
     """A split's videos, its valid rows, and the fault of each other row.
 
-    `paths` and `videos` have an entry for each file; `files`, `labels`, `starts` and `ends`, for each valid row.
+    `paths` and `videos` have an entry for each file; the arrays, for each valid row.
     """
 
-    def __init__(self, listing: Listing, rules: ClipRules | None, cache_root: Path, progress: bool) -> None:
+    def __init__(
+        self, listing: Listing, labels: Labels, rules: ClipRules | None, cache_root: Path, progress: bool
+    ) -> None:
         """Find and probe the videos, and turn each range into frames. With no `rules`, ranges are ignored."""
         located = locate(list(listing.names), listing.base)
         self._listing, self.paths = listing, [path for path, _ in located]
@@ -37,15 +41,25 @@ class Catalogue:
         self.videos = [Video(fault=stamp) if isinstance(stamp, str) else indexed[path] for path, stamp in located]
 
         table = np.frombuffer(listing.numbers).reshape(-1, 5)
-        files, labels, lines = table[:, :3].T.astype(np.int64, order="C")
+        files, written, lines = table[:, :3].T.astype(np.int64, order="C")
         frames = np.array([video.frames for video in self.videos], np.int64)[files]
         ranges = table[:, 3:] * (frames > 0)[:, None]
         starts, ends, valid = np.zeros_like(frames), frames, frames > 0
+        overrun = np.zeros_like(valid)
         if rules is not None and ranges.any():
             places = _places(ranges, files, frames, self.videos, rules)
             starts, ends = rules.rounded(places[:, 0], places[:, 1])
+            overrun = valid & (ends > frames) & (starts < frames)
+            overrun[overrun] = _are_just_past(ends[overrun], [self.videos[file] for file in files[overrun].tolist()])
+            ends = np.where(overrun, frames, ends)
             valid &= (starts >= 0) & (starts <= frames) & (ends <= frames) & (places[:, 0] <= places[:, 1])
-        self.files, self.labels, self._lines = files[valid], labels[valid], lines[valid]
+        self.files, self._lines = files[valid], lines[valid]
+        self._classes, self._labels = labels, labels.of_rows(written[valid])
+        self.shortened = np.flatnonzero(overrun[valid])
+        """The rows whose end was just past their video's."""
+        unparsed = [line for line, _, _ in listing.faults if listing.numbered]
+        self.places_in_list = np.flatnonzero(valid) + np.searchsorted(unparsed, self._lines)
+        """Bad rows count too, so that these index the user's own table."""
         self.starts, self.ends = starts[valid], ends[valid]
 
         faults = list(listing.faults)
@@ -64,6 +78,17 @@ class Catalogue:
     def video(self, row: int) -> Video:
         return self.videos[int(self.files[row])]
 
+    def labels_of(self, rows: np.ndarray) -> np.ndarray:
+        return self._classes.for_batch(self._labels[rows])
+
+    def rates(self) -> np.ndarray:
+        """Frames a second in each row's video, or 0 where that varies."""
+        return np.asarray(np.array([video.rate for video in self.videos])[self.files], np.float64)
+
+    def times_s(self, row: int) -> np.ndarray:
+        """When each frame of the row's video is shown, and then when the last one ends."""
+        return _times_s(self.video(row))
+
     @contextlib.contextmanager
     def open(self, row: int) -> Iterator[tuple[BinaryIO, Video]]:
         """Open a row's video. If its stamp has changed, it is probed again and must have the same frames."""
@@ -78,8 +103,9 @@ class Catalogue:
     def digest(self) -> str:
         """A hash of the rows. It takes file names without their folders, so the videos may move."""
         digest = xxh3_64(os.fsencode("\0".join(path.rpartition(os.sep)[2] for path in self.paths)))
-        for column in (self.files, self.labels, self.starts, self.ends):
+        for column in (self.files, self._labels, self.starts, self.ends):
             digest.update(column.astype("<i8").data)
+        digest.update(self._classes.digest())
         return digest.hexdigest()
 
     def fault_lines(self) -> list[str]:
@@ -97,6 +123,14 @@ def _places(
     for rows in np.split(varying, np.flatnonzero(np.diff(files[varying])) + 1) if len(varying) else ():
         places[rows] = clips.at_times(ranges[rows], _times_s(videos[files[rows[0]]]))
     return places
+
+
+def _are_just_past(ends: np.ndarray, videos: list[Video]) -> np.ndarray:
+    """People round a video's length up. An end that is further out is a mistake, such as frames read as seconds."""
+    frames = np.array([video.frames for video in videos])
+    rates = np.array([video.rate or video.frames / _times_s(video)[-1] for video in videos])
+    near: np.ndarray = ends - frames <= np.maximum(np.minimum(rates * _MAX_OVERRUN_S, frames / 2), 1)
+    return near
 
 
 def _times_s(video: Video) -> np.ndarray:

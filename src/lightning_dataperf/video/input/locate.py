@@ -13,6 +13,7 @@ from lightning_dataperf.util import garbage
 from lightning_dataperf.video.input.probe import chunks, map_over_files, reason
 
 _NAMES_AT_ONCE = 32
+_SPARE_NUMBERS = '. A row has at most a label, a start and an end. For several labels, pass `columns="path labels"`'
 _NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
 
 Found = tuple[str, list[int] | str]
@@ -34,7 +35,7 @@ def _find(bases: list[str], name: str) -> Found:
         for other in _spellings(bases, name):
             if other != path and os.path.exists(other):
                 return _stamped(other)
-        spare = ". A row has at most a label, a start and an end" if _NUMBERS_AFTER_NAME.search(name) else ""
+        spare = _SPARE_NUMBERS if _NUMBERS_AFTER_NAME.search(name) else ""
         return path, f"does not exist{spare}"
     except (OSError, ValueError) as error:
         return path, reason(error)
@@ -42,7 +43,9 @@ def _find(bases: list[str], name: str) -> Found:
 
 def _stamped(path: str) -> Found:
     found = os.stat(path)
-    return path, indexes.stamp(found) if stat.S_ISREG(found.st_mode) else "is not a file"
+    if stat.S_ISREG(found.st_mode):
+        return path, indexes.stamp(found)
+    return path, "is not a file" + ". List videos, not folders of frames" * stat.S_ISDIR(found.st_mode)
 
 
 def _joined(base: str, name: str) -> str:

@@ -11,12 +11,13 @@ from typing import Any, AnyStr, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from lightning_dataperf.datamodule import indexes
-from lightning_dataperf.video.input import headers
+from lightning_dataperf.video.input import bitstream, headers
 from lightning_dataperf.video.input.metadata import Access, FrameTimes, Orientation, Video
 
 _T = TypeVar("_T")
 _THREADS_FOR_SLOW_STORAGE, _NOTICEABLE_WAIT_S = 32, 0.005
 _KEY, _DISCARD = 1, 2
+_KEYFRAME_HEAD_BYTES = 1024
 _VP8_SHOWN = 0x10
 _FORMATS_WITH_PTS = ("mov", "matroska", "mpegts", "flv", "nut")
 
@@ -114,7 +115,7 @@ def _video(file: BinaryIO, size: int) -> Video:
         context, tick_s = stream.codec_context, float(stream.time_base or 1)
         height, width, codec = context.height, context.width, context.codec.canonical_name
         rates = [float(rate) for rate in (stream.average_rate, stream.base_rate) if rate]
-        packets = (found.moov and _from_header(stream, found.moov)) or _demuxed(stream)
+        packets = (found.moov and _from_header(stream, found.moov, file.fileno())) or _demuxed(stream)
         trusted = stream.container.format.name.startswith(_FORMATS_WITH_PTS) or not context.has_b_frames
     times = np.sort(packets.times[packets.flags & _DISCARD == 0])
     trusted = trusted and _are_times_reliable(packets, times)
@@ -134,7 +135,7 @@ def _video(file: BinaryIO, size: int) -> Video:
     return Video(len(times), height, width, codec, turn, rate, int(access), timeline.packed())
 
 
-def _from_header(stream: Any, moov: bytes) -> _PacketTable | None:
+def _from_header(stream: Any, moov: bytes, descriptor: int) -> _PacketTable | None:
     """An MP4 lists its packets, so the rest of the file need not be read. One that was trimmed is read whole."""
     entries = list(stream.index_entries)
     times, flags = (np.fromiter(map(operator.attrgetter(name), entries), np.int64) for name in ("timestamp", "flags"))
@@ -142,12 +143,28 @@ def _from_header(stream: Any, moov: bytes) -> _PacketTable | None:
     if delays is None or not entries or (flags & _DISCARD).any() or stream.codec_context.name == "vp8":
         return None
     times += delays
+    sets = bitstream.ParameterSets(stream.codec_context.codec.canonical_name, stream.codec_context.extradata)
+    for place in np.flatnonzero(flags & _KEY).tolist() if sets.kinds else ():
+        if not sets.stands_alone(_packet_reader(descriptor, entries[place].pos), entries[place].size):
+            flags[place] &= ~_KEY
     return _PacketTable(times - times[0] + stream.start_time, flags) if stream.start_time is not None else None
+
+
+def _packet_reader(descriptor: int, packet_at: int) -> bitstream.Read:
+    """One read of the file usually covers all that comes before a keyframe's picture."""
+    head = os.pread(descriptor, _KEYFRAME_HEAD_BYTES, packet_at)
+
+    def read(count: int, at: int) -> bytes:
+        return head[at : at + count] if at + count <= len(head) else os.pread(descriptor, count, packet_at + at)
+
+    return read
 
 
 def _demuxed(stream: Any) -> _PacketTable:
     times, flags, durations = [], [], {}
     vp8, hidden = stream.codec_context.name == "vp8", False
+    sets = bitstream.ParameterSets(stream.codec_context.codec.canonical_name, stream.codec_context.extradata)
+    is_mp4 = stream.container.format.name.startswith("mov")  # Only there does a seek find the right codec header.
     for packet in stream.container.demux(stream):
         if not packet.size:
             continue
@@ -155,7 +172,10 @@ def _demuxed(stream: Any) -> _PacketTable:
             hidden = True
             continue
         times.append(packet.pts)
-        flags.append(packet.is_keyframe * _KEY | packet.is_discard * _DISCARD)
+        if len(times) > 1 and not is_mp4 and packet.has_sidedata("new_extradata"):
+            sets.changed |= sets.kinds
+        is_key = packet.is_keyframe and sets.stands_alone(bitstream.reader(packet), packet.size)
+        flags.append(is_key * _KEY | packet.is_discard * _DISCARD)
         durations[times[-1]] = packet.duration
     if not times or None in times:
         return _PacketTable(np.zeros(0, np.int64), np.zeros(0, np.int64))

@@ -1,107 +1,81 @@
-"""One line of a file list: a row, or the header that names its columns."""
+"""One line of a file list whose columns have no names: `path [label [start [end]]]`."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lightning_dataperf.util import csv_files
+from lightning_dataperf.video.input import cells
 
+EXTENSIONS = tuple(
+    f".{name}"
+    for name in "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts flv wmv 3gp ogv mxf gif mjpeg y4m".split()  # noqa: SIM905
+)
+VIDEO_NAME = re.compile(rf"""(.*\.(?:{"|".join(each[1:] for each in EXTENSIONS)})["']?)(?:([\s,;].*))?$""", re.I)
+"""Splits a line after the last name of a video in it."""
 _PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
-_DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?\d+(?:,\d+)?){2,3};*$")
-_THOUSANDS_MARK = re.compile(r"(?:\s|,(?=.*\.)|\.(?=.*,))(?=\d{3}\b)")  # As in 1 250, 1,250.5 and 1.250,5.
-_AMBIGUOUS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-_COLUMNS = [
-    re.compile(rf"(?:\w+ )?(?:{words})s?(?: \w+)*")
-    for words in (
-        "(?:file|video)? ?(?:path|name)|file|video",
-        "label|class|target",
-        "(?:start|begin)\\w*",
-        "(?:end|stop)\\w*",
-    )
-]
+_DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?[\d:]+(?:,\d+)?){2,3};*$")
 
-Row = tuple[str, int, float, float]
+Label = int | str | tuple[str, ...] | None
+"""A class's number, its name, several of either, or no label."""
 
 
-class ListHeader(NamedTuple):
-    """The columns that a file list's header names, by which its rows are parsed."""
+class Row(NamedTuple):
+    """One row as the user wrote it. An end of 0 is the video's."""
 
-    separator: str
-    places: list[int | None]
-    """The columns of the path, label, start and end."""
-    in_frames: bool | None
-    """`None` unless the headings name the unit of ranges."""
-    plain: bool
-    """Whether the columns are just those of a list with no header, whose looser rows are then accepted too."""
-
-    def parse(self, text: str) -> Row | None:
-        if self.plain and self.separator == " ":
-            return parse_row(text.strip())
-        cells = csv_files.split(text, self.separator)
-        name, label, start, end = [cells[at] if at is not None and at < len(cells) else "" for at in self.places]
-        row = numbers([label, self._ungrouped(start), self._ungrouped(end)])
-        if name and row and not (self.plain and any(cells[4 - self.places.count(None) :])):
-            return _unquoted(name), *row
-        return parse_row(text.strip()) if self.plain else None
-
-    def _ungrouped(self, cell: str) -> str:
-        """A number as Python writes it. Where commas part the cells, 1,250 could be either, and stays unreadable."""
-        if cell.replace(".", "").isdecimal() or (self.separator == "," and _AMBIGUOUS_COMMA.fullmatch(cell)):
-            return cell
-        return _THOUSANDS_MARK.sub("", cell).replace(",", ".") or "0"
+    name: str
+    label: Label
+    start: float = 0
+    end: float = 0
 
 
-def parse_header(text: str) -> ListHeader | None:
-    for separator in ",;\t ":
-        names = [" ".join(re.findall(r"[^\W_]+", cell.lower())) for cell in csv_files.split(text, separator)]
-        places = [_place(column, names) for column in _COLUMNS]
-        if None not in places[:2] and places[0] != places[1] and not any(name.isdigit() for name in names):
-            plain = [place for place in places if place is not None] == list(range(len(names)))
-            ranges = " ".join(names[place] for place in places[2:] if place is not None)
-            in_frames = True if "frame" in ranges else False if re.search(r"sec|time|\bs\b", ranges) else None
-            return ListHeader(separator, places, in_frames, plain and None not in places[: len(names)])
-    return None
-
-
-def _place(column: re.Pattern[str], names: list[str]) -> int | None:
-    """Of `video_id` and `video_path`, the path; of `label` and `label_name`, the label."""
-    fitting = [name for name in names if column.fullmatch(name)]
-    return names.index(min(fitting, key=lambda name: ("path" not in name, len(name.split())))) if fitting else None
-
-
-def parse_row(text: str) -> Row | None:
-    """The numbers are taken from the right, so a path may hold spaces. One line has one separator."""
+def parse_numbered(text: str) -> Row | None:
+    """A row whose label is a number. Numbers are taken from the right, so a path may hold spaces."""
     if plain := _PLAIN.fullmatch(text):  # Nearly every row, and quick.
         name, label, start, end = plain.groups("0")
-        return name, int(label), float(start), float(end)
-    text = _DECIMAL_COMMAS.sub(lambda fields: fields[0].replace(",", "."), text)
-    for separator in (";", ",", None):
+        return Row(name, int(label), float(start), float(end))
+    text = _with_decimal_points(text)
+    for separator in (";", ",", None):  # One line has one separator.
         parts = text.rstrip(separator).rsplit(separator, 3)
         for fields in range(len(parts) - 1, 0, -1):
-            if row := numbers(parts[-fields:]):
-                name = parts[0] if fields == len(parts) - 1 else text.rstrip(separator).rsplit(separator, fields)[0]
-                return _unquoted(name.strip()), *row
-            if _floats(parts[-fields:]):  # Numbers, but no valid label and range.
+            label, *times = parts[-fields:]
+            name = parts[0] if fields == len(parts) - 1 else text.rstrip(separator).rsplit(separator, fields)[0]
+            if (number := cells.class_number(label)) is not None and (row := with_range(name.strip(), number, times)):
+                return row._replace(name=cells.unquoted(row.name))
+            if all(cells.number(each) is not None for each in parts[-fields:]):  # But no valid label and range.
                 return None
     return None
 
 
-def _floats(fields: Sequence[Any]) -> list[float]:
-    """Empty unless all of them are numbers."""
-    try:
-        return [float(each.strip('" ') if isinstance(each, str) else each) for each in fields]
-    except (ValueError, TypeError):
-        return []
+def parse_named(text: str) -> Row | None:
+    """A row whose label is a name, or missing. Names may hold spaces, so the path must end as a video's does."""
+    if not (found := VIDEO_NAME.match(_with_decimal_points(text))):
+        return None
+    name, rest = cells.unquoted(found[1]), (found[2] or "").strip(" ").rstrip(",;\t ")
+    if rest.startswith((",", ";", "\t")):
+        label, *times = csv_files.split(rest.lstrip("\t").removeprefix(rest[0]), rest[0]) or [""]
+    else:
+        words, times = rest.split(), []
+        while len(words) > 1 and cells.time(words[-1]) is not None:
+            times.insert(0, words.pop())
+        label = cells.unquoted(" ".join(words))
+    if cells.CLOCK.fullmatch(label):
+        return with_range(name, None, [label, *times])
+    return with_range(name, label or None, times)
 
 
-def numbers(fields: Sequence[Any]) -> tuple[int, float, float] | None:
-    if 1 <= len(values := _floats(fields)) <= 3:
-        label, start, end = (*values, 0.0, 0.0)[:3]
-        if 0 <= label < 2**53 and label.is_integer() and math.isfinite(start + end):
-            return int(label), start, end
-    return None
+def with_range(name: str, label: Label, times: Sequence[Any]) -> Row | None:
+    """`None` unless `times` are at most a start and an end."""
+    values = [value for value in map(cells.time, times) if value is not None]
+    return Row(name, label, *values) if len(values) == len(times) <= 2 else None
 
 
-def _unquoted(name: str) -> str:
-    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "\"'" else name
+def label_kind(text: str) -> type:
+    """`int`, `str` or `NoneType`: what this line seems to have as its label."""
+    if _PLAIN.fullmatch(text) or not (row := parse_named(text)):
+        return int
+    return int if cells.number(row.label) is not None else type(row.label)
+
+
+def _with_decimal_points(text: str) -> str:
+    return _DECIMAL_COMMAS.sub(lambda fields: fields[0].replace(",", "."), text)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.measure import labels
 from lightning_dataperf.video.input.catalogue import Catalogue
 from lightning_dataperf.video.input.probe import BadVideo, reason
-from lightning_dataperf.video.loading import pipelines
 from lightning_dataperf.video.loading.decoding import DecoderPool
 from lightning_dataperf.video.loading.memory import HostMemory
-from lightning_dataperf.video.loading.pipelines import DaliPipeline, Size
+from lightning_dataperf.video.loading.pipelines import Size
+from lightning_dataperf.video.loading.transforms import Transform, TransformRunner
 from lightning_dataperf.video.planning.clips import BLANK, Clip, ClipRules
 
 _READERS_PER_DECODER = 3
-_STEPS_PER_SEED = 32
 _MAX_REPLACEMENTS = 100
 
 _Decoded = tuple[dict[str, Any] | None, dict[str, str]]
@@ -36,7 +34,7 @@ class VideoSettings:
     rules: ClipRules
     batch_size: int
     size: Size | None
-    transform: Callable[[Any], Any] | None
+    transform: Transform | None
     skips: bool
     dali_failures: dict[str, int] = field(default_factory=dict)
 
@@ -65,9 +63,11 @@ class BatchDecoder:
     ) -> None:
         """`shape` is that of every frame before `transform`, if they have one."""
         self._catalogue, self._settings, self._shape, self._memory = catalogue, settings, shape, memory
-        self._threads, self._key = threads, key
+        self._threads = threads
         self._decoders = DecoderPool(threads, settings.size, memory.gpu, settings.dali_failures)
-        self._transform: DaliPipeline | None = None
+        self._transform = None
+        if settings.transform is not None:
+            self._transform = TransformRunner(settings.transform, settings.batch_size, threads, memory, key)
 
     def load(
         self, plans: Iterator[BatchPlan], note_skipped: Callable[[dict[str, str]], None]
@@ -103,13 +103,14 @@ class BatchDecoder:
         length = self._settings.rules.length
         if self._shape is not None:
             return self._memory.empty((len(clips), length, *self._shape, 3))
-        return [self._memory.empty((length, *self._catalogue.video(row).upright_size, 3)) for row, _ in clips]
+        return [self._memory.empty((length, *self._catalogue.video(clip.row).upright_size, 3)) for clip in clips]
 
     def _runs(self, clips: Sequence[Clip]) -> list[list[int]]:
-        """Clips that follow closely in one row are decoded together."""
+        """Clips that overlap or follow closely in one row are decoded together."""
         runs: list[list[int]] = []
-        for place, (row, first) in enumerate(clips):
-            if place and row == clips[place - 1][0] and 0 <= first - clips[place - 1][1] <= self._settings.rules.span:
+        for place, (row, _, frames) in enumerate(clips):
+            last = clips[place - 1]
+            if place and row == last.row and last.frames[0] <= frames[0] <= max(last.frames) + _largest_gap(frames):
                 runs[-1].append(place)
             else:
                 runs.append([place])
@@ -119,22 +120,24 @@ class BatchDecoder:
         """Returns what is wrong with each clip that could not be decoded."""
         import av
 
-        catalogue, row = self._catalogue, clips[run[0]][0]
-        each = [self._settings.rules.frames(clips[place][1], int(catalogue.ends[row])) for place in run]
-        numbers = sorted(set(itertools.chain(*each)) - {BLANK})
-        at = {number: place for place, number in enumerate(numbers)}
+        places = defaultdict(list)
+        for place in run:
+            for time, number in enumerate(clips[place].frames):
+                places[number].append((place, time))
 
-        def scatter(frames: Any) -> None:
-            for place, wanted in zip(run, each, strict=True):
-                for time, number in enumerate(wanted):
-                    slots[place][time] = 0 if number == BLANK else frames[at[number]]
+        def scatter(numbers: Sequence[int], frames: Any) -> None:
+            for at, number in enumerate(numbers):
+                for place, time in places[number]:
+                    slots[place][time] = frames[at]
 
-        def consume(frames: Any) -> None:
-            self._memory.run_synchronised(lambda: scatter(self._memory.view(frames)))
+        def consume(numbers: Sequence[int], frames: Any) -> None:
+            self._memory.run_synchronised(lambda: scatter(numbers, self._memory.view(frames)))
 
+        if BLANK in places:
+            self._memory.run_synchronised(lambda: scatter([BLANK], [0]))
         try:
-            with catalogue.open(row) as (file, video):
-                self._decoders.decode(file, video, numbers, consume)
+            with self._catalogue.open(clips[run[0]].row) as (file, video):
+                self._decoders.decode(file, video, sorted(places.keys() - {BLANK}), consume)
         except (BadVideo, av.FFmpegError, OSError) as error:
             if len(run) == 1:
                 return {run[0]: reason(error)}
@@ -157,14 +160,27 @@ class BatchDecoder:
             clips = [clips[place] for place in kept]
             is_list = self._shape is None
             slots = [slots[place] for place in kept] if is_list else self._memory.run_synchronised(lambda: slots[kept])
-        rows, firsts = np.array(clips).T
-        batch = {
-            "frames": slots if self._settings.transform is None else self._transformed(plan.step, slots, clips),
-            "label": torch.from_numpy(self._catalogue.labels[rows]),
-            "frame_num": torch.from_numpy(firsts.copy()),
-            "path": list(map(self._catalogue.path, rows)),
+        frames = slots if self._transform is None else self._transformed(self._transform, plan.step, slots, clips)
+        return {"frames": frames} | self._describe(clips), faults
+
+    def _describe(self, clips: list[Clip]) -> dict[str, Any]:
+        """Every key of a batch but `frames`."""
+        catalogue, rows = self._catalogue, np.array([clip.row for clip in clips])
+        numbers = np.array([clip.frames for clip in clips], np.int64)
+        found = {
+            "label": torch.from_numpy(catalogue.labels_of(rows)),
+            "frame_num": torch.from_numpy(numbers[:, 0].copy()),
+            "path": list(map(catalogue.path, rows)),
         }
-        return batch, faults
+        if not self._settings.rules.sampled:
+            return found
+        times_s = np.array([catalogue.times_s(clip.row)[clip.frames] for clip in clips])
+        return found | {
+            "frame_nums": torch.from_numpy(numbers),
+            "timestamps": torch.from_numpy(np.where(numbers == BLANK, np.nan, times_s)),
+            "row": torch.from_numpy(catalogue.places_in_list[rows]),
+            "view": torch.from_numpy(np.array([clip.view for clip in clips], np.int64)),
+        }
 
     def _replace_clip(
         self, clips: list[Clip], slots: Any, place: int, others: Iterator[Clip], faults: dict[str, str]
@@ -178,30 +194,19 @@ class BatchDecoder:
         name, fault = next(iter(faults.items()))
         raise RuntimeError(f"{_MAX_REPLACEMENTS} clips in a row could not be decoded. The first: {name} {fault}.")
 
-    def _transformed(self, step: int, slots: Any, clips: list[Clip]) -> Any:
-        """DALI seeds a pipeline only as it is built. We build one every few steps, so a resume replays few."""
-        transform, size = self._settings.transform, self._settings.batch_size
-        assert transform is not None
-        block, done = divmod(step, _STEPS_PER_SEED)
-        if self._transform is None or not done:
-            if self._transform is not None:
-                self._transform.close()
-            seed = shuffle.key_for(self._key, block) >> 2
-            self._transform = pipelines.for_transform(transform, size, self._threads, self._memory.gpu, seed)
-            for _ in range(done):
-                self._run_transform(self._transform, [slots[0]] * size)
-        result = self._run_transform(self._transform, list(slots))
+    def _transformed(self, transform: TransformRunner, step: int, slots: Any, clips: list[Clip]) -> Any:
+        result = transform.run(step, list(slots))
         if len(shapes := list(dict.fromkeys(result.shape()))) > 1:
             other = self._name(clips[result.shape().index(shapes[1])])
             raise ValueError(
-                f"After `transform`, {self._name(clips[0])} has the shape {shapes[0]}, and {other} {shapes[1]}. "
-                "Pass `size`, or resize in `transform`."
+                f"After `{transform.argument}`, {self._name(clips[0])} has the shape {shapes[0]}, and {other} "
+                f"{shapes[1]}. Pass `size`, or resize in `{transform.argument}`."
             )
         return self._memory.copy(result.as_tensor())
 
-    def _run_transform(self, pipeline: DaliPipeline, frames: list[Any]) -> Any:
-        """DALI reads a tensor on torch's current stream. On the default one it would queue behind the model."""
-        return self._memory.run_synchronised(lambda: pipeline.run(frames=frames))
-
     def _name(self, clip: Clip) -> str:
-        return f"{self._catalogue.name(clip[0])}, from frame {clip[1]},"
+        return f"{self._catalogue.name(clip.row)}, from frame {clip.frames[0]},"
+
+
+def _largest_gap(frames: list[int]) -> int:
+    return max((later - earlier for earlier, later in itertools.pairwise(frames)), default=1)

@@ -4,23 +4,34 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from lightning_dataperf.util.log import logger, warn_fallback
+from lightning_dataperf.video.input import bitstream
 from lightning_dataperf.video.input.metadata import Access, Video
 from lightning_dataperf.video.input.probe import BadVideo, video_stream
 from lightning_dataperf.video.loading import colour, packets, pipelines, pyav
 from lightning_dataperf.video.loading.pipelines import DaliPipeline, Size
+from lightning_dataperf.video.loading.pixels import RgbConverter
 
-DALI_ON_CPU = frozenset({"vp8", "vp9", "mjpeg"})
+DALI_ON_CPU = frozenset[str]()
+"""It could decode VP8, VP9 and MJPEG there. PyAV gives the same pixels sooner."""
 DALI_ON_GPU = frozenset({"vp8", "vp9", "h264", "hevc", "av1", "mpeg4"})
 """DALI's documentation lists MJPEG too, and its source has that switched off."""
 _MAX_FAILURES = 8
 
-Consumer = Callable[[Any], None]
-"""Takes a DALI tensor or a list of arrays, which last only for the call."""
+Consumer = Callable[[Sequence[int], Any], None]
+"""Takes frame numbers, and those frames as a DALI tensor or a list of arrays, which last only for the call."""
+
+
+class _Run(NamedTuple):
+    """Frames that are decoded from one keyframe, with their timestamps and the packets from that keyframe on."""
+
+    numbers: list[int]
+    times: list[int]
+    packets: list[Any]
 
 
 class DecoderPool:
@@ -35,68 +46,89 @@ class DecoderPool:
         """The pipelines that no thread is using, by their settings."""
 
     def decode(self, file: BinaryIO, video: Video, numbers: Sequence[int], consume: Consumer) -> None:
-        """Pass the frames with these ascending `numbers` to `consume`."""
-        as_dali = video.codec in DALI_ON_CPU | self._codecs
+        """Pass the frames with these ascending `numbers` to `consume`, in one call or several."""
+        convert = RgbConverter(video, self._size, as_dali=video.codec in colour.ALWAYS_BT601 | self._codecs)
         if video.access == Access.FROM_START:
             with video_stream(file) as stream, self._decoding:
-                self._finish(stream, video, pyav.by_count(stream, video, numbers, as_dali), consume)
+                self._finish(stream, video, numbers, pyav.by_count(stream, numbers, convert), consume)
             return
         timeline = video.timeline()
-        wanted = timeline.times[list(numbers)].tolist()
         with video_stream(file) as stream:
-            if (needed := packets.needed(stream, timeline, wanted)) is not None:
+            runs = []
+            for some in packets.runs(timeline, numbers):
+                times = timeline.times[some].tolist()
+                runs.append(_Run(some, times, packets.needed(stream, timeline, times) or []))
+            if all(run.packets for run in runs):
                 with self._decoding:
-                    failure = None
-                    try:
-                        if self._with_dali(stream, needed, video, wanted, consume):
-                            return
-                    except Exception as error:
-                        failure = error
-                    if frames := pyav.by_time(stream, needed, video, wanted, as_dali):
-                        self._count_failure(video.codec, failure)
-                        self._finish(stream, video, frames, consume)
+                    by_dali = self._suits_dali(stream, video, runs)
+                    if all(self._decode_run(stream, video, run, by_dali, convert, consume) for run in runs):
                         return
         # Not every keyframe can be decoded from, as with intra refresh, and not every file can seek.
         with video_stream(file) as stream, self._decoding:
-            if not (frames := pyav.by_time(stream, stream.container.demux(stream), video, wanted, as_dali)):
+            times = timeline.times[list(numbers)].tolist()
+            if not (frames := pyav.by_time(stream, stream.container.demux(stream), times, convert)):
                 raise BadVideo("is damaged, or has changed since set-up")
-            self._finish(stream, video, frames, consume)
+            self._finish(stream, video, numbers, frames, consume)
 
     def close(self) -> None:
         while self._idle:
             for pipeline in self._idle.popitem()[1]:
                 pipeline.close()
 
-    def _with_dali(self, stream: Any, needed: list[Any], video: Video, wanted: list[int], consume: Consumer) -> bool:
+    def _suits_dali(self, stream: Any, video: Video, runs: list[_Run]) -> bool:
+        """DALI sets its decoder up once, from the header. Frames of another size or format would get stale pixels."""
         able = video.codec in self._codecs and video.access == Access.PACKETS
         if not able or self._failures.get(video.codec, 0) >= _MAX_FAILURES:
             return False
-        if (cut := packets.remuxed(stream, video, needed, wanted)) is None:
+        return all(bitstream.match_header(run.packets, stream.codec_context, video[1:3]) for run in runs)
+
+    def _decode_run(
+        self, stream: Any, video: Video, run: _Run, by_dali: bool, convert: pyav.Convert, consume: Consumer
+    ) -> bool:
+        failure = None
+        try:
+            if by_dali and self._with_dali(stream, video, run, consume):
+                return True
+        except Exception as error:
+            failure = error
+        if frames := pyav.by_time(stream, run.packets, run.times, convert):
+            self._count_failure(video.codec, failure)
+            self._finish(stream, video, run.numbers, frames, consume)
+        return bool(frames)
+
+    def _with_dali(self, stream: Any, video: Video, run: _Run, consume: Consumer) -> bool:
+        if (cut := packets.remuxed(stream, video, run.packets, run.times)) is None:
             return False
         data, numbers = np.frombuffer(cut[0], np.uint8), np.array(cut[1], np.int32)
-        with self._run(video, self._matrix(stream, video), data=[data], numbers=[numbers]) as frames:
-            if tuple(frames.shape()) != (len(wanted), *(self._size or video.upright_size), 3):
-                return False  # The frame size changes within the video.
-            consume(frames)
+        size = None if self._size == video.upright_size else self._size
+        with self._run(video.turn, size, self._matrix(stream, video), data=[data], numbers=[numbers]) as frames:
+            if tuple(frames.shape()) != (len(numbers), *(self._size or video.upright_size), 3):
+                return False
+            consume(run.numbers, frames)
         self._failures.pop(video.codec, None)
         return True
 
-    def _finish(self, stream: Any, video: Video, frames: list[np.ndarray], consume: Consumer) -> None:
-        """PyAV's frames go through DALI only if they must be uploaded, corrected, rotated or resized."""
+    def _finish(
+        self, stream: Any, video: Video, numbers: Sequence[int], frames: list[np.ndarray], consume: Consumer
+    ) -> None:
+        """PyAV's frames go through DALI only if they must be uploaded, or their colours corrected."""
         matrix = self._matrix(stream, video)
-        ready = self._gpu is None and not (video.turn or matrix) and self._size in (None, video.upright_size)
-        with (
-            contextlib.nullcontext(frames) if ready else self._run(video, matrix, frames=[np.stack(frames)]) as finished
-        ):
-            consume(finished)
+        if self._gpu is None and matrix is None:
+            consume(numbers, frames)
+            return
+        with self._run(0, None, matrix, frames=[np.ascontiguousarray(np.stack(frames))]) as finished:
+            consume(numbers, finished)
 
     def _matrix(self, stream: Any, video: Video) -> colour.Matrix | None:
-        return colour.correction(stream.codec_context.colorspace) if video.codec in self._codecs - DALI_ON_CPU else None
+        corrected = video.codec in self._codecs - colour.ALWAYS_BT601
+        return colour.correction(stream.codec_context.colorspace) if corrected else None
 
     @contextlib.contextmanager
-    def _run(self, video: Video, matrix: colour.Matrix | None, **inputs: list[np.ndarray]) -> Iterator[Any]:
+    def _run(
+        self, turn: int, size: Size | None, matrix: colour.Matrix | None, **inputs: list[np.ndarray]
+    ) -> Iterator[Any]:
         """The output belongs to the pipeline, which no other thread gets until the block ends."""
-        kind = ("data" in inputs, video.turn, None if self._size == video.upright_size else self._size, matrix)
+        kind = ("data" in inputs, turn, size, matrix)
         try:
             pipeline = self._idle[kind].pop()
         except IndexError:

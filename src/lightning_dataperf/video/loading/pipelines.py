@@ -1,5 +1,7 @@
-"""The DALI pipelines that decode clips and transform batches."""
+"""The DALI pipelines that decode clips, and whether DALI can be used at all."""
 
+import importlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,19 @@ from lightning_dataperf.video.input.metadata import Orientation
 from lightning_dataperf.video.loading.colour import Matrix
 
 Size = tuple[int, int]
+_OLDEST_DALI = (2, 4)
+
+
+def dali_fault() -> str | None:
+    """Why DALI cannot be used, if it cannot."""
+    try:
+        version = str(getattr(importlib.import_module("nvidia.dali"), "__version__", "0"))
+    except (ImportError, OSError, RuntimeError) as error:
+        missing = isinstance(error, ModuleNotFoundError) and (error.name or "nvidia") in ("nvidia", "nvidia.dali")
+        return "DALI is not installed" if missing else f"DALI cannot be imported ({error})"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_DALI:
+        return f"DALI {version} is older than {'.'.join(map(str, _OLDEST_DALI))}"
+    return None
 
 
 class DaliPipeline:
@@ -59,28 +74,3 @@ def for_clips(encoded: bool, turn: int, size: Size | None, matrix: Matrix | None
         return frames
 
     return DaliPipeline(define, 1, 1, gpu)
-
-
-def for_transform(
-    transform: Callable[[Any], Any], batch_size: int, threads: int, gpu: int | None, seed: int
-) -> DaliPipeline:
-    from nvidia.dali import fn, types
-    from nvidia.dali.data_node import DataNode
-
-    def define() -> Any:
-        device = "cpu" if gpu is None else "gpu"
-        frames = fn.external_source(name="frames", layout="FHWC", dtype=types.UINT8, device=device, no_copy=gpu is None)
-        try:
-            result = transform(frames)
-        except (AttributeError, TypeError) as error:
-            if "DataNode" not in str(error):
-                raise
-            raise TypeError(f"`transform` gets no tensor, so it must use DALI's operators (`fn`): {error}") from error
-        if not isinstance(result, DataNode):
-            raise TypeError(
-                f"`transform` must return the output of one DALI operator, as `lambda frames: fn.flip(frames)` does; "
-                f"got {type(result).__name__}."
-            )
-        return result
-
-    return DaliPipeline(define, batch_size, threads, gpu, seed)

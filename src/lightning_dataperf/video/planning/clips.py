@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,15 @@ PAD_MODES: dict[str, Any] = {
     "reflect": "reflect",
 }
 BLANK = -1
-_EXACT = 1e-6  # Of a frame. 0.1 s at 30 frames a second is frame 3, whatever floats make of it.
+EXACT = 1e-6  # Of a frame. 0.1 s at 30 frames a second is frame 3, whatever floats make of it.
 
-Clip = tuple[int, int]
-"""Its row and first frame."""
+
+class Clip(NamedTuple):
+    """The frame numbers of one clip, its row, and which of that row's clips it is."""
+
+    row: int
+    view: int
+    frames: list[int]
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,21 @@ class ClipRules:
     """The validated arguments that say how rows are cut into clips, and whether training shuffles them."""
 
     length: int
-    step: int
+    step: int | None
+    """`None` only with `fps`: each clip then starts where the last one ends."""
     stride: int = 1
     pad_mode: str = "none"
     per_row: int | None = None
     in_frames: bool = False
     include_preceding: bool = False
     shuffled: bool = True
+    sampling: str = "grid"
+    fps: float | None = None
+
+    @property
+    def sampled(self) -> bool:
+        """Whether these go beyond the rules of DALI's reader."""
+        return self.sampling != "grid" or self.fps is not None
 
     @property
     def span(self) -> int:
@@ -45,12 +58,16 @@ class ClipRules:
 
     def counts(self, frames: np.ndarray) -> np.ndarray:
         """How many clips rows of so many frames hold."""
+        assert self.step is not None
         found: np.ndarray = np.maximum((frames - (self.span if self.pad_mode == "none" else 1)) // self.step + 1, 0)
         return found
 
     def frames(self, first: int, end: int) -> list[int]:
-        """A clip's frame numbers. Padding never reaches outside the row."""
-        real = list(range(first, min(first + self.span, end), self.stride))
+        """A clip's frame numbers."""
+        return self.padded(list(range(first, min(first + self.span, end), self.stride)))
+
+    def padded(self, real: list[int]) -> list[int]:
+        """Padding never reaches outside the row."""
         missing = self.length - len(real)
         if not missing or self.pad_mode == "constant":
             return real + [BLANK] * missing
@@ -60,8 +77,8 @@ class ClipRules:
         """Places in frames, as whole numbers. An end is exclusive."""
         starts, ends = np.clip(starts, -(2.0**60), 2.0**60), np.clip(ends, -(2.0**60), 2.0**60)
         if self.include_preceding and not self.in_frames:
-            return np.floor(starts + _EXACT).astype(np.int64), np.ceil(ends - _EXACT).astype(np.int64)
-        return np.ceil(starts - _EXACT).astype(np.int64), np.floor(ends + _EXACT).astype(np.int64)
+            return np.floor(starts + EXACT).astype(np.int64), np.ceil(ends - EXACT).astype(np.int64)
+        return np.ceil(starts - EXACT).astype(np.int64), np.floor(ends + EXACT).astype(np.int64)
 
 
 def at_constant_rate(ranges: np.ndarray, frames: np.ndarray, rates: np.ndarray) -> np.ndarray:
@@ -86,11 +103,8 @@ class Clips:
     """The clips of one epoch, numbered row after row."""
 
     def __init__(self, starts: np.ndarray, ends: np.ndarray, rules: ClipRules, training: bool) -> None:
-        self._starts, self.rules, self._training = starts, rules, training
-        self._held = rules.counts(ends - starts)
-        self._taken = self._held
-        if rules.per_row is not None:
-            self._taken = rules.per_row * (self._held > 0) if training else np.minimum(self._held, rules.per_row)
+        self._starts, self._ends, self.rules, self._training = starts, ends, rules, training
+        self._held, self._taken = self._count()
         self._before = np.cumsum(self._taken) - self._taken
         self.total = int(self._taken.sum())
         self.empty_rows = np.flatnonzero(self._held == 0)
@@ -99,12 +113,32 @@ class Clips:
         """The clips at these places in the epoch that has this key."""
         numbers = shuffle.permute(key, places, self.total) if shuffled else np.array(places)
         rows = self._before.searchsorted(numbers, "right") - 1
-        within, held = numbers - self._before[rows], self._held[rows]
-        if self.rules.per_row is not None and self._training:
-            within = shuffle.permute(shuffle.mix(key, rows), within % held, held)
-        elif self.rules.per_row is not None:
-            within = (2 * within + 1) * held // (2 * self._taken[rows])
-        return list(zip(rows.tolist(), (self._starts[rows] + within * self.rules.step).tolist(), strict=True))
+        return self._clips(rows, numbers - self._before[rows], key)
+
+    def _count(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many clips each row has to choose from, and how many an epoch takes."""
+        held, per_row = self.rules.counts(self._ends - self._starts), self.rules.per_row
+        if per_row is None:
+            return held, held
+        return held, per_row * (held > 0) if self._training else np.minimum(held, per_row)
+
+    def _clips(self, rows: np.ndarray, views: np.ndarray, key: int) -> list[Clip]:
+        firsts = self._starts[rows] + self._chosen(rows, views, key) * self.rules.step
+        each = zip(rows.tolist(), views.tolist(), firsts.tolist(), self._ends[rows].tolist(), strict=True)
+        return [Clip(row, view, self.rules.frames(first, end)) for row, view, first, end in each]
+
+    def _chosen(self, rows: np.ndarray, views: np.ndarray, key: int) -> np.ndarray:
+        """Which clip on its row's grid each view is."""
+        if self.rules.per_row is None:
+            return views
+        if self._training:
+            return self._at_random(rows, views, key)
+        evenly: np.ndarray = (2 * views + 1) * self._held[rows] // (2 * self._taken[rows])
+        return evenly
+
+    def _at_random(self, rows: np.ndarray, views: np.ndarray, key: int) -> np.ndarray:
+        """No clip comes twice until its row has no other."""
+        return shuffle.permute(shuffle.mix(key, rows), views % self._held[rows], self._held[rows])
 
 
 def step_ranges(done: int, total: int, batch_size: int, world_size: int) -> Iterator[range]:

@@ -1,0 +1,41 @@
+"""The labels and times in the cells of a file list."""
+
+import math
+import re
+from typing import Any
+
+_THOUSANDS_MARK = re.compile(r"(?:\s|,(?=.*\.)|\.(?=.*,))(?=\d{3}\b)")  # As in 1 250, 1,250.5 and 1.250,5.
+_AMBIGUOUS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+CLOCK = re.compile(r"(?:(\d{1,6}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]\d(?:[.,]\d+)?)")
+
+
+def number(cell: Any) -> float | None:
+    try:
+        return float(cell.strip('" ') if isinstance(cell, str) else cell)
+    except (ValueError, TypeError):
+        return None
+
+
+def class_number(cell: Any) -> int | None:
+    value = number(cell)
+    return int(value) if value is not None and 0 <= value < 2**53 and value.is_integer() else None
+
+
+def time(cell: Any) -> float | None:
+    """A finite number, or a clock time (`HH:MM:SS` or `MM:SS`) in seconds."""
+    if isinstance(cell, str) and (clock := CLOCK.fullmatch(cell.strip('" '))):
+        hours, minutes, seconds = clock.groups("0")
+        return 3600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", "."))
+    value = number(cell)
+    return value if value is not None and math.isfinite(value) else None
+
+
+def ungrouped(cell: str, separator: str) -> str:
+    """A number as Python writes it. Where commas part the cells, 1,250 could be either, and stays unreadable."""
+    if cell.replace(".", "").isdecimal() or (separator == "," and _AMBIGUOUS_COMMA.fullmatch(cell)):
+        return cell
+    return _THOUSANDS_MARK.sub("", cell).replace(",", ".")
+
+
+def unquoted(cell: str) -> str:
+    return cell[1:-1] if len(cell) > 2 and cell[0] == cell[-1] and cell[0] in "\"'" else cell

@@ -1,0 +1,176 @@
+"""Reading a file list: its titles, its header if it has one, and its rows."""
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from lightning_dataperf.util import csv_files
+from lightning_dataperf.util.log import count, listing
+from lightning_dataperf.video.input import cells, columns, rows
+from lightning_dataperf.video.input.columns import SEPARATORS, Columns, ListFormat
+from lightning_dataperf.video.input.listing import Listing, commonest_kind
+from lightning_dataperf.video.input.rows import Row
+
+_MAX_TITLE_LINES = 30
+_LIKE_A_PATH = re.compile(r"\w\.[a-zA-Z]\w{1,3}\b|[a-zA-Z][/\\]\w")
+_PATH_HEADING = re.compile(r"(?:(?:file|video|clip|path|name|id) ?)+")
+_LABELS = {int: "a whole number from 0 as the label", str: "a class's name as the label", type(None): "no label"}
+
+_Line = tuple[int, str]
+
+
+def read(argument: str, path: str, form: ListFormat) -> Listing:
+    found = Listing(path, os.path.dirname(path), "line")
+    with csv_files.open_text(path, f"For one video, pass `{argument}` a list.") as file:
+        head = list(itertools.islice(_lines(file), _MAX_TITLE_LINES))
+        header_line, named = _header(head, form)
+        first = header_line + 1 if header_line else _first_row(head, found.base)
+        if titles := [text.strip() for line, text in head if line < (header_line or first)]:
+            found.notes.append(f"Left out {count(len(titles), 'line')} above the rows: {listing(titles, 3)}.")
+        if form.in_order:
+            separator = _separator([text for line, text in head if line >= first], len(form.in_order))
+            named = Columns(separator, form.in_order, form, is_header=False)
+        _check_columns(path, named, form, header_line)
+        reader = _RowReader(named, form)
+        kind = commonest_kind(collections.Counter(reader.label_kind(text) for _, text in _lines(file, first, named)))
+        _add_rows(found, _lines(file, first, named), reader, kind)
+    return found
+
+
+def _lines(file: TextIO, first: int = 1, named: Columns | None = None) -> Iterator[_Line]:
+    """Those that are neither blank nor comments. A quoted cell may hold line breaks."""
+    file.seek(0)
+    lines = itertools.islice(file, first - 1, None)
+    numbered = enumerate(lines, first) if named is None else csv_files.records(lines, named.separator, first)
+    for line, text in numbered:
+        if (bare := text.strip()).strip(",;") and not bare.startswith("# "):
+            yield line, text
+
+
+def _header(head: list[_Line], form: ListFormat) -> tuple[int, Columns | None]:
+    """Of the lines above the first video's name, the one that is most like a header, and its number."""
+    form = ListFormat(pattern=form.pattern) if form.in_order else form
+    asked_for = {*form.fields, *map(columns.words, (form.headings or {}).values())}
+    found = {}
+    for (line, text), (_, following) in itertools.pairwise([*head, (0, SEPARATORS)]):
+        if rows.VIDEO_NAME.match(text.strip()):
+            break
+        for separator in reversed(SEPARATORS):
+            headings = csv_files.split(text.strip() if separator == " " else text, separator)
+            named = Columns(separator, headings, form, is_header=True)
+            if known := _known_headings(named, asked_for):
+                exact = sum(heading.lower() in columns.ROLES for heading in headings)
+                found[known, separator != " " or " " in following, exact, line] = named
+    return (max(found)[-1], found[max(found)]) if found else (0, None)
+
+
+def _known_headings(named: Columns, asked_for: set[str]) -> int:
+    """How many columns of a line we have a use for. It is 0 for a title or a row."""
+    headings = list(map(columns.words, named.headings))
+    asked = {at for at, heading in enumerate(headings) if heading in asked_for}
+    known = asked | set(named.places.values())
+    if any(map(str.isdigit, headings)):
+        return 0
+    if len(known) > 1 or asked:
+        return len(known)
+    has_path = "path" in named.places and _PATH_HEADING.fullmatch(headings[named.places["path"]])
+    return int(bool(has_path) and named.separator != " " and sum(map(bool, headings)) > 1)
+
+
+def _first_row(head: list[_Line], base: str) -> int:
+    """In a list with no header, titles are the lines above the first video's name that name no file."""
+    if not any(rows.VIDEO_NAME.match(text.strip()) for _, text in head):
+        return next((line for line, text in head if not text.lower().startswith("sep=")), 1)
+    for line, text in head:
+        row = rows.parse_numbered(text.strip())
+        exists = row and any(os.path.exists(os.path.join(folder, row.name)) for folder in (base, ""))
+        if exists or _LIKE_A_PATH.search(text) or rows.VIDEO_NAME.match(text.strip()):
+            return line
+    return 1
+
+
+def _separator(texts: list[str], wanted: int) -> str:
+    """The first that every one of these lines has, with most of the `wanted` cells."""
+
+    def cells_found(separator: str) -> int:
+        return sum(min(len(csv_files.split(text, separator)), wanted) for text in texts)
+
+    return max("\t;, ", key=cells_found)
+
+
+def _check_columns(path: str, named: Columns | None, form: ListFormat, line: int) -> None:
+    where = f"{path}, line {line}" if line else path
+    if named is None:
+        if wanted := [
+            *(form.headings or {}).values(),
+            *(each for each in form.fields if each not in ("path", "label")),
+        ]:
+            raise ValueError(
+                f'{path} has no header with {listing(wanted)}. Name its columns, as in `columns="id label"`.'
+            )
+    elif named.missing:
+        raise ValueError(
+            f"{where} has no column {listing(named.missing)}, only {listing(named.headings, 20)}. "
+            "Fix `columns` or `path_pattern`."
+        )
+    elif "path" not in named.places and form.pattern is None:
+        raise ValueError(
+            f"{where}: no column holds a path; they are {listing(named.headings, 20)}. Pass a `path_pattern` such as "
+            '"{label}/{youtube_id}_{time_start:06d}_{time_end:06d}.mp4", or name the column: `columns={"path": ...}`.'
+        )
+
+
+class _RowReader:
+    """Parses rows by their named columns, or as `path label start end`. Under such a header either way will do."""
+
+    def __init__(self, named: Columns | None, form: ListFormat) -> None:
+        self.named, self._pattern = named, form.pattern
+        self._strict = None if named is None or (named.is_usual and named.separator == " ") else named
+        self._loose = named is None or named.is_usual
+
+    def label_kind(self, text: str) -> type:
+        if self._strict is not None and not (self._loose and rows.VIDEO_NAME.match(text.strip())):
+            return int if self._loose and rows.parse_numbered(text.strip()) else self._strict.label_kind(text)
+        return rows.label_kind(text.strip())
+
+    def parse(self, text: str, kind: type) -> Row | None:
+        if self._strict is not None and ((row := self._strict.parse(text, kind)) or not self._loose):
+            return row
+        row = (rows.parse_numbered if kind is int else rows.parse_named)(text.strip())
+        if row is None or not isinstance(row.label, kind):
+            return None
+        if self._pattern is None:
+            return row
+        name = columns.filled(self._pattern, {"path": row.name, "label": str(row.label)})
+        return row._replace(name=name) if name else None
+
+
+def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: type) -> None:
+    named, has_ranges = reader.named, False
+    form = (
+        f"`{' '.join(named.headings)}`" if named else "`path label [start [end]]`" if kind in (int, str) else "`path`"
+    )
+    advice = f"is not a row. Write {form}{f', with {_LABELS[kind]}' if kind in _LABELS else ''}, or pass `columns`"
+    found.in_frames = named.in_frames if named else None
+    for line, text in lines:
+        if row := reader.parse(text, kind):
+            found.add(line, row)
+            if row.start or row.end:
+                has_ranges = True
+                if ":" in text and any(map(cells.CLOCK.fullmatch, _times(text, named))):
+                    found.in_frames = False
+        elif not text.lstrip().startswith("#"):
+            found.faults.append((line, f"{text.strip()!r:.200}", advice))
+    usual = ["path", *["label"] * (kind in (int, str)), *["start", "end"] * has_ranges]
+    found.columns, found.has_ranges = named.describe() if named else ", ".join(usual), has_ranges
+
+
+def _times(text: str, named: Columns | None) -> list[str]:
+    if named is None:
+        return re.split(r'[\s,;"]+', text.strip())[-3:]
+    return [
+        cell for at, cell in enumerate(named.split(text)) if at in (named.places.get("start"), named.places.get("end"))
+    ]

@@ -1,0 +1,58 @@
+"""The listings of a datamodule's splits, each read once, and the classes that they share."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_dataperf.video.input import classes, sources
+from lightning_dataperf.video.input.classes import Labels
+from lightning_dataperf.video.input.columns import ListFormat
+from lightning_dataperf.video.input.listing import Listing
+
+
+class SplitListings:
+    """Reads splits on demand. The first that was given, usually the training split, defines the classes."""
+
+    def __init__(self, given: Mapping[str, Any], form: ListFormat) -> None:
+        self._given = {split: value for split, value in given.items() if value is not None}
+        self._form, self._read = form, dict[str, Listing]()
+        self._first = next(iter(self._given), None)
+        if form != ListFormat() and not any(map(sources.is_file_list, self._given.values())):
+            raise ValueError("`columns` and `path_pattern` describe file lists, and no split is one. Leave them out.")
+
+    def listing(self, split: str) -> Listing:
+        if split not in self._read:
+            self._read[split] = sources.read(f"{split}_files", self._given[split], self._form)
+        return self._read[split]
+
+    def classes(self) -> list[str] | None:
+        if self._first is None:
+            return None
+        return sources.class_folders(self._given[self._first]) or classes.names_in(self.listing(self._first))
+
+    def labels(self, split: str) -> Labels:
+        own, shared = self.listing(split), None
+        if own.label_texts and not own.class_folders:
+            shared = self.classes()
+        elif own.class_folders:  # A folder can do without the training split.
+            with contextlib.suppress(OSError, ValueError):
+                shared = self.classes() if self._first == "train" else None
+            shared = shared or own.class_folders
+        elif own.has_labels and split != self._first:
+            shared = self._numerals_as_names(own)
+        training = f"the training {'folder' if sources.class_folders(self._given.get('train')) else 'list'}"
+        return Labels(own, shared, training if self._first == "train" else f"`{self._first}_files`")
+
+    def _numerals_as_names(self, own: Listing) -> list[str] | None:
+        """With classes named "1", "2" and "A" in the training list, a list of just 1 and 2 holds names."""
+        assert self._first is not None
+        with contextlib.suppress(OSError, ValueError):
+            if sources.is_file_list(self._given[self._first]) and (shared := self.classes()):
+                labels = np.frombuffer(own.numbers)[1::5]
+                written, places = np.unique(labels, return_inverse=True)
+                if set(names := [str(int(each)) for each in written]) <= set(shared):
+                    own.label_texts, labels[:] = {name: place for place, name in enumerate(names)}, places
+                    return shared
+        return None
