@@ -20,6 +20,7 @@ import speech
 import stages
 import torch
 import video
+import video_h264
 import workloads
 from harness import apart, print_table
 
@@ -69,6 +70,7 @@ def main():
         if "video" in options.only:
             header = ["Videos", "Figure", "Ours", "DALI's reader", "Result", "Target"]
             met &= print_table(header, video.rows(folder, options.repeats))
+            met &= print_table(video_h264.HEADER, video_h264.rows(folder, options.repeats))
         if "stages" in options.only:
             met &= print_table(["Stages of a ResNet-50", "Result", "Target"], stages.rows(options.repeats))
         if "soak" in options.only:

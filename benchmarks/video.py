@@ -1,5 +1,6 @@
 """DALIVideoDataModule beside DALI's `experimental.readers.video`, on the CPU. Each figure has a process of its own."""
 
+import gc
 import json
 import logging
 import os
@@ -83,6 +84,7 @@ def dali(rows, shuffled):
 
 
 def measure(side, rows, seconds, shuffled):
+    gc.collect()  # Importing torch may leave a full collection due, which would take 0.25 s from either side.
     began, batches = time.perf_counter(), {"ours": ours, "dali": dali}[side](rows, shuffled)
     next(batches)
     first, done = time.perf_counter(), 0

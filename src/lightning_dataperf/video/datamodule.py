@@ -259,6 +259,8 @@ class DALIVideoDataModule(ResumableDataModule):
     def _shape(self, found: Catalogue, settings: VideoSettings) -> Size | None:
         if settings.size is not None or not len(found.files):
             return settings.size
+        if len({(video.height, video.width, video.turn) for video in found.videos}) == 1:
+            return found.video(0).upright_size
         rows = np.unique(found.files, return_index=True)[1][::-1]
         sizes = {found.video(row).upright_size: row for row in rows.tolist()}
         if len(sizes) > 1 and settings.transform is None:

@@ -7,14 +7,16 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from lightning_dataperf.util import csv_files
+import numpy as np
+
+from lightning_dataperf.util import csv_files, garbage
 from lightning_dataperf.util.log import count, listing
 from lightning_dataperf.video.input import cells, columns, rows
 from lightning_dataperf.video.input.columns import SEPARATORS, Columns, ListFormat
 from lightning_dataperf.video.input.listing import Listing, commonest_kind
 from lightning_dataperf.video.input.rows import Row
 
-_MAX_TITLE_LINES = 30
+_MAX_TITLE_LINES, _CHARACTERS_AT_ONCE = 30, 1 << 16
 _LIKE_A_PATH = re.compile(r"\w\.[a-zA-Z]\w{1,3}\b|[a-zA-Z][/\\]\w")
 _PATH_HEADING = re.compile(r"(?:(?:file|video|clip|path|name|id) ?)+")
 _LABELS = {int: "a whole number from 0 as the label", str: "a class's name as the label", type(None): "no label"}
@@ -25,6 +27,8 @@ _Line = tuple[int, str]
 def read(argument: str, path: str, form: ListFormat) -> Listing:
     found = Listing(path, os.path.dirname(path), "line")
     with csv_files.open_text(path, f"For one video, pass `{argument}` a list.") as file:
+        if form == ListFormat() and (plain := _read_plain(path, file)):
+            return plain
         head = list(itertools.islice(_lines(file), _MAX_TITLE_LINES))
         header_line, named = _header(head, form)
         first = header_line + 1 if header_line else _first_row(head, found.base)
@@ -37,6 +41,24 @@ def read(argument: str, path: str, form: ListFormat) -> Listing:
         reader = _RowReader(named, form)
         kind = commonest_kind(collections.Counter(reader.label_kind(text) for _, text in _lines(file, first, named)))
         _add_rows(found, _lines(file, first, named), reader, kind)
+    return found
+
+
+def _read_plain(path: str, file: TextIO) -> Listing | None:
+    """Most lists are DALI's rows and nothing else. Reading those in bulk shortens every start."""
+    found, line = Listing(path, os.path.dirname(path), "line"), 1
+    with garbage.paused():
+        while lines := file.readlines(_CHARACTERS_AT_ONCE):
+            if len(matches := rows.PLAIN_LINES.findall("".join(lines))) < len(lines):
+                return None
+            names, *fields = zip(*matches, strict=True)
+            if line == 1 and not _LIKE_A_PATH.search(names[0]):  # It may be a title.
+                return None
+            files = [found.names.setdefault(name, len(found.names)) for name in names]
+            labels, starts, ends = ([float(cell or 0) for cell in column] for column in fields)
+            found.numbers.frombytes(np.array([files, labels, range(line, line + len(lines)), starts, ends]).T.tobytes())
+            found.has_ranges, line = found.has_ranges or any(starts + ends), line + len(lines)
+    found.columns = "path, label" + ", start, end" * found.has_ranges
     return found
 
 

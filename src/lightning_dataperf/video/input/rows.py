@@ -14,6 +14,7 @@ EXTENSIONS = tuple(
 VIDEO_NAME = re.compile(rf"""(.*\.(?:{"|".join(each[1:] for each in EXTENSIONS)})["']?)(?:([\s,;].*))?$""", re.I)
 """Splits a line after the last name of a video in it."""
 _PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
+PLAIN_LINES = re.compile(f"^{_PLAIN.pattern}$", re.MULTILINE)
 _DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?[\d:]+(?:,\d+)?){2,3};*$")
 
 Label = int | str | tuple[str, ...] | None

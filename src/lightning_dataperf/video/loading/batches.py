@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -91,13 +92,17 @@ class BatchDecoder:
                 if batch is not None:
                     yield batch | {"frames": self._memory.to_tensor(batch["frames"])}
         finally:
-            for threads in (collator, readers):
-                threads.shutdown(wait=False, cancel_futures=True)
-            for threads in (collator, readers):
-                threads.shutdown()
-            self._decoders.close()
-            if self._transform is not None:
-                self._transform.close()
+            if not sys.is_finalizing():  # The threads have ended by then, and the modules are half gone.
+                self._close(collator, readers)
+
+    def _close(self, *pools: ThreadPoolExecutor) -> None:
+        for threads in pools:
+            threads.shutdown(wait=False, cancel_futures=True)
+        for threads in pools:
+            threads.shutdown()
+        self._decoders.close()
+        if self._transform is not None:
+            self._transform.close()
 
     def _slots(self, clips: Sequence[Clip]) -> Any:
         length = self._settings.rules.length

@@ -47,10 +47,10 @@ class DecoderPool:
 
     def decode(self, file: BinaryIO, video: Video, numbers: Sequence[int], consume: Consumer) -> None:
         """Pass the frames with these ascending `numbers` to `consume`, in one call or several."""
-        convert = RgbConverter(video, self._size, as_dali=video.codec in colour.ALWAYS_BT601 | self._codecs)
+        convert = RgbConverter(video, self._size, as_dali=video.codec in colour.ALWAYS_BT601)
         if video.access == Access.FROM_START:
             with video_stream(file) as stream, self._decoding:
-                self._finish(stream, video, numbers, pyav.by_count(stream, numbers, convert), consume)
+                self._finish(numbers, pyav.by_count(stream, numbers, convert), None, consume)
             return
         timeline = video.timeline()
         with video_stream(file) as stream:
@@ -60,48 +60,48 @@ class DecoderPool:
                 runs.append(_Run(some, times, packets.needed(stream, timeline, times) or []))
             if all(run.packets for run in runs):
                 with self._decoding:
-                    by_dali = self._suits_dali(stream, video, runs)
-                    if all(self._decode_run(stream, video, run, by_dali, convert, consume) for run in runs):
+                    if all(self._decode_run(stream, video, run, convert, consume) for run in runs):
                         return
         # Not every keyframe can be decoded from, as with intra refresh, and not every file can seek.
         with video_stream(file) as stream, self._decoding:
             times = timeline.times[list(numbers)].tolist()
             if not (frames := pyav.by_time(stream, stream.container.demux(stream), times, convert)):
                 raise BadVideo("is damaged, or has changed since set-up")
-            self._finish(stream, video, numbers, frames, consume)
+            self._finish(numbers, frames, None, consume)
 
     def close(self) -> None:
         while self._idle:
             for pipeline in self._idle.popitem()[1]:
                 pipeline.close()
 
-    def _suits_dali(self, stream: Any, video: Video, runs: list[_Run]) -> bool:
-        """DALI sets its decoder up once, from the header. Frames of another size or format would get stale pixels."""
-        able = video.codec in self._codecs and video.access == Access.PACKETS
-        if not able or self._failures.get(video.codec, 0) >= _MAX_FAILURES:
-            return False
-        return all(bitstream.match_header(run.packets, stream.codec_context, video[1:3]) for run in runs)
-
-    def _decode_run(
-        self, stream: Any, video: Video, run: _Run, by_dali: bool, convert: pyav.Convert, consume: Consumer
-    ) -> bool:
-        failure = None
-        try:
-            if by_dali and self._with_dali(stream, video, run, consume):
-                return True
-        except Exception as error:
-            failure = error
+    def _decode_run(self, stream: Any, video: Video, run: _Run, convert: pyav.Convert, consume: Consumer) -> bool:
+        failure, matrix = None, None
+        if self._suits_dali(stream, video, run):
+            if video.codec not in colour.ALWAYS_BT601:
+                matrix = colour.correction(stream.codec_context.colorspace)
+            convert = RgbConverter(video, self._size, as_dali=True)
+            try:
+                is_trusted = self._failures.get(video.codec, 0) < _MAX_FAILURES
+                if is_trusted and self._with_dali(stream, video, run, matrix, consume):
+                    return True
+            except Exception as error:
+                failure = error
         if frames := pyav.by_time(stream, run.packets, run.times, convert):
             self._count_failure(video.codec, failure)
-            self._finish(stream, video, run.numbers, frames, consume)
+            self._finish(run.numbers, frames, matrix, consume)
         return bool(frames)
 
-    def _with_dali(self, stream: Any, video: Video, run: _Run, consume: Consumer) -> bool:
+    def _suits_dali(self, stream: Any, video: Video, run: _Run) -> bool:
+        """DALI sets its decoder up once, from the header. Frames of another size or format would get stale pixels."""
+        able = video.codec in self._codecs and video.access == Access.PACKETS
+        return able and bitstream.match_header(run.packets, stream.codec_context, (video.height, video.width))
+
+    def _with_dali(self, stream: Any, video: Video, run: _Run, matrix: colour.Matrix | None, consume: Consumer) -> bool:
         if (cut := packets.remuxed(stream, video, run.packets, run.times)) is None:
             return False
         data, numbers = np.frombuffer(cut[0], np.uint8), np.array(cut[1], np.int32)
         size = None if self._size == video.upright_size else self._size
-        with self._run(video.turn, size, self._matrix(stream, video), data=[data], numbers=[numbers]) as frames:
+        with self._run(video.turn, size, matrix, data=[data], numbers=[numbers]) as frames:
             if tuple(frames.shape()) != (len(numbers), *(self._size or video.upright_size), 3):
                 return False
             consume(run.numbers, frames)
@@ -109,19 +109,14 @@ class DecoderPool:
         return True
 
     def _finish(
-        self, stream: Any, video: Video, numbers: Sequence[int], frames: list[np.ndarray], consume: Consumer
+        self, numbers: Sequence[int], frames: list[np.ndarray], matrix: colour.Matrix | None, consume: Consumer
     ) -> None:
         """PyAV's frames go through DALI only if they must be uploaded, or their colours corrected."""
-        matrix = self._matrix(stream, video)
         if self._gpu is None and matrix is None:
             consume(numbers, frames)
             return
         with self._run(0, None, matrix, frames=[np.ascontiguousarray(np.stack(frames))]) as finished:
             consume(numbers, finished)
-
-    def _matrix(self, stream: Any, video: Video) -> colour.Matrix | None:
-        corrected = video.codec in self._codecs - colour.ALWAYS_BT601
-        return colour.correction(stream.codec_context.colorspace) if corrected else None
 
     @contextlib.contextmanager
     def _run(

@@ -47,7 +47,8 @@ def _decoded(
 
     def restart() -> None:
         context.flush_buffers()
-        context.color_range, context.colorspace = tags
+        if context.name == "h264":  # Its decoder sets the tags for each frame that has some, and never clears them.
+            context.color_range, context.colorspace = tags
 
     def frames() -> Iterator[Any]:
         for place, packet in enumerate(packet for packet in packets if packet.size):
