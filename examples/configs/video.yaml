@@ -11,8 +11,11 @@ data:
     train_files: made_up/videos/train
     val_files: made_up/videos/val
     sequence_length: 4
-    size: [32, 32]
-    transform: clip_classifier.normalise
+    fps: 12.5
+    sampling: random
+    clips_per_video: 6
+    transform: clip_classifier.random_crop
+    eval_transform: clip_classifier.centre_crop
 trainer:
   max_epochs: 3
   log_every_n_steps: 10

@@ -20,4 +20,5 @@ class Reporting(Watcher):
 if __name__ == "__main__":
     saving = ModelCheckpoint(".", "one", every_n_train_steps=5)
     options = {"max_epochs": 2, "num_sanity_val_steps": 0, "enable_checkpointing": True}
-    support.trainer(saving, devices=2, strategy=sys.argv[1], **options).fit(Reporting(), module("train.txt", "val.txt"))
+    data = module("train.txt", "val.txt", **json.loads(sys.argv[2]))
+    support.trainer(saving, devices=2, strategy=sys.argv[1], **options).fit(Reporting(), data)

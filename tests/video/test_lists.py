@@ -61,6 +61,8 @@ def labels(data, split="train"):
         ("Dataset 2024\nVideo list, first split\n\na.mp4,3", ("a.mp4", 3, 0, 0)),
         ("Video labels\nExported 12/03/2024\nlabel,clip_path\n3,a.mp4", ("a.mp4", 3, 0, 0)),
         ("Dataset 2024,,\nlabel,path\n3,a.mp4", ("a.mp4", 3, 0, 0)),
+        ("a.mp4,3,,2", ("a.mp4", 3, 0, 2)),
+        ("File name, Class, Start (s)\na.mp4, 3, 1.5", ("a.mp4", 3, 1.5, 0)),
         ("sep=;\na.mp4;3", ("a.mp4", 3, 0, 0)),
         ('path,note,label\na.mp4,"one\n\nb.mp4,x,4\ntwo",3', ("a.mp4", 3, 0, 0)),
         ("path,label\nvideo_a,class_b", ("video_a", "class_b", 0, 0)),
@@ -134,6 +136,13 @@ def test_class_names_are_numbered_by_the_training_split():
         module(val, train).setup()
     with pytest.raises(ValueError, match="same kind of label"):
         module("test.txt", val).setup()
+
+
+def test_names_that_look_the_same_are_one_class_and_similar_ones_get_a_warning():
+    videos(4)
+    Path("list.txt").write_text("v0.mp4,café noir\nv0.mp4,cafe\u0301\xa0noir\nv0.mp4,Run\nv0.mp4,run.", "utf-8")
+    with pytest.warns(UserWarning, match="'Run', 'run.' as separate classes"):
+        assert labels(module("list.txt", random_shuffle=False)) == [1, 1, 0, 2]
 
 
 def test_several_labels_are_a_float_for_each_class_and_set_up_says_how_it_read_them(said):

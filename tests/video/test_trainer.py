@@ -133,7 +133,7 @@ def test_our_callbacks_work_on_it(data, cuda):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 @pytest.mark.slow
 def test_two_ranks(data, strategy):
-    support.run_script("video_ranks.py", strategy)
+    support.run_script("video_ranks.py", strategy, "{}")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert len(first["seen"]) == len(second["seen"]) == 8 and all(first["seen"] + second["seen"])
     together = [name for one, other in zip(first["seen"], second["seen"], strict=True) for name in one + other]
@@ -141,6 +141,18 @@ def test_two_ranks(data, strategy):
     assert sum(first["evaluated"], []) == VAL[:4] * 2 and sum(second["evaluated"], []) == VAL[4:] * 2
     assert (second["meta"]["shard_id"], second["meta"]["number_of_shards"]) == (1, 2)
     assert sum(fit(data(), resume="one.ckpt", max_epochs=2).seen, []) == together[33:]
+
+
+@pytest.mark.slow
+def test_two_ranks_share_random_clips_and_the_views_of_one_video(data):
+    options = {"sampling": "random", "fps": 12.5, "clips_per_video": 13}
+    support.run_script("video_ranks.py", "ddp_spawn", json.dumps(options))
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
+    together = [name for one, other in zip(first["seen"], second["seen"], strict=True) for name in one + other]
+    assert together == sum(sum(epochs(data, 2, **options), []), []) and len(together) == 52
+    views = sum(first["evaluated"][:2] + second["evaluated"][:2], [])
+    assert views == [f"v2.mp4:{view * 29 // 12}" for view in range(13)]
+    assert sum(fit(data(**options), resume="one.ckpt", max_epochs=2).seen, []) == together[34:]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="There is a GPU.")

@@ -18,7 +18,8 @@ from lightning_dataperf.datamodule.base import ResumableDataModule, note_skipped
 from lightning_dataperf.datamodule.resume import TrainingPlan
 from lightning_dataperf.process import host
 from lightning_dataperf.util import arguments
-from lightning_dataperf.util.log import count, say
+from lightning_dataperf.util.log import count, listing, say
+from lightning_dataperf.video.input import classes
 from lightning_dataperf.video.input.catalogue import Catalogue
 from lightning_dataperf.video.input.columns import ListFormat
 from lightning_dataperf.video.input.listing import Listing
@@ -242,6 +243,8 @@ class DALIVideoDataModule(ResumableDataModule):
             lack = "labels" if rows.numbered else "class folders"
             fix = " If a column holds them, name it in `columns`." if rows.columns else ""
             self._warn(f"`{split}_files` has no {lack}, so every label is 0.{fix}")
+        if rows.columns and (alike := classes.alike(classes.names_in(rows) or ())):
+            self._warn(f"`{split}_files` has {listing(alike)} as separate classes. If they are not, spell them alike.")
 
     def _notes(self, rows: Listing, found: Catalogue) -> list[str]:
         notes = list(rows.notes)

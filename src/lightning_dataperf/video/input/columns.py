@@ -152,9 +152,10 @@ class Columns:
         """A row's cells. Where spaces part them, a path in the first column may hold spaces too."""
         if self.separator != " ":
             return csv_files.split(text, self.separator)
-        if self.places.get("path") == 0 and (found := rows.VIDEO_NAME.match(text := text.strip())):
-            return [found[1], *csv_files.split((found[2] or "").strip().replace("\t", " "), " ")]
-        return csv_files.split(text.strip().replace("\t", " "), " ")
+        found = csv_files.split(text.strip().replace("\t", " "), " ")
+        ends = (at + 1 for at, cell in enumerate(found) if cell.lower().endswith(rows.EXTENSIONS))
+        end = next(ends, 1) if self.places.get("path") == 0 else 1
+        return [" ".join(found[:end]), *found[end:]]
 
     def label_kind(self, text: str) -> type:
         if "label" not in self.places:

@@ -80,12 +80,13 @@ def _header(head: list[_Line], form: ListFormat) -> tuple[int, Columns | None]:
     for (line, text), (_, following) in itertools.pairwise([*head, (0, SEPARATORS)]):
         if rows.VIDEO_NAME.match(text.strip()):
             break
-        for separator in reversed(SEPARATORS):
+        for separator in SEPARATORS:
             headings = csv_files.split(text.strip() if separator == " " else text, separator)
             named = Columns(separator, headings, form, is_header=True)
             if known := _known_headings(named, asked_for):
                 exact = sum(heading.lower() in columns.ROLES for heading in headings)
                 found[known, separator != " " or " " in following, exact, line] = named
+                break
     return (max(found)[-1], found[max(found)]) if found else (0, None)
 
 
@@ -161,10 +162,8 @@ class _RowReader:
     def parse(self, text: str, kind: type) -> Row | None:
         if self._strict is not None and ((row := self._strict.parse(text, kind)) or not self._loose):
             return row
-        row = (rows.parse_numbered if kind is int else rows.parse_named)(text.strip())
-        if row is None or not isinstance(row.label, kind):
-            return None
-        if self._pattern is None:
+        row = rows.parse(text.strip(), kind)
+        if row is None or self._pattern is None:
             return row
         name = columns.filled(self._pattern, {"path": row.name, "label": str(row.label)})
         return row._replace(name=name) if name else None

@@ -13,8 +13,8 @@ from lightning_dataperf.util import garbage
 from lightning_dataperf.video.input.probe import chunks, map_over_files, reason
 
 _NAMES_AT_ONCE = 32
-_SPARE_NUMBERS = '. A row has at most a label, a start and an end. For several labels, pass `columns="path labels"`'
-_NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
+_SPARE_CELLS = ". A row has at most a label, a start and an end, and the last two are times. Fix it, or pass `columns`"
+_CELLS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][^/]+$")
 
 Found = tuple[str, list[int] | str]
 """The absolute path, and its stamp or what is wrong."""
@@ -35,7 +35,7 @@ def _find(bases: list[str], name: str) -> Found:
         for other in _spellings(bases, name):
             if other != path and os.path.exists(other):
                 return _stamped(other)
-        spare = _SPARE_NUMBERS if _NUMBERS_AFTER_NAME.search(name) else ""
+        spare = _SPARE_CELLS if _CELLS_AFTER_NAME.search(name) else ""
         return path, f"does not exist{spare}"
     except (OSError, ValueError) as error:
         return path, reason(error)

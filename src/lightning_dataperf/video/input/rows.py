@@ -30,6 +30,18 @@ class Row(NamedTuple):
     end: float = 0
 
 
+def parse(text: str, kind: type) -> Row | None:
+    """`kind` is the type of this list's labels."""
+    numbered = parse_numbered(text) if kind is int else None
+    if numbered is not None and numbered.name.lower().endswith(EXTENSIONS):
+        return numbered
+    row = parse_named(text)
+    if kind is int:  # Unless a cell is empty, the path has another ending, or the row is a bad one.
+        label = cells.class_number(row.label) if row else None
+        return row._replace(label=label) if row and label is not None else numbered
+    return row if row and isinstance(row.label, kind) else None
+
+
 def parse_numbered(text: str) -> Row | None:
     """A row whose label is a number. Numbers are taken from the right, so a path may hold spaces."""
     if plain := _PLAIN.fullmatch(text):  # Nearly every row, and quick.
@@ -62,7 +74,7 @@ def parse_named(text: str) -> Row | None:
         label = cells.unquoted(" ".join(words))
     if cells.CLOCK.fullmatch(label):
         return with_range(name, None, [label, *times])
-    return with_range(name, label or None, times)
+    return with_range(name, label or None, [time or 0 for time in times])
 
 
 def with_range(name: str, label: Label, times: Sequence[Any]) -> Row | None:
