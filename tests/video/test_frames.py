@@ -161,6 +161,16 @@ def test_mixed_sizes_codecs_and_rotations_in_one_batch():
         assert (frames.permute(0, 3, 1, 2) - expected).abs().mean() < 1
 
 
+@pytest.mark.parametrize(("codec", "levels"), [("libvpx-vp9", 2), ("libx264", 0.5)])
+def test_resizing_a_large_frame_stays_close_to_dalis_resize(codec, levels):
+    path = write("a.mp4", 2, codec, (720, 1280), colorspace=1, bit_rate=9_000_000)
+    ours, dalis = (
+        next(iter(module([path], sequence_length=2, **how).train_dataloader()))["frames"].float()
+        for how in ({"size": (224, 224)}, {"transform": lambda frames: fn.resize(frames, size=(224, 224))})
+    )
+    assert (ours - dalis).abs().mean() < levels
+
+
 def augment(frames):
     mirror = fn.random.coin_flip()
     return fn.crop_mirror_normalize(

@@ -97,6 +97,7 @@ def test_columns_names_them(text, columns, expected):
     [
         ("a.mp4 0\nb.mp4 run", None, 2),
         ("a.mp4 0\nb.mp4", None, 2),
+        ("label,path\n2 4,b.mp4\n1,a.mp4", None, 2),
         ("a.mp4 run\nb.mp4", None, 2),
         ("path,label,start,duration\na.mp4,0,1,1\nb.mp4,0,1,0", None, 3),
         ("label,path,start\n0,a.mp4,1\n0,b.mp4,1:75", None, 3),
@@ -178,6 +179,17 @@ def test_kinetics(said, capsys):
     for text in (KINETICS, "a.mp4 0"):
         with pytest.raises(ValueError, match=r"has no (column|header with) 'clip'"):
             read(text, pattern="{clip}.mp4")
+
+
+def test_a_list_of_ids_is_told_of_path_pattern_and_is_read_again_once_fixed():
+    videos(4)
+    with pytest.raises(ValueError, match="no column holds a path"):
+        module(saved("label,youtube_id\nrun,v0")).setup()
+    data = module(saved("video_id,label\nv0,3"))
+    with pytest.raises(ValueError, match="line 2: .*v0 does not exist.*`path_pattern`"):
+        data.setup()
+    saved("v0.mp4 3")
+    assert labels(data) == [3]
 
 
 def test_an_end_just_past_the_video_s_is_its_end(said):

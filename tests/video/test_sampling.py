@@ -165,6 +165,10 @@ def test_eval_transform_serves_every_split_but_training(split, recwarn):
 
     whole, upside_down = plain(paths[0]), {"eval_transform": lambda frames: fn.flip(frames, horizontal=0, vertical=1)}
     assert np.array_equal(frames(split, transform=fn.flip), whole[:, :, ::-1])
+    assert (
+        frames(split, transform=lambda x: fn.crop_mirror_normalize(fn.resize(x, size=(9, 9)), crop=(8, 8))).shape[-1]
+        == 8
+    )
     assert np.array_equal(frames(split, transform=flip_at_random, eval_transform=None), whole)
     assert np.array_equal(frames(split, transform=flip_at_random, **upside_down), whole[:, ::-1])
     assert np.array_equal(frames("train", **upside_down), whole)

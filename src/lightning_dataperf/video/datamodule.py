@@ -208,6 +208,13 @@ class DALIVideoDataModule(ResumableDataModule):
             batches.close()
 
     def _open(self, split: str, given: Any) -> _VideoSplit:
+        try:
+            return self._open_listing(split)
+        except BaseException:
+            self._listings.forget()
+            raise
+
+    def _open_listing(self, split: str) -> _VideoSplit:
         argument, (rank, world_size), rules = f"{split}_files", self._ranks(), self._settings.rules
         if self._dali_fault and not self._opened:
             self._show([f"{self._dali_fault}, so PyAV decodes the videos, on the CPU."])

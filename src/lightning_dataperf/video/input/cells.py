@@ -6,6 +6,7 @@ from typing import Any
 
 _THOUSANDS_MARK = re.compile(r"(?:\s|,(?=.*\.)|\.(?=.*,))(?=\d{3}\b)")  # As in 1 250, 1,250.5 and 1.250,5.
 _AMBIGUOUS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_SEVERAL_NUMBERS = re.compile(r"[\d\s,;|\[\]]+")
 CLOCK = re.compile(r"(?:(\d{1,6}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]\d(?:[.,]\d+)?)")
 
 
@@ -19,6 +20,13 @@ def number(cell: Any) -> float | None:
 def class_number(cell: Any) -> int | None:
     value = number(cell)
     return int(value) if value is not None and 0 <= value < 2**53 and value.is_integer() else None
+
+
+def label_kind(cell: str) -> type:
+    """`int`, `str` or `NoneType`. Several numbers in one cell are no class's name, so they make a bad row."""
+    if not cell:
+        return type(None)
+    return int if number(cell) is not None or _SEVERAL_NUMBERS.fullmatch(cell) else str
 
 
 def time(cell: Any) -> float | None:

@@ -160,8 +160,7 @@ class Columns:
     def label_kind(self, text: str) -> type:
         if "label" not in self.places:
             return tuple if "labels" in self.places else type(None)
-        cell = self._cell(self.split(text), "label")
-        return type(None) if not cell else str if cells.number(cell) is None else int
+        return cells.label_kind(self._cell(self.split(text), "label"))
 
     def parse(self, text: str, kind: type) -> Row | None:
         """`kind` is the type of this list's labels."""

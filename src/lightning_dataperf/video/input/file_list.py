@@ -19,7 +19,12 @@ from lightning_dataperf.video.input.rows import Row
 _MAX_TITLE_LINES, _CHARACTERS_AT_ONCE = 30, 1 << 16
 _LIKE_A_PATH = re.compile(r"\w\.[a-zA-Z]\w{1,3}\b|[a-zA-Z][/\\]\w")
 _PATH_HEADING = re.compile(r"(?:(?:file|video|clip|path|name|id) ?)+")
-_LABELS = {int: "a whole number from 0 as the label", str: "a class's name as the label", type(None): "no label"}
+_LABELS = {
+    int: "a whole number from 0 as the label",
+    str: "a class's name as the label",
+    tuple: "any labels",
+    type(None): "no label",
+}
 
 _Line = tuple[int, str]
 
@@ -100,7 +105,7 @@ def _known_headings(named: Columns, asked_for: set[str]) -> int:
     if len(known) > 1 or asked:
         return len(known)
     has_path = "path" in named.places and _PATH_HEADING.fullmatch(headings[named.places["path"]])
-    return int(bool(has_path) and named.separator != " " and sum(map(bool, headings)) > 1)
+    return int((bool(has_path) or "label" in headings) and named.separator != " " and sum(map(bool, headings)) > 1)
 
 
 def _first_row(head: list[_Line], base: str) -> int:
@@ -116,7 +121,7 @@ def _first_row(head: list[_Line], base: str) -> int:
 
 
 def _separator(texts: list[str], wanted: int) -> str:
-    """The first that every one of these lines has, with most of the `wanted` cells."""
+    """The one that gives these lines most of their `wanted` cells."""
 
     def cells_found(separator: str) -> int:
         return sum(min(len(csv_files.split(text, separator)), wanted) for text in texts)
@@ -127,10 +132,8 @@ def _separator(texts: list[str], wanted: int) -> str:
 def _check_columns(path: str, named: Columns | None, form: ListFormat, line: int) -> None:
     where = f"{path}, line {line}" if line else path
     if named is None:
-        if wanted := [
-            *(form.headings or {}).values(),
-            *(each for each in form.fields if each not in ("path", "label")),
-        ]:
+        unnamed = [field for field in form.fields if field not in ("path", "label")]
+        if wanted := [*(form.headings or {}).values(), *unnamed]:
             raise ValueError(
                 f'{path} has no header with {listing(wanted)}. Name its columns, as in `columns="id label"`.'
             )
@@ -171,10 +174,8 @@ class _RowReader:
 
 def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: type) -> None:
     named, has_ranges = reader.named, False
-    form = (
-        f"`{' '.join(named.headings)}`" if named else "`path label [start [end]]`" if kind in (int, str) else "`path`"
-    )
-    advice = f"is not a row. Write {form}{f', with {_LABELS[kind]}' if kind in _LABELS else ''}, or pass `columns`"
+    form = " ".join(named.headings) if named else "path label [start [end]]" if kind in (int, str) else "path"
+    advice = f"is not a row. Write `{form}`, with {_LABELS[kind]}, or pass `columns`"
     found.in_frames = named.in_frames if named else None
     for line, text in lines:
         if row := reader.parse(text, kind):

@@ -13,6 +13,7 @@ from lightning_dataperf.util import garbage
 from lightning_dataperf.video.input.probe import chunks, map_over_files, reason
 
 _NAMES_AT_ONCE = 32
+_NO_EXTENSION = '. If the list has no file extensions, pass a `path_pattern` such as "{path}.mp4"'
 _SPARE_CELLS = ". A row has at most a label, a start and an end, and the last two are times. Fix it, or pass `columns`"
 _CELLS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][^/]+$")
 
@@ -36,7 +37,7 @@ def _find(bases: list[str], name: str) -> Found:
             if other != path and os.path.exists(other):
                 return _stamped(other)
         spare = _SPARE_CELLS if _CELLS_AFTER_NAME.search(name) else ""
-        return path, f"does not exist{spare}"
+        return path, f"does not exist{spare if os.path.splitext(name)[1] else _NO_EXTENSION}"
     except (OSError, ValueError) as error:
         return path, reason(error)
 

@@ -87,7 +87,7 @@ def label_kind(text: str) -> type:
     """`int`, `str` or `NoneType`: what this line seems to have as its label."""
     if _PLAIN.fullmatch(text) or not (row := parse_named(text)):
         return int
-    return int if cells.number(row.label) is not None else type(row.label)
+    return cells.label_kind(str(row.label or ""))
 
 
 def _with_decimal_points(text: str) -> str:

@@ -72,7 +72,7 @@ def _fields(item: Any, number: int) -> Sequence[Any]:
 def _label_kind(label: Any) -> type:
     if isinstance(label, (list, tuple)):
         return tuple
-    return type(None) if label is None else str if isinstance(label, str) and cells.number(label) is None else int
+    return cells.label_kind(label or "") if label is None or isinstance(label, str) else int
 
 
 def _from_folder(folder: str) -> Listing:

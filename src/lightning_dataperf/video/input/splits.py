@@ -27,6 +27,10 @@ class SplitListings:
             self._read[split] = sources.read(f"{split}_files", self._given[split], self._form)
         return self._read[split]
 
+    def forget(self) -> None:
+        """After an error, so that a list which has been fixed is read again."""
+        self._read.clear()
+
     def classes(self) -> list[str] | None:
         if self._first is None:
             return None

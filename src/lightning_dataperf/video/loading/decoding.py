@@ -17,7 +17,7 @@ from lightning_dataperf.video.loading.pipelines import DaliPipeline, Size
 from lightning_dataperf.video.loading.pixels import RgbConverter
 
 DALI_ON_CPU = frozenset[str]()
-"""It could decode VP8, VP9 and MJPEG there. PyAV gives the same pixels sooner."""
+"""It could decode VP8 and VP9 there, but PyAV gives the same pixels with no remuxing."""
 DALI_ON_GPU = frozenset({"vp8", "vp9", "h264", "hevc", "av1", "mpeg4"})
 """DALI's documentation lists MJPEG too, and its source has that switched off."""
 _MAX_FAILURES = 8

@@ -23,16 +23,16 @@ class RgbConverter:
         self._reformatter, self._turn = VideoReformatter(), Orientation(video.turn)
         height, width = size or video.upright_size
         self._size = (width, height) if self._turn & Orientation.TRANSPOSE else (height, width)
-        self._settings = dict[str, Any](format="rgb24", threads=1)
+        self._as_dali, self._settings = as_dali, dict[str, Any](format="rgb24", threads=1)
         if as_dali:
             self._settings.update(interpolation=_EXACT, src_colorspace="ITU601")
 
     def __call__(self, frame: Any) -> np.ndarray:
         (height, width), settings = self._size, self._settings
         reduction = min(frame.height / height, frame.width / width)
-        # Resizing as it is converted is quicker for a large frame. For others it would blur the colours.
-        if reduction >= _ONE_PASS_REDUCTION and frame.height * frame.width >= _ONE_PASS_PIXELS:
-            settings = settings | {"height": height, "width": width, "interpolation": _EXACT}
+        # DALI's conversion is ten times slower than FFmpeg's default, so a large frame is resized in the same pass.
+        if self._as_dali and reduction >= _ONE_PASS_REDUCTION and frame.height * frame.width >= _ONE_PASS_PIXELS:
+            settings = settings | {"height": height, "width": width}
         pixels: np.ndarray = self._reformatter.reformat(frame, **settings).to_ndarray()
         if pixels.shape[:2] != self._size:
             pixels = _resized(pixels, self._size)
