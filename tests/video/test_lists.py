@@ -186,7 +186,7 @@ def test_a_list_of_ids_is_told_of_path_pattern_and_is_read_again_once_fixed():
     with pytest.raises(ValueError, match="no column holds a path"):
         module(saved("label,youtube_id\nrun,v0")).setup()
     data = module(saved("video_id,label\nv0,3"))
-    with pytest.raises(ValueError, match="line 2: .*v0 does not exist.*`path_pattern`"):
+    with pytest.raises(ValueError, match=r"line 2: .*v0 does not exist.*`path_pattern`"):
         data.setup()
     saved("v0.mp4 3")
     assert labels(data) == [3]

@@ -10,7 +10,7 @@ import re
 import shutil
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class VideoIndex:
         """The entries of those videos that have one and have not changed."""
         self._read_parts()  # First, since a part is deleted only once the main file has its rows.
         by_key, found = dict(zip(os.fsencode("\0".join(stamps)).split(b"\0"), stamps, strict=False)), {}
-        for row in [*self._select(list(by_key)), *(self._new[key] for key in self._new.keys() & by_key.keys())]:
+        for row in [*self._select(by_key), *(self._new[key] for key in self._new.keys() & by_key.keys())]:
             if [*row[1:4]] == stamps[path := by_key[row[0]]]:
                 found[path] = tuple.__new__(Video, row[4:])
         return found
@@ -83,11 +83,14 @@ class VideoIndex:
             return contextlib.nullcontext(True)
         return locks.lock(self._locks, shuffle.key_for(path) >> 16, timeout_s)
 
-    def _select(self, keys: list[bytes]) -> list[_Row]:
+    def _select(self, keys: Collection[bytes]) -> list[_Row]:
         rows: list[_Row] = []
         try:
             with _reading(self._path) as main:
-                for some in chunks(keys, _PATHS_PER_QUERY):
+                # Reading a row in order takes half as long as looking it up.
+                if 2 * len(keys) > (main.execute(f"SELECT max(rowid) FROM {_TABLE}").fetchone()[0] or 0):
+                    return [row for row in main.execute(f"SELECT * FROM {_TABLE}") if row[0] in keys]
+                for some in chunks(list(keys), _PATHS_PER_QUERY):
                     rows += main.execute(f"SELECT * FROM {_TABLE} WHERE path IN ({','.join('?' * len(some))})", some)
         except sqlite3.Error as error:
             if type(error) is sqlite3.DatabaseError:  # It is damaged, so it is built again.
