@@ -55,6 +55,8 @@ KINDS = {
     "h264 begun mid-group": lambda: remux(h264("a.ts"), "b.ts", skip=4),
     "vp9 trimmed": lambda: remux(write("a.mp4"), "b.mp4", shift=13),
     "hevc mp4": lambda: write("a.mp4", codec="libx265"),
+    "hevc tagged only in its packets": lambda: write("a.ts", codec="libx265", color_range=2, colorspace=1),
+    "h264 tagged only in its packets": lambda: h264("a.ts", color_range=2, colorspace=1),
     "hevc mkv": lambda: write("a.mkv", codec="libx265"),
     "av1 mp4": lambda: write("a.mp4", codec="libsvtav1", size=(64, 64), options={"preset": "12"}),
     "mpeg4 avi": lambda: write("a.avi", codec="mpeg4"),

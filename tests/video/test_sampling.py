@@ -152,6 +152,10 @@ def test_a_resume_is_exact_and_ranks_are_disjoint(options, monkeypatch):
     assert together == collections.Counter(sum(whole[:3], []))
 
 
+def centre_crop(frames):
+    return fn.crop_mirror_normalize(fn.resize(frames, resize_shorter=9), crop=(8, 8), output_layout="CFHW")
+
+
 def flip_at_random(frames):
     return fn.flip(frames, horizontal=fn.random.coin_flip())
 
@@ -165,10 +169,7 @@ def test_eval_transform_serves_every_split_but_training(split, recwarn):
 
     whole, upside_down = plain(paths[0]), {"eval_transform": lambda frames: fn.flip(frames, horizontal=0, vertical=1)}
     assert np.array_equal(frames(split, transform=fn.flip), whole[:, :, ::-1])
-    assert (
-        frames(split, transform=lambda x: fn.crop_mirror_normalize(fn.resize(x, size=(9, 9)), crop=(8, 8))).shape[-1]
-        == 8
-    )
+    assert frames(split, transform=centre_crop).shape == (3, 4, 8, 8)
     assert np.array_equal(frames(split, transform=flip_at_random, eval_transform=None), whole)
     assert np.array_equal(frames(split, transform=flip_at_random, **upside_down), whole[:, ::-1])
     assert np.array_equal(frames("train", **upside_down), whole)

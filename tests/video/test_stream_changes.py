@@ -9,6 +9,7 @@ import torch
 
 from lightning_dataperf.video.input import bitstream
 from lightning_dataperf.video.input.probe import video_stream
+from lightning_dataperf.video.loading import packets as packet_reading
 from tests.video.support import QUICK, decode_with_dali, module, picture, plain, write
 
 PART = 12
@@ -114,6 +115,11 @@ def test_every_frame_is_right(codec, name, change, monkeypatch):
 )
 def test_new_parameters_that_later_keyframes_do_not_repeat(name, headers, change):
     check(name, write_parts(name, "libx264", [{}, CHANGES[change], {}], headers), "libx264")
+
+
+def test_a_seek_that_lands_early_keeps_the_new_header_that_it_passes(monkeypatch):
+    monkeypatch.setattr(packet_reading, "_SEEK_BACK_S", (0.2,))
+    check("a.mp4", write_parts("a.mp4", "libx264", [{}, CHANGES["entropy coding"]], "container"), "libx264")
 
 
 def groups_for_dali(path, size):

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -50,7 +51,8 @@ class DecoderPool:
         convert = RgbConverter(video, self._size, as_dali=video.codec in colour.ALWAYS_BT601)
         if video.access == Access.FROM_START:
             with video_stream(file) as stream, self._decoding:
-                self._finish(numbers, pyav.by_count(stream, numbers, convert), None, consume)
+                if not self._with_pyav(partial(pyav.by_count, stream, numbers), numbers, convert, None, consume):
+                    raise BadVideo("is damaged")
             return
         timeline = video.timeline()
         with video_stream(file) as stream:
@@ -64,17 +66,18 @@ class DecoderPool:
                         return
         # Not every keyframe can be decoded from, as with intra refresh, and not every file can seek.
         with video_stream(file) as stream, self._decoding:
-            times = timeline.times[list(numbers)].tolist()
-            if not (frames := pyav.by_time(stream, stream.container.demux(stream), times, convert)):
+            whole = partial(
+                pyav.by_time, stream, stream.container.demux(stream), timeline.times[list(numbers)].tolist()
+            )
+            if not self._with_pyav(whole, numbers, convert, None, consume):
                 raise BadVideo("is damaged, or has changed since set-up")
-            self._finish(numbers, frames, None, consume)
 
     def close(self) -> None:
         while self._idle:
             for pipeline in self._idle.popitem()[1]:
                 pipeline.close()
 
-    def _decode_run(self, stream: Any, video: Video, run: _Run, convert: pyav.Convert, consume: Consumer) -> bool:
+    def _decode_run(self, stream: Any, video: Video, run: _Run, convert: RgbConverter, consume: Consumer) -> bool:
         failure, matrix = None, None
         if self._suits_dali(stream, video, run):
             if video.codec not in colour.ALWAYS_BT601:
@@ -86,10 +89,10 @@ class DecoderPool:
                     return True
             except Exception as error:
                 failure = error
-        if frames := pyav.by_time(stream, run.packets, run.times, convert):
+        decode = partial(pyav.by_time, stream, run.packets, run.times)
+        if decoded := self._with_pyav(decode, run.numbers, convert, matrix, consume):
             self._count_failure(video.codec, failure)
-            self._finish(run.numbers, frames, matrix, consume)
-        return bool(frames)
+        return decoded
 
     def _suits_dali(self, stream: Any, video: Video, run: _Run) -> bool:
         """DALI sets its decoder up once, from the header. Frames of another size or format would get stale pixels."""
@@ -108,15 +111,23 @@ class DecoderPool:
         self._failures.pop(video.codec, None)
         return True
 
-    def _finish(
-        self, numbers: Sequence[int], frames: list[np.ndarray], matrix: colour.Matrix | None, consume: Consumer
-    ) -> None:
-        """PyAV's frames go through DALI only if they must be uploaded, or their colours corrected."""
+    def _with_pyav(
+        self,
+        decode: Callable[[pyav.Take], bool],
+        numbers: Sequence[int],
+        convert: RgbConverter,
+        matrix: colour.Matrix | None,
+        consume: Consumer,
+    ) -> bool:
+        """Each frame goes straight into its batch, unless DALI must upload them or correct their colours."""
         if self._gpu is None and matrix is None:
-            consume(numbers, frames)
-            return
-        with self._run(0, None, matrix, frames=[np.ascontiguousarray(np.stack(frames))]) as finished:
+            return decode(lambda place, frame: consume([numbers[place]], [convert(frame)]))
+        frames = np.empty((len(numbers), *convert.upright_size, 3), np.uint8)
+        if not decode(lambda place, frame: np.copyto(frames[place], convert(frame))):
+            return False
+        with self._run(0, None, matrix, frames=[frames]) as finished:
             consume(numbers, finished)
+        return True
 
     @contextlib.contextmanager
     def _run(

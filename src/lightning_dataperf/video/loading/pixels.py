@@ -21,7 +21,7 @@ class RgbConverter:
         from av.video.reformatter import VideoReformatter
 
         self._reformatter, self._turn = VideoReformatter(), Orientation(video.turn)
-        height, width = size or video.upright_size
+        height, width = self.upright_size = size or video.upright_size
         self._size = (width, height) if self._turn & Orientation.TRANSPOSE else (height, width)
         self._as_dali, self._settings = as_dali, dict[str, Any](format="rgb24", threads=1)
         if as_dali:

@@ -5,38 +5,34 @@ import itertools
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from lightning_dataperf.video.input import bitstream
-from lightning_dataperf.video.input.probe import BadVideo
 
-Convert = Callable[[Any], np.ndarray]
+Take = Callable[[int, Any], None]
+"""Takes a frame as it is decoded, and its place among the wanted ones."""
 
 
-def by_time(stream: Any, packets: Iterable[Any], wanted: Sequence[int], convert: Convert) -> list[np.ndarray] | None:
-    """The frames with these timestamps, or `None` if any is missing or damaged."""
-    left, found = set(wanted), {}
+def by_time(stream: Any, packets: Iterable[Any], wanted: Sequence[int], take: Take) -> bool:
+    """Decode the frames with these timestamps. `False` if any is missing or damaged."""
+    left = {time: place for place, time in enumerate(wanted)}
     with contextlib.closing(_decoded(stream.codec_context, packets, left)) as frames:
         for frame, corrupt in frames:
             if frame.pts in left:
                 if corrupt:
-                    return None
-                left.remove(frame.pts)
-                found[frame.pts] = convert(frame)
+                    return False
+                take(left.pop(frame.pts), frame)
                 if not left:
-                    return [found[time] for time in wanted]
-    return None
+                    return True
+    return False
 
 
-def by_count(stream: Any, numbers: Sequence[int], convert: Convert) -> list[np.ndarray]:
-    """The frames with these numbers, counted by decoding from the start."""
-    wanted = set(numbers)
+def by_count(stream: Any, numbers: Sequence[int], take: Take) -> bool:
+    """The same for the frames with these numbers, which are counted by decoding from the start."""
+    left = {number: place for place, number in enumerate(numbers)}
     with contextlib.closing(_decoded(stream.codec_context, stream.container.demux(stream), None)) as frames:
-        numbered = enumerate(itertools.islice(frames, numbers[-1] + 1))
-        found = [convert(frame) for number, (frame, corrupt) in numbered if number in wanted and not corrupt]
-    if len(found) < len(numbers):
-        raise BadVideo("is damaged")
-    return found
+        for number, (frame, corrupt) in enumerate(itertools.islice(frames, numbers[-1] + 1)):
+            if number in left and not corrupt:
+                take(left.pop(number), frame)
+    return not left
 
 
 def _decoded(
