@@ -15,7 +15,7 @@ from lightning_dataperf.util.log import FallbackWarning
 from lightning_dataperf.video.input.metadata import Access
 from lightning_dataperf.video.input.probe import probe, video_stream
 from lightning_dataperf.video.loading import packets, pipelines, pyav
-from tests.video.support import clips, file_list, module, plain, remux, videos, write
+from tests.video.support import clips, decode_with_dali, file_list, module, plain, remux, videos, write
 
 UNEVEN = [number + number // 3 * 2 for number in range(40)]
 
@@ -55,6 +55,8 @@ KINDS = {
     "h264 begun mid-group": lambda: remux(h264("a.ts"), "b.ts", skip=4),
     "vp9 trimmed": lambda: remux(write("a.mp4"), "b.mp4", shift=13),
     "hevc mp4": lambda: write("a.mp4", codec="libx265"),
+    "hevc tagged only in its packets": lambda: write("a.ts", codec="libx265", color_range=2, colorspace=1),
+    "h264 tagged only in its packets": lambda: h264("a.ts", color_range=2, colorspace=1),
     "hevc mkv": lambda: write("a.mkv", codec="libx265"),
     "av1 mp4": lambda: write("a.mp4", codec="libsvtav1", size=(64, 64), options={"preset": "12"}),
     "mpeg4 avi": lambda: write("a.avi", codec="mpeg4"),
@@ -95,8 +97,11 @@ def test_ordinary_files_are_never_decoded_from_their_start(kind, monkeypatch):
     assert len(read) == 37 and max(read) <= 24
 
 
-@pytest.mark.parametrize("kind", ["vp9 mp4", "vp8 webm", "mjpeg avi", "vp9 trimmed", "vp9 with lag"])
+@pytest.mark.parametrize(
+    "kind", ["vp9 mp4", "vp8 webm", "vp9 4:4:4", "vp9 full range bt709", "vp9 trimmed", "vp9 with lag"]
+)
 def test_dali_decodes_what_it_can(kind, monkeypatch):
+    decode_with_dali(monkeypatch)
     monkeypatch.delattr(pyav, "by_time")
     path = KINDS[kind]()
     assert check(path, plain(path))
@@ -132,7 +137,8 @@ def test_vp8_packets_that_show_nothing_are_not_frames():
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 @pytest.mark.parametrize("codec", ["libvpx-vp9", "libx264"])
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (270, False), (0, True), (90, True)])
-def test_rotation(name, codec, degrees, mirrored):
+def test_rotation(name, codec, degrees, mirrored, monkeypatch):
+    decode_with_dali(monkeypatch)
     path = write(name, 8, codec, rotation=(degrees, mirrored))
     upright = np.rot90(plain(path), degrees // 90, (1, 2))
     assert check(path, upright[:, :, ::-1] if mirrored else upright) == [0, 4]
@@ -155,6 +161,16 @@ def test_mixed_sizes_codecs_and_rotations_in_one_batch():
             torch.tensor(whole.copy()).permute(0, 3, 1, 2).float(), (24, 32), mode="bilinear", antialias=True
         )
         assert (frames.permute(0, 3, 1, 2) - expected).abs().mean() < 1
+
+
+@pytest.mark.parametrize(("codec", "levels"), [("libvpx-vp9", 2), ("libx264", 0.5)])
+def test_resizing_a_large_frame_stays_close_to_dalis_resize(codec, levels):
+    path = write("a.mp4", 2, codec, (720, 1280), colorspace=1, bit_rate=9_000_000)
+    ours, dalis = (
+        next(iter(module([path], sequence_length=2, **how).train_dataloader()))["frames"].float()
+        for how in ({"size": (224, 224)}, {"transform": lambda frames: fn.resize(frames, size=(224, 224))})
+    )
+    assert (ours - dalis).abs().mean() < levels
 
 
 def augment(frames):
@@ -209,6 +225,7 @@ def test_a_batch_that_is_kept_is_never_written_over():
 
 
 def test_if_dali_fails_pyav_gives_the_same_frames_with_one_warning(monkeypatch):
+    decode_with_dali(monkeypatch)
     monkeypatch.setattr(pipelines, "for_clips", lambda *args: 1 / 0)
     path = write("a.mp4")
     with pytest.warns(FallbackWarning, match="DALI keeps failing on vp9") as warned:

@@ -2,6 +2,7 @@ import json
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -132,7 +133,7 @@ def test_our_callbacks_work_on_it(data, cuda):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 @pytest.mark.slow
 def test_two_ranks(data, strategy):
-    support.run_script("video_ranks.py", strategy)
+    support.run_script("video_ranks.py", strategy, "{}")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert len(first["seen"]) == len(second["seen"]) == 8 and all(first["seen"] + second["seen"])
     together = [name for one, other in zip(first["seen"], second["seen"], strict=True) for name in one + other]
@@ -142,16 +143,40 @@ def test_two_ranks(data, strategy):
     assert sum(fit(data(), resume="one.ckpt", max_epochs=2).seen, []) == together[33:]
 
 
+@pytest.mark.slow
+def test_two_ranks_share_random_clips_and_the_views_of_one_video(data):
+    options = {"sampling": "random", "fps": 12.5, "clips_per_video": 13}
+    support.run_script("video_ranks.py", "ddp_spawn", json.dumps(options))
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
+    together = [name for one, other in zip(first["seen"], second["seen"], strict=True) for name in one + other]
+    assert together == sum(sum(epochs(data, 2, **options), []), []) and len(together) == 52
+    views = sum(first["evaluated"][:2] + second["evaluated"][:2], [])
+    assert views == [f"v2.mp4:{view * 29 // 12}" for view in range(13)]
+    assert sum(fit(data(**options), resume="one.ckpt", max_epochs=2).seen, []) == together[34:]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="There is a GPU.")
 def test_a_gpu_that_is_not_there(data):
     with pytest.raises(ValueError, match="finds no CUDA device"):
         data(device="gpu").train_dataloader()
 
 
-def test_a_missing_extra_gives_the_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install '.\[video-cuda12\]' or"):
-        DALIVideoDataModule("train.txt")
+@pytest.mark.parametrize(
+    ("dali", "why"), [(None, "DALI is not installed"), (SimpleNamespace(__version__="1.50.0"), "DALI 1.50.0 is older")]
+)
+def test_without_dali_pyav_trains_on_the_same_frames_and_a_transform_gives_the_command(
+    data, monkeypatch, said, dali, why
+):
+    expected = next(iter(data(size=(8, 12)).train_dataloader()))["frames"]
+    for name in [name for name in sys.modules if name.startswith("nvidia.dali")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setitem(sys.modules, "nvidia.dali", dali)
+    model = fit(data(size=(8, 12), device="auto"))
+    assert len(said(why)) == 1 and model.seen == epochs(data, 1)[0] and sum(model.evaluated, []) == VAL
+    assert torch.equal(next(iter(data(size=(8, 12)).train_dataloader()))["frames"], expected)
+    for needs in ({"transform": fn.flip}, {"eval_transform": fn.flip}, {"device": "gpu"}):
+        with pytest.raises(ImportError, match=rf"^`{next(iter(needs))}.*{why}.*pip install '.\[video-cuda12\]' or"):
+            DALIVideoDataModule("train.txt", **needs)
 
 
 def test_an_epoch_that_lightning_leaves_after_max_steps_is_not_left_silently(data):

@@ -13,7 +13,9 @@ from lightning_dataperf.util import garbage
 from lightning_dataperf.video.input.probe import chunks, map_over_files, reason
 
 _NAMES_AT_ONCE = 32
-_NUMBERS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][-\d\s.,;]+$")
+_NO_EXTENSION = '. If the list has no file extensions, pass a `path_pattern` such as "{path}.mp4"'
+_SPARE_CELLS = ". A row has at most a label, a start and an end, and the last two are times. Fix it, or pass `columns`"
+_CELLS_AFTER_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}[\s,;][^/]+$")
 
 Found = tuple[str, list[int] | str]
 """The absolute path, and its stamp or what is wrong."""
@@ -34,15 +36,17 @@ def _find(bases: list[str], name: str) -> Found:
         for other in _spellings(bases, name):
             if other != path and os.path.exists(other):
                 return _stamped(other)
-        spare = ". A row has at most a label, a start and an end" if _NUMBERS_AFTER_NAME.search(name) else ""
-        return path, f"does not exist{spare}"
+        spare = _SPARE_CELLS if _CELLS_AFTER_NAME.search(name) else ""
+        return path, f"does not exist{spare if os.path.splitext(name)[1] else _NO_EXTENSION}"
     except (OSError, ValueError) as error:
         return path, reason(error)
 
 
 def _stamped(path: str) -> Found:
     found = os.stat(path)
-    return path, indexes.stamp(found) if stat.S_ISREG(found.st_mode) else "is not a file"
+    if stat.S_ISREG(found.st_mode):
+        return path, indexes.stamp(found)
+    return path, "is not a file" + ". List videos, not folders of frames" * stat.S_ISDIR(found.st_mode)
 
 
 def _joined(base: str, name: str) -> str:
