@@ -122,6 +122,15 @@ def test_an_index_from_release_0_3_0():
     assert video[:7] == (25, 48, 64, "h264", 5, 25.0, 0) and video.timeline().keyframes.tolist() == [0, 5120, 10240]
 
 
+def test_an_h264_entry_from_release_0_3_0_is_probed_once_more(probed):
+    paths = [write("a.mp4", codec="libx264"), write("b.webm", codec="libvpx-vp9")]
+    clips = total(paths)
+    with contextlib.closing(sqlite3.connect(f"cache/video-index/{store.NAME}")) as connection, connection:
+        connection.execute("UPDATE videos_1 SET packed = substr(packed, 1, length(packed) - 4)")
+    assert total(paths) == total(paths) == clips
+    assert sorted(probed()) == ["a.mp4", "a.mp4", "b.webm"]
+
+
 def test_a_video_that_is_replaced_after_set_up_is_refused_and_one_that_is_touched_is_not():
     loader = module([write("a.mp4")]).train_dataloader()
     os.utime("a.mp4", (0, 0))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-_PARAMETER_SETS = {"h264": {7, 8}, "hevc": {33, 34}, "mpeg4": {0x20}}
+PARAMETER_SETS = {"h264": {7, 8}, "hevc": {33, 34}, "mpeg4": {0x20}}
 """The types of unit that a decoder needs first: SPS and PPS, or MPEG-4's video object layer."""
 _PICTURES = {"h264": range(1, 6), "hevc": range(32), "mpeg4": range(0xB6, 0xB7)}
 _START_CODE = re.compile(b"\0\0\1(?=.)", re.DOTALL)
@@ -25,7 +25,7 @@ class ParameterSets:
 
     def __init__(self, codec: str, extradata: bytes | None) -> None:
         self._codec, self._extradata = codec, extradata or b""
-        self.kinds = _PARAMETER_SETS.get(codec, set())
+        self.kinds = PARAMETER_SETS.get(codec, set())
         self.changed: set[int] = set()
         """The kinds that have differed so far from those in the container's header."""
 

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.process import host, pool
 from lightning_dataperf.util.progress import progress_bar
+from lightning_dataperf.video.input.bitstream import PARAMETER_SETS
 from lightning_dataperf.video.input.metadata import Video
 from lightning_dataperf.video.input.probe import Probed, chunks, probe_all
 from lightning_dataperf.video.input.store import Stamps, VideoIndex
@@ -34,7 +35,7 @@ class _IndexBuilder:
 
     def __init__(self, stamps: Stamps, index: VideoIndex) -> None:
         self._stamps, self._index = stamps, index
-        self.videos, self.probed = index.fresh(stamps), 0
+        self.videos, self.probed = self._usable(stamps), 0
         self._claimed: deque[tuple[list[str], contextlib.ExitStack]] = deque()
 
     def run(self, missing: int, bar: Any) -> None:
@@ -51,6 +52,11 @@ class _IndexBuilder:
             for _, lock in self._claimed:
                 lock.close()
 
+    def _usable(self, stamps: Stamps) -> dict[str, Video]:
+        """An entry with unchecked keyframes could give wrong frames, so its video is probed again."""
+        found = self._index.fresh(stamps).items()
+        return {path: each for path, each in found if each.codec not in PARAMETER_SETS or each.has_checked_keyframes}
+
     def _claim(self, tasks: list[list[str]], bar: Any, wait: bool) -> Iterator[list[str]]:
         """Lock each unfinished task, and yield its paths that no other rank has probed meanwhile."""
         for task in tasks:
@@ -59,7 +65,7 @@ class _IndexBuilder:
             with contextlib.ExitStack() as lock:
                 if not lock.enter_context(self._index.lock(task[0], _LOCK_TIMEOUT_S if wait else 0)) and not wait:
                     continue
-                self.videos |= (found := self._index.fresh(missing))
+                self.videos |= (found := self._usable(missing))
                 bar.update(len(found))
                 if paths := [path for path in missing if path not in found]:
                     self._claimed.append((paths, lock.pop_all()))

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+_CHECKED = b"keys"
+"""Ends `packed` if each keyframe was checked to need no earlier parameter set. Release 0.3.0 did not check."""
+
 
 class Orientation(IntFlag):
     """The operations that make stored frames upright, in this order. They cover every rotation and mirror image."""
@@ -36,7 +39,7 @@ class FrameTimes(NamedTuple):
     def packed(self) -> bytes:
         steps = np.diff(np.concatenate([[0], self.times, self.keyframes]).astype("<i8"))
         packer = zlib.compressobj(1, wbits=9, memLevel=1)  # Setting up a full-size one takes longer than the work.
-        return packer.compress(np.array(self.tick_s, "<f8").tobytes() + steps.tobytes()) + packer.flush()
+        return packer.compress(np.array(self.tick_s, "<f8").tobytes() + steps.tobytes()) + packer.flush() + _CHECKED
 
 
 class Video(NamedTuple):
@@ -57,7 +60,11 @@ class Video(NamedTuple):
     def upright_size(self) -> tuple[int, int]:
         return (self.width, self.height) if self.turn & 1 else (self.height, self.width)
 
+    @property
+    def has_checked_keyframes(self) -> bool:
+        return self.packed.endswith(_CHECKED)
+
     def timeline(self) -> FrameTimes:
-        data = zlib.decompress(self.packed)
+        data = zlib.decompress(self.packed.removesuffix(_CHECKED))
         values = np.cumsum(np.frombuffer(data, "<i8", offset=8))
         return FrameTimes(float(np.frombuffer(data, "<f8", 1)[0]), values[: self.frames + 1], values[self.frames + 1 :])
