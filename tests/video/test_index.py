@@ -115,11 +115,13 @@ def test_the_command_builds_ahead_and_lists_bad_rows(probed, capsys):
     assert main(["cache", "clear", "video-index", "--cache-dir", "cache"]) == 0 and not os.listdir("cache")
 
 
-def test_an_index_from_release_0_3_0():
-    shutil.copy(support.ROOT / "tests/stored/video-0.3.0.sqlite", store.NAME)
+@pytest.mark.parametrize(("release", "checked"), [("0.3.0", False), ("0.4.0", True)])
+def test_an_index_from_each_release(release, checked):
+    shutil.copy(support.ROOT / f"tests/stored/video-{release}.sqlite", store.NAME)
     with contextlib.ExitStack() as stack:
         video = index.VideoIndex(Path(), stack).fresh({"/videos/a.mp4": [1, 2, 3]})["/videos/a.mp4"]
     assert video[:7] == (25, 48, 64, "h264", 5, 25.0, 0) and video.timeline().keyframes.tolist() == [0, 5120, 10240]
+    assert video.has_checked_keyframes == checked
 
 
 def test_an_h264_entry_from_release_0_3_0_is_probed_once_more(probed):
