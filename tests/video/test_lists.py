@@ -41,6 +41,8 @@ def labels(data, split="train"):
         ('"a, b.MP4","run, fast",2,4,,', ("a, b.MP4", "run, fast", 2, 4)),
         ("a.mp4;run;0,5;1,5", ("a.mp4", "run", 0.5, 1.5)),
         ("a.mp4\tcatch 22\t2", ("a.mp4", "catch 22", 2, 0)),
+        ("a.mp4 3d printing 2", ("a.mp4", "3d printing", 2, 0)),
+        ('a.mp4 "printing 3d" 2', ("a.mp4", "printing 3d", 2, 0)),
         ("File,Category\na.mp4,run", ("a.mp4", "run", 0, 0)),
         ("path label\nmy a.mp4 air drumming", ("my a.mp4", "air drumming", 0, 0)),
         ("my a.mp4", ("my a.mp4", 0, 0, 0)),
@@ -104,6 +106,7 @@ def test_columns_names_them(text, columns, expected):
         ('label,path,note\nx,b.mp4,"never closed\n0,a.mp4,', None, 2),
         ('label,path,note\n0,a.mp4,"two\nlines"\n-1,b.mp4,', None, 4),
         ("a.mp4 0\nb.mp4 0 2", "path label", 2),
+        *[(f"a.mp4 run 1 3\nb.mp4 {rest}", None, 2) for rest in ("run 1 3s", "run 0:01-0:03", "run 0:75", "0:01-0:03")],
     ],
 )
 def test_a_bad_row_among_good_ones_has_its_line(text, columns, line):
@@ -137,6 +140,8 @@ def test_class_names_are_numbered_by_the_training_split():
         module(val, train).setup()
     with pytest.raises(ValueError, match="same kind of label"):
         module("test.txt", val).setup()
+    with pytest.raises(ValueError, match=r"test\.txt has numbers as labels.*same kind of label"):
+        module(val, "test.txt").setup()
 
 
 def test_names_that_look_the_same_are_one_class_and_similar_ones_get_a_warning():
@@ -161,6 +166,34 @@ def test_no_labels_get_a_warning_except_in_prediction(recwarn):
     assert labels(module(predict_files=saved(videos(4)[0])), "predict") == [0] and not recwarn
     with pytest.warns(UserWarning, match="`train_files` has no labels.*`columns`"):
         module("list.txt").setup()
+
+
+def test_a_list_of_bare_paths_beside_a_split_with_labels_gets_a_warning(recwarn):
+    paths = videos(4, 4)
+    assert labels(module(paths, paths), "val") == [0, 1]
+    assert labels(module(saved("v0.mp4 run"), predict_files=paths), "predict") == [0, 1] and not recwarn
+    for train in ("list.txt", [(paths[0], 1)]):
+        with pytest.warns(UserWarning, match="`val_files` holds only paths"):
+            module(train, paths).setup()
+
+
+def test_frame_counts_that_are_read_as_labels_get_a_warning(recwarn):
+    videos(40, 50)
+    saved("v0.mp4 40 1\nv1.mp4 50 0")
+    assert set(labels(module("list.txt", columns="path frames label"))) == {0, 1} and not recwarn
+    with pytest.warns(UserWarning, match='frame count. Pass `columns="path frames label"`'):
+        module("list.txt").setup()
+
+
+def test_times_with_units_are_never_classes():
+    assert read("a.mp4 0 1s 3s\nb.mp4 1 00:00:01:15 00:00:03:00") == [1, 2]
+
+
+def test_something_something():
+    assert read("74225;Pushing something\n116;Holding it", pattern="{path}.webm")[1] == ("116.webm", "Holding it", 0, 0)
+    assert read("74225\n116", pattern="{path}.webm")[1] == ("116.webm", 0, 0, 0)
+    with pytest.raises(ValueError, match="is JSON, which is not read"):
+        module(saved('[{"id": "116"}]', "train.json"), path_pattern="{id}.webm").setup()
 
 
 def test_kinetics(said, capsys):

@@ -20,7 +20,8 @@ def build(given: list[str], cache_dir: str | None, columns: str | None, path_pat
         listings = [sources.read("SOURCE", source, ListFormat.checked(columns, path_pattern)) for source in given]
         labels = [classes.Labels(rows, classes.names_in(rows), "SOURCE") for rows in listings]
     except (ModuleNotFoundError, OSError, TypeError, ValueError) as error:
-        raise BadInput(str(error)) from error
+        flags = " Here those are `--path-pattern` and `--columns`." * ("`path_pattern`" in str(error))
+        raise BadInput(f"{error}{flags}") from error
     for source, rows, own_labels in zip(given, listings, labels, strict=True):
         if not rows.names and not rows.faults:
             raise BadInput(f"{source} names no video. Give a file list, or a folder of videos.")

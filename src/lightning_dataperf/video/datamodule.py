@@ -221,6 +221,8 @@ class DALIVideoDataModule(ResumableDataModule):
         rows = self._listings.listing(split)
         self._check_rows(split, rows)
         found = Catalogue(rows, self._listings.labels(split), rules, self._cache_root, host.local_rank() == 0)
+        if found.labels_are_frame_counts:
+            self._warn(f'Each label in `{argument}` is its video\'s frame count. Pass `columns="path frames label"`.')
         if found.faults and not self._skips:
             heading = f'`{argument}` has {count(len(found.faults), "bad row")}. Fix them, or pass `on_error="skip"`:'
             raise ValueError("\n  ".join([heading, *found.fault_lines()]))
@@ -250,6 +252,8 @@ class DALIVideoDataModule(ResumableDataModule):
             lack = "labels" if rows.numbered else "class folders"
             fix = " If a column holds them, name it in `columns`." if rows.columns else ""
             self._warn(f"`{split}_files` has no {lack}, so every label is 0.{fix}")
+        if split != "predict" and self._listings.lacks_labels(split):
+            self._warn(f"`{split}_files` holds only paths, so their positions are the labels. Give `(path, label)`.")
         if rows.columns and (alike := classes.alike(classes.names_in(rows) or ())):
             self._warn(f"`{split}_files` has {listing(alike)} as separate classes. If they are not, spell them alike.")
 

@@ -43,6 +43,9 @@ class Catalogue:
         table = np.frombuffer(listing.numbers).reshape(-1, 5)
         files, written, lines = table[:, :3].T.astype(np.int64, order="C")
         frames = np.array([video.frames for video in self.videos], np.int64)[files]
+        near = np.abs(written - frames)[frames > 0] <= 1
+        self.labels_are_frame_counts = bool(listing.has_ranges and not listing.label_texts and len(near) and near.all())
+        """As when rows of `path frames label` are read as `path label start`."""
         ranges = table[:, 3:] * (frames > 0)[:, None]
         starts, ends, valid = np.zeros_like(frames), frames, frames > 0
         overrun = np.zeros_like(valid)

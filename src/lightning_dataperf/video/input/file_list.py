@@ -35,7 +35,11 @@ def read(argument: str, path: str, form: ListFormat) -> Listing:
         if form == ListFormat() and (plain := _read_plain(path, file)):
             return plain
         head = list(itertools.islice(_lines(file), _MAX_TITLE_LINES))
+        if head and path.lower().endswith((".json", ".jsonl")) and head[0][1].lstrip().startswith(("[", "{")):
+            raise ValueError(f"{path} is JSON, which is not read. Pass `{argument}` a list of `(path, label)` from it.")
         header_line, named = _header(head, form)
+        if named is None and _holds_ids_and_names(head, form):
+            form = ListFormat(("path", "label"), pattern=form.pattern)
         first = header_line + 1 if header_line else _first_row(head, found.base)
         if titles := [text.strip() for line, text in head if line < (header_line or first)]:
             found.notes.append(f"Left out {count(len(titles), 'line')} above the rows: {listing(titles, 3)}.")
@@ -108,6 +112,13 @@ def _known_headings(named: Columns, asked_for: set[str]) -> int:
     return int((bool(has_path) or "label" in headings) and named.separator != " " and sum(map(bool, headings)) > 1)
 
 
+def _holds_ids_and_names(head: list[_Line], form: ListFormat) -> bool:
+    """As Something-Something's lists do: an ID for `path_pattern`, and then a class name or nothing."""
+    if form.pattern is None or form != ListFormat(pattern=form.pattern) or not set(form.fields) <= {"path", "label"}:
+        return False
+    return not any(rows.VIDEO_NAME.match(text.strip()) or rows.parse_numbered(text.strip()) for _, text in head)
+
+
 def _first_row(head: list[_Line], base: str) -> int:
     """In a list with no header, titles are the lines above the first video's name that name no file."""
     if not any(rows.VIDEO_NAME.match(text.strip()) for _, text in head):
@@ -175,7 +186,10 @@ class _RowReader:
 def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: type) -> None:
     named, has_ranges = reader.named, False
     form = " ".join(named.headings) if named else "path label [start [end]]" if kind in (int, str) else "path"
-    advice = f"is not a row. Write `{form}`, with {_LABELS[kind]}, or pass `columns`"
+    has_times = "start" in named.places if named else kind in (int, str)
+    times = " and times as numbers or HH:MM:SS" * has_times
+    times += ", with a duration above 0" * bool(named and "duration" in named.places)
+    advice = f"is not a row. Write `{form}`, with {_LABELS[kind]}{times}, or pass `columns`"
     found.in_frames = named.in_frames if named else None
     for line, text in lines:
         if row := reader.parse(text, kind):

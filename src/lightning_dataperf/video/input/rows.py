@@ -15,6 +15,8 @@ VIDEO_NAME = re.compile(rf"""(.*\.(?:{"|".join(each[1:] for each in EXTENSIONS)}
 """Splits a line after the last name of a video in it."""
 _PLAIN = re.compile(r"""([^\s,;"'#]+) ([0-9]{1,15})(?: (-?[0-9]{1,15}(?:\.[0-9]+)?) (-?[0-9]{1,15}(?:\.[0-9]+)?))?""")
 PLAIN_LINES = re.compile(f"^{_PLAIN.pattern}$", re.MULTILINE)
+_BAD_TIME = re.compile(r"""(?:.* -?\d|\d+:\d)[^\s"']*""")
+"""A name that ends in `3s` or `0:01-0:03` is more likely a label and a time that we cannot read."""
 _DECIMAL_COMMAS = re.compile(r"(?:[;\t] *-?[\d:]+(?:,\d+)?){2,3};*$")
 
 Label = int | str | tuple[str, ...] | None
@@ -71,7 +73,9 @@ def parse_named(text: str) -> Row | None:
         words, times = rest.split(), []
         while len(words) > 1 and cells.time(words[-1]) is not None:
             times.insert(0, words.pop())
-        label = cells.unquoted(" ".join(words))
+        if _BAD_TIME.fullmatch(label := " ".join(words)) and not cells.CLOCK.fullmatch(label):
+            return None
+        label = cells.unquoted(label)
     if cells.CLOCK.fullmatch(label):
         return with_range(name, None, [label, *times])
     return with_range(name, label or None, [time or 0 for time in times])
@@ -85,9 +89,11 @@ def with_range(name: str, label: Label, times: Sequence[Any]) -> Row | None:
 
 def label_kind(text: str) -> type:
     """`int`, `str` or `NoneType`: what this line seems to have as its label."""
-    if _PLAIN.fullmatch(text) or not (row := parse_named(text)):
+    if _PLAIN.fullmatch(text) or not (found := VIDEO_NAME.match(text)):
         return int
-    return cells.label_kind(str(row.label or ""))
+    if row := parse_named(text):
+        return cells.label_kind(str(row.label or ""))
+    return cells.label_kind(next(iter(re.findall(r"[^\s,;]+", found[2] or "")), "0"))  # A bad row: by its first word.
 
 
 def _with_decimal_points(text: str) -> str:

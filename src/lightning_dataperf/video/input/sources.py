@@ -36,6 +36,13 @@ def is_file_list(given: Any) -> bool:
     return not os.path.isdir(os.path.expanduser(given)) and not os.fspath(given).lower().endswith(EXTENSIONS)
 
 
+def has_only_paths(given: Any) -> bool:
+    """One video, or a Python list of them with no labels. As in DALI, their positions are then the labels."""
+    if isinstance(given, (str, os.PathLike)):
+        return os.fspath(given).lower().endswith(EXTENSIONS)
+    return isinstance(given, Sequence) and all(isinstance(item, (str, os.PathLike)) for item in given)
+
+
 def class_folders(given: Any) -> list[str] | None:
     if isinstance(given, (str, os.PathLike)) and os.path.isdir(folder := os.path.expanduser(given)):
         with os.scandir(folder) as entries:

@@ -44,19 +44,33 @@ class SplitListings:
             with contextlib.suppress(OSError, ValueError):
                 shared = self.classes() if self._first == "train" else None
             shared = shared or own.class_folders
-        elif own.has_labels and split != self._first:
+        elif own.has_labels and split != self._first and not sources.has_only_paths(self._given[split]):
             shared = self._numerals_as_names(own)
         training = f"the training {'folder' if sources.class_folders(self._given.get('train')) else 'list'}"
         return Labels(own, shared, training if self._first == "train" else f"`{self._first}_files`")
 
-    def _numerals_as_names(self, own: Listing) -> list[str] | None:
-        """With classes named "1", "2" and "A" in the training list, a list of just 1 and 2 holds names."""
+    def lacks_labels(self, split: str) -> bool:
+        """Whether it is a list of bare paths, and the first split is not."""
         assert self._first is not None
+        return sources.has_only_paths(self._given[split]) and not sources.has_only_paths(self._given[self._first])
+
+    def _numerals_as_names(self, own: Listing) -> list[str] | None:
+        """With classes named "1", "2" and "A" in the training list, a list of just 1 and 2 holds names.
+
+        Other numbers are refused, since they need not follow the order of the sorted names.
+        """
+        assert self._first is not None
+        shared = None
         with contextlib.suppress(OSError, ValueError):
-            if sources.is_file_list(self._given[self._first]) and (shared := self.classes()):
-                labels = np.frombuffer(own.numbers)[1::5]
-                written, places = np.unique(labels, return_inverse=True)
-                if set(names := [str(int(each)) for each in written]) <= set(shared):
-                    own.label_texts, labels[:] = {name: place for place, name in enumerate(names)}, places
-                    return shared
-        return None
+            shared = self.classes() if sources.is_file_list(self._given[self._first]) else None
+        if not shared:
+            return None
+        labels = np.frombuffer(own.numbers)[1::5]
+        written, places = np.unique(labels, return_inverse=True)
+        if not set(names := [str(int(each)) for each in written]) <= set(shared):
+            raise ValueError(
+                f"{own.title} has numbers as labels, and `{self._first}_files` has class names. "
+                "Give both the same kind of label."
+            )
+        own.label_texts, labels[:] = {name: place for place, name in enumerate(names)}, places
+        return shared
