@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from lightning_dataperf import CachedDataset, DataTimeMonitor, WorkerTuner
@@ -113,6 +114,47 @@ def test_a_step_is_cacheable_until_a_random_one_has_run():
     assert found == {"Resize": (False, True), "Jitter": (True, False), "Normalise": (False, False)}
     assert "What each train transform costs" in text.whole(report, "dataperf.json")
     assert any("Compose" in path or "__call__;" in path for path in report.profiles["train"].flame)
+
+
+class Lambda:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(me, sample):
+        return me.function(sample)
+
+
+def pause():
+    return 0.01 + 0 * torch.rand(1).item()
+
+
+def tilt(sample):
+    planted.busy(pause())
+
+
+def flatten(sample):
+    planted.busy(0.01)
+
+
+def test_plain_and_wrapped_functions_are_steps_and_are_random_if_their_helpers_are():
+    report = diagnose(Job(loader(Samples(24, Compose(flatten, Lambda(tilt), lambda sample: Jitter()(sample))))))
+    found = {each.name: (each.random, each.cacheable) for each in report.profiles["train"].transforms}
+    assert found.items() >= {"flatten": (False, True), "Lambda": (True, False), "Jitter": (True, False)}.items()
+
+
+@pytest.mark.parametrize(
+    ("side", "before", "kept"),
+    [(1400, (), True), (1600, (), False), (1400, (flatten,), False)],
+    ids=["shrinks", "enlarges", "comes second"],
+)
+def test_only_a_first_resize_that_shrinks_is_one_that_the_decode_cache_keeps(side, before, kept):
+    class Resize:
+        def __call__(self, sample):
+            Image.new("RGB", (1500, 1500)).resize((side, side))
+
+    sites = diagnose(Job(loader(Samples(12, Compose(*before, Resize()))))).profiles["train"].sites
+    resizing = max((each for each in sites if each.transform == "Resize"), key=lambda each: each.cpu_s)
+    assert resizing.late_or_enlarging != kept
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """From the recorded evidence of each planted cause, the first finding must be the right one."""
 
+from dataclasses import replace
+
 import pytest
 
 from lightning_dataperf.report.diagnosis import ranks
+from lightning_dataperf.report.diagnosis.findings import findings as diagnosed
 from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import Finding, Rank
 from tests import planted, reports
@@ -59,6 +62,14 @@ def test_two_causes_come_largest_first():
 def test_the_advice_fits_the_run(name, code, advice):
     first = recorded(name).findings[0]
     assert first.code == code and advice in first.advice
+
+
+def test_growth_over_a_worker_s_first_few_batches_is_no_finding():
+    report = recorded("a list that workers copy")
+    profile = report.profiles["train"]
+    restarted = replace(profile.workers, started=report.loops["train"].steps // 2)
+    report.profiles["train"] = replace(profile, workers=restarted)
+    assert "worker_memory" not in [each.code for each in diagnosed(report)]
 
 
 def test_a_list_that_workers_copy_is_told_from_one_that_grows():

@@ -87,6 +87,8 @@ class Site:
     transform: str | None = None
     random: bool = False
     """Whether it draws random numbers, or comes after a transform that does. Its result then cannot be cached."""
+    late_or_enlarging: bool = False
+    """Whether it is a resize that follows another transform or adds pixels. The decode cache keeps neither."""
 
     @property
     def wall_s(self) -> float:

@@ -34,6 +34,9 @@ class Correlations:
         self._selecting = {row.stage for row in later.rows if reordering.selects(row)}
         self._reordered: dict[str, list[int]] = {}
         """The stages whose selection came in another order, each with its outputs' numbers of rows."""
+        self._shares: dict[str, str] = {}
+        """For each of those, a note on how many of its rows were matched."""
+        self._may_be_reordered: set[str] = set()
         if not (any(first.outputs.values()) and any(later.outputs.values())):
             self.unchecked.append("It or the first has no samples of its outputs, so there is no PCC.")
         elif not alike(first.inputs, later.inputs):
@@ -43,12 +46,15 @@ class Correlations:
 
     def _compare(self, first: Attempt, later: Attempt) -> None:
         stages = [stage for stage in later.outputs if first.outputs.get(stage) or later.outputs[stage]]
-        unordered = []
+        unordered, is_exact = [], True
         for stage in sorted(stages, key=lambda stage: min((each.turn for each in later.outputs[stage]), default=0)):
             if (then := first.outputs.get(stage)) is None:
                 continue
+            if stage in later.after_selection and not is_exact:  # We cannot see that selection, or its order.
+                self._may_be_reordered |= {*later.after_selection, OUTSIDE}
             now = later.outputs[stage]
             pairs = list(zip(then, now, strict=True)) if len(then) == len(now) else []
+            is_exact &= bool(pairs) and all(np.array_equal(one.values, other.values) for one, other in pairs)
             found = [(other, self._correlation(stage, one, other)) for one, other in pairs]
             kept = [each for other, each in found if not self._is_reordered(stage, other, each, later)]
             if not pairs or None in kept:
@@ -56,16 +62,17 @@ class Correlations:
                     f"The output of {stage} is {shapes(now):.200} against {shapes(then):.200}, so it has no PCC."
                 )
                 continue
-            if len(kept) < len(found) and stage not in self._reordered:
+            if len(kept) < len(found):
                 unordered.append(stage)
                 kept = [each for each in kept if each and each.pcc < self._min_pcc]  # A good part proves nothing.
             self.found += filter(None, kept)
         self.found.sort(key=lambda each: each.turn)
         if unordered:
             self.unchecked.append(
-                f"Outputs of {listing(unordered)} depend on what {listing(list(self._reordered))} selected, and in "
-                "which order, so they have no PCC."
+                f"Outputs of {listing(unordered)} depend on a selection by score, and cannot be matched up, so they "
+                "have no PCC. To check them, profile that module by itself, with the same input in each attempt."
             )
+        self.notes = [note for stage, note in self._shares.items() if stage not in unordered]
 
     def _correlation(self, stage: str, one: TensorSample, other: TensorSample) -> OutputCorrelation | None:
         """In place, or else over the rows that both have. `None` if their shapes differ and their rows do too."""
@@ -83,11 +90,8 @@ class Correlations:
         return None if value is None else OutputCorrelation(other.turn, stage, value, broken)
 
     def _note_reordering(self, stage: str, rows: int, share: float) -> None:
-        if stage not in self._reordered:
-            self.notes.append(
-                f"{stage} selects by score, and {share:.0%} of its rows are the first's, in any order. "
-                "Its PCC is over those."
-            )
+        note = f"{stage} selects by score. Its PCC is over the {share:.0%} of its rows that both attempts have."
+        self._shares.setdefault(stage, note)
         self._reordered.setdefault(stage, []).append(rows)
 
     def _is_reordered(self, stage: str, sample: TensorSample, found: OutputCorrelation | None, later: Attempt) -> bool:
@@ -95,7 +99,7 @@ class Correlations:
         if found is not None and (found.pcc >= self._min_pcc or found.newly_not_finite):
             return False
         lengths = {math.prod(sample.shape[:end]) for end in range(1, len(sample.shape) + 1)}
-        return any(
+        return stage in self._may_be_reordered or any(
             sample.turn >= later.outputs[source][0].turn
             and (stage in self._selecting or stage == OUTSIDE or bool(lengths & {*counts, sum(counts)}))
             for source, counts in self._reordered.items()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from lightning_dataperf.report.render import layout
-from lightning_dataperf.report.render.layout import text
 from lightning_dataperf.report.render.tables import Section
 from lightning_dataperf.stages.comparison import StageComparison
 from lightning_dataperf.stages.report import all_notes, fps_cells, sections
@@ -32,7 +31,7 @@ def attempt(one: Attempt) -> str:
 
 def comparison(whole: StageComparison) -> str:
     first, *others = whole.verdicts()
-    body = [f"<p>{text(line)}</p>" for line in [first] * (", at " in first) + others]
+    body = [f"<p>{layout.prose(line)}</p>" for line in [first] * (", at " in first) + others]
     parts = [layout.verdict(first.partition(", at ")[0].rstrip("."), body, whole.notes)]
     for phase in whole.first.phases():
         rows = [each.get(name) for each in whole.by_stage(phase).values() for name in whole.attempts]

@@ -66,7 +66,10 @@ class StageRecorder:
             self.abandon_pass()
             if not self._on_cuda:
                 self._report.yardstick_s.append(_time_reference_work())
-            self._passes.append(attribution.attribute(session.events()))
+            seen = list(session.events())
+            if not self._passes:
+                self._report.after_selection = reordering.after_selection(seen)
+            self._passes.append(attribution.attribute(seen))
             self._sizes.append(batch_size)
 
     def report(self) -> StageReport:

@@ -1,10 +1,12 @@
 """Outputs that a model selects by score, as a detector does its proposals. Rounding changes their order."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from lightning_dataperf.stages.attribution import STAGE, ProfilerEvent
 from lightning_dataperf.stages.rows import StageRow
 
 _SELECTING_OP = re.compile(r"::_?(topk|(arg|m)?sort|\w*nms\w*)$")
@@ -17,6 +19,18 @@ class SharedRows(NamedTuple):
     first: np.ndarray
     later: np.ndarray
     share: float
+
+
+def after_selection(events: Iterable[ProfilerEvent]) -> list[str]:
+    """The stages that start after a selecting op that is in no stage."""
+    found, in_stage_until_ns, selected = [], 0, False
+    for event in sorted(events, key=lambda event: (event.start_ns, -event.end_ns)):
+        if event.name.startswith(STAGE):
+            in_stage_until_ns = max(in_stage_until_ns, event.end_ns)
+            found += [event.name.removeprefix(STAGE)] * selected
+        elif event.start_ns >= in_stage_until_ns and _SELECTING_OP.search(event.name):
+            selected = True
+    return list(dict.fromkeys(found))
 
 
 def selects(row: StageRow) -> bool:

@@ -105,6 +105,8 @@ class Attempt:
     """Each stage's output tensors. The whole model's are under `OUTSIDE`."""
     hint: str = ""
     """How to see inside a stage that takes most of the time."""
+    after_selection: list[str] = field(default_factory=list)
+    """The stages that run after a selection by score that is itself in no stage."""
 
     @property
     def total(self) -> StageRow:

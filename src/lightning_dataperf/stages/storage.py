@@ -9,7 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class _StoredAttempt:
     """By group: "inputs", "weights", and "outputs/STAGE"."""
     samples_digest: str
     hint: str = ""
+    after_selection: list[str] = field(default_factory=list)
 
 
 def find(path: Path) -> Path | None:

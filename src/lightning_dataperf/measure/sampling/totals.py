@@ -71,7 +71,7 @@ class Costs(dict[SiteKey, LoadCost]):
         seconds: dict[Step, float] = defaultdict(float)
         for key, cost in self.items():
             if key.step and key.stage in DATASET_STAGES and not str(key.location.decoder).startswith("PIL"):
-                seconds[key.step] += cost.own_s
+                seconds[key.step._replace(late_or_enlarging=False)] += cost.own_s
         ranked = sorted(seconds.items(), key=lambda item: -item[1])
         return [TransformCost(step.name, total_s, step.random, step.cacheable) for step, total_s in ranked]
 
@@ -82,6 +82,7 @@ def _is_random(key: SiteKey) -> bool:
 
 def _site(key: SiteKey, cost: LoadCost) -> Site:
     named = {**key.location._asdict(), **cost._asdict(), "transform": key.step.name if key.step else None}
+    named["late_or_enlarging"] = bool(key.step and key.step.late_or_enlarging)
     return Site(key.stage, in_worker=key.in_worker, starts_epoch=key.starts_epoch, random=_is_random(key), **named)
 
 

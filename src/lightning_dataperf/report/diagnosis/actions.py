@@ -114,7 +114,8 @@ def _cache(case: LoopCase, site: Site) -> Action | None:
     step_s = forecast.step_s(case, without=repeatable, added_s=_hits_s(case))
     if profile.loader.dataset == "monai.data.dataset.Dataset":
         text = (
-            "Use MONAI's `CacheDataset` for `Dataset`. It keeps in memory what comes before the first random transform."
+            "Use MONAI's `CacheDataset` in place of `Dataset`. "
+            "It keeps in memory what comes before the first random transform."
         )
         return Action(text, step_s)
     if case.uses("monai") and "Cache" in profile.loader.dataset:
@@ -134,7 +135,8 @@ def _is_repeatable(site: Site) -> bool:
 
 def _is_fixed_resize(site: Site) -> bool:
     """The decode cache keeps such a resize of a Pillow picture too."""
-    return site.transform == "Resize" and not site.random and (site.call or "").startswith("PIL.")
+    in_pillow = (site.call or "").startswith("PIL.")
+    return site.transform == "Resize" and in_pillow and not (site.random or site.late_or_enlarging)
 
 
 def _ultralytics_cache(case: LoopCase) -> Action | None:

@@ -1,5 +1,6 @@
 """The one action for each cause of a wait. `actions.py` has those that come with a forecast."""
 
+import re
 from collections.abc import Callable
 
 from lightning_dataperf.measure.records import Site
@@ -88,7 +89,10 @@ def _for_less_work(case: LoopCase, site: Site) -> str:
         if not site.random and not site.transform:  # That line prepares the sample, and a later step is random.
             name = next((f"`{each.name}`" for each in case.profile.transforms if each.random), name)
         hook = "" if case.report.plain_loop else ", in `on_after_batch_transfer`"
-        return f"Run {name} on the device{hook}. The loading is random, so a cache cannot keep it"
+        how = ""
+        if site.transform and not re.search("Crop|Resize", site.transform):
+            how = " Kornia has most transforms for batches. If a crop follows this one, cropping first is simpler."
+        return f"Run {name} on the device{hook}.{how} The loading is random, so a cache cannot keep it"
     if site.stage == "collate" and site.where and not hotspots.in_library(site):
         return f"Make {name} work on whole tensors, with no loop over samples"
     return {

@@ -174,5 +174,5 @@ def _unexplained(case: LoopCase, lost_s: float, top: Hotspot | None) -> Finding:
         step = "Run with `sample_stacks=True` to see the line."
     else:
         what, step = "data, but too few stacks were sampled to say why", "Let it run for longer."
-        detail = f"The loading was seen in {case.loading_stacks}, and a verdict needs {MIN_STACKS}."
+        detail = f"The loading was seen in {count(case.loading_stacks, 'stack')}, and a verdict needs {MIN_STACKS}."
     return in_loop(case, "data_bound", f"The {case.name} loop waits for {what}", None, detail, step, lost_s)

@@ -27,6 +27,11 @@ def doing(site: Site) -> str:
     return DOING.get(site.stage, site.stage)
 
 
+def during(site: Site) -> str:
+    """As in "while decoding" or "in the transform Resize"."""
+    return f"{'in' if doing(site).startswith('the ') else 'while'} {doing(site)}"
+
+
 def at(site: Site) -> str:
     """` at data.py:41 load_image, in PIL.Image.open (called from data.py:50 __getitem__)`, as far as that is known."""
     parts = [f" at {site.where}"] * bool(site.where) + [f" in {site.call}"] * bool(site.call)
