@@ -2,6 +2,10 @@ import contextlib
 import sys
 import threading
 
+import pytest
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from lightning_dataperf import TunedLoader
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling import activity, frames, observer, source
 
@@ -47,11 +51,32 @@ def test_the_sampler_reads_the_index_that_a_loader_publishes():
 
     @labels.stage("dataset")
     def load(indices):
-        with labels.Fetch(len(indices)) as fetch:
+        with labels.Fetch(indices) as fetch:
             return [look()[:2] for _ in fetch.each(indices)]
 
     assert load([7, 3]) == [(7, 2), (3, 2)]
     assert (look(), labels.fetch_of(thread)) == (None, None)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.parametrize("in_a_subset", [False, True])
+def test_only_the_first_sample_of_a_batch_is_said_to_lead_it(ours, in_a_subset):
+    """A worker's very first sample is never called slow. A `Subset` loads a whole batch in one call."""
+    seen = {}
+
+    class Watched(Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            thread = threading.get_ident()
+            sample = observer.sample_in(frames.of(thread), labels.fetch_of(thread), with_size=False)
+            return sample.key, sample.leads
+
+    loader = DataLoader(Subset(Watched(), range(6)) if in_a_subset else Watched(), 3, collate_fn=list)
+    for batch in TunedLoader(loader, max_workers=0) if ours else loader:
+        seen.update(batch)
+    assert seen == {index: index % 3 == 0 for index in range(6)}
 
 
 def test_a_parked_function_waits_for_workers():

@@ -104,9 +104,9 @@ class Fetcher:
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset
         if not self._batched:
-            with labels.Fetch(1, indices):
+            with labels.Fetch(None, indices):
                 return dataset[indices]
-        with labels.Fetch(len(indices) if isinstance(indices, (list, tuple)) else 1) as fetch:
+        with labels.Fetch(indices) as fetch:
             if getattr(dataset, "__getitems__", None):
                 return dataset.__getitems__(indices)
             return [dataset[index] for index in fetch.each(indices)]

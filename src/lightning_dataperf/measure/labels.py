@@ -4,7 +4,7 @@ Example::
 
     @labels.stage("dataset")
     def samples(dataset, indices):
-        with labels.Fetch(len(indices)) as fetch:
+        with labels.Fetch(indices) as fetch:
             return [dataset[index] for index in fetch.each(indices)]
 
 A decorator records the code objects of a function, or of every method of a class, and returns it unchanged. So a label
@@ -90,10 +90,10 @@ class Fetch:
     While `index` is `None`, as around a call of `__getitems__`, the sampler looks for it in the dataset's own frames.
     """
 
-    __slots__ = ("_outer", "batch_size", "index", "position")
+    __slots__ = ("_outer", "batch", "index", "position")
 
-    def __init__(self, batch_size: int, index: object = None) -> None:
-        self.batch_size, self.index, self.position = batch_size, index, 0
+    def __init__(self, batch: object, index: object = None) -> None:
+        self.batch, self.index, self.position = batch, index, 0
 
     def __enter__(self) -> "Fetch":
         thread = threading.get_ident()

@@ -140,19 +140,20 @@ def sample_in(live: list[FrameType], fetch: labels.Fetch | None, with_size: bool
     if labels.stage_of(frame.f_code):
         if fetch is None:
             return None
-        index, size, leads, first = fetch.index, fetch.batch_size, not fetch.position, None
+        index, batch, position = fetch.index, fetch.batch, fetch.position
     else:
         fetcher = variable(frame, "self")
         if "Iterable" in type(fetcher).__name__:
             return CurrentSample(None, 1, True, step=step)
-        index, size, leads, first = variable(frame, "possibly_batched_index"), 1, True, None
+        index, batch, position = variable(frame, "possibly_batched_index"), None, 0
         if getattr(fetcher, "auto_collation", False):
-            batch = index if isinstance(index, (list, tuple)) and index else [None]
-            index, size, first = None, len(batch), _as_key(batch[0])
+            index, batch = None, index
+    indices = batch if isinstance(batch, (list, tuple)) and batch else [None]
     key = _as_key(_index_within([frame, *inner[::-1]]) if index is None else index)
     cached = any(other.f_code in labels.cache for other in inner)
     held, picture = (_decoded_bytes(inner), _opencv_picture(inner)) if with_size else (0, None)
-    return CurrentSample(key, size, False, cached, held, step, leads and first in (None, key), picture)
+    leads = not position and _as_key(indices[0]) in (None, key)
+    return CurrentSample(key, len(indices), False, cached, held, step, leads, picture)
 
 
 def _calls_the_dataset(frame: FrameType) -> bool:
