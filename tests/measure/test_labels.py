@@ -1,6 +1,9 @@
 import contextlib
 import sys
 import threading
+import traceback
+from pathlib import Path
+from urllib.parse import urlparse
 
 import pytest
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -77,6 +80,22 @@ def test_only_the_first_sample_of_a_batch_is_said_to_lead_it(ours, in_a_subset):
     for batch in TunedLoader(loader, max_workers=0) if ours else loader:
         seen.update(batch)
     assert seen == {index: index % 3 == 0 for index in range(6)}
+
+
+@pytest.mark.parametrize("locate", [lambda: str(Path("photos") / "1.jpg"), lambda: urlparse("s3://photos/1.jpg")])
+def test_parsing_a_path_or_a_url_is_not_decoding(locate):
+    def at_each_call(frame, event, _):
+        if event == "call":
+            stacks.append(source.snapshot([each for each, _ in traceback.walk_stack(frame)]))
+
+    stacks = []
+    sys.setprofile(at_each_call)
+    try:
+        locate()
+    finally:
+        sys.setprofile(None)
+    stages = [activity.dataset_stage(each, source.locate(each)) for each in stacks if each[-1].module != __name__]
+    assert len(stages) > 1 and "decode" not in stages
 
 
 def test_a_parked_function_waits_for_workers():

@@ -47,6 +47,7 @@ _READERS = re.compile(
     r"(^|\.)(open|read(into|lines?|_bytes|_text)?|pread|l?stat|listdir|scandir|walk|r?glob|fromfile)$"
     r"|^(socket|ssl|http|urllib3?|requests|botocore|fsspec|sqlite3|lmdb|h5py)\."
 )
+_ADDRESS_PARSERS = ("pathlib", "urllib.parse")  # Parsing a path or a URL is not decoding a sample.
 _HDF5_READ = "h5py._hl.dataset.__getitem__"
 _TOKENIZERS = re.compile(r"tokeniz|\.encode_batch", re.IGNORECASE)
 
@@ -125,6 +126,8 @@ def dataset_stage(stack: list[Frame], location: Location) -> str:
     names = [f"{frame.module}.{frame.function}" for frame in below[1:]] + [location.call or ""]
     if below and (innermost := source.call_in(below[-1])):
         names.append(innermost)
+    if any(frame.module.startswith(_ADDRESS_PARSERS) for frame in below):
+        return "read" if any(map(_READERS.search, names)) else "transform"
     if _HDF5_READ in names:  # Its C code reads and decompresses. The time that it is asleep still counts as reading.
         return "decode"
     if any(_READERS.search(name) for name in names[-1:]) and not _DECODERS.search(names[-1]):
