@@ -250,3 +250,8 @@ class Clock:
 
     def sleep(self, seconds):
         self.now += seconds
+
+
+def warned(recwarn):
+    """Without Python's notes on other packages: lhotse leaves its tars open, and an old `six` has no `find_spec`."""
+    return [str(each.message) for each in recwarn if each.category not in (ResourceWarning, ImportWarning)]

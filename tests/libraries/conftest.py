@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.libraries.isolation import SharedResults
 
@@ -15,6 +16,8 @@ os.environ.update(
     YOLO_AUTOINSTALL="false",
     YOLO_OFFLINE="1",
 )
+# Once a process has started OpenMP's threads, a fork of it hangs in its first parallel operation.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

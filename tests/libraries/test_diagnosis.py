@@ -90,7 +90,9 @@ def test_the_trainer_and_its_planned_steps_are_known(run, name, framework, steps
 def test_accumulated_batches_share_the_compute_of_their_optimiser_step(run):
     timeline = run("tokenizer").loops["train"].timeline
     computes = [step_s - data_s for step_s, data_s in zip(timeline.step_s, timeline.data_s, strict=True)]
-    assert any(computes[first : first + 4] == pytest.approx([computes[first]] * 4) for first in range(0, 24, 4))
+    groups = [computes[first : first + 4] for first in range(len(computes) - 3)]
+    # A report rounds each time to a microsecond. A step with no compute takes well under a millisecond.
+    assert any(max(group) - min(group) < 3e-6 and min(group) > 5e-4 for group in groups)
 
 
 def test_each_evaluations_loader_is_val_and_our_own_code_is_never_named(run):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.video.input import cells, rows, sources
 from lightning_dataperf.video.input.columns import ListFormat
+from tests.support import warned
 from tests.video.support import module, videos
 
 KINETICS = "label,youtube_id,time_start,time_end,split\nair drumming,-x_1,17,27,train\nabseiling,0042,5,15,train\n"
@@ -163,7 +164,7 @@ def test_several_labels_are_a_float_for_each_class_and_set_up_says_how_it_read_t
 
 
 def test_no_labels_get_a_warning_except_in_prediction(recwarn):
-    assert labels(module(predict_files=saved(videos(4)[0])), "predict") == [0] and not recwarn
+    assert labels(module(predict_files=saved(videos(4)[0])), "predict") == [0] and not warned(recwarn)
     with pytest.warns(UserWarning, match="`train_files` has no labels.*`columns`"):
         module("list.txt").setup()
 
@@ -171,7 +172,7 @@ def test_no_labels_get_a_warning_except_in_prediction(recwarn):
 def test_a_list_of_bare_paths_beside_a_split_with_labels_gets_a_warning(recwarn):
     paths = videos(4, 4)
     assert labels(module(paths, paths), "val") == [0, 1]
-    assert labels(module(saved("v0.mp4 run"), predict_files=paths), "predict") == [0, 1] and not recwarn
+    assert labels(module(saved("v0.mp4 run"), predict_files=paths), "predict") == [0, 1] and not warned(recwarn)
     for train in ("list.txt", [(paths[0], 1)]):
         with pytest.warns(UserWarning, match="`val_files` holds only paths"):
             module(train, paths).setup()
@@ -180,7 +181,7 @@ def test_a_list_of_bare_paths_beside_a_split_with_labels_gets_a_warning(recwarn)
 def test_frame_counts_that_are_read_as_labels_get_a_warning(recwarn):
     videos(40, 50)
     saved("v0.mp4 40 1\nv1.mp4 50 0")
-    assert set(labels(module("list.txt", columns="path frames label"))) == {0, 1} and not recwarn
+    assert set(labels(module("list.txt", columns="path frames label"))) == {0, 1} and not warned(recwarn)
     with pytest.warns(UserWarning, match='frame count. Pass `columns="path frames label"`'):
         module("list.txt").setup()
 
