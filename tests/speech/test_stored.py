@@ -27,7 +27,9 @@ def test_a_checkpoint_goes_on_with_the_same_batches(recwarn):
 
 def test_a_checkpoint_of_a_streamed_shar_folder_does_too(recwarn):
     stored = json.loads((STORED / "speech-shar-state-0.3.0.json").read_text())
-    data = module(shar(cuts()[640:]), weights={"en": 3, "de": 2, "cy": 1}, batches_per_epoch=len(stored["next"]))
+    folder = shar(cuts()[640:])
+    recwarn.clear()  # lhotse 2 warns as it writes compressed shards.
+    data = module(folder, weights={"en": 3, "de": 2, "cy": 1}, batches_per_epoch=len(stored["next"]))
     data.load_state_dict(stored["state"])
     assert ids(data.train_dataloader()) == stored["next"] and not support.warned(recwarn)
 

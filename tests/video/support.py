@@ -39,7 +39,7 @@ def write(path, frames=40, codec="libvpx-vp9", size=(48, 64), *, rate=25, times=
     )
     with av.open(str(path), "w", format=more.pop("format", None), container_options=muxing) as container:
         stream = container.add_stream(codec, rate, options=options)
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         pixels = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         for name, value in {"pix_fmt": pixels, "gop_size": 10, "bit_rate": 300_000, "thread_count": 1, **more}.items():
             setattr(stream.codec_context, name, value)
