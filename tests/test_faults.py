@@ -87,13 +87,12 @@ def test_a_sample_raises(seed):
 class CtrlC:
     """A real SIGINT, so many lines into the code that starts workers, stops them and takes their batches."""
 
-    def __init__(self, lines):
-        self.lines, self.pid = lines, os.getpid()
+    def __init__(self, lines, places=("/workers/", "process/child")):
+        self.lines, self.places, self.pid = lines, places, os.getpid()
 
     def __call__(self, frame, event, argument):
-        if os.getpid() != self.pid or not any(
-            part in frame.f_code.co_filename for part in ("/workers/", "process/child")
-        ):
+        place = f"{frame.f_code.co_filename}:{frame.f_code.co_name}"
+        if os.getpid() != self.pid or not any(part in place for part in self.places):
             return None
         self.lines -= event == "line"
         if not self.lines:
@@ -123,6 +122,22 @@ def test_ctrl_c_during_a_handover(seed, monkeypatch):
     del loader
     gc.collect()
     assert psutil.Process().num_fds() <= descriptors + 1
+
+
+@pytest.mark.parametrize("function", ["pool.py:dismiss", "pool.py:reap"])
+@pytest.mark.forks
+@pytest.mark.slow
+def test_ctrl_c_at_any_line_of_stopping_a_worker_leaves_none(function, monkeypatch):
+    support.retune(monkeypatch, every=1)
+    for lines in range(1, 25):
+        with TunedLoader(DataLoader(support.Numbers(), 2)) as loader:
+            sys.settrace(CtrlC(lines, [function]))
+            try:
+                with pytest.raises(KeyboardInterrupt):
+                    list(loader)
+            finally:
+                sys.settrace(None)
+        assert not support.children(), lines
 
 
 @pytest.mark.forks

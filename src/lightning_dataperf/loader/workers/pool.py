@@ -114,12 +114,13 @@ class WorkerPool:
 
     def dismiss(self, worker: Worker, kill: bool = False) -> None:
         """It ends when it sees its channel close. `reap` collects it."""
-        self.workers.remove(worker)
-        self._pickled = None  # The dataset may have changed.
-        worker.channel.close()
-        if kill or (not worker.ready and not self.forks):
-            worker.process.kill()
-        self._leaving.append((worker, time.monotonic() + _GRACE_S))
+        with _ctrl_c_held():
+            self.workers.remove(worker)
+            self._pickled = None  # The dataset may have changed.
+            worker.channel.close()
+            if kill or (not worker.ready and not self.forks):
+                worker.process.kill()
+            self._leaving.append((worker, time.monotonic() + _GRACE_S))
 
     def reap(self, on_gone: Callable[[Worker], None] = lambda worker: None, block: bool = False) -> None:
         if self._pickled is not None and all(worker.ready for worker in self.workers):
@@ -130,9 +131,10 @@ class WorkerPool:
                 worker.process.kill()
                 worker.process.join(_GRACE_S if block else 0)
             if worker.process.exitcode is not None:
-                self._leaving.remove((worker, deadline))
-                worker.process.close()
-                on_gone(worker)
+                with _ctrl_c_held():
+                    self._leaving.remove((worker, deadline))
+                    worker.process.close()
+                    on_gone(worker)
 
     @property
     def empty(self) -> bool:
@@ -164,7 +166,7 @@ class WorkerPool:
 
 @contextlib.contextmanager
 def _ctrl_c_held() -> Iterator[None]:
-    """A fork takes long, and an interrupt inside it would leave a worker that nobody knows of."""
+    """An interrupt while a worker is forked, or moved between our lists, would leave one that nobody knows of."""
     handler, held = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
