@@ -2,6 +2,8 @@
 set -euo pipefail
 
 project="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+# Found now, since each environment that is activated puts its own Python first on the PATH.
+base_python="${PYTHON:-$(command -v python3 || echo python3)}"
 
 # use_environment EXTRA: .venv, with that extra.
 use_environment() {
@@ -51,14 +53,14 @@ floors() {
 
 # activate FOLDER NAME PINS PIP_ARGUMENTS...: installs again whenever pyproject.toml or PINS has changed.
 activate() {
-    local venv="$1" stamp="$1/installed-$2" pins="$3" python="${PYTHON:-python3}"
+    local venv="$1" stamp="$1/installed-$2" pins="$3"
     shift 3
     if [ ! -x "$venv/bin/pip" ]; then
-        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+        if ! "$base_python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
             echo "Python 3.10 or later is needed. Set PYTHON to its path." >&2
             exit 1
         fi
-        "$python" -m venv "$venv"
+        "$base_python" -m venv "$venv"
     fi
     export PATH="$venv/bin:$PATH"
     if ! cat "$project/pyproject.toml" "$pins" | cmp -s - "$stamp"; then
