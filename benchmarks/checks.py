@@ -15,6 +15,7 @@ from harness import apart, mark, print_table
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_dataperf import TunedLoader
+from lightning_dataperf.loader import wrappers
 from lightning_dataperf.loader.check.evidence import Evidence
 
 INSPECTION_S, INSPECTION_LOADS = 0.2, 3
@@ -47,7 +48,7 @@ class Stream(IterableDataset):
 def sampling(loader):
     return (
         {"batch_sampler": loader.batch_sampler}
-        if loader.batch_sampler
+        if loader.batch_sampler is not None
         else {"sampler": loader.sampler, "batch_size": None}
     )
 
@@ -154,9 +155,14 @@ def library_rows(folder, repeats):
 
 
 def library_loader(number, folder):
+    """For a wrapper or subclass, a plain loader of the same parts, since some start loading as they are built."""
     from tests.libraries import cases
 
-    return cases.CASES[number].loader(folder)
+    loader = cases.CASES[number].loader(folder)
+    if wrappers.is_bare(loader):
+        return loader
+    (inner,) = wrappers.inner_loaders(loader)
+    return DataLoader(inner.dataset, collate_fn=inner.collate_fn, **sampling(inner))
 
 
 if __name__ == "__main__":
