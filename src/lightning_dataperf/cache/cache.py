@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_dataperf.cache import opening, sources
+from lightning_dataperf.cache import disk, opening, sources
 from lightning_dataperf.cache.background import writer
 from lightning_dataperf.cache.codec import SampleCodec, UnknownClass
 from lightning_dataperf.cache.counters import Counters
@@ -215,7 +215,8 @@ class Cache(NoSetting):
         return sample, pending if self._stamp(index) == stamp else None
 
     def _put(self, index: int, pending: PendingEntry) -> bool:
-        if self._store is None or time.monotonic() < self._retry_at:
+        if self._store is None or time.monotonic() < self._retry_at or self.counters.has_seen("no space"):
+            self._full = True
             return False
         with self._guard():
             self._full = not self._store.put(index, pending, self._max_bytes)
@@ -239,6 +240,8 @@ class Cache(NoSetting):
             self._fault(error, consequence)
 
     def _fault(self, error: Exception, consequence: str | None = None) -> None:
+        if disk.is_out_of_space(error):
+            self.counters.first_time("no space")  # No worker writes again, so the space that we gave back stays free.
         if self.counters.first_time("fault"):
             warn_fallback(consequence or f"{self.name}'s cache failed, so uncached samples load as before", error)
 

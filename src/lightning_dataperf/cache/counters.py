@@ -6,7 +6,7 @@ from typing import Any
 from lightning_dataperf.cache.shared_memory import Origin, SharedMemory
 
 _ROWS = 4096
-_TOPICS = ("full", "fault", "missing", "changed")
+_TOPICS = ("full", "fault", "missing", "changed", "no space")
 _NUMBERED_TOPICS = 1021
 _LOAD_NS, _LOADS = (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS + number for number in range(2))
 _BYTES = 8 * (_LOADS + 1)

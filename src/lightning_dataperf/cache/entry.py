@@ -120,6 +120,14 @@ def open_mapped(descriptor: int, size: int, stamp: bytes, verify: bool) -> Entry
     return parse(data) if len(data) == size else None
 
 
+def read_checked(descriptor: int, size: int, stamp: bytes) -> Entry | None:
+    """A large entry, copied from its own file. `None` if it is stale or damaged."""
+    if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size:
+        return None
+    data, end = mapping.read(descriptor, 0, size), size - _CHECKSUM.size
+    return parse(data) if data[end:].tobytes() == _CHECKSUM.pack(_sum(data[:end])) else None
+
+
 def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> int:
     left = memoryview(data)
     while left:

@@ -3,12 +3,11 @@
 import hashlib
 import logging
 import os
-import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
-from lightning_dataperf.cache import catalogue, job
+from lightning_dataperf.cache import catalogue, disk, job
 from lightning_dataperf.cache.catalogue import Manifest
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
@@ -24,10 +23,8 @@ _MAX_NAMED = 3
 def open_store(
     root: Path, dataset: Any, found: Fingerprint, files: Sources | None, key: str | None, trust_key: bool
 ) -> SampleStore:
-    if sys.platform == "win32":
-        raise OSError("the cache does not work on Windows")
-    folders.create(root)
-    folders.warn_if_remote(root)
+    folders.create(root := disk.writable_root(root))
+    disk.warn_if_remote(root)
     job.sweep(root)
     private = bool(found.opaque) and not trust_key
     owner = job.name() if private or (files is None and key is None) else None

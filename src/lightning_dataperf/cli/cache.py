@@ -1,11 +1,12 @@
 """`dataperf cache list` and `dataperf cache clear`."""
 
+import contextlib
 import datetime
 import os
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_dataperf.cache import catalogue, job, store
+from lightning_dataperf.cache import catalogue, disk, job, store
 from lightning_dataperf.cache.decoding import folder as decoded
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import folders
@@ -26,12 +27,13 @@ class _DiskUsage(NamedTuple):
 def show(cache_dir: str | None, names: list[str]) -> int:
     if names:
         raise BadInput("`cache list` takes no names. To look in another folder, pass --cache-dir DIR.")
-    root, found = _find(cache_dir)
+    roots, found = _find(cache_dir)
     usages = list(map(_usage, found))
     rows = [["name", "dataset", "samples", "size", "kept fresh by", "last used"], *map(_row, found, usages)]
     if found:
         print(*table(rows, left=(0, 1, 4, 5)), sep="\n")
-    print(printable(f"{count(len(found), 'cache')} in {root}, {size(sum(each.bytes for each in usages))} in all."))
+    total = size(sum(each.bytes for each in usages))
+    print(printable(f"{count(len(found), 'cache')} in {_names(roots)}, {total} in all."))
     return 0
 
 
@@ -51,10 +53,10 @@ def _row(folder: Path, usage: _DiskUsage) -> list[str]:
 
 
 def clear(cache_dir: str | None, names: list[str]) -> int:
-    root, found = _find(cache_dir)
-    if unknown := [name for name in names if root / name not in found]:
-        raise BadInput(f"there is no cache named {unknown[0]} in {root}. `dataperf cache list` shows the names.")
-    chosen = [folder for folder in found if not names or folder in [root / name for name in names]]
+    roots, found = _find(cache_dir)
+    chosen = [folder for folder in found if not names or folder.name in (Path(name).name for name in names)]
+    if unknown := [name for name in names if not any(root / name in found for root in roots)]:
+        raise BadInput(f"there is no cache named {unknown[0]} in {_names(roots)}. `dataperf cache list` shows them.")
     freed = sum(_usage(folder).bytes for folder in chosen)
     for folder in chosen:
         try:
@@ -63,21 +65,30 @@ def clear(cache_dir: str | None, names: list[str]) -> int:
             raise BadInput(f"cannot delete {folder} ({describe(error)}).") from error
         if folder.exists():
             print(printable(f"Kept {folder}, which holds files that are not ours."))
-    if not names:
+    for root in () if names else roots:
         job.sweep(root)
-    print(printable(f"Deleted {count(len(chosen), 'cache')} from {root}, {size(freed)} in all."))
+    print(printable(f"Deleted {count(len(chosen), 'cache')} from {_names(roots)}, {size(freed)} in all."))
     return 0
 
 
-def _find(cache_dir: str | None) -> tuple[Path, list[Path]]:
+def _find(cache_dir: str | None) -> tuple[list[Path], list[Path]]:
+    """The folders that `cache_dir` stands for, and the caches in them."""
     try:
         root = folders.cache_root(cache_dir)
         if cache_dir is not None and not root.exists():
             raise ValueError(f"{root} does not exist. Name the folder that was passed as `cache_dir`.")
-        found = [root / decoded.NAME] * (root / decoded.NAME / catalogue.INDEX).exists() + catalogue.folders(root)
-        return root, found + [root / name for name in _INDEXES if indexes.files(root / name)]
+        roots = [root]
+        with contextlib.suppress(OSError):
+            roots += {disk.writable_root(root)} - {root}
+        found = [each / decoded.NAME for each in roots if (each / decoded.NAME / catalogue.INDEX).exists()]
+        found += [folder for each in roots for folder in catalogue.folders(each)]
+        return roots, found + [root / name for name in _INDEXES if indexes.files(root / name)]
     except (TypeError, ValueError, OSError) as error:
         raise BadInput(f"--cache-dir: {error}") from error
+
+
+def _names(roots: list[Path]) -> str:
+    return " and ".join(map(str, roots))
 
 
 def _usage(folder: Path) -> _DiskUsage:

@@ -1,7 +1,6 @@
 """Where caches and indexes live, and how files are replaced and deleted."""
 
 import contextlib
-import logging
 import os
 import re
 import uuid
@@ -10,8 +9,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import psutil
-
-from lightning_dataperf.util.log import say
 
 VARIABLE = "LIGHTNING_DATAPERF_CACHE_DIR"
 _NETWORK = re.compile(
@@ -28,7 +25,7 @@ def absolute(path: str) -> str:
 def cache_root(cache_dir: object = None) -> Path:
     """`cache_dir` as an absolute path. Nothing is created."""
     if cache_dir is None:
-        cache_dir = os.environ.get(VARIABLE) or _default()
+        cache_dir = os.environ.get(VARIABLE) or default_root()
     if not isinstance(cache_dir, (str, os.PathLike)) or not os.fspath(cache_dir):
         raise TypeError(f"`cache_dir` must be the path of a folder; got {cache_dir!r}.")
     if "://" in os.fspath(cache_dir):
@@ -40,11 +37,12 @@ def cache_root(cache_dir: object = None) -> Path:
 
 
 def create(root: Path) -> None:
-    """Create it with mode 0700. The default one must be ours and private, or others could plant samples in it."""
+    """Create it with mode 0700. One that we chose must be ours and private, or others could plant samples in it."""
     root.mkdir(0o700, parents=True, exist_ok=True)
-    if root == _default() and hasattr(os, "geteuid"):  # Windows keeps a home folder private by other means.
+    # Windows keeps a home folder private by other means.
+    if hasattr(os, "geteuid") and (root == default_root() or root.name == temporary_name()):
         found = root.stat()
-        if found.st_uid != os.geteuid():
+        if found.st_uid != os.geteuid() or (root != default_root() and is_anothers(root)):
             raise PermissionError(f"{root} belongs to another user")
         if found.st_mode & 0o077:
             root.chmod(0o700)
@@ -79,23 +77,30 @@ def delete_matching(folder: Path, pattern: re.Pattern[str]) -> None:
             folder.rmdir()
 
 
-def warn_if_remote(root: Path) -> None:
-    if kind := network_file_system(root):
-        problem = f"the cache folder {root} is on a network file system ({kind}), which is slow to map"
-        advice = f"Pass `cache_dir`, or set {VARIABLE}, to a local disk."
-        say(f"{problem} and may be shared among nodes. {advice}", level=logging.WARNING)
+def is_anothers(path: Path) -> bool:
+    """Whether another user has made it. Of a link, the link's own owner counts."""
+    return os.path.lexists(path) and path.lstat().st_uid != os.geteuid()
 
 
 def network_file_system(folder: Path) -> str | None:
     """Its type, if `folder` is on one."""
+    return kind if _NETWORK.fullmatch(kind := file_system(folder)) else None
+
+
+def file_system(folder: Path) -> str:
+    """The type of the mount that holds `folder`, or "" if that is unknown."""
     with contextlib.suppress(OSError, psutil.Error, ValueError):
         real = folder.resolve()
         mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-        kind = max(mounts[::-1], key=lambda mount: len(mount.mountpoint)).fstype
-        return kind if _NETWORK.fullmatch(kind) else None
-    return None
+        return str(max(mounts[::-1], key=lambda mount: len(mount.mountpoint)).fstype)
+    return ""
 
 
-def _default() -> Path:
+def default_root() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.path.abspath(caches), "lightning-dataperf")
+
+
+def temporary_name() -> str:
+    """Of this user's folder inside a temporary folder, which all users share."""
+    return f"lightning-dataperf-{os.geteuid()}"

@@ -61,7 +61,8 @@ class Client:
             return None
 
     def may_store(self) -> bool:
-        if checking.active or self.job.is_set("out_of_room") or not self.job.is_set("running"):
+        job = self.job
+        if checking.active or job.is_set("out_of_room") or job.is_set("no_space") or not job.is_set("running"):
             return False
         return (now := time.monotonic()) >= self._retry_at and self.payoff.may_write(now)
 

@@ -8,12 +8,14 @@ import os
 import random
 import re
 import struct
+import sys
 import uuid
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_dataperf.cache import disk
 from lightning_dataperf.cache.catalogue import INDEX
 from lightning_dataperf.util import folders, locks
 
@@ -62,23 +64,21 @@ class CacheFolder:
             if not (self.path / INDEX).exists():
                 raise
             self._index, self.write_error = os.open(self.path / INDEX, os.O_RDONLY), error
-        weakref.finalize(self, os.close, self._index).atexit = False
+        weakref.finalize(self, disk.close_quietly, self._index).atexit = False
         if create and self.write_error is None:
             with self._totals_locked():
                 self._checked_usage()
+        self.is_remote, self.twin = disk.is_remote(self.path), disk.remote_twin(self.path)
+        self._bytes_at_start = self.usage().bytes
 
-    def path_of(self, key: bytes) -> str:
-        return f"{self._prefix}/{key[0]:02x}/{key.hex()}"
+    def path_of(self, key: bytes, in_twin: bool = False) -> str:
+        return f"{self.twin if in_twin else self._prefix}/{key[0]:02x}/{key.hex()}"
 
     def usage(self) -> Usage:
         return (_read_totals(self._index) if os.fstat(self._index).st_nlink else None) or Usage()
 
     def limit(self, max_bytes: int | None) -> int:
-        """By default the cache leaves as much space free as it takes."""
-        if max_bytes is not None:
-            return max_bytes
-        disk = os.fstatvfs(self._index)
-        return (disk.f_bavail * disk.f_frsize + self.usage().bytes) // 2
+        return disk.default_limit(self._index, self.usage().bytes) if max_bytes is None else max_bytes
 
     def lock(self, key: bytes) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is written, so that nobody takes it for a damaged one. It never waits."""
@@ -115,14 +115,25 @@ class CacheFolder:
         with self._totals_locked():
             self._make_room(limit, keep_since_ns)
 
+    def give_space_back(self, error: OSError) -> None:
+        """Unlike `shrink_to`, this also deletes entries that running jobs have used."""
+        with self._totals_locked():
+            limit = disk.bytes_to_keep(error, self.usage().bytes, self._bytes_at_start)
+            while self.usage().bytes > limit and (files := self._least_used(sys.maxsize)):
+                while self.usage().bytes > limit and files:
+                    self._evict(files.pop(0))  # The newest first, which are this job's.
+
     @contextlib.contextmanager
     def running_job(self, started_ns: int) -> Iterator[None]:
-        """Tells other jobs to keep what has been used since this one started. The kernel frees a killed job's lock."""
+        """Tells other jobs to keep what has been used since this one started. The kernel frees a killed job's lock.
+
+        On NFS a shared lock needs the file open for reading, and an exclusive one needs it open for writing.
+        """
         import fcntl
 
         path = self.path / f"{started_ns}-{uuid.uuid4().hex}.job"
         with self._totals_locked():
-            file = open(path, "xb")  # noqa: SIM115
+            file = open(path, "x+b")  # noqa: SIM115
             fcntl.flock(file, fcntl.LOCK_SH)
         with file:
             yield
@@ -133,7 +144,8 @@ class CacheFolder:
 
         starts = [ours_ns]
         for path in folders.children(self.path, _JOB):
-            with contextlib.suppress(OSError), open(path, "rb") as file:
+            mode = "r+b" if os.access(path, os.W_OK) else "rb"  # Another user's job.
+            with contextlib.suppress(OSError), open(path, mode) as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
@@ -150,12 +162,15 @@ class CacheFolder:
                 if not self._unused:
                     return self._checked_usage().bytes + _TOTALS.size <= limit
                 continue  # The listing has corrected the totals.
-            file = self._unused.pop()
-            with contextlib.suppress(FileNotFoundError):
-                if os.stat(path := self.path_of(file.key)).st_mtime_ns == file.used_ns:
-                    os.unlink(path)  # Never truncated, so a job that has it mapped goes on safely.
-                    self._add(file.key[0], -file.size, -1)
+            self._evict(self._unused.pop())
         return True
+
+    def _evict(self, file: _File) -> None:
+        """Unless it has been used since it was listed."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(path := self.path_of(file.key)).st_mtime_ns == file.used_ns:
+                os.unlink(path)  # Never truncated, so a job that has it mapped goes on safely.
+                self._add(file.key[0], -file.size, -1)
 
     def _least_used(self, before_ns: int) -> list[_File]:
         """The oldest last. Keys are random, so in a large cache a few subfolders are a fair sample of it."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from lightning_dataperf.cache.shared_memory import Origin, SharedMemory
 
 Count = Literal["hits", "misses", "saved_ns", "fill_ns", "used_bytes"]
-Flag = Literal["running", "full", "out_of_room", "failed"]
+Flag = Literal["running", "full", "out_of_room", "no_space", "failed"]
 _ROWS = 4096
 _COUNTS = {name: number * _ROWS for number, name in enumerate(get_args(Count))}
 _FLAGS = {name: len(_COUNTS) * _ROWS + number for number, name in enumerate(get_args(Flag))}

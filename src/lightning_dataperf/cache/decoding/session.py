@@ -4,13 +4,13 @@ import contextlib
 import functools
 import importlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from lightning_dataperf.cache import disk
 from lightning_dataperf.cache.decoding import active
 from lightning_dataperf.cache.decoding.folder import CacheFolder
 from lightning_dataperf.cache.decoding.job import Job
@@ -18,7 +18,6 @@ from lightning_dataperf.measure.records import DecodeCacheStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import duration, say, size, warn_fallback
 
 if TYPE_CHECKING:
@@ -57,8 +56,7 @@ class Session:
     def start(self, quiet: bool = False) -> None:
         """If the cache cannot be used, this warns, and pictures are decoded as before."""
         try:
-            if sys.platform == "win32":
-                raise OSError("the cache does not work on Windows")
+            self.job.root = disk.writable_root(self.job.root)
             folder = self._open(create=True)
             limit = folder.limit(self.job.max_bytes)
             if folder.write_error is None:
@@ -66,7 +64,7 @@ class Session:
                     self._until_stop.enter_context(folder.running_job(self.job.started_ns))
                     folder.shrink_to(limit, self.job.started_ns)
             if not quiet:
-                folders.warn_if_remote(self.job.root)
+                disk.warn_if_remote(self.job.root)
                 held = f" It holds {size(usage.bytes)}." if (usage := folder.usage()).entries else ""
                 say(f"the decode cache writes to {folder.path}, up to {size(limit)}.{held}", host.local_rank())
             self.job.set("running", True)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lightning_dataperf.cache import entry, mapping
+from lightning_dataperf.cache import disk, entry, mapping
 from lightning_dataperf.cache.decoding.folder import CacheFolder
 from lightning_dataperf.cache.decoding.job import CLOCK_BITS, Job, clock_ns
 from lightning_dataperf.cache.entry import Entry, PendingEntry
@@ -37,52 +37,25 @@ class DecodeStore:
 
     def get(self, key: bytes, may_read_from_disk: Callable[[], bool]) -> Found | None:
         """`None` if it is missing or damaged, or if it is not in memory and may not be read from the disk."""
-        try:
-            descriptor = os.open(self._folder.path_of(key), os.O_RDONLY)
-        except FileNotFoundError:
-            return None
-        try:
-            status, disk_s = os.fstat(descriptor), None
-            if not _is_in_memory(descriptor, status.st_size):
-                if not may_read_from_disk():
-                    return None
-                disk_s = _time_to_read(descriptor, status.st_size)
-            verified = status.st_mtime_ns % 2**CLOCK_BITS == _mark(status)
-            if status.st_size < LARGE_BYTES:
-                found = entry.unpack(mapping.read(descriptor, 0, status.st_size), key)
-            else:
-                found = entry.open_mapped(descriptor, status.st_size, key, verify=not verified)
-            if found is None:
-                self._discard(key)
-                return None
-            if status.st_mtime_ns < self._job.started_ns or not verified:
-                self._note_use(descriptor, status)
-            return Found(found, status.st_size, disk_s)
-        finally:
-            os.close(descriptor)
+        for in_twin in (False, True) if self._folder.twin else (False,):
+            try:
+                return self._read(key, in_twin, may_read_from_disk)
+            except OSError as error:
+                if error.errno not in disk.GONE:
+                    raise
+        return None
 
     def put(self, key: bytes, pending: PendingEntry) -> bool:
         """False if there is no room. True too if another process has written it, or is writing it."""
-        folder, job = self._folder, self._job
-        with folder.lock(key) as locked:
-            if not locked or os.path.exists(folder.path_of(key)):
-                return True
-            limit = folder.limit(job.max_bytes)
-            if (descriptor := folder.create(key, pending.size, limit, job.started_ns)) is None:
-                return False
-            try:
-                if pending.size < LARGE_BYTES:
-                    entry.write_all(descriptor, pending.packed(), 0)
-                else:
-                    pending.write(descriptor)
-                self._note_use(descriptor, os.fstat(descriptor))
-            except BaseException:
+        try:
+            with self._folder.lock(key) as locked:
+                return not locked or os.path.exists(self._folder.path_of(key)) or self._write(key, pending)
+        except OSError as error:
+            if disk.is_out_of_space(error) and not self._job.is_set("no_space"):
+                self._job.set("no_space", True)  # No worker writes again, so the space that we give back stays free.
                 with contextlib.suppress(OSError):
-                    folder.remove(key)
-                raise
-            finally:
-                os.close(descriptor)
-        return True
+                    self._folder.give_space_back(error)
+            raise
 
     def time_on_disk(self, key: bytes) -> float | None:
         """How long this entry takes to read once memory no longer holds it."""
@@ -93,10 +66,55 @@ class DecodeStore:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             return _time_to_read(file.fileno(), os.fstat(file.fileno()).st_size)
 
-    def _note_use(self, descriptor: int, status: os.stat_result) -> None:
+    def _read(self, key: bytes, in_twin: bool, may_read_from_disk: Callable[[], bool]) -> Found | None:
+        descriptor = os.open(self._folder.path_of(key, in_twin), os.O_RDONLY)
+        try:
+            status, disk_s = os.fstat(descriptor), None
+            if not _is_in_memory(descriptor, status.st_size):
+                if not may_read_from_disk():
+                    return None
+                disk_s = _time_to_read(descriptor, status.st_size)
+            remote = in_twin or self._folder.is_remote
+            unverified = not remote and status.st_mtime_ns % 2**CLOCK_BITS != _mark(status)
+            if status.st_size < LARGE_BYTES:
+                found = entry.unpack(mapping.read(descriptor, 0, status.st_size), key)
+            elif remote:
+                found = entry.read_checked(descriptor, status.st_size, key)
+            else:
+                found = entry.open_mapped(descriptor, status.st_size, key, verify=unverified)
+            if found is None:
+                self._discard(key)
+                return None
+            if status.st_mtime_ns < self._job.started_ns or unverified:
+                self._note_use(descriptor, status)
+            return Found(found, status.st_size, disk_s)
+        finally:
+            os.close(descriptor)
+
+    def _write(self, key: bytes, pending: PendingEntry) -> bool:
+        folder, job = self._folder, self._job
+        if (descriptor := folder.create(key, pending.size, folder.limit(job.max_bytes), job.started_ns)) is None:
+            return False
+        try:
+            try:
+                if pending.size < LARGE_BYTES:
+                    entry.write_all(descriptor, pending.packed(), 0)
+                else:
+                    pending.write(descriptor)
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)  # Only now do we know that the writes succeeded.
+        except BaseException:
+            with contextlib.suppress(OSError):
+                folder.remove(key)
+            raise
+        self._note_use(folder.path_of(key), status)
+        return True
+
+    def _note_use(self, file: int | str, status: os.stat_result) -> None:
         now_ns = clock_ns()
         with contextlib.suppress(OSError):  # Another user's entry, or a read-only disk.
-            os.utime(descriptor, ns=(now_ns, now_ns | _mark(status)))
+            os.utime(file, ns=(now_ns, now_ns | _mark(status)))
             self._job.add("used_bytes", status.st_size)
 
     def _discard(self, key: bytes) -> None:
