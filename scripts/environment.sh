@@ -4,6 +4,7 @@ set -euo pipefail
 project="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 # Found now, since each environment that is activated puts its own Python first on the PATH.
 base_python="${PYTHON:-$(command -v python3 || echo python3)}"
+install=(pip install --quiet)
 
 # use_environment EXTRA: .venv, with that extra.
 use_environment() {
@@ -16,9 +17,11 @@ use_library_environment() {
     activate "$project/.venv/libraries" libraries "$pins" --requirement "$pins" --editable "$project"
 }
 
-# use_other_python oldest|newest: Python and torch from conda-forge, in .venv/oldest or .venv/newest.
+# use_other_python oldest|newest: in .venv/oldest or .venv/newest. Python and the oldest torch come from conda-forge, and the
+# newest torch from PyPI, as it does for users.
 use_other_python() {
     local folder="$project/.venv/$1" pins="$project/.venv/$1.txt" from_conda
+    local install=("$folder/bin/uv" pip install --quiet --python "$folder/bin/python")
     mkdir -p "$project/.venv"
     case "$1" in
         oldest)
@@ -28,7 +31,7 @@ use_other_python() {
             ;;
         newest)
             grep lightning "$project/scripts/constraints.txt" | cat - "$project/scripts/lhotse2.txt" > "$pins"
-            from_conda=(python=3.14 python-gil "pytorch=*=cpu*")
+            from_conda=(python=3.14 python-gil)
             ;;
         *) echo "Say which Python: oldest or newest." >&2 && exit 2 ;;
     esac
@@ -38,11 +41,12 @@ use_other_python() {
         micromamba create --yes --quiet --prefix "$folder" --channel conda-forge pip "${from_conda[@]}"
         echo "${from_conda[*]}" > "$folder/from-conda"
     fi
+    [ -x "$folder/bin/uv" ] || "$folder/bin/pip" install --quiet uv
     # The tests' own libraries ask for later releases of some of the pinned packages, so the exact pins come last.
     grep -v "^fsspec\|^tqdm" "$pins" | sed -E 's/==[0-9.]+$/&.*/' > "$folder/series.txt"
     if [ "$1" = oldest ]; then echo "transformers<5" >> "$folder/series.txt"; fi  # Later ones refuse that torch.
     activate "$folder" dev "$folder/series.txt" --editable "$project[dev]"
-    pip install --quiet --no-deps --requirement "$pins"
+    "${install[@]}" --no-deps --requirement "$pins"
 }
 
 # The lowest version of each package that users install, as pins.
@@ -65,8 +69,8 @@ activate() {
     export PATH="$venv/bin:$PATH"
     if ! cat "$project/pyproject.toml" "$pins" | cmp -s - "$stamp"; then
         echo "Installing into $venv. The first time takes a few minutes." >&2
-        pip install --quiet --constraint "$pins" torch
-        pip install --quiet --constraint "$pins" "$@"
+        "${install[@]}" --constraint "$pins" torch
+        "${install[@]}" --constraint "$pins" "$@"
         cat "$project/pyproject.toml" "$pins" > "$stamp"
     fi
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # `test_python.sh oldest` runs the quick tests on the oldest Python, torch and dependencies that pyproject.toml admits, and
-# `test_python.sh newest` on Python 3.14 and lhotse 2. It needs micromamba, for conda-forge's Pythons and CPU builds of torch.
+# `test_python.sh newest` on Python 3.14, the newest torch and lhotse 2. It needs micromamba, for conda-forge's Pythons.
 # Other arguments go to pytest.
 source "$(dirname "$0")/environment.sh"
 use_other_python "${1:-}"
