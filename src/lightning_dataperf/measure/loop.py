@@ -43,13 +43,17 @@ class LoopTimer:
     def time(self, begin: Callable[[], Iterator[Any]], length: Callable[[], int], device: Cuda | None) -> Iterator[Any]:
         """One pass over the iterator that `begin` makes."""
         self.end_step()
-        if device is not None and self.clock == "host":
-            self._use(device)
+        self.move_to(device)
         self.step_clock.begin_wait()
         try:
             return TimedPass(self, begin(), length)
         finally:
             self.step_clock.end_wait()
+
+    def move_to(self, device: Cuda | None) -> None:
+        """Between two steps. A script may look at its data before it moves its model to a GPU."""
+        if device is not None and self.clock == "host":
+            self._use(device)
 
     def add_batch(self, batch: Any, starts_epoch: bool) -> None:
         """Ends a fetch. A step may take several batches, as from zipped loaders."""

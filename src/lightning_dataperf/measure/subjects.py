@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+from collections.abc import Sized
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -22,8 +23,6 @@ def of_loader(loader: Any) -> LoaderFacts:
     """Each fact is left at its default if the loader cannot give it."""
     facts = LoaderFacts()
     with contextlib.suppress(Exception):
-        facts = replace(facts, batches=len(loader))
-    with contextlib.suppress(Exception):
         layers = [loader.dataset]
         while len(layers) < _MAX_WRAPPERS and (inner := getattr(layers[-1], "__dict__", {}).get("dataset")) is not None:
             layers.append(inner)
@@ -40,6 +39,25 @@ def of_loader(loader: Any) -> LoaderFacts:
             if "datasets" in facts.libraries:
                 facts = replace(facts, shards=int(dataset.n_shards))
     return facts
+
+
+def lengths(loader: Any) -> tuple[int, int]:
+    """Its batches and its samples, or 0 where asking could have an effect.
+
+    torch's samplers ask a map-style dataset for its length anyway. Any other `__len__` may read a whole file, draw
+    random numbers or fix a length that is only a guess.
+    """
+    batches = samples = 0
+    with contextlib.suppress(Exception):  # A loader may have no dataset, and a dataset no length.
+        if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+            samples = len(loader.dataset)
+            samplers = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+            while len(samplers) < _MAX_WRAPPERS and (inner := vars(samplers[-1]).get("sampler")) is not None:
+                samplers.append(inner)
+            sized = [each for each in samplers if isinstance(each, Sized)]  # Ultralytics' outermost one is endless.
+            if all(type(each).__len__.__module__.startswith("torch.") for each in sized):
+                batches = len(sized[0])
+    return batches, samples
 
 
 def _packages(kind: type) -> list[str]:

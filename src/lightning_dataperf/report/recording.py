@@ -96,6 +96,9 @@ class Recording:
         if self._sampler is not None:
             self._sampler.stop()
 
+    def use_device_clock(self) -> None:
+        self._base = replace(self._base, clock="cuda")
+
     def save_is_due(self) -> bool:
         """Saving now and then leaves a report even if the run is killed."""
         if (now := time.monotonic()) < self._save_due:

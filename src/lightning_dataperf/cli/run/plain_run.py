@@ -66,6 +66,7 @@ class PlainRun:
         """Before `iter(loader)`. Returns what to call with the iterator."""
         self._end_step()
         self._switch_to(self._loop_of(loader))
+        self._look_for_device()
         self._note_decode_cache()
         self._caches.note_loader(loader)
         (samples := self._history.samples.loops[self._loop]).note_loader(0, loader)
@@ -95,8 +96,10 @@ class PlainRun:
             self._iterators[iterator] = (loop, False)
             self._train_passes += loop == "train"  # An iterator that is never used is no pass.
             self._steps_before_pass = self._timer.steps
-        if self._timer.open_step is None and self._recording.save_is_due():
-            self._save("running")
+        if self._timer.open_step is None:
+            self._look_for_device()
+            if self._recording.save_is_due():
+                self._save("running")
         self._timer.step_clock.begin_fetch()
         return partial(self._on_batch, starts_epoch)
 
@@ -168,6 +171,14 @@ class PlainRun:
         if loop != self._loop:
             self._tuner.note_pause()
         self._loop, self._timer = loop, self._timers[loop]
+
+    def _look_for_device(self) -> None:
+        if self._cuda is None and (device := cuda_api.in_use()) is not None:
+            self._cuda = device
+            self._recording.use_device_clock()
+            for loop, timer in self._timers.items():
+                timer.move_to(device)
+                self._clocks[loop] = timer.step_clock
 
     def _end_step(self) -> None:
         self._iterators_in_step.clear()

@@ -43,11 +43,11 @@ class LoopSamples:
     """The wall time and the process's CPU time that were sampled inside steps."""
 
     def note_loader(self, number: int, loader: Any) -> None:
+        batches, self.lengths[number] = subjects.lengths(loader)
         if not number:
-            self.loader = subjects.of_loader(loader)
-        with contextlib.suppress(Exception):  # A loader may have no dataset, and a dataset no length.
+            self.loader = replace(subjects.of_loader(loader), batches=batches)
+        with contextlib.suppress(Exception):
             self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
-            self.lengths[number] = len(loader.dataset)
 
     def note_batch(self, batch: Any) -> None:
         if self.batch is None:

@@ -1,9 +1,10 @@
 """From a position in running code to the file, line and call that a person would name."""
 
-import ast
+import dis
 import itertools
 import linecache
 import os
+import re
 import sysconfig
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +22,9 @@ _OUR_TOOLS = frozenset({"psutil", "threadpoolctl", "msgspec"})
 _PRIMITIVES = frozenset({"numpy", "PIL", "cv2", "scipy", "pandas", "pyarrow", "albucore"})
 _MAX_PATH = 24
 _OPENCV_DECODERS = ("cv2.imread", "cv2.imdecode", "imread", "imdecode")
+_STRINGS_AND_COMMENTS = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*""")
+_SPACE_AT_DOT = re.compile(r"\s*\.\s*")
+_CALLEE = re.compile(r"[\w.]+\Z")
 
 
 class Frame(NamedTuple):
@@ -166,34 +170,37 @@ def _decoder(stack: list[Frame]) -> str | None:
 
 
 def call_in(frame: Frame) -> str | None:
-    """The call that a frame is in, as its source spells it, with module aliases resolved. A C call has no frame."""
-    try:
-        node = _running_expression(frame)
-    except (SyntaxError, ValueError, IndexError, RecursionError, SystemError):
+    """The call that a frame is in, as its source spells it, with module aliases resolved. A C call has no frame.
+
+    It matches brackets in the text. Python's parser is not thread-safe, and the script may be using it.
+    """
+    operations = frame.code.co_code[: max(frame.offset, 0) + 1 : 2].rstrip(b"\0")  # Zeros are inline caches.
+    if not operations or "CALL" not in dis.opname[operations[-1]]:
         return None
-    if not isinstance(node, ast.Call):
+    text, depth = _STRINGS_AND_COMMENTS.sub("", _running_text(frame)), 0
+    for end in range(text.rfind(")"), -1, -1):
+        depth += (text[end] == ")") - (text[end] == "(")
+        if not depth:
+            break
+    else:
         return None
-    parts, head = [], node.func
-    while isinstance(head, ast.Attribute):
-        parts.append(head.attr)
-        head = head.value
-    if isinstance(head, ast.Name):
-        parts.append(_full_name(head.id, frame.scope.get(head.id)))
-    return ".".join(parts[::-1]) or None
+    if (callee := _CALLEE.search(_SPACE_AT_DOT.sub(".", text[:end]))) is None:
+        return None
+    head, *parts = callee[0].split(".")
+    return ".".join([_full_name(head, frame.scope.get(head)), *parts] if head else parts)
 
 
-def _running_expression(frame: Frame) -> ast.expr | None:
+def _running_text(frame: Frame) -> str:
     lines = linecache.getlines(frame.code.co_filename)
     if not hasattr(frame.code, "co_positions"):  # Python 3.10 knows the line alone.
-        calls = (node for node in ast.walk(ast.parse(lines[frame.line - 1].strip())) if isinstance(node, ast.Call))
-        return next(calls, None)
+        return "".join(lines[frame.line - 1 : frame.line])
     first, last, start, end = next(itertools.islice(frame.code.co_positions(), max(frame.offset, 0) // 2, None))
-    if first is None or last is None or start is None or end is None:
-        return None
+    if first is None or last is None or start is None or end is None or last > len(lines):
+        return ""
     part = [line.encode() for line in lines[first - 1 : last]]
     part[-1] = part[-1][:end]
     part[0] = part[0][start:]
-    return ast.parse(f"({b''.join(part).decode()}\n)", mode="eval").body
+    return b"".join(part).decode(errors="replace")
 
 
 def _full_name(name: str, value: object) -> str:
