@@ -11,6 +11,7 @@ import threading
 import weakref
 
 import torch
+from torch.utils.data._utils.pin_memory import pin_memory
 
 QUEUE_DEPTH = 4
 """A launch blocks the host while this many are unfinished."""
@@ -40,7 +41,7 @@ class SimulatedCuda:
             copies = getattr(self._copy_stream, "copies", None)
             return stock(tensor, *args, **kwargs) if copies is None else self._begin_copy(tensor, copies)
 
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self._pinned_copy(tensor))
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: self._pinned_copy(tensor))
         monkeypatch.setattr(torch.Tensor, "to", to)
 
     def faults(self):
@@ -71,6 +72,9 @@ class SimulatedCuda:
     def pin(self, value):
         return value.pin_memory()
 
+    def pin_as_stock(self, batch):
+        return pin_memory(batch)
+
     def copy_aside(self, move):
         copies = self._copy_stream.copies = []
         try:
@@ -92,8 +96,10 @@ class SimulatedCuda:
         return 7 << 20
 
     def _pinned_copy(self, tensor):
+        if self.memory_of(tensor) == "pinned":
+            return tensor
         self.pins += 1
-        return tensor if self.memory_of(tensor) == "pinned" else self._allocate(tensor, "pinned")
+        return self._allocate(tensor, "pinned")
 
     def _begin_copy(self, tensor, copies):
         target = self._allocate(tensor, "device")

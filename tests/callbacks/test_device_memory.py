@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import multiprocessing
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -140,3 +141,52 @@ def test_a_plain_loop_is_timed_on_the_device_that_holds_its_tensors(monkeypatch,
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(torch.cuda, "memory_reserved", reserved.__contains__)
     assert cuda_api.in_use().device.index == expected
+
+
+def sparse_batches():
+    dense = torch.eye(4)
+    layouts = [dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 2))]
+    return [*layouts, torch.nested.nested_tensor([dense[:1], dense], layout=torch.jagged)]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+def test_each_part_of_a_sparse_or_jagged_tensor_is_kept_for_the_steps_stream():
+    coo, csr, csc, bsr, jagged = batch = sparse_batches()
+    wanted = [coo._indices(), coo._values(), csr.crow_indices(), csr.col_indices(), csr.values(), csc.ccol_indices()]
+    wanted += [csc.row_indices(), csc.values(), bsr.crow_indices(), bsr.col_indices(), bsr.values()]
+    parts = cuda_api.recordable_parts({"graphs": batch})
+    assert {part.data_ptr() for part in parts} >= {
+        part.data_ptr() for part in (*wanted, jagged.values(), jagged.offsets())
+    }
+    assert all(type(part) is torch.Tensor and part.layout == torch.strided for part in parts)
+
+
+class Opaque:
+    def __init__(self, values):
+        self.values = lambda: values
+
+    def to(self, device, **options):
+        return type(self)(self.values().to(device))
+
+
+class Recordable(Opaque):
+    def record_stream(self, stream):
+        pass
+
+
+@pytest.mark.parametrize(("kind", "memory"), [(Opaque, "pageable"), (Recordable, "device")])
+def test_an_object_that_moves_itself_is_overlapped_only_if_it_can_record_a_stream(cuda, kind, memory):
+    staged = next(Pinner(cuda, lambda starts_pass: Mode.OVERLAPPED).over(iter([[kind(torch.ones(2))]])))
+    assert cuda.memory_of(staged[0].values()) == memory and staged[0].values().tolist() == [1, 1]
+    assert cuda_api.recordable_parts(staged) == (staged if kind is Recordable else None)
+
+
+def test_in_place_of_the_loaders_own_pinning_a_batch_has_the_types_that_torch_gives_it(cuda):
+    def collate(rows):
+        return torch.tensor(rows), range(2), MappingProxyType({"rows": torch.tensor(rows)})
+
+    with TunedLoader(DataLoader(Numbers(2), 2, collate_fn=collate, pin_memory=True), max_workers=0) as loader:
+        [batch] = loader
+    stock = cuda.pin_as_stock(collate([0, 1]))
+    assert [type(batch), *map(type, batch)] == [type(stock), *map(type, stock)] and batch[1] == [0, 1]
+    assert cuda.memory_of(batch[2]["rows"]) == "pinned"

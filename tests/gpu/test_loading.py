@@ -100,3 +100,19 @@ def test_a_dataset_with_a_cuda_tensor_is_left_alone(said):
     with TunedLoader(DataLoader(dataset, 4), 2) as loader:
         assert len(list(loader)) == 12
     assert said("tensor on cuda")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("layout", ["coo", "csr", "jagged"])
+def test_a_sparse_batch_is_not_overwritten_while_the_device_reads_it(layout):
+    def batch(number):
+        dense = torch.eye(256) * number
+        if layout == "jagged":
+            return torch.nested.nested_tensor([dense[:100], dense[100:]], layout=torch.jagged)
+        return dense.to_sparse() if layout == "coo" else dense.to_sparse_csr()
+
+    sums = []
+    for moved in Pinner(cuda_api.cuda(), lambda starts_pass: Mode.OVERLAPPED).over(map(batch, range(1, 41))):
+        keep_the_device_busy()
+        sums.append(moved.values().sum())
+    assert moved.is_cuda and torch.stack(sums).tolist() == [256 * number for number in range(1, 41)]

@@ -78,7 +78,7 @@ class _Chooser:
     """Times one loader's steps on the device, and picks its mode."""
 
     def __init__(self, name: str, rank: int, cuda: Cuda, modes: list[Mode]) -> None:
-        self.pinner = Pinner(cuda, self._choose)
+        self.pinner = Pinner(cuda, self._choose, as_stock=modes[0] is Mode.PINNED)
         self._name, self._rank, self._modes = name, rank, modes
         self._trial = PinTrial(list(modes))
         self._clock = StepClock(self._record, cuda)

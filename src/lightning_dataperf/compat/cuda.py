@@ -1,12 +1,20 @@
 """Every call that needs a CUDA device is in this file, so that the logic above it runs on a CPU in tests."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
+from dataclasses import is_dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_dataperf.util.batch import map_tensors
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
 
 
 class Event(Protocol):
@@ -40,6 +48,11 @@ class Cuda:
         with torch.cuda.device(self.device):  # A helper thread would otherwise make a context on device 0.
             return value.pin_memory()
 
+    def pin_as_stock(self, batch: Any) -> Any:
+        """What `pin_memory=True` does. Some releases of torch also turn tuples into lists."""
+        with torch.cuda.device(self.device):
+            return pin_memory(batch)
+
     def copy_aside(self, move: Callable[[], Any]) -> tuple[Any, Event]:
         """Run `move` on a second stream, so that its copies overlap the step. `claim` the result before use."""
         if self._copy_stream is None:
@@ -51,13 +64,9 @@ class Cuda:
         """Make the step's stream wait for the copy, and keep the batch's memory until that stream is done with it."""
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(copied)
-
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_cuda and tensor.layout == torch.strided:
-                tensor.record_stream(stream)
-            return tensor
-
-        map_tensors(batch, keep)
+        for part in recordable_parts(batch) or ():
+            if not isinstance(part, torch.Tensor) or part.is_cuda:
+                part.record_stream(stream)
 
     def generator(self) -> torch.Generator:
         torch.cuda.init()
@@ -65,6 +74,32 @@ class Cuda:
 
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
+
+
+def recordable_parts(batch: Any) -> list[Any] | None:
+    """All that needs `record_stream` once the batch is on a device: dense tensors, and objects with that method.
+
+    `None` if some object moves itself there, and we cannot tell where it keeps its tensors.
+    """
+    found: list[Any] = []
+
+    def note(value: Any) -> Any:
+        found.extend(_dense_parts(value) if isinstance(value, torch.Tensor) else [value])
+        return value
+
+    map_tensors(batch, note, whole=lambda value: hasattr(type(value), "record_stream") or _is_opaque(value))
+    return found if all(hasattr(type(part), "record_stream") for part in found) else None
+
+
+def _is_opaque(value: Any) -> bool:
+    return hasattr(type(value), "to") and not (isinstance(value, (MutableMapping, tuple)) or is_dataclass(value))
+
+
+def _dense_parts(tensor: Any) -> list[torch.Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):  # A jagged tensor, or another that wraps plain ones.
+        return [part for name in tensor.__tensor_flatten__()[0] for part in _dense_parts(getattr(tensor, name))]
+    methods = ("values",) if tensor.is_nested else _SPARSE_PARTS.get(tensor.layout)
+    return [getattr(tensor, name)() for name in methods] if methods else [tensor]
 
 
 def cuda(device: torch.device | None = None) -> Cuda | None:

@@ -104,7 +104,7 @@ class Attachment:
 
     def pinned(self, batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
         if self._pinner is None and loader.pin_memory and (cuda := cuda_api.cuda()):
-            self._pinner = Pinner(cuda, lambda starts_pass: Mode.PINNED)
+            self._pinner = Pinner(cuda, lambda starts_pass: Mode.PINNED, as_stock=True)
         return batches if self._pinner is None else self._pinner.over(batches)
 
     def close(self) -> None:

@@ -68,7 +68,7 @@ class ManagedLoader(lightning.TornDownLikeADataLoader):
         # Any other placement sees to the loader's own `pin_memory`.
         pins = self._pinner is None and isinstance(self._placed, Elastic) and self.loader.pin_memory
         if pins and (cuda := cuda_api.cuda()):
-            self._pinner = Pinner(cuda, lambda starts_pass: Mode.PINNED)
+            self._pinner = Pinner(cuda, lambda starts_pass: Mode.PINNED, as_stock=True)
         return batches if self._pinner is None else self._pinner.over(batches)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.compat.cuda import Cuda, Event
+from lightning_dataperf.compat.cuda import Cuda, Event, recordable_parts
 from lightning_dataperf.loader.indices import can_ask_early, index_sampler
 from lightning_dataperf.measure import labels
 from lightning_dataperf.util.batch import map_tensors
@@ -35,9 +35,12 @@ class _Prepared(NamedTuple):
 class Pinner:
     """Prepares batches in whichever mode `choose` returns, on one helper thread."""
 
-    def __init__(self, device: Cuda, choose: Callable[[bool], Mode]) -> None:
-        """`choose` is called once for each batch, with whether that batch starts a pass."""
-        self.failed = False
+    def __init__(self, device: Cuda, choose: Callable[[bool], Mode], as_stock: bool = False) -> None:
+        """`choose` is called once for each batch, with whether that batch starts a pass.
+
+        With `as_stock`, it stands in for the loader's own `pin_memory=True`.
+        """
+        self.failed, self._as_stock = False, as_stock
         self._device, self._choose = device, choose
         self._helper: ThreadPoolExecutor | None = None
 
@@ -78,17 +81,17 @@ class Pinner:
     def _prepare(self, batch: Any, mode: Mode) -> _Prepared:
         if mode == Mode.PLAIN:
             return _Prepared(batch)
-        pinned = map_tensors(batch, self._pin, whole=_pins_itself)
-        if mode == Mode.PINNED:
+        pinned = self._device.pin_as_stock(batch) if self._as_stock else batch
+        pinned = map_tensors(pinned, self._pin, whole=_pins_itself)
+        if mode == Mode.PINNED or recordable_parts(pinned) is None:
             return _Prepared(pinned)
         return _Prepared(*self._device.copy_aside(lambda: lightning.move_to_device(pinned, self._device.device)))
 
     def _pin(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and not _can_pin(value):
-            return value
-        pinned = self._device.pin(value)
-        if isinstance(value, torch.Tensor) and type(pinned) is not type(value):
-            return value  # On torchvision 0.20, a pinned `BoundingBoxes` is a plain tensor.
+        if isinstance(value, torch.Tensor):
+            pinned = self._device.pin(value) if _can_pin(value) else value
+            return pinned if type(pinned) is type(value) else value  # torchvision 0.20's boxes lose their class.
+        pinned = None if self._as_stock else self._device.pin(value)  # torch's own has called that method already.
         return value if pinned is None else pinned  # A `pin_memory` that works in place may return nothing.
 
     def _fail(self, error: Exception) -> None:
