@@ -13,6 +13,7 @@ from lightning_dataperf import ExactResume, TunedLoader, WorkerTuner
 from tests import support
 from tests.libraries import leaves
 from tests.libraries.loaders import hugging_face, scientific, storage, vision
+from tests.resume.support import SaveEverywhere
 
 LOADERS = {
     "Albumentations": lambda data: DataLoader(vision.Albumented(data, augment=True), 4, shuffle=True),
@@ -100,3 +101,30 @@ def test_the_callback_with_the_tuner(name, data, shared):
 def test_a_plain_loop(name, data, shared):
     make = LOADERS.get(name, hugging_face.prepared_loader)
     assert_exact(*shared.once(f"resume {name} plain", in_a_plain_loop, make, data))
+
+
+def a_stream_in_torchdatas_loader(data, workers, persistent):
+    from datasets import Dataset
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def loader():
+        rows = Dataset.from_dict({"row": range(12)}).to_iterable_dataset(num_shards=2)
+        return StatefulDataLoader(rows, 3, num_workers=workers, persistent_workers=persistent)
+
+    def run(start=None):
+        model, saver = Model(), SaveEverywhere("again" if start else "whole")
+        trainer = support.trainer(ExactResume(), saver, max_epochs=3, enable_checkpointing=True)
+        trainer.fit(model, loader(), ckpt_path=start and start.path)
+        return [batch for batch, _ in model.seen], saver.saved
+
+    whole, saved = run()
+    return [(run(start)[0], whole[start.seen :]) for start in saved[2:7]]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_a_hugging_face_stream_keeps_its_later_epochs(data, shared, workers, persistent):
+    runs = shared.once(f"stream {workers} {persistent}", a_stream_in_torchdatas_loader, data, workers, persistent)
+    assert all(resumed[-4:] == expected[-4:] for resumed, expected in runs)
+    if persistent:  # torchdata's state after a later epoch's first batch has one worker still at the last epoch's end.
+        del runs[3]
+    assert all(resumed == expected for resumed, expected in runs)

@@ -2,12 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
@@ -213,9 +215,9 @@ def test_repeated_resumes(name):
 
 
 class Interrupt(pl.Callback):
-    def __init__(self, hook, action):
+    def __init__(self, hook, action, step=6):
         def interrupt(trainer, *arguments):
-            if trainer.global_step == 6:
+            if trainer.global_step == step:
                 action(trainer)
 
         setattr(self, hook, interrupt)
@@ -315,6 +317,63 @@ def test_a_loader_with_its_own_state_loses_no_batch_that_lightning_took_early():
     whole, loader = assert_exact(Counting, only=A_FEW), Counting()
     fit(lambda: loader, start=whole.at("step-6"))
     assert loader.loaded == [3, 4]
+
+
+class TakesUpItsStateLate(Counting):
+    """Its state is where its last pass stopped, and a loaded one counts from the next pass's first batch."""
+
+    start = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 4:
+            self.position += 1
+            yield torch.ones(3, 4), torch.tensor([self.position])
+
+    def load_state_dict(self, state):
+        self.start = self.position = state["position"]
+
+
+def test_a_stream_that_was_saved_at_its_end_has_its_next_epoch():
+    assert_exact(TakesUpItsStateLate, only=A_FEW, max_epochs=3)
+
+
+def test_a_sized_loader_with_its_own_state_loses_no_batch_to_an_exception():
+    class Sized(Counting):
+        def __len__(self):
+            return 4
+
+    whole = fit(Sized, max_epochs=1)
+    trainer = support.trainer(ExactResume(), Interrupt("on_before_backward", crash, step=2))
+    support.seed()
+    with pytest.raises(KeyError):
+        trainer.fit(Model(), Sized())
+    trainer.save_checkpoint("last.ckpt")
+    start = Saved(Path("last.ckpt"), 2)
+    assert_goes_on(fit(Sized, start=start, max_epochs=1), whole, start)
+
+
+def test_slurms_requeue_saves_a_state_that_resumes(monkeypatch):
+    def requeue(trainer):
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    def loader():
+        return DataLoader(Augmented(seed=0), 3, shuffle=True)
+
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda command: 0)
+    os.environ.update(SLURM_JOB_ID="1", SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
+    whole = fit(loader, Interrupt("on_before_backward", requeue), plugins=[SLURMEnvironment()])
+    assert_goes_on(fit(loader, start=Saved(Path("hpc_ckpt_1.ckpt"), 6)), whole, Saved(Path("requeued"), 6))
+
+
+def test_lightning_may_delete_a_loaders_iterator():
+    class Deleting(pl.Callback):
+        def on_train_end(self, trainer, module):
+            del trainer.train_dataloader._iterator
+
+    loader = shuffled(num_workers=1, persistent_workers=True)
+    support.trainer(ExactResume(), Deleting()).fit(Model(), loader)
+    assert loader._iterator is None
 
 
 @pytest.mark.slow

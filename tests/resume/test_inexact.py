@@ -171,3 +171,9 @@ def test_plain_data_comes_back_with_its_types(value):
 )
 def test_arrays_come_back_with_their_types(value):
     assert repr(encoding.decode(encoding.encode(value))) == repr(value)
+
+
+def test_a_saved_tensor_comes_back_on_the_cpu_whatever_the_default_device():
+    text = encoding.encode(torch.get_rng_state())
+    with torch.device("meta"):
+        assert torch.equal(encoding.decode(text), torch.get_rng_state())

@@ -16,6 +16,9 @@ from lightning_dataperf.compat.lightning import Patcher, Wrapper
 
 HOOKS = {
     "sanity_check": ("trainer", "_run_sanity_check"),
+    "restore": ("checkpoints", "_restore_modules_and_callbacks"),
+    "restore_for_finder": ("checkpoints", "restore"),
+    "requeue": ("signals", "_slurm_sigusr_handler_fn"),
     "run": ("fit", "run"),
     "set_up_data": ("fit", "setup_data"),
     "begin_epoch": ("fit", "on_advance_start"),
@@ -32,8 +35,9 @@ HOOKS = {
 class FitLoop:
     """One trainer's fit loop, with the epoch loop and the validation loop inside it."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._fit = trainer, trainer.fit_loop
+    def __init__(self, trainer: Any, callback: Any) -> None:
+        self._trainer, self._fit, self._callback = trainer, trainer.fit_loop, callback
+        self._checkpoints, self._signals = trainer._checkpoint_connector, trainer._signal_connector
         self._epoch, self._val = self._fit.epoch_loop, self._fit.epoch_loop.val_loop
         # If Lightning has moved any of these, that must show now and not in a step.
         attrgetter("_data_fetcher", "_should_reload_train_dl", "_can_stop_early", "_restarting")(self._fit)
@@ -42,9 +46,20 @@ class FitLoop:
         self.progress()
         self.metrics()
 
-    def wrap(self, patches: Patcher, hook: str, wrapper: Wrapper) -> None:
+    def wrap(self, patches: Patcher, hook: str, wrapper: Wrapper, for_finder: Wrapper | None = None) -> None:
+        """A finder's calls go past `wrapper`."""
+
+        def call(inner: Wrapper, *args: Any, **kwargs: Any) -> Any:
+            chosen = for_finder if self.in_finder else wrapper
+            return inner(*args, **kwargs) if chosen is None else chosen(inner, *args, **kwargs)
+
         loop, method = HOOKS[hook]
-        patches.wrap(getattr(self, f"_{loop}"), method, wrapper)
+        patches.wrap(getattr(self, f"_{loop}"), method, call)
+
+    @property
+    def in_finder(self) -> bool:
+        """The finders of a learning rate and of a batch size run this same loop, with the callbacks taken out."""
+        return self._callback not in self._trainer.callbacks
 
     @property
     def will_request_loader(self) -> bool:
@@ -158,17 +173,18 @@ class FitLoop:
         self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     @contextlib.contextmanager
-    def keeping_learning_rates(self) -> Iterator[None]:
-        """For hooks that run a second time, and whose first changes to these are in the checkpoint."""
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        states = [dict(scheduler.state_dict()) for scheduler in schedulers]
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        settings = list(map(dict, groups))
-        yield
-        for scheduler, state in zip(schedulers, states, strict=True):
-            scheduler.load_state_dict(state)
-        for group, kept in zip(groups, settings, strict=True):
-            group.update(kept)
+    def keeping_the_checkpoint(self) -> Iterator[None]:
+        """A finder ends by loading a checkpoint of its own, and Lightning then forgets the one that it was resuming."""
+        connector = self._checkpoints
+        kept = connector._loaded_checkpoint, connector._ckpt_path
+        try:
+            yield
+        finally:
+            connector._loaded_checkpoint, connector._ckpt_path = kept
+
+    def modes_before_validation(self) -> dict[str, bool]:
+        """Each module's `training`, by its path."""
+        return dict(self._val._module_mode.mode)
 
 
 def _set_all(counts: Any, value: int) -> None:

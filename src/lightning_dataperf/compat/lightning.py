@@ -296,6 +296,10 @@ class TornDownLikeADataLoader:
             self.loader._iterator = value
         self._torn_down()
 
+    @_iterator.deleter
+    def _iterator(self) -> None:
+        self._iterator = None
+
 
 def trainer_probing(frame: FrameType) -> Any:
     """The trainer, if `frame` is Lightning calling `iter()` only as a type check. It skips that for DataLoaders."""

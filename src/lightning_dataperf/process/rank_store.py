@@ -4,6 +4,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+_CHUNK = 1 << 20
+"""In characters. The store drops a connection that sends it over 8 MiB at once."""
+
 
 class RankStore:
     """Posts and reads texts in the process group's key-value store, which needs no shared file system."""
@@ -13,7 +16,10 @@ class RankStore:
         self._prefix = f"dataperf/{topic}/"
 
     def post(self, name: str, text: str) -> None:
-        self._store.set(self._prefix + name, text)
+        """A reader may see the beginning of a text that is longer than `_CHUNK`, until this returns."""
+        self._store.set(self._prefix + name, text[:_CHUNK])
+        for start in range(_CHUNK, len(text), _CHUNK):
+            self.append(name, text[start : start + _CHUNK])
 
     def append(self, name: str, text: str) -> None:
         self._store.append(self._prefix + name, text)

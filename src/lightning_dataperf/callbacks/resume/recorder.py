@@ -1,17 +1,28 @@
 """Following the fit loop, so that a checkpoint at any moment can say where the run would have gone on from."""
 
 import enum
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+from torch.nn.parameter import is_lazy
+
+from lightning_dataperf.callbacks.resume.hooks import EpochHooks, training_flags
+from lightning_dataperf.callbacks.resume.ranks import Offers
 from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.compat import epoch_metrics, lightning
+from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat.epoch_metrics import EpochMetrics
 from lightning_dataperf.compat.fit_loop import FitLoop
+from lightning_dataperf.compat.torch import write_count
 from lightning_dataperf.datamodule.resume import StatefulLoader
 from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, make_resumable
 from lightning_dataperf.loader.resume import random_state
 from lightning_dataperf.loader.resume.random_state import Snapshot
 from lightning_dataperf.loader.resume.resumable import Mark, Resumable
+
+_POSITIONS_KEPT = 3
+"""A rank is at most one step ahead of rank 0, and there may be a validation between the two."""
 
 
 class Next(str, enum.Enum):
@@ -25,20 +36,39 @@ class Next(str, enum.Enum):
     EPOCH = "epoch"
 
 
-class _Marks(NamedTuple):
-    """The random state and each training loader's place, at one moment."""
+class _Fetch(NamedTuple):
+    """The random state and each training loader's position, just before Lightning asked for a batch."""
 
     random: Snapshot
     loaders: dict[str, Mark]
-    global_step: int
+
+
+class _Position(NamedTuple):
+    """A point from which the run can go on."""
+
+    next: Next
     progress: dict[str, Any]
+    validations: int
+    """How many this call of `fit` has finished."""
+    random: Snapshot
+    fetch: _Fetch | None
+    """That of the next batch to train on, if Lightning has asked for it already."""
+
+    @property
+    def within_epoch(self) -> bool:
+        return self.next not in (Next.AFTER_EPOCH, Next.EPOCH)
+
+    @property
+    def key(self) -> str:
+        return f"{self.progress['epoch']} {self.progress['total_batches']} {self.validations} {self.within_epoch}"
 
 
 class Recorder:
     """Its methods that take `inner` wrap the fit loop's, which `compat.fit_loop.HOOKS` names."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.loop = trainer, FitLoop(trainer)
+    def __init__(self, trainer: Any, loop: FitLoop) -> None:
+        self.trainer, self.loop = trainer, loop
+        self.hooks, self.epoch_metrics = EpochHooks(trainer), EpochMetrics(trainer)
         self.train: dict[str, Resumable] = {}
         self.val: dict[str, Resumable] = {}
         cuda = cuda_api.cuda(trainer.strategy.root_device)
@@ -47,14 +77,18 @@ class Recorder:
         """`None` until the first step."""
         self.hold_loaders = False
         """New training loaders yield nothing, until a resume has given them their state."""
+        self.first_flags: dict[str, bool] = {}
+        """The model's `training_flags` as the loop began."""
         self._request: tuple[int, Snapshot] = (0, {})
         """The epoch and the random state in which `train_dataloader()` was last called."""
         self._epoch_random: Snapshot = {}
-        self._fetching: list[_Marks] = []
-        """Before the last two times that Lightning asked for a batch."""
-        self._before_validation: Snapshot = {}
-        self._in_step = self._in_validation = self._ahead = False
-        self._stopped: dict[str, Any] | None = None
+        self._fetch: _Fetch | None = None
+        self._begun: deque[_Position] = deque(maxlen=_POSITIONS_KEPT)
+        """Where this epoch's latest steps and validations began."""
+        self._weights: list[torch.Tensor] = []
+        self._step_at_begin = self._writes_at_begin = self._validations = 0
+        self._in_step = self._in_validation = False
+        self._stopped: Offers | None = None
         """The state at the moment when the run was told to stop within an epoch."""
 
     def adopt(self, loop: str, index: int, loader: Any) -> ManagedLoader:
@@ -76,18 +110,26 @@ class Recorder:
 
     def set_up_data(self, inner: Callable[[], None]) -> None:
         if self.loop.will_request_loader:
-            self._request, self._fetching = (self.trainer.current_epoch, self._random()), []
+            self._request, self._fetch = (self.trainer.current_epoch, self._random()), None
         inner()
         self._epoch_random = self._random()  # Each epoch calls this just before its first hooks.
 
+    def begin_epoch(self, inner: Callable[[], None]) -> None:
+        self._begun.clear()
+        self.hooks.run(inner)
+        module = self.trainer.lightning_module
+        weights = (*module.parameters(), *module.buffers())
+        self._weights = [each for each in weights if not (is_lazy(each) or each.is_inference())]
+
     def begin_steps(self, inner: Callable[[Any], None], fetcher: Any) -> None:
-        if self.trainer.current_epoch or not self._fetching:  # The first epoch's loaders have started already.
+        if self.trainer.current_epoch or self._fetch is None:  # The first epoch's loaders have started already.
             self.mark_fetch()
         inner(fetcher)
 
     def step(self, inner: Callable[[Any], None], fetcher: Any) -> None:
-        self._ahead, self._stopped = self.loop.has_fetched_ahead, None
-        self.mark_fetch()
+        earlier, self._stopped = self._fetched_ahead(), None
+        fetch = self.mark_fetch()
+        self._begin(_Position(Next.STEP, self.loop.progress(), self._validations, fetch.random, earlier or fetch))
         self.next, self._in_step = Next.VALIDATION, True
         try:
             inner(fetcher)
@@ -95,11 +137,12 @@ class Recorder:
             self.next, self._in_step = Next.STEP, False
             raise
         self._in_step = False
+        self.epoch_metrics.merge()
 
     def after_step(self, inner: Callable[[Any], None], fetcher: Any) -> None:
         if self.loop.validates_only_to_stop():
             self.next = Next.AFTER_VALIDATION
-            self._stopped = self.state()
+            self._stopped = self.offers()
         try:
             inner(fetcher)
         except SystemExit:  # Lightning raises this for SIGTERM: within validation, or when all is done.
@@ -108,67 +151,93 @@ class Recorder:
         self.next, self._in_validation = Next.STEP, False
 
     def validate(self, inner: Callable[[], Any]) -> Any:
-        self._before_validation, self._in_validation = self._random(), not self.trainer.sanity_checking
+        if not self.trainer.sanity_checking and self.next is not None:
+            self._begin(self._now(self.next))
+            self._in_validation = True
         return inner()
 
     def end_validation(self, inner: Callable[[], Any]) -> Any:
         if self._in_validation:
             self.next, self._in_validation = Next.AFTER_VALIDATION, False
+            self._validations += 1
         return inner()
 
     def end_epoch(self, inner: Callable[[], None]) -> None:
         if self.next is not None and self.loop.is_stopping and not self.loop.at_last_batch:
-            self._stopped = self._stopped or self.state()  # Lightning counts this epoch as done, and it is not.
+            self._stopped = self._stopped or self.offers()  # Lightning counts this epoch as done, and it is not.
         else:
             self.next, self._stopped = Next.AFTER_EPOCH, None
+            self._begun.clear()
             for resumable in self.train.values():
                 resumable.leave_pass()
                 resumable.empty = False
+        self.epoch_metrics.log_the_rest()
         try:
             inner()
         except SystemExit:  # Lightning raises this for SIGTERM once the epoch is wholly done.
             self.next = Next.EPOCH
             raise
         self.next = Next.EPOCH
+        self.epoch_metrics.forget_ours()
 
-    def mark_fetch(self) -> None:
+    def mark_fetch(self) -> _Fetch:
         # Our datamodules know by themselves which batches the loop has not trained on.
-        loaders = {
-            name: each.mark(self.loop.fetches_ahead and not isinstance(each.loader, StatefulLoader))
-            for name, each in self.train.items()
-        }
-        marks = _Marks(self._random(), loaders, self.trainer.global_step, self.loop.progress())
-        self._fetching = [*self._fetching[-1:], marks]
+        loaders = {name: each.mark(not isinstance(each.loader, StatefulLoader)) for name, each in self.train.items()}
+        self._fetch = _Fetch(self._random(), loaders)
+        return self._fetch
 
-    def state(self) -> dict[str, Any] | None:
-        """This rank's."""
+    def offers(self) -> Offers:
+        """This rank's state. A rank above 0 adds those at the positions where rank 0 may be."""
         if self._stopped is not None or self.next is None:
-            return self._stopped
-        following, progress, random, marks = self.next, self.loop.progress(), self._random(), None
-        within = following not in (Next.AFTER_EPOCH, Next.EPOCH)
-        if self._in_step and progress["batches"] == (began := self._fetching[-1]).progress["batches"]:
-            if began.global_step == self.trainer.global_step:  # The step is taken again.
-                following, progress, random = Next.STEP, began.progress, began.random
-                marks = self._fetching[0 if self._ahead else -1]
-            else:
-                progress |= {"batches": progress["batches"] + 1, "total_batches": progress["total_batches"] + 1}
+            return self._stopped or {}
+        present = now = self._now(self.next)
+        if self._in_step and now.progress["batches"] == self._begun[-1].progress["batches"]:
+            done = {name: now.progress[name] + 1 for name in ("batches", "total_batches")}
+            now = now._replace(progress=now.progress | done)
+            present = self._begun[-1] if self._step_at_begin == self.trainer.global_step else now
         elif self._in_validation:
-            random = self._before_validation
-        if not progress["total_batches"]:
-            return None
-        if marks is None and within and self.loop.has_fetched_ahead:
-            marks = self._fetching[-1]
-        train = {name: each.state(marks and marks.loaders[name], True) for name, each in self.train.items()}
+            present = now = self._begun[-1]
+        offers = {}
+        if present.progress["total_batches"]:
+            repeats = bool(self._begun) and present is self._begun[-1]
+            changed = repeats and self._writes_at_begin != sum(map(write_count, self._weights))
+            offers[present.key] = self._state(present) | {"changes_weights_again": changed}
+        for position in (now, *self._begun) if offers and self.trainer.global_rank else ():
+            if position.key not in offers:
+                offers[position.key] = state = self._state(position)
+                for name, each in self.train.items():
+                    if isinstance(each.loader, StatefulLoader):  # Ranks share that state, and rank 0's is saved.
+                        state["train"][name].pop("own", None)
+        return offers
+
+    def _begin(self, position: _Position) -> None:
+        self._begun.append(position)
+        self._step_at_begin, self._writes_at_begin = self.trainer.global_step, sum(map(write_count, self._weights))
+
+    def _fetched_ahead(self) -> _Fetch | None:
+        return self._fetch if self.loop.has_fetched_ahead else None
+
+    def _now(self, following: Next) -> _Position:
+        position = _Position(following, self.loop.progress(), self._validations, self._random(), None)
+        return position._replace(fetch=self._fetched_ahead()) if position.within_epoch else position
+
+    def _state(self, position: _Position) -> dict[str, Any]:
+        within, fetch = position.within_epoch, position.fetch
+        flags = training_flags(self.trainer.lightning_module)
+        if self.trainer.validating:
+            flags |= {f"{path}/training": mode for path, mode in self.loop.modes_before_validation().items()}
         return {
-            "next": following.value,
-            "progress": progress,
+            "next": position.next.value,
+            "progress": position.progress,
             "metrics": self.loop.metrics(),
-            "epoch_metrics": epoch_metrics.save(self.trainer) if within else [],
-            "random": self._encoded(random),
-            "fetch_random": self._encoded(marks.random if marks else random),
+            "epoch_metrics": self.epoch_metrics.save() if within else [],
+            "before_hooks": self.hooks.before if within else {},
+            "flags": {name: flag for name, flag in flags.items() if flag != self.first_flags.get(name)},
+            "random": self._encoded(position.random),
+            "fetch_random": self._encoded(fetch.random if fetch else position.random),
             "epoch_random": self._encoded(self._epoch_random) if within else {},
             "request": {"epoch": self._request[0], "random": self._encoded(self._request[1])},
-            "train": train,
+            "train": {name: each.state(fetch and fetch.loaders[name], True) for name, each in self.train.items()},
             "val": {name: each.state() for name, each in self.val.items()},
         }
 

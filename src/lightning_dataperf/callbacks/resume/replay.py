@@ -5,8 +5,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
+from lightning_dataperf.callbacks.resume.hooks import set_training_flags
 from lightning_dataperf.callbacks.resume.recorder import Next, Recorder
-from lightning_dataperf.compat import epoch_metrics
+from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader.resume import random_state
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import say
@@ -28,7 +31,9 @@ class Replay:
         self._changes = ["the number of ranks"] if world_size != self._trainer.world_size else []
         self._patches = Patches()
 
-    def attach(self, patches: Patches) -> None:
+    def attach(self, patches: Patches, guard: Callable[..., Any]) -> None:
+        """`guard(wrapper, inner)` keeps a failure of `wrapper` from ending the run."""
+        self._guard = guard
         patches.on_remove(self._patches.remove)
         for hook in ("set_up_data", "begin_epoch", "begin_steps"):
             self._loop.wrap(self._patches, hook, getattr(self, hook))
@@ -52,10 +57,10 @@ class Replay:
         loop, state = self._loop, self._state
         loop.set_metrics(state["metrics"])
         loop.set_up_validation(self._progress)
+        set_training_flags(self._trainer.lightning_module, state.get("flags", {}))
+        self._say_what_is_lost()
         if self._within:
-            self._set_random(state["epoch_random"])
-            with loop.keeping_learning_rates():
-                inner()
+            self._guard(self._repeat_hooks, inner)
             return
         self._patches.remove()
         self._load_loaders()
@@ -84,16 +89,33 @@ class Replay:
             resumable.restore_generators(self._state["train"][name])  # The hooks may have drawn from them.
         loop.set_cycles(progress)
         if not self._foreign:
-            epoch_metrics.restore(self._trainer, self._state["epoch_metrics"])
-        if progress["batches"] and loop.is_accumulating and not self._trainer.global_rank:
-            lost = (
-                "it was saved between two optimiser steps, and holds none of the gradients accumulated since the first"
-            )
-            say(f"the resume is not exact: {lost}.", 0, logging.WARNING)
+            recorder.epoch_metrics.restore(self._state["epoch_metrics"])
+        if progress["batches"] and loop.is_accumulating:
+            self._not_exact("it was saved between two optimiser steps, and lacks the gradients accumulated so far")
         if self._next is not Next.STEP:
             recorder.next = self._next
             with Patches() as patches:
                 loop.finish_step(patches, validate=self._next is Next.VALIDATION)
+
+    def _repeat_hooks(self, inner: Callable[[], None]) -> None:
+        with self._recorder.hooks.repeating(self._state.get("before_hooks", {})):
+            self._set_random(self._state["epoch_random"])
+            inner()
+        set_training_flags(self._trainer.lightning_module, self._state.get("flags", {}))
+
+    def _say_what_is_lost(self) -> None:
+        if self._state.get("changes_weights_again"):
+            self._not_exact(
+                "it was saved within a step or a validation that had written to weights or buffers, such as batch "
+                "norm's statistics, and that runs again"
+            )
+        layers = (each for each in self._trainer.lightning_module.modules() if isinstance(each, torch.nn.RNNBase))
+        if cuda_api.cuda(self._trainer.strategy.root_device) and any(x.dropout and x.num_layers > 1 for x in layers):
+            self._not_exact("cuDNN keeps the random state of a recurrent layer's `dropout` where we cannot save it")
+
+    def _not_exact(self, reason: str) -> None:
+        if not self._trainer.global_rank:
+            say(f"the resume is not exact: {reason}.", 0, logging.WARNING)
 
     def _look_for_changes(self) -> None:
         train, saved, changes = self._recorder.train, self._state["train"], self._changes

@@ -53,7 +53,7 @@ def _untagged(value: Any) -> Any:
     if tag == "dict":
         return dict(zip(*map(_untagged, parts), strict=True))
     if tag == "tensor":
-        return torch.as_tensor(_untagged(parts[0]))
+        return torch.from_numpy(np.asarray(_untagged(parts[0])))
     if tag == "array":
         return np.frombuffer(base64.b64decode(parts[2]), parts[0]).reshape(parts[1]).copy()[()]
     return _SEQUENCES[tag](map(_untagged, parts[0]))

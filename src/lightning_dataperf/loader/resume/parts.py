@@ -1,13 +1,16 @@
 """The state that a loader keeps from pass to pass: its generators, and the plain attributes of its samplers."""
 
 import contextlib
+import functools
 import hashlib
 import pickle
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset
 
 from lightning_dataperf.compat import accelerate, lightning
 from lightning_dataperf.introspect.scan import find_generators
@@ -30,6 +33,8 @@ class LoaderParts:
         self.inner = wrappers.inner_loaders(loader)
         self._plain = [each for each in self.inner if not isinstance(each, PlannedLoader)]
         self._dataset_generators: Named | None = None
+        self.split = _split([each.dataset for each in self._plain])
+        """A digest of the samples that each `Subset` had when we first saw it."""
         self._first_seen = {name: _digest(pickled) for name, pickled in self._attributes().items()}
 
     def order_generators(self) -> Named:
@@ -115,8 +120,23 @@ def encoded_attributes(pickles: Mapping[str, bytes]) -> dict[str, str]:
     texts = {}
     for name, pickled in pickles.items():
         with contextlib.suppress(TypeError):
-            texts[name] = encoding.encode(pickle.loads(pickled))
+            texts[name] = _encoded(pickled)
     return texts
+
+
+@functools.lru_cache(maxsize=8)
+def _encoded(pickled: bytes) -> str:
+    """A shuffled list of a million indices takes half a second, and each state of an epoch has it."""
+    return encoding.encode(pickle.loads(pickled))
+
+
+def _split(datasets: list[Any]) -> list[int]:
+    found = []
+    for each in datasets:
+        if isinstance(each, Subset):
+            found.append(zlib.crc32(np.asarray(each.indices).tobytes()))
+        datasets += [each.dataset] if isinstance(each, Subset) else each.datasets if type(each) is ConcatDataset else []
+    return found
 
 
 def _digest(pickled: bytes) -> bytes:

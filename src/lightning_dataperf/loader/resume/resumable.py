@@ -6,6 +6,7 @@ and passes over its first batches: by their indices where that is exact, and els
 
 import copy
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lightning_dataperf.compat import litdata
+from lightning_dataperf.compat import streams
 from lightning_dataperf.compat import torch as torch_api
 from lightning_dataperf.loader import resets, wrappers
 from lightning_dataperf.loader.attach import Placed, Tuning, Wrapped
@@ -74,9 +75,7 @@ class Resumable:
         saved, self._unchecked = self._unchecked, None
         for tuning in self.tunings:
             tuning.seeds.stop_repeating()
-        if self._has_own_state:
-            self._has_own_state = False
-            litdata.end_restore(self.loader)
+        begin, self._has_own_state = self._begin_after_load if self._has_own_state else self._begin, False
         try:
             self._current = self._new_pass() if self.recording else None
         except Exception as error:
@@ -85,8 +84,8 @@ class Resumable:
                 f"the position of {self.name} cannot be recorded, so a resume will start its epoch anew", error
             )
         if self._current is None:
-            return self._begin()
-        return RecordedPass(self, self._current, self._current.draws.around(_ITER, self._begin), saved)
+            return begin()
+        return RecordedPass(self, self._current, self._current.draws.around(_ITER, begin), saved)
 
     def leave_pass(self) -> None:
         """The loop has ended its epoch. If a state was loaded, its next pass is a new one."""
@@ -124,6 +123,7 @@ class Resumable:
             **settings,
             "histories": {name: resets.histories([generator])[0].state for name, generator in seeded.items()},
             "terms": self.parts.terms(),
+            "split": self.parts.split,
             "random": random_state.encoded(mark.random, named),
             "attributes": encoded_attributes(self.parts.changed_attributes()),
             "counters": dict(self.counters),
@@ -142,6 +142,8 @@ class Resumable:
     def load(self, state: Mapping[str, Any], foreign: bool = False) -> None:
         """A `foreign` state is another rank's, and gives only the position."""
         self._loaded, self._foreign, self._has_said = state, foreign, False
+        if not foreign and state.get("split", self.parts.split) != self.parts.split:
+            self.doubt("its `Subset` has other samples than the saved run's. Give `random_split` a seeded `generator`")
         if "own" in state and self.parts.own_state:
             self.loader.load_state_dict(state["own"])
             self._has_own_state = True
@@ -199,6 +201,21 @@ class Resumable:
 
     def _begin(self) -> Iterator[Any]:
         return iter(self.loader) if self.placed is None else self.placed.start()
+
+    def _begin_after_load(self) -> Iterator[Any]:
+        streams.forget_loaded_state(self.loader)
+        return self._again_if_empty(self._begin())
+
+    def _again_if_empty(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A stream that takes up a loaded state only at its first sample is still at the last pass's end."""
+        if not (first := list(itertools.islice(batches, 1))):
+            with random_state.borrowed(GLOBAL, {}):
+                batches = self._begin()
+            if not (first := list(itertools.islice(batches, 1))):
+                self.doubt("it has been empty since its `load_state_dict`, which must hold for one pass alone")
+        while first:
+            yield first.pop()
+        yield from batches
 
     def _find_generators(self, look_again: bool) -> Named:
         order = self.parts.order_generators()
