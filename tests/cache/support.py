@@ -19,7 +19,7 @@ def note_load(index):
 
 
 def loads(column=0):
-    """The indices that were loaded since the last call, in order of size."""
+    """The indices that were loaded since the last call, in order of size. An instance's first hit is among them."""
     log = Path("loads.txt")
     lines = log.read_text().splitlines() if log.exists() else []
     log.unlink(missing_ok=True)

@@ -41,7 +41,7 @@ def test_what_does_not_fit_loads_as_before_and_evicts_nothing(side, said):
     paths = write_arrays(side=side)
     limit = cached(paths, cache_dir="whole").warm(0, progress=False).stats().bytes * 2.5 / 6
     dataset = cached(paths, max_bytes=limit)
-    assert all_right(dataset, side) and loads()
+    assert all_right(dataset, side) and all_right(dataset, side) and loads()
     for _ in range(3):
         order = random.Random(0).sample(range(6), 6)
         assert all_right([sample for _, sample in sorted((index, dataset[index]) for index in order)], side)
@@ -91,10 +91,10 @@ def test_a_read_only_cache_serves_what_it_has(monkeypatch, side):
         return real(path, flags, *more)
 
     paths = write_arrays(side=side)
-    cached(paths)[0], loads()
+    cached(paths)[0]
     monkeypatch.setattr(os, "open", read_only)  # Permissions would not stop root.
     with one_warning("Read-only"):
-        assert all_right(cached(paths), side) and loads() == [1, 2, 3, 4, 5]
+        assert all_right(dataset := cached(paths), side) and (dataset.stats().hits, dataset.stats().misses) == (1, 5)
 
 
 @both_sizes
@@ -120,7 +120,7 @@ def test_a_writer_that_is_killed_or_suspended_half_way(monkeypatch, side, sign):
     finally:
         process.kill()
         process.join()
-    assert loads() == [0, *range(6)] and dataset.stats().bytes == sample_bytes()
+    assert loads() == [0, 0, *range(6)] and dataset.stats().bytes == sample_bytes()
 
 
 DAMAGE = {
@@ -128,7 +128,7 @@ DAMAGE = {
     "cut short": lambda data: data[: len(data) // 2],
     "one byte short": lambda data: data[:-1],
     "zeroed, as by a power cut": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
-    "one bit flipped": lambda data: data[:-60] + bytes([data[-60] ^ 1]) + data[-59:],
+    "one bit flipped": lambda data: data[:-60] + bytes([data[-60:][0] ^ 1]) + data[-60:][1:],
     "noise": lambda data: random.Random(0).randbytes(len(data)),
 }
 
@@ -147,7 +147,7 @@ def test_a_damaged_file_is_made_again(side, damage, victim):
             os.utime(path, (1, 1))
     assert all_right(running, side) and all_right(cached(paths), side)
     loads()
-    assert all_right(cached(paths), side) and not loads()
+    assert all_right(cached(paths), side) and loads() == [0]
     assert main(["cache", "list", "--cache-dir", "cache"]) == 0
 
 

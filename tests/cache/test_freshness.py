@@ -41,7 +41,7 @@ def test_a_changed_file_refreshes_its_sample_alone(side, change):
     os.utime(paths[2], ns=(0, before.st_mtime_ns - (change == "time")))
     for reader in (dataset, cached(paths)):
         assert np.array_equal(list(reader)[2], new)
-    assert loads() == [2] and np.array_equal(held, expected(2, side)) and dataset.stats().bytes <= size
+    assert loads() == [0, 2, 2] and np.array_equal(held, expected(2, side)) and dataset.stats().bytes <= size
 
 
 def test_a_file_that_changes_during_its_load_is_not_stored():
@@ -77,7 +77,7 @@ def test_each_way_to_name_the_files(files):
     paths = write_arrays()
     assert all_right(cached(paths, files=files(paths))) and loads()
     os.utime(paths[4], (1, 1))
-    assert all_right(cached(paths, files=files(paths))) and loads() == [4]
+    assert all_right(cached(paths, files=files(paths))) and loads() == [0, 4]
 
 
 def test_an_optional_file_that_appears_refreshes_its_sample_and_a_deleted_one_is_not_served():
@@ -85,17 +85,17 @@ def test_an_optional_file_that_appears_refreshes_its_sample_and_a_deleted_one_is
     dataset = cached(paths, files=[[path, f"{path}.label"] for path in paths])
     assert all_right(dataset) and loads()
     Path("1.npy.label").touch()
-    assert all_right(dataset) and loads() == [1]
+    assert all_right(dataset) and loads() == [0, 1]
     os.remove("1.npy")
     with pytest.raises(FileNotFoundError, match=r"1\.npy"):
         dataset[1]
 
 
-def test_with_a_key_alone_freshness_is_the_users_word():
+def test_with_a_key_alone_the_cache_outlives_the_data(said):
     paths = write_arrays()
     assert all_right(cached(paths, files=None, key="v1")) and loads()
     os.remove(paths[0])
-    assert all_right(cached(paths, files=None, key="v1")) and not loads()
+    assert all_right(cached(paths, files=None, key="v1")) and loads() == [0] and len(said("served unchecked")) == 1
     assert all_right(cached(write_arrays(), files=None, key="v2")) and len(loads()) == 6
 
 
@@ -103,7 +103,7 @@ def test_other_settings_get_a_cache_of_their_own_and_say_why(said):
     paths = write_arrays()
     for offset in (0, 1, 0):
         assert CachedDataset(Arrays(paths, offset), files=paths)[0][0, 0] == expected(0)[0, 0] + offset
-    assert loads() == [0, 0] and len(said("starts a new cache")) == 2 and said("differs in `offset`")
+    assert loads() == [0, 0, 0] and len(said("starts a new cache")) == 2 and said("differs in `offset`")
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -112,7 +112,7 @@ def test_a_setting_that_changes_between_epochs_takes_effect(workers):
     loader = DataLoader(CachedDataset(source, files="paths"), None, num_workers=workers)
     for source.offset in (0, 0, 1, 1):
         assert all_right([sample - source.offset for sample in loader])
-    assert len(loads()) == 12
+    assert loads() == sorted([0, *range(6)] * 2)
 
 
 def test_a_default_that_loading_fills_in_can_still_be_set():
@@ -284,7 +284,7 @@ class Counting(Made):
 def test_a_shared_value_is_a_setting_unless_it_counts_the_loads():
     source = Counting()
     loader = DataLoader(CachedDataset(source), None, num_workers=2, persistent_workers=True)
-    assert list(loader) == list(loader) == list(CachedDataset(source)) == [1] * 8 and source.calls.value == 8
+    assert list(loader) == list(loader) == list(CachedDataset(source)) == [1] * 8 and source.calls.value == 8 + 2
     source.size.value = 2
     assert list(loader) == [2] * 8
 
@@ -305,7 +305,7 @@ def test_what_loading_itself_changes_is_no_setting():
             return super().__getitem__(index)
 
     dataset = CachedDataset(Lazy(write_arrays()), files="paths")
-    assert all_right(dataset) and all_right(dataset) and len(loads()) == 6
+    assert all_right(dataset) and all_right(dataset) and loads() == [0, *range(6)]
 
 
 RESIZE = albumentations.Compose([albumentations.Resize(4, 4)])
@@ -360,9 +360,9 @@ def test_draws_that_always_give_the_same_are_allowed(make, said):
     assert not said("freezes")
 
 
-def test_a_rare_draw_from_a_held_generator_gets_one_warning(said):
-    own = np.random.default_rng(0)
-    assert list(CachedDataset(Made(lambda index: own.random() < 1e-9, 4))) == [False] * 4
+@pytest.mark.parametrize("held", [np.random.default_rng(0), None])
+def test_a_rare_draw_from_a_held_or_a_new_generator_gets_one_warning(said, held):
+    assert list(CachedDataset(Made(lambda index: np.random.default_rng(held).random() < 1e-9, 4))) == [False] * 4
     assert len(said("freezes")) == 1
 
 

@@ -20,7 +20,7 @@ import pandas as pd
 import pytest
 import tokenizers
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
 from lightning_dataperf import CachedDataset
 from lightning_dataperf.cache import cache
@@ -160,7 +160,7 @@ def test_two_datasets_that_differ_in_one_setting_get_their_own_samples(name):
 def test_a_setting_beside_a_counter_can_be_changed_after_many_loads():
     source = HIDDEN["a counter in the same dict"][0](state={"loads": 0, "size": 3})
     dataset = CachedDataset(source)
-    assert list(dataset) == list(dataset) == [3, 3] and source.state["loads"] == 2
+    assert list(dataset) == list(dataset) == [3, 3] and source.state["loads"] == 2 + 1
     source.state["size"] = 5
     assert list(dataset) == [5, 5]
 
@@ -333,9 +333,9 @@ def test_an_edit_in_place_takes_effect_and_does_not_reach_the_next_run(name, che
 def test_samples_from_between_two_costly_checks_are_dropped_if_there_was_an_edit(checks, then, side, monkeypatch):
     checks.cost_s = 10.0
     dataset, edit = wrapped("a tokenizer", side)
-    assert [dataset[index] for index in range(3)] == [3] * 3
+    assert [dataset[index] for index in (0, 1, 2, 1)] == [3] * 4
     edit()
-    assert (dataset[0], dataset[4]) == (3, 5), "the edit is not seen yet"
+    assert (dataset[0], dataset[4]) == (3, 5), "within a pass, the edit is not seen yet"
     if then != "another instance opens":
         monkeypatch.setattr(cache, "confirm_all", lambda: None)
     if then == "time passes":
@@ -346,6 +346,20 @@ def test_samples_from_between_two_costly_checks_are_dropped_if_there_was_an_edit
         gc.collect()
     later = wrapped("a tokenizer", side)[0]
     assert (later[0], later[4], later.stats().hits) == (3, 3, 1)
+
+
+@pytest.mark.parametrize("name", ["a tokenizer", "one of many records", "a table"])
+@pytest.mark.parametrize("loader", ["a subset", "a rank's share"])
+def test_an_edit_between_epochs_shows_at_once_however_costly_a_check_is(checks, name, loader):
+    checks.cost_s = 10.0
+    dataset, edit = wrapped(name)
+    sampler = DistributedSampler(dataset, 2, 0) if loader == "a rank's share" else None
+    batches = DataLoader(dataset if sampler else Subset(dataset, range(3)), None, sampler=sampler)
+    assert list(batches) == list(batches) == [3] * 3 and dataset.warm(0, progress=False)
+    edit()
+    if sampler:
+        sampler.set_epoch(1)
+    assert list(batches) == [5] * 3
 
 
 def test_samples_from_between_two_costly_checks_stay_if_there_was_no_edit(checks):

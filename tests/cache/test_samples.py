@@ -216,7 +216,7 @@ def test_a_million_small_samples_share_a_few_files():
             (i, str(i)) for i in indices
         ]
     assert psutil.Process().num_fds() == descriptors and dataset.stats().hits == len(indices)
-    assert len(list(pathlib.Path("cache").rglob("*"))) == 4
+    assert len(list(pathlib.Path("cache").rglob("*"))) == 5
 
 
 class Space(str, enum.Enum):

@@ -38,7 +38,7 @@ def test_workers_fill_it_as_they_read_and_their_reads_are_counted(method):
     assert not loads()
     loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context=method, persistent_workers=True)
     assert all_right(loader, LARGE) and all_right(loader, LARGE) and all_right(dataset, LARGE)
-    assert loads() == list(range(6)) and (dataset.stats().hits, dataset.stats().misses) == (12, 6)
+    assert len(loads()) == 6 + 1 and (dataset.stats().hits, dataset.stats().misses) == (12, 6)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda dataset: pickle.loads(pickle.dumps(dataset))])
@@ -46,7 +46,7 @@ def test_a_copy_shares_the_cache_and_follows_its_own_settings(clone):
     dataset = cached(write_arrays()).warm(0, progress=False)
     same, changed = clone(dataset), clone(dataset)
     changed.dataset.offset = 1
-    assert loads() and all_right(same) and not loads()
+    assert loads() and all_right(same) and loads() == [0]
     assert all_right([sample - 1 for sample in changed]) and all_right(dataset)
 
 
@@ -62,7 +62,7 @@ def test_jobs_that_read_the_same_samples_at_once_load_each_once(side):
     for action in ("start", "join"):
         for each in jobs:
             getattr(each, action)()
-    assert [each.exitcode for each in jobs] == [0] * 4 and loads() == list(range(20))
+    assert [each.exitcode for each in jobs] == [0] * 4 and 20 < len(loads()) <= 20 + 4
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -81,7 +81,7 @@ def test_huge_samples_are_whole_however_they_are_held_and_edited_while_they_are_
     held = list(DataLoader(CachedDataset(source, spoil, key="v1"), None, num_workers=workers))
     assert [(first, int(row.max()), last) for first, row, last in held] == [(index, index, 99) for index in range(12)]
     assert [(each.min(), each.max()) for each in CachedDataset(source, key="v1")] == [(n, n) for n in range(12)]
-    assert loads() == list(range(12))
+    assert loads() == [0, *range(12)]
 
 
 def test_warming_uses_every_core_shows_progress_and_draws_nothing(capsys):
@@ -92,7 +92,7 @@ def test_warming_uses_every_core_shows_progress_and_draws_nothing(capsys):
     assert len(loaders) == 24 and len(set(loaders)) >= planted.FEW and os.getpid() not in loaders
     assert "24/24" in capsys.readouterr().err and torch.equal(state, torch.get_rng_state())
     dataset.transform = None
-    assert all_right(dataset.warm()) and not loads() and dataset.stats().misses == 0
+    assert all_right(dataset.warm()) and len(loads()) == 1 and dataset.stats().misses == 0
 
 
 def test_a_dataset_with_a_connection_is_warmed_in_this_process(said):
@@ -106,13 +106,13 @@ def test_a_dataset_with_a_connection_is_warmed_in_this_process(said):
 def test_ranks_share_a_cache_that_ends_with_their_job(when, strategy):
     write_arrays(24, LARGE)
     support.run_script("cached_ranks.py", when, strategy)
-    assert loads() == list(range(24)) and not list(Path("cache").iterdir())
+    assert 24 < len(loads()) <= 24 + 2 and not list(Path("cache").iterdir())
 
 
 @pytest.mark.slow
 def test_what_a_killed_job_left_is_not_served_to_the_next_with_its_name():
     paths = write_arrays()
-    os.environ["SLURM_JOB_ID"] = "77"
+    os.environ.update(SLURM_JOB_ID="77", SLURM_NTASKS="2")
     code = f"from tests.cache.support import *\nlist(cached({paths}, files=None))\nos.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", code], env=support.script_environment()).returncode == -signal.SIGKILL
     assert stored_files() and loads()

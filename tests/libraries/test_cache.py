@@ -57,6 +57,16 @@ def test_monais_settings_decide_which_cache_a_later_run_uses(data, shared):
     assert runs == [(2.0, 0), (4.0, 0), (2.0, 1)]
 
 
+def test_the_addresses_in_monais_record_of_its_transforms_are_no_difference(data, shared):
+    def read():
+        both = [monai_with(data, monai.transforms.Spacingd("image", 3.0)) for _ in range(2)]
+        addresses = {each.dataset[0]["image"].applied_operations[-1]["id"] for each in both}
+        both = [monai_with(data, monai.transforms.Spacingd("image", 3.0)) for _ in range(2)]
+        return len(addresses), [(each[0], each.stats().hits)[1] for each in both]
+
+    assert shared.once("two spacings", read) == (2, [0, 1])
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_monais_own_loader_which_reseeds_the_transforms_gets_hits(workers, data, shared):
     def read():

@@ -18,17 +18,18 @@ from lightning_dataperf.cache.counters import Counters
 from lightning_dataperf.cache.entry import PendingEntry
 from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
 from lightning_dataperf.cache.live_fingerprint import LiveFingerprint, confirm_all
-from lightning_dataperf.cache.randomness import RandomnessCheck
+from lightning_dataperf.cache.randomness import RandomnessCheck, generators_restored
 from lightning_dataperf.cache.sources import Sources
 from lightning_dataperf.cache.store import SampleStore
+from lightning_dataperf.cache.variants import ABSENT, Comparison, NoVariant, Trust, Variants
 from lightning_dataperf.introspect.fingerprint import NoSetting
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import checking
-from lightning_dataperf.util.log import say, size, warn_fallback
+from lightning_dataperf.util.log import describe, say, size, warn_fallback
 
 _LOCK_TIMEOUT_S = 5.0
 _RETRY_AFTER_FAULT_S = 30.0
-_ABSENT = object()
+_COMPARED_AFTER_AN_EDIT = 8
 
 
 class FillResult(enum.Enum):
@@ -46,7 +47,7 @@ class Cache(NoSetting):
     A pickled dataset names this class and the attributes in `__getstate__`, so those names must stay.
     """
 
-    _store: SampleStore | None
+    _variants: Variants | None
     _settings: LiveFingerprint | None
 
     def __init__(
@@ -67,8 +68,8 @@ class Cache(NoSetting):
     def __getstate__(self) -> dict[str, Any]:
         kept = ("dataset", "name", "counters", "_files", "_trust_key", "_max_bytes", "_place")
         state = {name: vars(self)[name] for name in kept}
-        if self._store is not None and self._settings is not None:
-            state["_place"] = (self._store.folder, self._store.length, self._settings.aliases())
+        if self._variants is not None and self._settings is not None:
+            state["_place"] = (self._variants.first.folder, self._variants.first.length, self._settings.aliases())
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,44 +88,55 @@ class Cache(NoSetting):
     def stored_bytes(self) -> int:
         writer.drain()
         with self._guard():
-            return store.totals().bytes if (store := self._open()) else 0
+            if self._open() is not None:
+                self._trust()  # The workers may have moved to another variant.
+            return self._store.totals().bytes if self._store else 0
         return 0
 
+    def expect_pass(self) -> None:
+        if self._settings is not None:
+            self._settings.expect_pass()
+
     def read(self, index: int) -> Any:
-        stamp = self._stamp(index)
-        sample = self._get(index, stamp)
+        if self._open() is not None and self._settings is not None:
+            self._settings.note_read(index)
+        sample, stamp = self._hit(index)
         if checking.active:
-            return self._load_only(index, stamp) if sample is _ABSENT else sample
-        if sample is _ABSENT:
+            return self._load_only(index, stamp) if sample is ABSENT else sample
+        if sample is ABSENT:
             with contextlib.ExitStack() as lock:
                 lock.enter_context(self._lock(index, stamp, _LOCK_TIMEOUT_S))
-                if (sample := self._get(index, stamp)) is _ABSENT:
+                sample, stamp = self._hit(index)
+                if sample is ABSENT:
                     self.counters.count(hit=False)
                     return self._miss(index, stamp, lock)
         self.counters.count(hit=True)
         self._heap.note_hit()
         return sample
 
-    def holds(self, index: int) -> bool:
-        return self._has(index, self._stamp(index))
-
     def fill(self, index: int, wait: bool) -> FillResult:
-        if (stamp := self._stamp(index)) is not None and not self._has(index, stamp):
+        sample, stamp = self._hit(index)
+        if stamp is not None and sample is ABSENT:
             with self._lock(index, stamp, _LOCK_TIMEOUT_S * wait) as locked:
                 if not (locked or wait):
                     return FillResult.BUSY
-                pending = None if self._has(index, stamp) else self._load(index, stamp)[1]
-                if pending is not None and not self._put(index, pending):
-                    return FillResult.FULL
+                sample, stamp = self._hit(index)
+                if sample is ABSENT and (pending := self._load(index, stamp)[1]) is not None:
+                    self._keep(index, pending)
+                    return FillResult.FULL if self._full else FillResult.DONE
         return FillResult.DONE
 
+    @property
+    def _store(self) -> SampleStore | None:
+        return None if self._variants is None or self.counters.has_seen("uncached") else self._variants.current.store
+
     def _reset(self) -> None:
-        self._store = self._settings = None
+        self._variants = self._settings = None
         self._codec, self._randomness = SampleCodec(), RandomnessCheck(self.name, self.counters)
         self._full, self._retry_at, self._heap = False, 0.0, HeapReserve()
 
     def _open(self) -> SampleStore | None:
-        if self._store is None and self._place is not None:
+        if self._variants is None and self._place is not None:
             with self._guard():
                 (folder, length, aliases), self._place = self._place, None
                 self._connect(
@@ -133,8 +145,9 @@ class Cache(NoSetting):
         return self._store
 
     def _connect(self, settings: LiveFingerprint, store: SampleStore) -> None:
-        self._settings, self._store = settings, store
-        settings.drop, settings.on_change = partial(_drop, store), partial(_warn_of_change, self.name, self.counters)
+        self._settings, self._variants = settings, Variants(store, self.counters)
+        settings.drop = partial(_drop, self._variants)
+        settings.on_change = partial(_warn_of_change, self.name, self.counters)
         weakref.finalize(self, _confirm_quietly, settings)
 
     def _stamp(self, index: int) -> bytes | None:
@@ -149,26 +162,80 @@ class Cache(NoSetting):
             self._settings.refresh()
         except Exception as error:
             self._fault(error)
-            self._store = None  # We can no longer tell what is fresh.
+            self._variants = None  # We can no longer tell what is fresh.
             return None
         return hashlib.blake2b(ascii((index, state)).encode(), digest_size=16, key=self._settings.digest).digest()
 
-    def _has(self, index: int, stamp: bytes | None) -> bool:
-        with self._guard():
-            return bool(stamp and self._store and self._store.get(index, stamp) is not None)
-        return False
+    def _hit(self, index: int) -> tuple[Any, bytes | None]:
+        """The stored sample, or `ABSENT`, and its stamp. Nothing is served from a store that we have not checked."""
+        stamp = self._stamp(index)
+        trusted = self._trust() is Trust.READ
+        sample = self._get(self._store, index, stamp)
+        if trusted or sample is ABSENT or self._variants is None:
+            return sample, stamp
+        with self._variants.lock(_LOCK_TIMEOUT_S):
+            self._check(index, Trust.READ)
+        stamp = self._stamp(index)
+        return self._get(self._store, index, stamp) if self._trust() is Trust.READ else ABSENT, stamp
 
-    def _get(self, index: int, stamp: bytes | None) -> Any:
-        if stamp is None or self._store is None:
-            return _ABSENT
+    def _get(self, store: SampleStore | None, index: int, stamp: bytes | None) -> Any:
+        if stamp is None or store is None:
+            return ABSENT
         try:
-            found = self._store.get(index, stamp)
-            return _ABSENT if found is None else self._codec.rebuild(*found)
+            found = store.get(index, stamp)
+            return ABSENT if found is None else self._codec.rebuild(*found)
         except UnknownClass:
-            return _ABSENT
+            return ABSENT
         except Exception as error:
             self._fault(error)
-            return _ABSENT
+            return ABSENT
+
+    def _trust(self) -> Trust:
+        try:
+            return self._variants.trust(self._settings.state) if self._variants and self._settings else Trust.NONE
+        except Exception as error:
+            self._fault(error)
+            self._variants = None
+            return Trust.NONE
+
+    def _check(self, index: int, needed: Trust) -> None:
+        """Compares stored samples with the dataset's, unless another worker has while we waited for the lock."""
+        if self._trust() >= needed or self._variants is None or self._settings is None or self._store is None:
+            return
+        at_least = _COMPARED_AFTER_AN_EDIT if self._settings.hint_edited else 1
+        comparison = Comparison(index, at_least, self._stored, self._reload)
+        try:
+            self._variants.check(self._settings.state, comparison, starting=needed is Trust.WRITE)
+        except NoVariant as error:
+            self._warn("uncached", f"{self.name} now loads with no cache, since it {error}")
+        except Exception as error:
+            self._fault(error)
+            self.counters.first_time("uncached")
+        else:
+            if comparison.new_difference is not None:
+                say(
+                    f"{self.name}'s sample {comparison.new_difference} is not the cached one, so it depends on "
+                    f"something that CachedDataset cannot see. It now uses {self._variants.current.store.folder}.",
+                    level=logging.WARNING,
+                )
+
+    def _stored(self, store: SampleStore, index: int) -> Any:
+        return self._get(store, index, self._stamp(index))
+
+    def _reload(self, index: int) -> Any:
+        """A sample as a hit would give it. `ABSENT` if it cannot be compared with the stored one."""
+        assert self._settings is not None
+        stamp = self._stamp(index)
+        try:
+            with generators_restored(self._settings.found), self._settings.loading(index, to_compare=True):
+                flattened = self._codec.flatten(self.dataset[index], f"{self.name}[{index}]")
+        except Exception as error:  # With a `key`, the cache may outlive the data.
+            problem = f"{self.name} could not load sample {index} again ({describe(error)})"
+            self._warn("unchecked", f"{problem}, so its cached samples are served unchecked.")
+            return ABSENT
+        sample = self._codec.rebuild(*PendingEntry(bytes(16), *flattened).snapshot()[1])
+        self._settings.confirm()  # An edit that we have yet to notice is no hidden difference.
+        return sample if self._stamp(index) == stamp else ABSENT
 
     def _lock(self, index: int, stamp: bytes | None, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
         if stamp is None or self._store is None or self._full:  # Nobody will store it, so do not wait.
@@ -180,19 +247,36 @@ class Cache(NoSetting):
         sample, pending = self._load(index, stamp)
         if pending is None:
             return sample
-        if pending.size >= HUGE_BYTES and not self._full:
+        if pending.size >= HUGE_BYTES and not self._full and self._trust() >= Trust.WRITE:
             self._heap.note_huge_miss()
             lock.push(held := lock.pop_all())
             with self._guard():
-                if found := writer.write(pending, partial(self._put_and_release, index, held)):
+                if found := writer.write(pending, partial(self._put_and_release, self._store, index, held)):
                     lock.pop_all()  # It is the writer's to release now.
                     return self._codec.rebuild(*found)
-        copy = self._get(index, stamp) if self._put(index, pending) else _ABSENT
-        return sample if copy is _ABSENT else copy
+        snapshot = self._keep(index, pending)
+        copy = snapshot if snapshot is not ABSENT or self._full else self._get(self._store, index, stamp)
+        return sample if copy is ABSENT else copy
 
-    def _put_and_release(self, index: int, lock: contextlib.ExitStack, pending: PendingEntry) -> None:
+    def _keep(self, index: int, pending: PendingEntry) -> Any:
+        """Stores the sample. If that needs a check, which loads others, this returns a copy from before it."""
+        if self._trust() >= Trust.WRITE or self._variants is None:
+            self._put(self._store, index, pending)
+            return ABSENT
+        with self._guard(), self._variants.lock(_LOCK_TIMEOUT_S):
+            pending, found = pending.snapshot()
+            snapshot = self._codec.rebuild(*found)
+            self._check(index, Trust.WRITE)
+            if self._trust() >= Trust.WRITE:
+                self._put(self._store, index, pending)
+            return snapshot
+        return ABSENT
+
+    def _put_and_release(
+        self, store: SampleStore | None, index: int, lock: contextlib.ExitStack, pending: PendingEntry
+    ) -> None:
         with lock:
-            self._put(index, pending)
+            self._put(store, index, pending)
 
     def _load_only(self, index: int, stamp: bytes | None) -> Any:
         """A sample that will not be stored. What loading it changes is still no edit of the user's."""
@@ -214,23 +298,23 @@ class Cache(NoSetting):
         # A file that was replaced during the load may have given either version.
         return sample, pending if self._stamp(index) == stamp else None
 
-    def _put(self, index: int, pending: PendingEntry) -> bool:
-        if self._store is None or time.monotonic() < self._retry_at or self.counters.has_seen("no space"):
+    def _put(self, store: SampleStore | None, index: int, pending: PendingEntry) -> None:
+        """Sets `_full` to whether the sample was left out."""
+        if store is None or time.monotonic() < self._retry_at or self.counters.has_seen("no space"):
             self._full = True
-            return False
+            return
         with self._guard():
-            self._full = not self._store.put(index, pending, self._max_bytes)
+            self._full = not store.put(index, pending, self._max_bytes)
             if self._full:
-                totals = self._store.totals()
+                totals = store.totals()
                 limit = "the free space, which it leaves half of" if self._max_bytes is None else "`max_bytes`"
                 self._warn(
                     "full",
-                    f"{self.name}'s cache is full at {totals.entries} of {self._store.length} samples "
+                    f"{self.name}'s cache is full at {totals.entries} of {store.length} samples "
                     f"({size(totals.bytes)}), by {limit}. The others load as before.",
                 )
-            return not self._full
+            return
         self._full, self._retry_at = True, time.monotonic() + _RETRY_AFTER_FAULT_S
-        return False
 
     @contextlib.contextmanager
     def _guard(self, consequence: str | None = None) -> Iterator[None]:
@@ -250,8 +334,8 @@ class Cache(NoSetting):
             say(message, level=logging.WARNING)
 
 
-def _drop(store: SampleStore, indices: list[int]) -> None:
-    if indices and store.write_error is None:
+def _drop(variants: Variants, indices: list[int]) -> None:
+    if indices and (store := variants.current.store).write_error is None:
         writer.drain()
         for index in indices:
             store.drop(index)

@@ -1,5 +1,6 @@
 """The caches in a folder: what each one is, and deleting it. `docs/cache.md` describes the layout."""
 
+import hashlib
 import json
 import os
 import re
@@ -12,7 +13,7 @@ import msgspec
 from lightning_dataperf.util.folders import children, delete_matching
 
 FORMAT = 1
-MANIFEST, INDEX, PACK = "dataperf-cache.json", "dataperf-index", "dataperf-pack"
+MANIFEST, INDEX, PACK, CHECKS = "dataperf-cache.json", "dataperf-index", "dataperf-pack", "dataperf-checks"
 _MAX_MANIFEST_BYTES = 1 << 20
 _FOLDER = re.compile(r"(samples|job-[0-9a-f]{12})-[0-9a-f]{20}")
 _SUBFOLDER, _ENTRY = re.compile(r"\d+k"), re.compile(r"\d+\.(sample|draft)")
@@ -33,6 +34,11 @@ class Manifest:
 
 def folder_for(root: Path, digest: bytes, job: str | None) -> Path:
     return root / f"{job or 'samples'}-{digest.hex()[:20]}"
+
+
+def variant_of(folder: Path, number: int) -> Path:
+    owner, _, digest = folder.name.rpartition("-")
+    return folder_for(folder.parent, hashlib.sha256(f"{digest} {number}".encode()).digest(), owner)
 
 
 def entry_path(folder: str, index: int, suffix: str = "sample") -> str:
@@ -66,4 +72,4 @@ def delete(folder: Path) -> None:
     """Anything that we did not write stays, and so do the folders that hold it."""
     (folder / INDEX).unlink(missing_ok=True)  # First, which tells running jobs to stop writing.
     delete_entries(folder)
-    delete_matching(folder, re.compile(f"{PACK}|{re.escape(MANIFEST)}"))
+    delete_matching(folder, re.compile(f"{PACK}|{CHECKS}|{re.escape(MANIFEST)}"))

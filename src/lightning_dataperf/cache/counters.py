@@ -6,10 +6,10 @@ from typing import Any
 from lightning_dataperf.cache.shared_memory import Origin, SharedMemory
 
 _ROWS = 4096
-_TOPICS = ("full", "fault", "missing", "changed", "no space")
+_TOPICS = ("full", "fault", "missing", "changed", "no space", "unchecked", "uncached")
 _NUMBERED_TOPICS = 1021
-_LOAD_NS, _LOADS = (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS + number for number in range(2))
-_BYTES = 8 * (_LOADS + 1)
+_LOAD_NS, _LOADS, _CHECK = (2 * _ROWS + len(_TOPICS) + _NUMBERED_TOPICS + number for number in range(3))
+_BYTES = 8 * (_CHECK + 1)
 
 
 class Counters:
@@ -36,6 +36,14 @@ class Counters:
     def mean_load_s(self) -> float:
         """What the dataset takes for a sample, or 0 if it has loaded none."""
         return self._cells[_LOAD_NS] / 1e9 / max(self._cells[_LOADS], 1)
+
+    def note_check(self, stamp: int, variant: int, trust: int) -> None:
+        """The outcome of the latest check of stored samples. It takes one cell, so nobody reads half of it."""
+        self._cells[_CHECK] = stamp << 16 | variant << 8 | trust
+
+    def check(self) -> tuple[int, int, int]:
+        cell = self._cells[_CHECK]
+        return cell >> 16, cell >> 8 & 255, cell & 255
 
     def first_time(self, topic: str | int) -> bool:
         """True only at the first call for `topic` in any process, so that workers do not repeat a warning."""

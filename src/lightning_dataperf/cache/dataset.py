@@ -42,7 +42,7 @@ class CachedDataset(Dataset[Any]):
         key: Any text that versions the data. With `key` alone the cache outlives the run, but we cannot tell when the
             data changes: change `key` when it does. With neither, the cache lasts for this job.
         cache_dir: A folder on a local disk. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
-            `~/.cache/lightning-dataperf`.
+            `~/.cache/lightning-dataperf`, or the temporary folder if that is on a network mount.
         max_bytes: Samples past this size load as before. By default the cache leaves as much space free as it takes.
         trust_key: Share samples with other ranks and runs although some of the dataset's state cannot be seen, as in
             an LMDB environment or an OpenCV filter. Then change `key` whenever that state changes.
@@ -85,6 +85,7 @@ class CachedDataset(Dataset[Any]):
         return getattr(self._dataset, name)
 
     def __len__(self) -> int:
+        self._cache.expect_pass()  # Samplers ask as each epoch begins.
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Any:

@@ -73,6 +73,11 @@ class PendingEntry:
         clone._body.add_bytes(buffer[:end])
         return clone
 
+    def snapshot(self) -> tuple["PendingEntry", "Entry"]:
+        """A copy, to write and to read, that the dataset's next load cannot alter by reusing a buffer."""
+        buffer = np.empty(self.size, np.uint8)
+        return self.copied_to(buffer), parse(buffer)
+
     def digest(self) -> bytes:
         digest = hashlib.sha256()
         for chunk in self.chunks():

@@ -11,19 +11,22 @@ from pathlib import Path
 
 from lightning_dataperf.cache import catalogue
 
-_LAUNCHERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
+_LAUNCH_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
+_RANK_COUNTS = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "JSM_NAMESPACE_SIZE")
 _INHERITED = "LIGHTNING_DATAPERF_JOB"
 _joined: dict[tuple[int, Path], int] = {}
 
 
 def name() -> str:
-    """The same in all the ranks of a job on this node."""
-    parts = [value for variable in _LAUNCHERS if (value := os.environ.get(variable, "none")) != "none"]
-    if not parts:
+    """The same in all the ranks of a job on this node. One allocation may run several jobs, so its ID is not enough."""
+    if not os.environ.get(_INHERITED):
+        launch = [os.environ.get(variable) for variable in (*_LAUNCH_IDS, "MASTER_PORT")]
+        if not (any(launch) and any(os.environ.get(count, "1") != "1" for count in _RANK_COUNTS)):
+            parent = multiprocessing.parent_process()
+            launch = [f"child of {parent.pid}" if parent else uuid.uuid4().hex]
         # Lightning's own launcher starts the other ranks from inside `fit`, and they inherit the environment.
-        parent = multiprocessing.parent_process()
-        first = os.environ.get("MASTER_PORT") or (f"child of {parent.pid}" if parent else uuid.uuid4().hex)
-        parts = [os.environ.setdefault(_INHERITED, first)]
+        os.environ[_INHERITED] = repr(launch)
+    parts = [os.environ[_INHERITED]]
     return "job-" + hashlib.sha256(repr((socket.gethostname(), os.geteuid(), parts)).encode()).hexdigest()[:12]
 
 

@@ -32,6 +32,8 @@ def open_store(
         job.join(root, owner)
     # The first sample's paths keep two lists of files apart, where the datasets themselves look alike.
     identity: tuple[object, ...] = (catalogue.FORMAT, found.digest, len(dataset), key, files and files.first)
+    if owner is not None:
+        identity += (os.getcwd(),)  # Which relative paths start from.
     if private:
         identity += (uuid.uuid4(),)  # Two datasets that differ only in opaque state would look alike.
         message = (

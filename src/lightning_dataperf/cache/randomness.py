@@ -1,11 +1,12 @@
 """Refusing a dataset that draws random numbers, whose augmentation a cache would freeze."""
 
+import contextlib
 import logging
 import random
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_dataperf.cache.counters import Counters
@@ -61,8 +62,7 @@ class RandomnessCheck:
         topic = zlib.crc32(repr((sorted(moved), unseen)).encode())
         if not _global(moved) and self._counters.has_seen(topic):
             return
-        after = generators.save_all(found.generators)
-        try:
+        with generators_restored(found) as after:
             self._compare(index, differs, 1)
             again = self._moved(after)
             # A generator that ends in one state both times is seeded by the load, as by `torch.manual_seed(index)`.
@@ -71,15 +71,12 @@ class RandomnessCheck:
                 raise self._error(f"draws random numbers from {_GLOBAL_NAMES[drawn[0]]} as it loads index {index}")
             if again or unseen:
                 self._compare(index, differs, _MAX_TRIES - 1)
-        finally:
-            if _in_main_thread():
-                generators.restore_all(after)
         own = [after[number][0] for number in again if number >= len(generators.GLOBAL)]
         # Albumentations draws even for a step that always applies, and keeps each step's probability beside it.
         probabilities = [[p for held, p in found.chances if held is generator] for generator in own]
         if rare := [p for each in probabilities for p in each if 0 < p < 1]:
             raise self._error(f"applies a step with p={rare[0]} as it loads index {index}")
-        if self._counters.first_time(topic) and not all(probabilities):
+        if self._counters.first_time(topic) and (unseen or not all(probabilities)):
             say(
                 f"{self._name} draws from a generator of its own, though sample {index} came out the same each time. "
                 "If that is a rare augmentation, the cache freezes it: move it to `transform`.",
@@ -105,6 +102,17 @@ class RandomnessCheck:
             "part (read, decode, resize) in the dataset, and pass the random part as "
             "`CachedDataset(dataset, transform=...)`, which runs at every access."
         )
+
+
+@contextlib.contextmanager
+def generators_restored(found: Fingerprint) -> Iterator[generators.Saved]:
+    """For a load that only checks, which must not change the numbers that training draws."""
+    states = generators.save_all(found.generators)
+    try:
+        yield states
+    finally:
+        if _in_main_thread():
+            generators.restore_all(states)
 
 
 def _global(moved: set[int]) -> list[int]:

@@ -93,6 +93,13 @@ class SampleStore:
             found = None
         return self._twin.get(index, stamp) if found is None and self._twin else found
 
+    def indices(self) -> Iterator[int]:
+        """Of the samples that are stored, whether or not they are fresh."""
+        if self.totals().entries:
+            yield from (index for index, _ in self._used_slots())
+        if self._twin:
+            yield from self._twin.indices()
+
     def put(self, index: int, pending: PendingEntry, max_bytes: int | None) -> bool:
         """False if there is no room. Nothing is evicted: under a shuffle, that trades one miss for another."""
         if self.write_error is not None:

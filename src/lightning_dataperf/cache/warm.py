@@ -27,11 +27,8 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
     length, rank = len(cache.dataset), host.local_rank()
     ranks = host.local_rank_count()
     start = length * (rank % ranks) // ranks
-    order = range(start, start + length)
+    order, busy = range(start, start + length), []
     with progress_bar("Caching", "sample", length, progress and rank == 0) as bar:
-        stored = next((count for count, place in enumerate(order) if not cache.holds(place % length)), length)
-        bar.update(stored)
-        order, busy = order[stored:], []
         workers = min(math.ceil(host.Host().cores()) if workers is None else workers, len(order))
         size = min(max(len(order) // (max(workers, 1) * _TASKS_PER_WORKER), 1), _MAX_TASK_SIZE)
         tasks = (order[first : first + size] for first in range(0, len(order), size))

@@ -27,7 +27,7 @@ class DecodeCache(RunCallback):
 
     Args:
         cache_dir: A folder on a local disk. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
-            `~/.cache/lightning-dataperf`.
+            `~/.cache/lightning-dataperf`, or the temporary folder if that is on a network mount.
         max_bytes: The most that the cache may take, for all the jobs that share it. By default it leaves as much space
             free as it takes.
     """

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.introspect import bytecode, kinds
+from lightning_dataperf.introspect import bytecode, hints, kinds
 from lightning_dataperf.introspect.usage import LeftOut, Usage
 from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
 from lightning_dataperf.process.c_functions import owner_of
@@ -35,7 +35,8 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_CELLS, _MAX_WATCHED_BYTES = 2000, 32 << 20
 _SYNCHRONISERS = ("threading", "_thread", "multiprocessing")
 _NOT_SETTINGS = ("logging", "loguru", "tqdm", *_SYNCHRONISERS)
-_MANAGED_STATE = ("ValueProxy", "NamespaceProxy", "DictProxy", "ListProxy", "ArrayProxy")
+_MANAGED_SETTINGS = ("ValueProxy", "NamespaceProxy")
+_MANAGED_STATE = (*_MANAGED_SETTINGS, "DictProxy", "ListProxy", "ArrayProxy")
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _BOOKKEEPING = ("__repr__", "__str__", "__del__", "__annotate_func__")
 _DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
@@ -53,6 +54,8 @@ class Fingerprint:
     parts: dict[str, str] = field(default_factory=dict)
     """A digest for each of the dataset's attributes, to tell the user which one differs."""
     cells: list[Cell] = field(default_factory=list)
+    hints: list[Callable[[], object]] = field(default_factory=list)
+    """Each reads some state that is outside the digest, and that samples may depend on."""
     generators: list[Any] = field(default_factory=list)
     read: frozenset[str] = frozenset()
     called_bare: frozenset[str] = frozenset()
@@ -131,6 +134,7 @@ class _Hasher:
         if isinstance(value, (staticmethod, classmethod, property, functools.cached_property)):
             return self._each([getattr(value, name, None) for name in ("__func__", "fget", "func")], label)
         if hasattr(kind, "cache_info"):
+            self.found.hints.append(functools.partial(hints.cached_results, value))
             return self._each([value.__wrapped__], label)
         if kind in (list, tuple, dict, set, frozenset):
             return self._container(value, label)
@@ -165,6 +169,9 @@ class _Hasher:
             return [self._member("", f"{label}.is_set()", value.is_set)] if "is_set" in self._followed else None
         if type(value).__name__ in _MANAGED_STATE:
             self._cannot_see(value, label)
+        if type(value).__name__ in _MANAGED_SETTINGS and label.rpartition(".")[2] not in self._before.left_out.shared:
+            self._follows_names = True
+            self.found.hints.append(functools.partial(hints.managed_value, value))
         return None
 
     def _cannot_see(self, value: Any, label: str) -> None:
@@ -320,6 +327,8 @@ class _Hasher:
             return [kinds.full_name(function), *parts]
         used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)
         self._usage.add_function(function)
+        if used.read & {"environ", "getenv"}:
+            self.found.hints.append(functools.partial(hints.variables, sorted(filter(str.isidentifier, used.read))))
         self._code_reads += [functools.partial(getattr, function, name) for name in _DEFINITION]
         for name in (*global_names, *(_code_and_constants(scope) if "globals" in global_names else ())):
             parts.append(self._member(name, name, functools.partial(scope.get, name, MISSING)))
