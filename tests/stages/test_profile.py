@@ -2,6 +2,7 @@ import copy
 import pickle
 import random
 import sys
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -118,8 +119,16 @@ class Own(nn.Sequential):
         return self[2](self[1](self[0](x)))
 
 
+needs_torchscript = pytest.mark.skipif(
+    not all(hasattr(getattr(torch, "jit", None), name) for name in ("script", "trace")),
+    reason="This torch has no TorchScript.",
+)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("way", ["stage", "in place", "script", "whole", "inductor"])
+@pytest.mark.parametrize(
+    "way", ["stage", "in place", pytest.param("script", marks=needs_torchscript), "whole", "inductor"]
+)
 @pytest.mark.slow
 def test_compiled(way):
     torch.compiler.reset()
@@ -139,9 +148,16 @@ def test_compiled(way):
     assert min(row.pcc for row in compare_stages(profile(), report)) > 0.9999
 
 
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_model_that_is_one_script_says_so():
     report = profile(torch.jit.trace(Detector().eval(), frames()))
     assert list(calls(report.rows)) == ["(outside)"] and "compiled as a whole" in report.notes[0]
+
+
+def test_stages_are_found_without_torchscript(monkeypatch):
+    monkeypatch.delattr("torch.jit.ScriptModule", raising=False)
+    assert list(selection.select(Detector(), None)) == STAGES[:-1]
 
 
 class Restless(nn.Module):
@@ -151,9 +167,15 @@ class Restless(nn.Module):
         self.register_buffer("seen", torch.zeros(1))
         self.register_buffer("latest", torch.zeros(1))
         self.calls, self.fail_at, self.generator = 0, fail_at, torch.Generator()
+        self.memory, self.recent, self.total = {"tracks": ([0], set())}, deque([0], 2), torch.zeros(1)
 
     def forward(self, x):
         self.seen += 1
+        self.total += 1
+        self.memory[self.calls] = x
+        self.memory["tracks"][0].append(x)
+        self.memory["tracks"][1].add(self.calls)
+        self.recent.append(x)
         self.calls, self.latest = self.calls + 1, torch.rand(2, generator=self.generator)
         if self.calls == self.fail_at:
             raise KeyError("the user's")
@@ -177,6 +199,7 @@ def test_profiling_changes_nothing(fail_at):
     assert not generators.moved_since(drawn) and torch.equal(model.body.head.weight.grad, gradient)
     assert [module for module in model.modules() if not module.training] == [model.body.head] and model.calls == 0
     assert [set(vars(module)) for module in model.modules()] == attributes and pickle.dumps(model)
+    assert (model.memory, model.recent, model.total) == ({"tracks": ([0], set())}, deque([0]), 0)
     pending.backward()
     assert profile().rows
 

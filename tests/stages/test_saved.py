@@ -10,6 +10,7 @@ import pytest
 from lightning_dataperf import StageReport, compare_stages
 from lightning_dataperf.cli.main import main
 from tests import support
+from tests.stages.fake_quota import limit_files_to
 from tests.stages.support import STAGES, Detector, frames, profile, scripted
 
 
@@ -28,6 +29,18 @@ def test_a_saved_report_opens_whole():
     assert float(summary[0]["fps_all"]) == pytest.approx(report.rows[0].fps_all)
     ops = table("a/b/ops/forward-01-stem.csv")
     assert sum(int(op["time_ns"]) for op in ops) == pytest.approx(int(summary[0]["time_ns"]), abs=len(ops))
+
+
+def test_a_quota_that_is_reported_late_leaves_the_earlier_report_whole(monkeypatch):
+    def files():
+        return {path: path.read_bytes() for path in Path("saved").rglob("*") if path.is_file()}
+
+    profile(name="first").save("saved")
+    before, later = files(), profile(name="second")
+    limit_files_to(max(map(len, before.values())) // 2, monkeypatch)
+    with pytest.raises(OSError, match="quota"):
+        later.save("saved")
+    assert files() == before
 
 
 def test_the_stored_format_opens():

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import statistics
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -136,14 +137,11 @@ def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Ite
     """Run in eval mode, with no gradients and a fixed seed. Then undo any change to the model or RNGs."""
     modules = list(model.modules())
     modes = [module.training for module in modules]
-    holders = [vars(module) for module in modules]
-    holders += [
-        held for each in holders for name in ("_parameters", "_buffers") if type(held := each.get(name)) is dict
-    ]
-    contents = [dict(holder) for holder in holders]
-    tensors = [*model.parameters(), *model.buffers()]
+    held = _reachable([*map(vars, modules), *model.parameters(), *model.buffers()])
+    contents = [(each, _contents(each)) for each in held if isinstance(each, (dict, list, deque, set))]
+    tensors = [each for each in held if isinstance(each, torch.Tensor) and not each.is_meta]
     values = [(tensor, tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
-    own = [value for each in contents for value in each.values() if isinstance(value, generators.TYPES)]
+    own = [each for each in held if isinstance(each, generators.TYPES)]
     rng_states = generators.save_all([*own, *([cuda.generator()] if cuda else [])])
     try:
         for module in modules:
@@ -155,9 +153,8 @@ def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Ite
             yield
     finally:
         generators.restore_all(rng_states)
-        for holder, held in zip(holders, contents, strict=True):
-            holder.clear()
-            holder.update(held)
+        for container, before in contents:
+            _refill(container, before)
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
         for tensor, data, saved in values:
@@ -167,3 +164,30 @@ def _inference_then_restore(model: nn.Module, cuda: cuda_api.Cuda | None) -> Ite
                 if not torch.equal(data.cpu(), saved):
                     with torch.inference_mode(data.is_inference()):
                         data.copy_(saved)
+
+
+def _reachable(roots: list[Any]) -> list[Any]:
+    """The roots, and all that is in their built-in containers, at any depth."""
+    found: dict[int, Any] = {}
+    while roots:
+        if id(each := roots.pop()) not in found:
+            found[id(each)] = each
+            roots += _contents(each) if isinstance(each, (dict, list, deque, set, tuple)) else ()
+    return list(found.values())
+
+
+def _contents(container: Any) -> list[Any]:
+    """A dict's keys and values alternate."""
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, before: list[Any]) -> None:
+    """An unchanged one is left alone, since it may be frozen."""
+    if list(map(id, _contents(container))) == list(map(id, before)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(before[::2], before[1::2], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(before)

@@ -74,7 +74,8 @@ def opening(model: nn.Module, stages: Stages, stage: str) -> list[str] | dict[st
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile`, its `compile` method, Lightning or TorchScript. Python sees no call inside it."""
     signs = ("dynamo_ctx", "_compiled_call_impl", "_compiler_ctx")
-    return isinstance(module, torch.jit.ScriptModule) or any(vars(module).get(sign) is not None for sign in signs)
+    script = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # torch is removing TorchScript.
+    return isinstance(module, script) or any(vars(module).get(sign) is not None for sign in signs)
 
 
 def children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

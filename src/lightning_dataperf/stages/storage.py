@@ -96,7 +96,7 @@ def save(attempt: Attempt, folder: Path) -> Path:
         for name, content in files.items():
             draft = drafts.enter_context(folders.replacing(folder / name))
             draft.write(content)
-            draft.flush()
+            draft.close()  # Only now does NFS report a full quota.
     for path in (folder / "ops").iterdir():
         if _OP_FILE.fullmatch(path.name) and f"ops/{path.name}" not in files:
             path.unlink()
