@@ -67,6 +67,17 @@ def tarred(name, size, shards=3, **fields):
     }
 
 
+def call(rows, in_tar=False):
+    """The entry for rows of one second from one file, whose three channels have the levels 0, 2 and 4."""
+    sound = encoded(np.stack([signal(level, 2) for level in (0, 2, 4)], 1))
+    write_rows("call.json", [{"audio_filepath": "call.wav", "duration": 1.0, **row} for row in rows])
+    if not in_tar:
+        Path("call.wav").write_bytes(sound)
+        return {"type": "nemo", "manifest_filepath": "call.json"}
+    write_tar("audio_0.tar", {"call.wav": sound})
+    return {"type": "nemo_tarred", "manifest_filepath": "call.json", "tarred_audio_filepaths": "audio_0.tar"}
+
+
 def entry(name, size, **options):
     return {"type": "nemo", "manifest_filepath": manifest(name, size), **options}
 

@@ -1,13 +1,17 @@
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 from lightning_dataperf.cli.main import main
-from lightning_dataperf.speech.input import index
+from lightning_dataperf.process import host
+from lightning_dataperf.speech.input import index, tars
 from lightning_dataperf.util.log import FallbackWarning
+from tests.speech.nemo_files import heard, is_own_audio, tarred
 from tests.speech.support import corpus, ids, module, saved
+from tests.stages.fake_quota import limit_files_to
 
 
 @pytest.fixture
@@ -45,6 +49,27 @@ def test_a_cache_that_cannot_be_written_costs_one_warning():
     with pytest.warns(FallbackWarning, match="index cannot be saved") as warned:
         assert stream(paths, cache_dir="file/cache") == stream(paths)
     assert sum(each.category is FallbackWarning for each in warned) == 1
+
+
+@pytest.mark.parametrize("name", ["cuts.jsonl", "cuts.jsonl.gz"])
+def test_a_quota_that_is_reported_late_costs_one_warning_and_leaves_no_file(name, monkeypatch):
+    path = saved(corpus({"en": 50}), name)
+    expected = stream(path, cache_dir="elsewhere")
+    limit_files_to(1000, monkeypatch)
+    with pytest.warns(FallbackWarning, match="index cannot be saved.*quota") as warned:
+        assert stream(path) == expected
+    assert sum(each.category is FallbackWarning for each in warned) == 1
+    assert os.listdir("cache/speech-index") == ["dataperf.lock"]
+
+
+def test_nor_do_the_processes_that_index_tars_leave_one(monkeypatch):
+    given, scan = tarred("en", 16, shards=8), tars._scan
+    monkeypatch.setattr(tars, "_scan", lambda path, file: time.sleep(0.1 * ("_1." in path)) or scan(path, file))
+    monkeypatch.setattr(host.Host, "cores", lambda self: 2)
+    limit_files_to(10, monkeypatch)
+    with pytest.warns(FallbackWarning, match="index cannot be saved"):
+        found = heard(module(None, [given], dataset=None, cache_dir="cache").val_dataloader())
+    assert len(found) == 16 and is_own_audio(found) and os.listdir("cache/speech-index") == ["dataperf.lock"]
 
 
 def test_a_job_outlives_the_clearing_of_its_index(capsys):

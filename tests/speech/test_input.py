@@ -2,6 +2,7 @@ import gzip
 import itertools
 import json
 import os
+import random
 import resource
 import shutil
 from pathlib import Path
@@ -41,6 +42,15 @@ def test_every_form_of_the_same_cuts_gives_the_same_stream():
         indexed = CutSet.from_file(paths[2], indexed=True, shuffle=True)
         forms += [indexed, indexed.filter(lambda each: True), CutSet.from_file(paths[2])]
     assert all(stream(form) == stream(cuts) for form in forms)
+
+
+def test_lazy_augmentation_that_is_drawn_only_once_gets_a_warning(recwarn):
+    lazy = CutSet.from_jsonl_lazy(saved(corpus({"en": 8})))
+    module(lazy.shuffle().perturb_speed(1.1).filter(lambda each: True)).setup()
+    assert not [each for each in support.warned(recwarn) if "random" in each]
+    for changed in (lazy.map(lambda each: each.perturb_volume(random.random())), lazy.mix(corpus({"noise": 2}))):
+        with pytest.warns(UserWarning, match="every epoch gets the same result"):
+            module(changed).setup()
 
 
 SAVED_AS = {

@@ -123,6 +123,7 @@ def test_a_bad_row_is_refused_with_its_line(change, words):
 
 values = st.none() | st.booleans() | st.integers(-1, 20_000) | st.floats(-1, 99) | st.text(" ab", max_size=2)
 optional = dict.fromkeys(["offset", "lang", "language", "sampling_rate", "sample_rate", "_skipme", "room"], values)
+optional |= {"channel_selector": values, "validation_status": st.sampled_from([None, "pass", "fail"])}
 
 
 @given(
@@ -138,7 +139,8 @@ def test_the_index_agrees_with_the_cut(fields, field):
             nemo_manifest.parse(fields)
         return
     assert (row["rate"] == rows.SKIPPED) == bool(fields.get("_skipme"))
-    if row["rate"] != rows.SKIPPED:
+    assert (row["rate"] in rows.LEFT_OUT) == bool(fields.get("_skipme") or fields.get("validation_status") == "fail")
+    if row["rate"] not in rows.LEFT_OUT:
         cut = nemo_manifest.unopened_cut(nemo_manifest.parse(fields), "a.wav", None)
         assert (row["key"], row["duration"], *labels) == (rows.key_of(cut.id), cut.duration, rows.label_of(cut, field))
 

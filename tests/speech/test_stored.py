@@ -1,13 +1,19 @@
 """What a release stored must open in every later one."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from lightning_dataperf import WorkerTuner
+from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.speech.input import index, parsing
 from lightning_dataperf.speech.input.rows import key_of
 from tests import support
+from tests.speech.nemo_files import call, encoded, heard, signal, write_rows, write_tar
 from tests.speech.support import cut, fit, ids, module, shar
 
 STORED = support.ROOT / "tests/stored"
@@ -47,6 +53,42 @@ def test_an_index():
     assert [parsing.cut_of(parsing.fields_of(text)).id for text in texts] == ["a", "b"]
     assert [found.labels[label] for label in found.rows["label"]] == ["en", "de"]
     assert found.rows[["duration", "line", "rate"]].tolist() == [(1.5, 1, 1000), (2.0, 2, 1000)]
+
+
+def reviewed_calls():
+    """The first row has not passed, and the others are two sides of the tar's second member."""
+    write_tar(
+        "audio_0.tar", {"0.wav": encoded(signal(9, 1)), "1.wav": encoded(np.stack([signal(1, 1), signal(2, 1)], 1))}
+    )
+    rows = [{"audio_filepath": "0.wav", "validation_status": "fail"}]
+    rows += [{"audio_filepath": "1.wav", "channel_selector": side, "text": str(side)} for side in (0, 1)]
+    write_rows("calls.json", [row | {"duration": 1.0} for row in rows])
+    return {"type": "nemo_tarred", "manifest_filepath": "calls.json", "tarred_audio_filepaths": "audio_0.tar"}
+
+
+def from_0_4_0(name, source, kind, monkeypatch):
+    """These were stored with stamps that hold no times."""
+    monkeypatch.setattr(indexes, "stamp", lambda found: [found.st_size])
+    path = index.path_of(Path("cache"), source, kind)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(STORED / f"speech-{name}-0.4.0.index", path)
+
+
+def test_an_index_of_format_1_is_used_as_it_is_and_gives_the_transcript(monkeypatch):
+    call([{"normalized_text": "hello"}])
+    from_0_4_0("nemo", "call.json", None, monkeypatch)
+    monkeypatch.delattr(index, "scan")
+    assert list(heard(module(None, "call.json", dataset=None, cache_dir="cache").val_dataloader())) == ["hello"]
+
+
+def test_one_that_ignored_fields_of_its_rows_is_built_again(monkeypatch):
+    given, members = reviewed_calls(), ["members", os.path.abspath("audio_0.tar")]
+    from_0_4_0("calls", "calls.json", None, monkeypatch)
+    from_0_4_0("members", "calls.json", members, monkeypatch)
+    assert len(index.cached(Path("cache"), "calls.json", None, None).rows) == 3
+    assert len(index.cached(Path("cache"), "calls.json", members, None, ["audio_0.tar"]).rows) == 3
+    found = heard(module(None, [given], dataset=None, cache_dir="cache").val_dataloader())
+    assert sorted(found) == ["0", "1"] and all(np.array_equal(found[side], signal(int(side) + 1, 1)) for side in found)
 
 
 def test_a_trainers_checkpoint_gives_the_tuner_and_the_stream_back():

@@ -215,6 +215,15 @@ def test_two_ranks_share_one_stream_and_one_rank_goes_on_with_it(data, strategy)
     assert fit(data(), resume="one.ckpt", max_epochs=3).seen == whole[22:35]
 
 
+@pytest.mark.slow
+def test_ranks_with_no_trainer_go_by_rank_0s_seed_and_resume_by_it(data):
+    support.run_script("plain_speech_ranks.py")
+    by_default, given = stream(data, 8, seed=100), stream(data, 16, seed=200)
+    for rank in (0, 1):
+        seen = json.loads(Path(f"rank{rank}.json").read_text())
+        assert seen == [by_default[rank::2], given[rank:8:2], given[8 + rank :: 2]]
+
+
 def test_fewer_cuts_than_ranks_is_refused_rather_than_hanging(monkeypatch):
     monkeypatch.setattr(host, "rank_and_world_size", lambda: (0, 2))
     with pytest.raises(ValueError, match="`val_cuts` has 1 cut for 2 ranks"):

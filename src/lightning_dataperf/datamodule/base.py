@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.datamodule import seeds
 from lightning_dataperf.datamodule.resume import Position, TrainingPlan
 from lightning_dataperf.process import affinity, host
 from lightning_dataperf.process.patches import Patches
@@ -57,7 +58,7 @@ class ResumableDataModule(LightningDataModule):
         self._position = Position()
         self._skipped: dict[str, str] = {}
         self._loaded: dict[str, Any] | None = None
-        self._restore_pending = False
+        self._restore_pending = self._seed_is_shared = False
         self._warned_fallbacks: set[str] = set()
         self._patches = Patches()
         self._trainer_token: str | None = None
@@ -96,7 +97,10 @@ class ResumableDataModule(LightningDataModule):
         self._end_run()
 
     def train_dataloader(self) -> Any:
-        return self._loader("train", self._split("train"))
+        plan = self._split("train")
+        if self.trainer is None and self._ranks()[1] > 1 and not self._seed_is_shared:
+            self._use_seed(plan, seeds.of_rank_zero(self._position.seed, plan.digests()))
+        return self._loader("train", plan)
 
     def val_dataloader(self) -> Any:
         return self._loader("val", self._split("val"))
@@ -180,14 +184,19 @@ class ResumableDataModule(LightningDataModule):
                 self._restore()
             else:
                 self._position.restart(arguments.resolve_seed(self._given_seed), 0)
-        # Ranks often have different seeds, and would then each take their share of a different order.
-        self._position.seed, digests = trainer.strategy.broadcast((self._position.seed, plan.digests()))
-        plan.reseed(self._position.seed)
+        seed, digests = trainer.strategy.broadcast((self._position.seed, plan.digests()))
+        self._use_seed(plan, seed)
         if differing := _differences(plan, digests):
             raise ValueError(
                 f"Rank {trainer.global_rank} and rank 0 differ in {differing}. Give every rank the same, whole "
                 f"`train_{self._noun}`: {type(self).__name__} shards it."
             )
+
+    def _use_seed(self, plan: Any, seed: int) -> None:
+        """Take rank 0's. Ranks often have different seeds, and would each take their share of a different order."""
+        self._position.seed, self._seed_is_shared = seed, True
+        self._given_seed = None if self._given_seed is None else seed
+        plan.reseed(seed)
 
     def _restore(self) -> None:
         assert self._loaded is not None

@@ -135,7 +135,7 @@ class WeightedLangDataModule(ResumableDataModule):
     def _open_evaluation(self, split: str, title: str, found: list[CutSource], checker: CutChecker) -> EvaluationPlan:
         evaluation = EvaluationPlan(split, title, found, checker, self._cache_root)
         self._warn(*evaluation.warnings)
-        for note in overview.marked_skip_note(evaluation.corpus):
+        for note in overview.left_out_notes(evaluation.corpus):
             self._show([f"`{title}`. {note}"])
         return evaluation
 

@@ -1,6 +1,7 @@
 """Joining the indexes of a split's sources."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from lightning_dataperf.speech.input.cut_source import CutSource
 from lightning_dataperf.speech.input.rows import LabelNumbers
 from lightning_dataperf.speech.input.stores import ListStore, ManifestStore, Stores
 from lightning_dataperf.speech.options import GroupBy
+from lightning_dataperf.util import generators
 from lightning_dataperf.util.log import warn_fallback
 
 _CUTS_AT_ONCE = 256
@@ -24,8 +26,10 @@ class Corpus:
 
     def __init__(self, sources: Sequence[CutSource], group_by: GroupBy, cache_root: Path) -> None:
         self._cache_root, self._warned = cache_root, False
-        self.marked_skip = 0
-        """How many NeMo rows are left out for their `_skipme`."""
+        self.left_out: Counter[str] = Counter()
+        """How many NeMo rows are left out, by the field that says so."""
+        self.drawn_once: list[str] = []
+        """The lazy sources whose operations drew random numbers, which are now fixed for the whole run."""
         # Each rank starts at its own share of the manifests, and finds the rest indexed by the others.
         ranks = host.local_rank_count()
         first = len(sources) * (host.local_rank() % ranks) // ranks
@@ -36,7 +40,8 @@ class Corpus:
         labels, filled = LabelNumbers(), {each.group for each, table in zip(sources, tables, strict=True) if len(table)}
         for source, table, names in zip(sources, tables, labels_of, strict=True):
             if source.group not in filled:
-                raise ValueError(f"{source.title} is empty: every row is marked `_skipme`. Leave it out.")
+                marks = "` or `".join(self.left_out)
+                raise ValueError(f"{source.title} is empty: every row is marked `{marks}`. Leave it out.")
             labels.renumber(table, names if source.group is None else [source.group])
         self.labels, self.stores = list(labels), Stores(stores)
         self.rows: np.ndarray = tables[0] if len(tables) == 1 else np.concatenate(tables)
@@ -73,19 +78,24 @@ class Corpus:
         labels = LabelNumbers()
         if source.manifest is None:
             assert source.cuts is not None
+            states = generators.save_all([])
             cuts = list(iter(source.cuts))  # `list` alone would ask for a length, which costs lhotse a pass.
+            if source.mixes_in or generators.moved_since(states):
+                self.drawn_once.append(source.title)
             cuts = [tags.attach(cut, source.entry, source.title) for cut in cuts] if source.entry else cuts
             _check_not_empty(source, len(cuts))
             return ListStore(source.title, cuts), _tabulate(source.title, cuts, group_by, labels), list(labels)
         field = group_by if isinstance(group_by, str) and _is_in_manifest(group_by, source) else None
         load = functools.partial(index.load, self._cache_root, source.manifest, field)
-        table, names, text, unsaved = load()
+        table, names, text, _, unsaved = load()
         if unsaved and not self._warned:
             self._warned = True
             warn_fallback("the index cannot be saved, so each start reads the manifests. Set `cache_dir`", unsaved)
         _check_not_empty(source, len(table))
-        if (marked := table["rate"] == rows.SKIPPED).any():
-            table, self.marked_skip = table[~marked], self.marked_skip + int(marked.sum())
+        for mark, reason in rows.LEFT_OUT.items():
+            if (marked := table["rate"] == mark).any():
+                table = table[~marked]
+                self.left_out[reason] += int(marked.sum())
         store = ManifestStore(source, index.IndexedText(text, load), table, self._cache_root)
         if field == group_by:
             tag = source.entry and (

@@ -13,6 +13,7 @@ class EntryOptions:
     tags: Mapping[str, Any] = field(default_factory=dict)
     text_field: str = "text"
     lang_field: str = "lang"
+    is_lhotse: bool = False
     weighted: bool = False
     """Whether the user wrote a weight that bears on its share."""
 
@@ -25,6 +26,9 @@ class EntryOptions:
         """The fields that rows must have, by the option that names each. A tag can stand in for the language."""
         text = {"text_field": self.text_field} if self.text_field != "text" else {}
         return text | ({"lang_field": self.lang_field} if self.lang_field != "lang" and self.language is None else {})
+
+
+NO_ENTRY = EntryOptions("")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class CutSource:
     stream: bool = False
     flattened: bool = False
     """Whether it was inside a `repeat` or `mux` of the user's, which is ignored."""
+    mixes_in: bool = False
+    """Whether it has lhotse's lazy `mix`, which would add other noise in each pass."""
     shar_files: Mapping[str, str] | None = None
     """The file of each field, for a Shar shard that can be indexed."""
     tars: tuple[str, ...] = ()

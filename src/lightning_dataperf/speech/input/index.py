@@ -1,11 +1,11 @@
 """The index of a manifest or tar, kept for later runs and shared among ranks. `docs/speech.md` has the format."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +15,14 @@ import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from lightning_dataperf.datamodule import indexes
+from lightning_dataperf.speech.input.nemo.manifest import LOADING_FIELDS
 from lightning_dataperf.speech.input.rows import ROW
 from lightning_dataperf.speech.input.scan import scan
 from lightning_dataperf.util import folders, locks
 
-FORMAT = 1
+FORMAT = 2
 _LOCK_TIMEOUT_S = 600.0
+_SEARCH_BYTES = 1 << 20
 _TAIL = struct.Struct("<QQ")  # The footer's length, and the checksum.
 
 Scanned = tuple[np.ndarray, list[str], bool]
@@ -36,6 +38,7 @@ class FileIndex(NamedTuple):
     labels: list[str]
     text: str | bytes
     """The file that the offsets are into, or the text itself."""
+    format: int = FORMAT
     unsaved: OSError | None = None
 
 
@@ -55,7 +58,13 @@ class IndexedText:
 
 
 def load(root: Path, manifest: str, field: str | None) -> FileIndex:
-    return cached(root, manifest, field, lambda copy: scan(manifest, field, copy))
+    """Format 1 ignored `LOADING_FIELDS`, so such an index is built again if its manifest has one of them."""
+
+    def is_current(saved: FileIndex) -> bool:
+        search = functools.partial(_loading_fields_in, saved.text)
+        return saved.format > 1 or not cached(root, manifest, ["search", *LOADING_FIELDS], search).labels
+
+    return cached(root, manifest, field, lambda copy: scan(manifest, field, copy), is_current=is_current)
 
 
 def path_of(root: Path, source: str, kind: Kind) -> Path:
@@ -63,29 +72,48 @@ def path_of(root: Path, source: str, kind: Kind) -> Path:
 
 
 def cached(
-    root: Path, source: str, kind: Kind, build: Callable[[BinaryIO], Scanned], others: Sequence[str] = ()
+    root: Path,
+    source: str,
+    kind: Kind,
+    build: Callable[[BinaryIO], Scanned],
+    others: Sequence[str] = (),
+    is_current: Callable[[FileIndex], bool] = lambda saved: True,
 ) -> FileIndex:
     """The saved index of `source`. `build` runs if there is none, or if that file or one of `others` has changed."""
     path = path_of(root, source, kind)
     with open(source, "rb") as file:  # So that any later OSError is the cache's.
         stats = [os.fstat(file.fileno()), *map(os.stat, others)]
     stamp = [number for found in stats for number in indexes.stamp(found)]
-    if found := _read(path, source, stamp):
+    if (found := _read(path, source, stamp)) and is_current(found):
         return found
     try:
-        with indexes.lock_file(path.parent) as lock_file, contextlib.ExitStack() as stack:
-            if sys.platform != "win32":
-                stack.enter_context(locks.lock(lock_file.fileno(), int(path.stem[:12], 16), _LOCK_TIMEOUT_S))
-            return _read(path, source, stamp) or _write(path, source, kind, stamp, build)
+        with (
+            indexes.lock_file(path.parent) as lock_file,
+            locks.lock(lock_file.fileno(), int(path.stem[:12], 16), _LOCK_TIMEOUT_S),
+        ):
+            found = _read(path, source, stamp)
+            return found if found and is_current(found) else _write(path, source, kind, stamp, build)
     except OSError as error:
         text = io.BytesIO()
         rows, labels, copied = build(text)
-        return FileIndex(rows, labels, text.getvalue() if copied else source, error)
+        return FileIndex(rows, labels, text.getvalue() if copied else source, unsaved=error)
+
+
+def _loading_fields_in(text: str | bytes, _: BinaryIO) -> Scanned:
+    found: set[str] = set()
+    with io.BytesIO(text) if isinstance(text, bytes) else open(text, "rb") as file:
+        while block := file.read(_SEARCH_BYTES) + file.readline():
+            found.update(name for name in LOADING_FIELDS if f'"{name}"'.encode() in block)
+    return np.zeros(0, ROW), sorted(found), False
 
 
 def _write(path: Path, source: str, kind: Kind, stamp: list[int], build: Callable[[BinaryIO], Scanned]) -> FileIndex:
     with folders.replacing(path) as file:
-        rows, labels, copied = build(file)
+        try:
+            rows, labels, copied = build(file)
+        finally:
+            if file.tell():  # The scan reads its copy of the text back. Over a quota, NFS may give it zeros.
+                os.fsync(file.fileno())
         about = {"format": FORMAT, "manifest": source, "field": kind, "stamp": stamp, "text_bytes": file.tell()}
         footer = json.dumps(about | {"copied": copied, "cuts": len(rows), "labels": labels}).encode()
         file.write(rows.data)
@@ -102,11 +130,11 @@ def _read(path: Path, source: str, stamp: list[int]) -> FileIndex | None:
         footer = file.read(footer_bytes)
         about = json.loads(footer)
         whole = about["text_bytes"] + about["cuts"] * ROW.itemsize == footer_at
-        if about["format"] == FORMAT and about["stamp"] == stamp and whole:
+        if about["format"] in (1, FORMAT) and about["stamp"] == stamp and whole:
             file.seek(about["text_bytes"])
             rows = np.fromfile(file, ROW, about["cuts"])
             if _checksum(rows, footer) == checksum:
-                return FileIndex(rows, about["labels"], str(path) if about["copied"] else source)
+                return FileIndex(rows, about["labels"], str(path) if about["copied"] else source, about["format"])
     return None
 
 

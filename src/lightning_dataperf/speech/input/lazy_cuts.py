@@ -70,10 +70,12 @@ def _children(operation: Any) -> list[Any]:
 def _with_operation(operation: Any, inputs: list[CutSource]) -> CutSource:
     """Apply one of the user's lazy operations to these sources."""
     from lhotse import CutSet, lazy
+    from lhotse.cut.set import LazyCutMixer
 
     parts = (CutSet.from_file(source.manifest) if source.cuts is None else source.cuts for source in inputs)
     changed = copy.copy(operation)
     # lhotse's copies share their original's dict.
     changed.__dict__ = vars(operation) | {_input_name(operation): CutSet(lazy.LazyIteratorChain(*parts))}
     stream, flattened = any(source.stream for source in inputs), any(source.flattened for source in inputs)
-    return CutSource(inputs[0].title, cuts=changed, stream=stream, flattened=flattened)
+    mixes_in = isinstance(operation, LazyCutMixer) or any(source.mixes_in for source in inputs)
+    return CutSource(inputs[0].title, cuts=changed, stream=stream, flattened=flattened, mixes_in=mixes_in)

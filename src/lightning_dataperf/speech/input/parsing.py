@@ -19,6 +19,7 @@ _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _SUPERVISION_FIELDS = ("language", "speaker", "gender")
 _NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8."
 _NOT_CUTS = {"sources": "a recording", "recording_id": "a supervision"}
+_OTHER_PATH_FIELDS = ("audio_filename", "video_filepath", "video_filename", "feature_filepath", "feature_file")
 
 
 def fields_of(text: bytes) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def cut_of(fields: dict[str, Any]) -> Any:
     if "type" not in fields:
         if what := next((what for field, what in _NOT_CUTS.items() if field in fields), None):
             raise MalformedCut(f"it is {what}, not a cut. Make cuts with `CutSet.from_manifests(...)` and save those.")
+        if other := next((field for field in _OTHER_PATH_FIELDS if field in fields), None):
+            raise MalformedCut(f"`{other}` is not supported. Name the row's audio with `audio_filepath`.")
         raise MalformedCut(f'{name} has no "type", as a lhotse cut does, and no "audio_filepath", as a NeMo row does.')
     try:
         cut = deserialize_cut(fields)
@@ -61,7 +64,7 @@ def is_stored(field: str) -> bool:
 
     kinds = (MonoCut, MultiCut, SupervisionSegment)
     built_in = any(hasattr(kind, field) or field in kind.__dataclass_fields__ for kind in kinds)
-    return field in _SUPERVISION_FIELDS or not (built_in or field in manifest.OWN_FIELDS)
+    return field in _SUPERVISION_FIELDS or not (built_in or field in manifest.OWN_FIELDS + manifest.LOADING_FIELDS)
 
 
 def parse(texts: Sequence[bytes], field: str | None, labels: LabelNumbers) -> np.ndarray:

@@ -24,6 +24,14 @@ def is_yaml(path: str) -> bool:
     return path.lower().removesuffix(".gz").endswith((".yaml", ".yml"))
 
 
+def located(path: str, folder: str) -> str:
+    """NeMo's rule: a relative path starts from the manifest's folder if it is there, else from the working one."""
+    if os.path.isabs(path) or "://" in path:
+        return path
+    beside = os.path.join(folder, path)
+    return beside if os.path.exists(beside) else os.path.expanduser(path)
+
+
 def expand(pattern: str) -> list[str]:
     """`a_{0..2}.tar` or `a__OP_0..2_CL_.tar` as three paths. Both ends count, and leading zeros are kept."""
     if os.path.exists(pattern):

@@ -17,14 +17,15 @@ ROW = np.dtype(
         ("key", "<u8"),  # A hash of its ID.
         ("length", "<u4"),
         ("line", "<u4"),
-        ("rate", "<u4"),  # 0 with no recording, or one of the two marks below.
+        ("rate", "<u4"),  # 0 with no recording, or one of the marks below.
         ("label", "<u4"),
     ]
 )
 UNKNOWN_RATE = (1 << 32) - 1
 """The rate of a NeMo row that gives none."""
-SKIPPED = (1 << 32) - 2
-"""The rate of a NeMo row that is marked `_skipme`."""
+SKIPPED, NOT_PASSED = (1 << 32) - 2, (1 << 32) - 3
+LEFT_OUT = {SKIPPED: "_skipme", NOT_PASSED: "validation_status"}
+"""The rate of a NeMo row that is left out, and the field that says so."""
 MAX_SECONDS = 1e12
 NO_LABEL = ""
 CutFacts = tuple[str, float, int, str]

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from lightning_dataperf.speech.input import index, parsing, tags
-from lightning_dataperf.speech.input.cut_source import CutSource
+from lightning_dataperf.speech.input.cut_source import NO_ENTRY, CutSource
 from lightning_dataperf.speech.input.index import IndexedText, Scanned
-from lightning_dataperf.speech.input.nemo import audio, manifest
+from lightning_dataperf.speech.input.nemo import audio, manifest, transcripts
 from lightning_dataperf.speech.input.nemo.tarred import TarredAudio
 from lightning_dataperf.speech.input.rows import ROW, MalformedCut, key_of
 from lightning_dataperf.speech.input.shar import SharFields
@@ -43,14 +43,15 @@ class ManifestStore:
         self._manifest, self._entry, self._text = source.manifest, source.entry, text
         self._tarred = self._shar = None
         if source.tars:
-            self._tarred = TarredAudio(cache_root, self._manifest, source.tars, functools.partial(self._lines, rows))
+            lines = functools.partial(self._lines, rows)
+            self._tarred = TarredAudio(cache_root, self._manifest, source.tars, lines, len(rows))
         elif source.shar_files is not None and not source.stream:
             self._shar = SharFields(cache_root, self._manifest, source.shar_files, rows)
         self._offsets = rows["offset"][: None if self._tarred or self._shar else 0].copy()
-        if source.entry is not None and source.entry.tags:  # An index with no rows records that they passed.
-            check = functools.partial(self._check_tags, rows)
-            index.cached(cache_root, self._manifest, ["tags", ascii(source.entry.tags)], check)
-        if source.entry is not None:
+        if (entry := source.entry) is not None and (entry.tags or entry.is_lhotse):
+            kind = ["tags", ascii(entry.tags), *["lhotse"] * entry.is_lhotse]  # Its index records that they passed.
+            index.cached(cache_root, self._manifest, kind, functools.partial(self._check_custom_fields, rows))
+        if entry is not None:
             self._check_named_fields(rows)
 
     def read(self, rows: np.ndarray, with_audio: bool = True) -> list[Any]:
@@ -78,13 +79,8 @@ class ManifestStore:
     def _cut(self, fields: dict[str, Any], offset: int, key: int, with_audio: bool) -> Any:
         """`None` if it is not the cut that was indexed."""
         if manifest.is_row(fields):
-            if key_of((row := manifest.parse(fields)).id) != key:
-                return None
-            if not with_audio:
-                return manifest.unopened_cut(row, row.path, self._entry)
-            if self._tarred is None:
-                return audio.from_file(row, os.path.dirname(self._manifest), self._entry)
-            return self._tarred.cut(self._number(offset), row, self._entry)
+            row = manifest.parse(fields)
+            return self._nemo_cut(row, offset, with_audio) if key_of(row.id) == key else None
         if key_of(str((cut := parsing.cut_of(fields)).id)) != key:
             return None
         if self._shar is not None:
@@ -92,6 +88,18 @@ class ManifestStore:
         elif self._entry is not None and with_audio:
             audio.locate_files(cut, os.path.dirname(self._manifest))
         return cut
+
+    def _nemo_cut(self, row: manifest.NemoRow, offset: int, with_audio: bool) -> Any:
+        folder = os.path.dirname(self._manifest)
+        try:
+            row = row._replace(text=transcripts.read(row.custom, (self._entry or NO_ENTRY).text_field, folder))
+        except ValueError as error:
+            return audio.unreadable(row, self._entry, str(error))
+        if not with_audio:
+            return manifest.unopened_cut(row, row.path, self._entry)
+        if self._tarred is None:
+            return audio.from_file(row, folder, self._entry)
+        return self._tarred.cut(self._number(offset), row, self._entry)
 
     def _number(self, offset: int) -> int:
         return int(self._offsets.searchsorted(np.uint64(offset)))
@@ -117,10 +125,11 @@ class ManifestStore:
                     f"has {listing(list(next(self._lines(rows))[1]))}. Name one of those, or leave `{option}` out."
                 )
 
-    def _check_tags(self, rows: np.ndarray, _: BinaryIO) -> Scanned:
+    def _check_custom_fields(self, rows: np.ndarray, _: BinaryIO) -> Scanned:
         assert self._entry is not None
-        names = [f'"{name}"'.encode() if name.isascii() and name.isidentifier() else b"" for name in self._entry.tags]
-        for line, fields in self._lines(rows, names):
+        names = (*self._entry.tags, *manifest.LOADING_FIELDS * self._entry.is_lhotse)
+        texts = [f'"{name}"'.encode() if name.isascii() and name.isidentifier() else b"" for name in names]
+        for line, fields in self._lines(rows, texts):
             if fault := tags.conflict(self._entry, fields if manifest.is_row(fields) else fields.get("custom")):
                 raise ValueError(f"{self._manifest}, line {line}: {fault}")
         return np.zeros(0, ROW), [], False

@@ -68,8 +68,10 @@ def index_in_parallel(root: Path, paths: Sequence[str]) -> None:
     new = [path for path in paths if not index.path_of(root, path, _KIND).exists()]
     workers = min(math.ceil(host.Host().cores()), _MAX_WORKERS) if len(new) >= _MIN_TARS_FOR_WORKERS else 0
     if workers > 1 and pool.can_fork():
-        with contextlib.closing(pool.results(functools.partial(_saved, root), new, workers, fork=True)) as saved:
-            all(saved)
+        with contextlib.closing(pool.results(functools.partial(_saved, root), new, workers, fork=True)) as results:
+            for saved in results:
+                if not saved:  # Those that have begun must finish, or they would leave their drafts behind.
+                    new.clear()
 
 
 def _saved(root: Path, path: str) -> bool:

@@ -128,10 +128,12 @@ class JobDataset(Dataset[LoadedJob]):
 
 def _default_batch(cuts: list[Any], group_names: list[Any]) -> dict[str, Any]:
     padded, lengths = audio.load_padded(cuts)
+    tokens = [(cut.custom or {}).get("token_labels") for cut in cuts]
     return {
         "audio": torch.from_numpy(padded),
         "audio_lens": torch.tensor(lengths),
         "text": [" ".join(each.text for each in cut.supervisions if each.text) for cut in cuts],
         "language": [label_of(cut, "language") or name for cut, name in zip(cuts, group_names, strict=True)],
         "cut_ids": [cut.id for cut in cuts],
+        **({"token_labels": tokens} if any(tokens) else {}),  # In NeMo they stand in for the text.
     }

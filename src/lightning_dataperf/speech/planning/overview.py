@@ -19,7 +19,7 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
     order = np.argsort(-plan.shares, kind="stable")
     if isinstance(plan, StreamPlan):
         rows = [[plan.names[group], "?", "?", f"{plan.shares[group]:.1%}", "?", "?"] for group in order[:MAX_ROWS]]
-        notes = marked_skip_note(plan.mix.corpus)
+        notes = left_out_notes(plan.mix.corpus)
     else:
         groups, audio = plan.groups, plan.groups.audio_shares(plan.shares)
         passes = plan.shares * plan.cuts_per_batch * steps * world_size / groups.sizes
@@ -27,7 +27,7 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
         styles = (",", ",.2f", ".1%", ".1%", ",.2f")
         rows = [[plan.names[at], *map(format, (each[at] for each in figures), styles)] for at in order[:MAX_ROWS]]
         notes = [f"The duration filters left out {count(groups.filtered, 'cut')}."] * bool(groups.filtered)
-        notes += marked_skip_note(groups.corpus)
+        notes += left_out_notes(groups.corpus)
         notes += ["No cut has a group of its own, so all are in one."] * (plan.names == [ONE_GROUP])
     if len(order) > MAX_ROWS:
         notes.insert(0, f"And {len(order) - MAX_ROWS:,} more groups, with {plan.shares[order[MAX_ROWS:]].sum():.1%}.")
@@ -35,12 +35,13 @@ def lines(plan: IndexPlan | StreamPlan, steps: int, world_size: int) -> list[str
     return [f"The training mix, in epochs of {count(steps, 'step')}{ranks}:", *table([_HEADER, *rows]), *notes]
 
 
-def marked_skip_note(corpus: Corpus | None) -> list[str]:
-    return [f"Left out for `_skipme`: {count(corpus.marked_skip, 'row')}."] if corpus and corpus.marked_skip else []
+def left_out_notes(corpus: Corpus | None) -> list[str]:
+    left_out = corpus.left_out.items() if corpus else ()
+    return [f"Left out for `{field}`: {count(rows, 'row')}." for field, rows in left_out]
 
 
 def plan_warnings(plan: IndexPlan, options: MixOptions) -> list[str]:
-    """Warnings about shares that cannot be reached, high padding and duplicate cuts."""
+    """Warnings about shares that cannot be reached, high padding, duplicate cuts and fixed augmentation."""
     found, wanted, reached = [], plan.wanted, plan.shares
     if options.by_duration:
         wanted, reached = plan.groups.audio_shares(wanted), plan.groups.audio_shares(reached)
@@ -63,6 +64,11 @@ def plan_warnings(plan: IndexPlan, options: MixOptions) -> list[str]:
         found.append(
             f"{count(len(twice), 'cut')} came with the ID and duration of another in the same group, as in "
             f"{plan.corpus.name(twice[0])}. Each is used, and never in one batch. Is a manifest listed twice?"
+        )
+    if plan.corpus.drawn_once:
+        found.append(
+            f"{plan.corpus.drawn_once[0]} has a random `map`, `filter` or `mix`. Batches are planned ahead, so it runs "
+            "once, and every epoch gets the same result. Move it to `dataset`, as with `cut_transforms=[CutMix(...)]`."
         )
     return found
 

@@ -7,8 +7,9 @@ from typing import IO, Any
 
 from lightning_dataperf.speech.input import tags
 from lightning_dataperf.speech.input.cut_source import EntryOptions
-from lightning_dataperf.speech.input.nemo import manifest
+from lightning_dataperf.speech.input.nemo import channels, manifest
 from lightning_dataperf.speech.input.nemo.manifest import NemoRow
+from lightning_dataperf.speech.input.paths import located
 from lightning_dataperf.util.log import describe
 
 _FAULT = "dataperf_unreadable"
@@ -29,9 +30,9 @@ def from_file(row: NemoRow, folder: str, entry: EntryOptions | None) -> Any:
         else:
             hint = ". For a tarred set, name the tars in an `input_cfg`" if "shard_id" in row.custom else ""
             beside = "" if os.path.isabs(path) else f", in {folder} or in the working directory"
-            return _unreadable(row, entry, f"{path} does not exist{beside}{hint}")
+            return unreadable(row, entry, f"{path} does not exist{beside}{hint}")
     except Exception as error:
-        return _unreadable(row, entry, f"{path}: {decoder_fault(error)}")
+        return unreadable(row, entry, f"{path}: {decoder_fault(error)}")
     return _within(row, recording, row.offset or 0.0, entry)
 
 
@@ -43,7 +44,7 @@ def from_member(row: NemoRow, member: IO[bytes], tar: str, entry: EntryOptions |
     try:
         recording = Recording.from_bytes(part or member.read(), row.id if part else row.path)
     except Exception as error:
-        return _unreadable(row, entry, f"{row.path} in {tar}: {decoder_fault(error)}")
+        return unreadable(row, entry, f"{row.path} in {tar}: {decoder_fault(error)}")
     return _within(row, recording, 0.0 if part else row.offset or 0.0, entry)
 
 
@@ -59,16 +60,8 @@ def decoder_fault(error: Exception) -> str:
     return next((line for line in lines if line.startswith("Exception #")), lines[0]).rpartition(">): ")[2][:300]
 
 
-def located(path: str, folder: str) -> str:
-    """NeMo's rule: a relative path starts from the manifest's folder if it is there, else from the working one."""
-    if os.path.isabs(path) or "://" in path:
-        return path
-    beside = os.path.join(folder, path)
-    return beside if os.path.exists(beside) else os.path.expanduser(path)
-
-
 def locate_files(cut: Any, folder: str) -> None:
-    """Apply that rule to a lhotse cut in an `input_cfg`, as NeMo does."""
+    """In an `input_cfg`, a lhotse cut's relative paths start where a NeMo row's do."""
     for part in tags.parts_of(cut):
         for value in (*vars(part).values(), *(part.custom or {}).values()):
             stored = getattr(value, "array", value)
@@ -97,11 +90,19 @@ def _within(row: NemoRow, recording: Any, start: float, entry: EntryOptions | No
 
     duration = min(row.duration, recording.duration - start)
     if duration <= 0 or row.duration - duration > get_audio_duration_mismatch_tolerance():
-        return _unreadable(row, entry, f"{row.path} has only {max(duration, 0):g} s of the row's {row.duration:g} s")
-    return manifest.cut_of(row, recording, start, duration, entry)
+        return unreadable(row, entry, f"{row.path} has only {max(duration, 0):g} s of the row's {row.duration:g} s")
+    if (selector := row.custom.get(channels.FIELD)) is None and entry is not None:
+        selector = entry.tags.get(channels.FIELD)
+    try:
+        if selector == channels.AVERAGE and recording.num_channels > 1:
+            recording, start = channels.averaged(recording, start, duration), 0.0
+        chosen = channels.selected(recording, selector)
+    except Exception as error:
+        return unreadable(row, entry, f"{row.path}: {decoder_fault(error)}")
+    return manifest.cut_of(row, recording, chosen, start, duration, entry)
 
 
-def _unreadable(row: NemoRow, entry: EntryOptions | None, fault: str) -> Any:
+def unreadable(row: NemoRow, entry: EntryOptions | None, fault: str) -> Any:
     cut = manifest.unopened_cut(row, row.path, entry)
     cut.recording, cut.custom[_FAULT] = None, fault
     return cut

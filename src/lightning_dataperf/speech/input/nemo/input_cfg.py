@@ -1,6 +1,7 @@
 """Reading an `input_cfg` into a flat list of entries, each with its share of the mix and its tags."""
 
 import contextlib
+import difflib
 import functools
 import gzip
 import os
@@ -10,18 +11,20 @@ from typing import Any, NamedTuple
 
 from lightning_dataperf.speech.input import paths, tags
 from lightning_dataperf.speech.input.cut_source import EntryOptions
+from lightning_dataperf.speech.input.nemo import channels
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import listing
 
 MAX_DEPTH, MAX_ENTRIES = 50, 100_000
 _FIELD_OPTIONS = ("text_field", "lang_field")
-_NEMO_OPTIONS = ("manifest_filepath", "tarred_audio_filepaths", "tarred_audio_filepath", *_FIELD_OPTIONS)
+_ROW_OPTIONS = (*_FIELD_OPTIONS, channels.FIELD)
+_NEMO_OPTIONS = ("manifest_filepath", "tarred_audio_filepaths", "tarred_audio_filepath", *_ROW_OPTIONS)
 _OPTIONS = {
     "nemo": _NEMO_OPTIONS,
     "nemo_tarred": _NEMO_OPTIONS,
     "lhotse": ("cuts_path", "shar_path"),
     "lhotse_shar": ("cuts_path", "shar_path"),
-    "group": ("input_cfg", *_FIELD_OPTIONS),
+    "group": ("input_cfg", *_ROW_OPTIONS),
 }
 _OUR_ARGUMENTS = {
     "batch_duration": "max_duration",
@@ -32,6 +35,19 @@ _OUR_ARGUMENTS = {
     "shard_seed": "seed",
     **{name: name for name in ("quadratic_duration", "seed", "num_workers")},
 }
+_NOT_NEEDED = (
+    *("shuffle", "slice_length", "max_open_streams", "force_map_dataset", "force_iterable_dataset"),
+    *("skip_missing_manifest_entries", "tarred_random_access"),
+)
+"""These say how NeMo streams. We plan over an index, and read only the members that are listed."""
+_UNSUPPORTED = {
+    "extra_fields": "Write those fields into the manifest's rows.",
+    "reweight_temperature": "Write the weights that result.",
+    "force_finite": "Leave it out: evaluation takes each cut once, and training goes by the weights.",
+    "metadata_only": "Leave it out: a `dataset` of your own need not load audio.",
+}
+_REAL_OPTIONS = sorted({"weight", "tags", *_UNSUPPORTED}.union(*_OPTIONS.values()))
+_NEAR_MISS = 0.8  # Any lower, and `task` would be taken for `tags`.
 
 
 class Entry(NamedTuple):
@@ -68,7 +84,7 @@ def read(path: str) -> list[Entry] | None:
     if not (paths.is_yaml(path) and os.path.isfile(path)):
         return None
     content = _load_yaml(path)
-    if is_list(content) and all(isinstance(item, Mapping) and "id" in item for item in content[:1]):
+    if is_list(content) and all(map(_is_cut, content[:1])):
         return None
     return parse(path, content, os.path.dirname(path))
 
@@ -111,6 +127,10 @@ def located(path: str, folder: str) -> str:
     return os.path.abspath(path if here else beside)
 
 
+def _is_cut(item: Any) -> bool:
+    return isinstance(item, Mapping) and "id" in item and str(item.get("type")) not in _OPTIONS
+
+
 def _level(content: Any, parent: Entry, depth: int) -> Iterator[Entry]:
     where = parent.options.where
     if depth > MAX_DEPTH:
@@ -133,8 +153,10 @@ def _level(content: Any, parent: Entry, depth: int) -> Iterator[Entry]:
 
 
 def _as_group(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Keys beside `input_cfg` are the options of NeMo's `train_ds`, so none is taken for a description."""
     group = _YamlMapping(content, type="group")
     group.where = getattr(content, "where", "The `input_cfg`")
+    _check_keys(group, group.where, may_describe=False)
     return group
 
 
@@ -144,21 +166,37 @@ def _checked(item: Any, where: str, parent: Entry) -> Entry:
         fault = "the entry has no `type`" if kind is None else f"the type {kind!r:.100} is not supported"
         raise ValueError(f"{where}: {fault}. Use one of {listing(list(_OPTIONS))}.")
     fields = {name: value for name, value in item.items() if value is not None}
-    if fields.get("skip_missing_manifest_entries") is True:  # We always read only the members that are listed.
-        del fields["skip_missing_manifest_entries"]
-    known = ("type", "weight", "tags", *_OPTIONS[kind])
-    for name in fields:
-        if name not in known:
-            ours = _OUR_ARGUMENTS.get(name)
-            fix = f"Pass `{ours}` to the datamodule instead." if ours else f"It takes {listing(known)}."
-            raise ValueError(f"{where}: the option {name!r:.100} is not supported in a `{kind}` entry. {fix}")
+    _check_keys(fields, where, may_describe=True)
     if kind == "group" and "input_cfg" not in fields:
         raise ValueError(f"{where}: a `group` needs an `input_cfg` of its own.")
     names = {name: fields[name] for name in _FIELD_OPTIONS if name in fields}
     if wrong := [name for name, value in names.items() if not isinstance(value, str)]:
         raise ValueError(f"{where}: `{wrong[0]}` must be the name of a field; got {names[wrong[0]]!r:.100}.")
-    merged = {**parent.options.tags, **tags.checked(where, fields.get("tags", {}))}
-    return Entry(fields, replace(parent.options, where=where, tags=merged, **names), parent.folder)
+    selector = {name: value for name, value in fields.items() if name == channels.FIELD}
+    merged = {**parent.options.tags, **tags.checked(where, selector), **tags.checked(where, fields.get("tags", {}))}
+    options = replace(parent.options, where=where, tags=merged, is_lhotse=kind.startswith("lhotse"), **names)
+    if options.is_lhotse and (refusal := tags.lhotse_fault(merged)):
+        raise ValueError(f"{where}: {refusal}")
+    return Entry(fields, options, parent.folder)
+
+
+def _check_keys(fields: Mapping[Any, Any], where: str, may_describe: bool) -> None:
+    """NeMo ignores an entry's other keys, such as `corpus`. So do we, unless one looks meant as an option."""
+    known = ("type", "weight", "tags", *_OPTIONS[fields["type"]])
+    for name, value in fields.items():
+        if name in (*known, *_NOT_NEEDED) or value is None or (name in _UNSUPPORTED and not value):
+            continue
+        close = [option for option in _REAL_OPTIONS if sorted(option) == sorted(str(name))]
+        close = close or difflib.get_close_matches(str(name).lower(), _REAL_OPTIONS, 1, _NEAR_MISS)
+        if name in _OUR_ARGUMENTS:
+            fix = f"Pass `{_OUR_ARGUMENTS[name]}` to the datamodule instead."
+        elif close and close != [name]:
+            fix = f"Did you mean `{close[0]}`? If it only describes the data, rename it."
+        elif close or not may_describe:
+            fix = _UNSUPPORTED.get(name, f"It takes {listing(known, most=len(known))}.")
+        else:
+            continue
+        raise ValueError(f"{where}: the option {name!r:.100} is not supported in a `{fields['type']}` entry. {fix}")
 
 
 def _load_yaml(path: str) -> Any:

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from lightning_dataperf.speech.input import rows
-from lightning_dataperf.speech.input.cut_source import EntryOptions
+from lightning_dataperf.speech.input.cut_source import NO_ENTRY, EntryOptions
+from lightning_dataperf.speech.input.nemo import channels
 from lightning_dataperf.speech.input.rows import CutFacts, MalformedCut
 
 OWN_FIELDS = ("audio_filepath", "duration", "offset", "sampling_rate", "sample_rate", "_skipme")
 """Every other field of a row is a custom field of its cut."""
+LOADING_FIELDS = (channels.FIELD, "validation_status", "alt_text")
+"""The custom fields that change which cuts NeMo makes of a row."""
 _ASSUMED_RATE = 16_000
-_NO_ENTRY = EntryOptions("")
 
 
 class NemoRow(NamedTuple):
@@ -24,10 +26,12 @@ class NemoRow(NamedTuple):
     offset: float | None
     rate: int | None
     custom: dict[str, Any]
+    text: str | None = None
+    """Its transcript, once that has been read."""
 
     @property
     def id(self) -> str:
-        return _id(self.path, self.offset, self.duration)
+        return _id(self.path, self.offset, self.duration) + channels.id_suffix(self.custom.get(channels.FIELD))
 
 
 def is_row(fields: dict[str, Any]) -> bool:
@@ -46,6 +50,10 @@ def parse(fields: dict[str, Any]) -> NemoRow:
         raise MalformedCut(f"its `offset` must be in seconds, 0 or more; got {offset!r:.100}. Fix or remove it.")
     if rate is not None and not (rows.is_seconds(rate) and rate == int(rate) < 1 << 31):
         raise MalformedCut(f"its `sampling_rate` must be a whole number; got {rate!r:.100}. Fix or remove it.")
+    if fault := channels.fault(fields.get(channels.FIELD)):
+        raise MalformedCut(fault)
+    if fields.get("alt_text") is not None:
+        raise MalformedCut("`alt_text` is not supported. Write a row for each of its texts, or rename the field.")
     custom = {name: value for name, value in fields.items() if name not in OWN_FIELDS}
     return NemoRow(path, float(duration), offset, rate and int(rate), custom)  # type: ignore[arg-type]
 
@@ -53,6 +61,8 @@ def parse(fields: dict[str, Any]) -> NemoRow:
 def facts(fields: dict[str, Any], field: str | None) -> CutFacts:
     if fields.get("_skipme"):
         return "", 0.0, rows.SKIPPED, rows.NO_LABEL
+    if fields.get("validation_status") not in (None, "pass"):
+        return "", 0.0, rows.NOT_PASSED, rows.NO_LABEL
     row = parse(fields)
     label = rows.as_label(fields.get("lang") if field == "language" else None) or rows.as_label(fields.get(field or ""))
     return row.id, row.duration, row.rate or rows.UNKNOWN_RATE, label if field else rows.NO_LABEL
@@ -70,14 +80,14 @@ def columns(texts: Sequence[bytes], field: str | None) -> list[list[Any]]:
     return [ids, [row.duration for row in found], rates, labels]
 
 
-def cut_of(row: NemoRow, recording: Any, start: float, duration: float, entry: EntryOptions | None) -> Any:
+def cut_of(
+    row: NemoRow, recording: Any, chosen: list[int], start: float, duration: float, entry: EntryOptions | None
+) -> Any:
     from lhotse import MonoCut, MultiCut, SupervisionSegment
 
-    entry, is_mono = entry or _NO_ENTRY, recording.num_channels == 1
-    channel, text = 0 if is_mono else recording.channel_ids, row.custom.get(entry.text_field)
-    supervision = SupervisionSegment(row.id, recording.id, 0.0, duration, channel, None if text is None else str(text))
-    supervision.language = rows.as_label(row.custom.get(entry.lang_field)) or None
-    kind = MonoCut if is_mono else MultiCut
+    kind, channel = (MonoCut, chosen[0]) if len(chosen) == 1 else (MultiCut, chosen)
+    supervision = SupervisionSegment(row.id, recording.id, 0.0, duration, channel, row.text)
+    supervision.language = rows.as_label(row.custom.get((entry or NO_ENTRY).lang_field)) or None
     return kind(row.id, start, duration, channel, [supervision], recording=recording, custom=row.custom)
 
 
@@ -88,9 +98,8 @@ def unopened_cut(row: NemoRow, path: str, entry: EntryOptions | None) -> Any:
 
     start, rate = row.offset or 0.0, row.rate or _ASSUMED_RATE
     source, end = AudioSource("url" if "://" in path else "file", [0], path), start + row.duration
-    return cut_of(
-        row, Recording(row.path, [source], rate, compute_num_samples(end, rate), end), start, row.duration, entry
-    )
+    recording = Recording(row.path, [source], rate, compute_num_samples(end, rate), end)
+    return cut_of(row, recording, [0], start, row.duration, entry)
 
 
 def _id(path: str, offset: float | None, duration: float) -> str:
@@ -105,5 +114,7 @@ def _decoder(field: str | None) -> "msgspec.json.Decoder[Any]":
     optional = {"offset": seconds, "sampling_rate": rate, "sample_rate": rate, "skip": bool | int | str}
     optional |= dict.fromkeys(["label", "language"] if field == "language" else ["label"], str | int)
     fields += [(name, kind | None, None) for name, kind in optional.items()]
+    fields += [(channels.FIELD, None, None), ("alt_text", None, None)]
+    fields += [("validation_status", Literal["pass"] | None, None)]
     names = {"path": "audio_filepath", "skip": "_skipme", "label": "lang" if field == "language" else field or ""}
     return msgspec.json.Decoder(msgspec.defstruct("NemoFacts", fields, rename=names, gc=False))

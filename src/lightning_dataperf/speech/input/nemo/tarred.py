@@ -27,10 +27,12 @@ Lines = Callable[[], Iterable[tuple[int, dict[str, Any]]]]
 class TarredAudio:
     """Where each row's audio is. The match is saved as an index, so a later start reads no tar's."""
 
-    def __init__(self, root: Path, manifest: str, paths: Sequence[str], lines: Lines) -> None:
+    def __init__(self, root: Path, manifest: str, paths: Sequence[str], lines: Lines, size: int) -> None:
+        """A saved match that does not have `size` rows is from a release that left other rows out."""
         self._tars = list(map(tars.Tar, paths))
         match = functools.partial(_match, root, manifest, paths, lines)
-        self._members = tars.members_of(index.cached(root, manifest, ["members", *paths], match, paths).rows)
+        found = index.cached(root, manifest, ["members", *paths], match, paths, lambda saved: len(saved.rows) == size)
+        self._members = tars.members_of(found.rows)
 
     def cut(self, number: int, row: NemoRow, entry: EntryOptions | None) -> Any:
         offset, length, tar = self._members[number].item()
