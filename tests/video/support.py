@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from lightning_dataperf import DALIVideoDataModule
-from lightning_dataperf.video.loading import colour, decoding
+from lightning_dataperf.video.loading import decoding
 from tests import support
 
 QUICK = {
@@ -76,11 +76,11 @@ def remux(source, path, skip=0, shift=0):
 
 
 def plain(path):
-    """Every frame in turn, with the colour conversion that DALI uses for the codecs that it decodes on a CPU."""
+    """Every frame in turn, with DALI's rounding of colours for the codecs that it decodes on a CPU."""
     with av.open(str(path), "r") as container:
         dali = container.streams.video[0].codec_context.name in ("vp8", "vp9", "mjpeg")
         exact = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT and ACCURATE_RND.
-        how = {"interpolation": exact, "src_colorspace": "ITU601"} if dali else {}
+        how = {"interpolation": exact} if dali else {}
         return np.stack([frame.to_ndarray(format="rgb24", **how) for frame in container.decode(video=0)])
 
 
@@ -109,7 +109,7 @@ def module(*files, **options):
 
 def decode_with_dali(monkeypatch):
     """What a GPU does with H.264, DALI can do on a CPU with these codecs."""
-    monkeypatch.setattr(decoding, "DALI_ON_CPU", colour.ALWAYS_BT601)
+    monkeypatch.setattr(decoding, "DALI_ON_CPU", decoding.CONVERTED_AS_DALI)
 
 
 def names(batch):

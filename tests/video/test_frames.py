@@ -31,6 +31,7 @@ KINDS = {
     "vp9 of varying rate": lambda: write("a.mkv", times=UNEVEN),
     "vp9 4:4:4": lambda: write("a.webm", pix_fmt="yuv444p"),
     "h264 10 bits": lambda: h264("a.mp4", pix_fmt="yuv420p10le"),
+    "vp9 full range": lambda: write("a.webm", color_range=2),
     "vp9 full range bt709": lambda: write("a.webm", color_range=2, colorspace=1),
     "vp9 of odd size": lambda: write("a.webm", size=(37, 51)),
     "vp8 webm": lambda: write("a.webm", codec="libvpx"),
@@ -97,9 +98,7 @@ def test_ordinary_files_are_never_decoded_from_their_start(kind, monkeypatch):
     assert len(read) == 37 and max(read) <= 24
 
 
-@pytest.mark.parametrize(
-    "kind", ["vp9 mp4", "vp8 webm", "vp9 4:4:4", "vp9 full range bt709", "vp9 trimmed", "vp9 with lag"]
-)
+@pytest.mark.parametrize("kind", ["vp9 mp4", "vp8 webm", "vp9 4:4:4", "vp9 full range", "vp9 trimmed", "vp9 with lag"])
 def test_dali_decodes_what_it_can(kind, monkeypatch):
     decode_with_dali(monkeypatch)
     monkeypatch.delattr(pyav, "by_time")
@@ -214,6 +213,15 @@ def test_random_transforms_differ_between_epochs_and_resume_exactly():
         assert torch.equal(
             torch.cat([batch["frames"] for batch in resumed.train_dataloader()]), torch.cat(first[done:])
         )
+
+
+def test_an_operator_whose_own_seed_would_repeat_its_numbers_is_refused():
+    def seeded(frames):
+        return fn.flip(frames, horizontal=fn.random.coin_flip(seed=42))
+
+    with pytest.raises(ValueError, match="`transform` gives CoinFlip a `seed`"):
+        clips(module(videos(8), transform=seeded).train_dataloader())
+    assert clips(module(None, videos(8), eval_transform=seeded).val_dataloader())
 
 
 def test_a_batch_that_is_kept_is_never_written_over():

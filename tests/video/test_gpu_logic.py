@@ -2,6 +2,7 @@
 
 import threading
 
+import av
 import numpy as np
 import pytest
 from nvidia.dali import fn
@@ -13,7 +14,7 @@ from tests.video.support import clips, module, plain, videos, write
 
 @pytest.mark.parametrize("tag", [1, 9], ids=["BT.709", "BT.2020"])
 def test_a_tagged_video_has_one_matrix_whoever_decodes_it(tag, monkeypatch):
-    """A VP9 file stands in for H.264 on a GPU: DALI decodes it as BT.601, and PyAV alone would follow its tag."""
+    """A VP9 file stands in for H.264 on a GPU: DALI decodes it as BT.601, and PyAV alone follows its tag."""
 
     def frames():
         return next(iter(module([path]).train_dataloader()))["frames"][0].numpy().astype(int)
@@ -23,8 +24,8 @@ def test_a_tagged_video_has_one_matrix_whoever_decodes_it(tag, monkeypatch):
         pool._codecs = decoding.DALI_ON_GPU
 
     path = write("a.webm", 4, colorspace=tag, bit_rate=5_000_000)
-    as_bt601 = plain(path)
-    monkeypatch.setattr(colour, "ALWAYS_BT601", frozenset())
+    with av.open(path) as container:
+        as_bt601 = np.stack([each.to_ndarray(format="rgb24", src_colorspace="ITU601") for each in container.decode()])
     by_its_tag = frames()
     monkeypatch.setattr(decoding.DecoderPool, "__init__", as_on_a_gpu)
     by_dali = frames()

@@ -18,6 +18,7 @@ from lightning_dataperf.util.log import FallbackWarning
 from lightning_dataperf.video.input import index, probe, store
 from lightning_dataperf.video.input.metadata import Access, Orientation
 from tests import support
+from tests.stages.fake_quota import limit_files_to
 from tests.video.support import file_list, module, videos, write
 
 
@@ -103,6 +104,18 @@ def test_a_damaged_index_is_built_again_and_one_that_cannot_be_written_costs_one
     with pytest.warns(FallbackWarning, match="cannot be written") as warned:
         assert total(paths, cache_dir=f"{paths[0]}/cache") == 2
     assert len(warned) == 1
+
+
+def test_a_quota_that_is_reported_late_costs_one_warning_and_leaves_the_index_as_it_was(probed, monkeypatch):
+    paths, folder = videos(8, 8), Path("cache/video-index")
+    total(paths[:1])
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with monkeypatch.context() as patch:
+        limit_files_to(5000, patch)
+        with pytest.warns(FallbackWarning, match="cannot be written.*quota") as warned:
+            assert total(paths) == 4
+    assert len(warned) == 1 and {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert total(paths) == 4 and probed() == ["v0.mp4", "v1.mp4", "v1.mp4"]
 
 
 def test_the_command_builds_ahead_and_lists_bad_rows(probed, capsys):

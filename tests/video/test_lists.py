@@ -84,15 +84,76 @@ def test_a_list_of_one_row(text, expected):
         ("a.mp4 300 5", ["path", "frames", "label"], ("a.mp4", 5, 0, 0)),
         ("run;a.mp4", "label,path", ("a.mp4", "run", 0, 0)),
         ("path,labels\na.mp4,2 4", "path labels", ("a.mp4", ("2", "4"), 0, 0)),
-        (
-            "tags,clip,end\nrun fast|jump,a.mp4,9",
-            {"path": "Clip", "labels": "tags"},
-            ("a.mp4", ("run fast", "jump"), 0, 0),
-        ),
+        ("tags,clip,end\nrun|jump,a.mp4,9", {"path": "Clip", "labels": "tags"}, ("a.mp4", ("run", "jump"), 0, 9)),
+        ("path,label_1,label_2\na.mp4,2,4", "path labels", ("a.mp4", ("2", "4"), 0, 0)),
     ],
 )
 def test_columns_names_them(text, columns, expected):
     assert read(text, columns) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("path,start,end,verb_class,noun_class\na.mp4,2,3,0,7", {"path": "path", "label": "noun_class"}),
+        ("path,start,duration,verb_class,noun_class\na.mp4,2,1,0,7", {"label": "noun_class"}),
+        ("clip,label,start,end\na.mp4,7,2,3", {"path": "clip"}),
+        ("path,label,onset,end\na.mp4,7,2,3", {"start": "onset"}),
+        ("path,label,onset,duration\na.mp4,7,2,1", {"start": "onset"}),
+        ("path,label,start,end,length\na.mp4,7,2,99,1", {"duration": "length"}),
+        ("path,label,start,end,duration\na.mp4,7,2,3,99", {"duration": None}),
+        ("path,label,start_time,stop_time,start_frame,stop_frame\na.mp4,7,0,1,2,3", {"start": "start_frame"}),
+        ("path,label,start_time,start_frame,end_frame,end_time\na.mp4,7,2,50,75,3", None),
+        ("path,label,start,end\na.mp4,7,2,3", "path label"),
+        ("path,start,end,verb,noun\na.mp4,2,3,0,7", "path a b c label"),
+        ("path,start_ms,end_ms,noun\na.mp4,2000,3000,7", "path start end label"),
+        ("a.mp4 2 3 7", "path start_time stop_time label"),
+    ],
+)
+def test_naming_some_columns_keeps_the_others_and_their_units(text, columns):
+    assert read(text, columns) == [("a.mp4", 7, 2, 3)]
+
+
+def test_a_range_is_never_taken_for_more_labels_and_goes_only_when_asked():
+    text = "path,label,start,end\na.mp4,7,2,3"
+    assert read(text, "path labels") == [("a.mp4", ("7",), 2, 3)]
+    assert read(text, {"start": None, "end": None}) == read(text, "path label _ _") == [("a.mp4", 7, 0, 0)]
+    assert read(KINETICS, {"label": "label"}, PATTERN) == read(KINETICS, None, PATTERN)
+    assert read(KINETICS, {"label": "label"}, "{youtube_id}.mp4")[1] == ("0042.mp4", "abseiling", 5, 15)
+    with pytest.raises(ValueError, match="line 1: its range mixes frames and seconds"):
+        read("path,start_frame,end_time\na.mp4,2,3")
+    with pytest.raises(ValueError, match="Pass `file_list_frame_num=True`"):
+        module(saved("path,start_frame,end_frame\na.mp4,2,3"), columns="path start end").setup()
+
+
+@pytest.mark.parametrize(
+    ("shown", "written", "start"), [("0,5", "1.250", 1250), ("0.5", "1,250", 1250), ("0.5", "1.250", 1.25)]
+)
+def test_other_rows_say_whether_a_mark_is_for_thousands(shown, written, start):
+    assert [row[2] for row in read(f"path;label;start\na.mp4;0;{written}\nb.mp4;0;{shown}")] == [start, 0.5]
+
+
+SPLITS = "path,label,Split\nv0.mp4,0,Test\nv0.mp4,1,training\nv0.mp4,2,validation\nv0.mp4,3,train\nv0.mp4,4,\n"
+
+
+@pytest.mark.parametrize("columns", [None, {"label": "label"}, "path label", {"split": "split"}], ids=str)
+def test_a_split_column_gives_each_argument_its_own_rows(columns, said):
+    videos(4)
+    data = module(*[saved(SPLITS)] * 4, columns=columns, random_shuffle=False, sampling="uniform")
+    assert [labels(data, split) for split in ("train", "val", "test", "predict")] == [[1, 3], [2], [0], [0, 1, 2, 3, 4]]
+    assert next(iter(data.train_dataloader()))["row"].tolist() == [1, 3]
+    assert said("Left out 3 rows whose `Split` is '', 'test', 'validation'")
+
+
+def test_a_list_is_whole_if_its_split_column_does_not_part_it():
+    videos(4)
+    assert labels(module(None, saved(SPLITS), columns={"split": None}), "val") == [0, 1, 2, 3, 4]
+    for first, second in (("test", "test"), (1, 2)):
+        assert labels(module(None, saved(f"path,label,split\nv0.mp4,0,{first}\nv0.mp4,1,{second}")), "val") == [0, 1]
+    unlabelled_tests = saved("path,label,subset\nv0.mp4,5,train\nv0.mp4,,test\nv0.mp4,,test")
+    assert labels(module(unlabelled_tests)) == [5]
+    with pytest.raises(ValueError, match="no row for `val_files`: its `subset` holds 'test', 'train'"):
+        module(None, unlabelled_tests).setup()
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,9 @@ class DALIVideoDataModule(ResumableDataModule):
         sampling: "grid" starts a clip every `step` frames. With "random" a clip starts anywhere. With "uniform" it has
             one frame from each of `sequence_length` equal parts of its row.
         fps: Frames a second within a clip, in place of `stride`.
-        columns: A name for each column of a file list, as in "path labels", or a dict such as `{"path": "clip"}` that
-            gives headings. The names that count are path, label, labels, start, end and duration.
+        columns: A name for each column of a file list, as in "path labels", or a dict such as `{"label": "verb"}` that
+            gives some headings. The roles are path, label, labels, start, end, duration and split. Those that you do
+            not name are still found by their headings, unless you give them `None`.
         path_pattern: Makes each path from a file list's columns, as in "{label}/{youtube_id}.mp4".
     """
 
@@ -127,7 +128,7 @@ class DALIVideoDataModule(ResumableDataModule):
         eval_transform: str | Callable[[Any], Any] | None = "same",
         sampling: str = "grid",
         fps: float | None = None,
-        columns: str | Sequence[str] | Mapping[str, str] | None = None,
+        columns: str | Sequence[str] | Mapping[str, str | None] | None = None,
         path_pattern: str | None = None,
     ) -> None:
         arguments.require_extra("DALIVideoDataModule", "av", "video", "video-cuda13")

@@ -60,9 +60,9 @@ class Catalogue:
         self._classes, self._labels = labels, labels.of_rows(written[valid])
         self.shortened = np.flatnonzero(overrun[valid])
         """The rows whose end was just past their video's."""
-        unparsed = [line for line, _, _ in listing.faults if listing.numbered]
+        unparsed = sorted([line for line, _, _ in listing.faults if listing.numbered] + listing.other_splits)
         self.places_in_list = np.flatnonzero(valid) + np.searchsorted(unparsed, self._lines)
-        """Bad rows count too, so that these index the user's own table."""
+        """Bad rows and other splits' count too, so that these index the user's own table."""
         self.starts, self.ends = starts[valid], ends[valid]
 
         faults = list(listing.faults)

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,10 @@ from lightning_dataperf.video.input import cells, rows
 from lightning_dataperf.video.input.rows import Label, Row
 
 SEPARATORS = ",;\t "
-ROLES = ("path", "label", "labels", "start", "end", "duration")
+_TIMES = ("start", "end", "duration")
+ROLES = ("path", "label", "labels", *_TIMES, "split")
+_STANDS_FOR = {"labels": "label", "duration": "end"}
+_IGNORED = "_"
 _HEADINGS = [
     (role, re.compile(rf"(?:\w+ )?(?:{words})s?(?: \w+)*"))
     for role, words in (
@@ -22,8 +25,10 @@ _HEADINGS = [
         ("start", r"(?:start|begin)\w*"),
         ("end", r"(?:end|stop)\w*"),
         ("duration", "duration|dur"),
+        ("split", "split|subset|partition|set$"),
     )
 ]
+_FRACTION = re.compile(r"\d[.,]\d")
 _MILLISECONDS = re.compile(r"\b(?:ms|msec|millis\w*)\b")
 
 
@@ -33,14 +38,16 @@ class ListFormat:
 
     in_order: tuple[str, ...] = ()
     """A name for each column."""
-    headings: Mapping[str, str] | None = None
-    """Or the heading of each role's column."""
+    headings: Mapping[str, str | None] | None = None
+    """Or the heading of some roles' columns. `None` says that no column has that role."""
     pattern: str | None = None
 
     @classmethod
     def checked(cls, columns: Any, pattern: Any) -> "ListFormat":
         names = re.findall(r"[^\s,]+", columns) if isinstance(columns, str) else columns
-        parts = [*names, *names.values()] if isinstance(names, Mapping) else names
+        parts = (
+            [*names, *(each for each in names.values() if each is not None)] if isinstance(names, Mapping) else names
+        )
         if names is not None and not (isinstance(parts, Sequence) and all(isinstance(each, str) for each in parts)):
             raise TypeError(f'`columns` must be like "path label" or {{"path": "clip"}}; got {columns!r:.100}.')
         if pattern is not None and not _fields(pattern):
@@ -50,9 +57,10 @@ class ListFormat:
         roles = [name for name in names if name in ROLES]
         if isinstance(names, Mapping) and len(roles) < len(names):
             raise ValueError(f"The keys of `columns` must be among {listing(ROLES)}; got {listing(list(names))}.")
-        if pattern is None and "path" not in roles:
+        if pattern is None and "path" not in roles and not isinstance(names, Mapping):
             raise ValueError(f"`columns` must have a 'path', unless `path_pattern` is given; got {columns!r}.")
-        if len({role.removesuffix("s").replace("duration", "end") for role in roles}) < len(roles):
+        roles = [role for role in roles if not isinstance(names, Mapping) or names[role] is not None]
+        if len({_STANDS_FOR.get(role, role) for role in roles}) < len(roles):
             raise ValueError(f"`columns` may have one path, label or labels, start, and end or duration: {columns!r}.")
         return cls((), dict(names), pattern) if isinstance(names, Mapping) else cls(tuple(names), None, pattern)
 
@@ -60,6 +68,11 @@ class ListFormat:
     def fields(self) -> list[str]:
         """The columns that `pattern` names, as plain words."""
         return list(map(words, _fields(self.pattern)))
+
+    @property
+    def asked_for(self) -> list[str]:
+        """The headings that `headings` and `pattern` name, as plain words."""
+        return [*(words(each) for each in (self.headings or {}).values() if each is not None), *self.fields]
 
 
 def _fields(pattern: Any) -> list[str]:
@@ -94,53 +107,69 @@ def filled(pattern: str, values: Mapping[str, str]) -> str | None:
         return None
 
 
+def _several_labels(cell: str) -> tuple[str, ...]:
+    """As in `2 4` or `run|jump`."""
+    parts = re.split(r"[,;|]" if re.search(r"[^\d\s,;|\[\]]", cell) else r"\D", cell.strip("[]"))
+    return tuple(cells.unquoted(part.strip()) for part in parts if part.strip())
+
+
 class Columns:
     """Which column holds what, by which a list's rows are parsed."""
 
-    def __init__(self, separator: str, headings: Sequence[str], form: ListFormat, is_header: bool) -> None:
-        self.separator, self.headings, self._form, self._is_header = separator, list(headings), form, is_header
-        self._words = list(map(words, headings))
+    def __init__(self, separator: str, header: Sequence[str], form: ListFormat) -> None:
+        """The names of `form.in_order` replace the first of the `header`, which may be empty."""
+        self.separator, self.headings, self._form = separator, [*form.in_order, *header[len(form.in_order) :]], form
+        self._words = list(map(words, self.headings))
+        self._header = list(map(words, header)) or self._words
+        self._in_pattern = [self._words.index(field) for field in form.fields if field in self._words]
+        self._decimal_mark = ""
         self.places = self._places()
         """The column of each role."""
-        self._in_pattern = [self._words.index(field) for field in form.fields if field in self._words]
-        if not form.in_order and form.headings is None and form.pattern is not None:
-            # Times in a file's name, as in Kinetics, say where it was cut from. They are no range within it.
-            if any(self.places.get(role) in self._in_pattern for role in ("start", "end", "duration")):
-                self.places = {role: at for role, at in self.places.items() if role in ("path", "label")}
-            if "path" not in form.fields:
-                self.places.pop("path", None)
-        self.is_usual = self.places == dict(zip(("path", "label", "start", "end"), range(len(headings)), strict=False))
+        self.is_usual = self.places == dict(zip(("path", "label", "start", "end"), range(len(header)), strict=False))
         """Whether these are just the columns of a list with no header."""
-        self.is_usual &= len(self.places) == len(headings) and form == ListFormat()
+        self.is_usual &= len(self.places) == len(header) and form == ListFormat()
 
     def _places(self) -> dict[str, int]:
-        if self._form.in_order:
-            return {name: at for at, name in enumerate(self.headings) if name in ROLES}
-        if self._form.headings is not None:
-            named = {role: words(heading) for role, heading in self._form.headings.items()}
-            return {role: self._words.index(name) for role, name in named.items() if name in self._words}
-        found: dict[str, int] = {}
+        """The roles that the user named, and each other one that a heading names."""
+        form = self._form
+        given = {role: heading and words(heading) for role, heading in (form.headings or {}).items()}
+        given |= {name: name for name in form.in_order if name in ROLES}
+        named = {role: self._words.index(name) for role, name in given.items() if name and name in self._words}
+        settled = {*given, *(_STANDS_FOR.get(role) for role in named), *["duration"] * ("end" in given)}
+        found = dict(named)
         for role, heading in _HEADINGS:
-            # Of `video_id` and `video_path`, the path; of `label` and `label_name`, the label.
-            fitting = [at for at, name in enumerate(self._words) if heading.fullmatch(name)]
-            if fitting := [at for at in fitting if at not in found.values()]:
-                ranks = [("path" not in self._words[at], len(self._words[at].split()), at) for at in fitting]
-                found.setdefault(role, min(ranks)[2])
-        if "end" in found or "start" not in found:  # It is then the video's own, or says nothing new.
-            found.pop("duration", None)
-        return found
+            if role not in settled and role not in found and (at := self._best_column(heading, found)) is not None:
+                found[role] = at
+        unwanted = {"duration"} if "end" in found or "start" not in found else set()  # It is then the video's own.
+        # Times in a file's name, as in Kinetics, say where it was cut from. They are no range within it.
+        if not named.keys() & _TIMES and any(found.get(role) in self._in_pattern for role in {*_TIMES} - unwanted):
+            unwanted.update(_TIMES)
+        if form.pattern is not None and "path" not in form.fields:
+            unwanted.add("path")
+        return {role: at for role, at in found.items() if role in named or role not in unwanted}
+
+    def _best_column(self, heading: re.Pattern[str], taken: Mapping[str, int]) -> int | None:
+        """Of `video_id` and `video_path`, the path; of `label` and `label_name`, the label; an end like its start."""
+        others = {word for role in _TIMES if role in taken for word in self._header[taken[role]].split()}
+        ranks = [
+            (-len(others & {*name.split()}), "path" not in name, len(name.split()), at)
+            for at, names in enumerate(zip(self._words, self._header, strict=True))
+            for name in names
+            if heading.fullmatch(name) and at not in taken.values() and self.headings[at] != _IGNORED
+        ]
+        return min(ranks)[-1] if ranks else None
 
     @property
     def missing(self) -> list[str]:
         """The headings that the arguments name and this line lacks."""
-        named = [*map(words, (self._form.headings or {}).values()), *self._form.fields]
-        return [name for name in named if name not in self._words and name not in self.places]
+        from_pattern = self.places.keys() & self._form.fields
+        return [name for name in self._form.asked_for if name not in self._words and name not in from_pattern]
 
     @property
-    def in_frames(self) -> bool | None:
-        """`None` unless the headings name the unit of ranges."""
-        ranges = " ".join(self._words[at] for role, at in self.places.items() if role in ROLES[3:])
-        return True if "frame" in ranges else False if re.search(r"sec|time|milli|\bm?s\b", ranges) else None
+    def in_frames(self) -> set[bool]:
+        """For the columns of the range whose headings name a unit, whether that is frames."""
+        units = [self._unit(role) for role in _TIMES if role in self.places]
+        return {"frame" in unit for unit in units if re.search(r"frame|sec|time|milli|\bm?s\b", unit)}
 
     def describe(self) -> str:
         roles = {at: "ignored" for at in range(len(self.headings)) if self.headings[at]}
@@ -162,16 +191,30 @@ class Columns:
             return tuple if "labels" in self.places else type(None)
         return cells.label_kind(self._cell(self.split(text), "label"))
 
+    def find_decimal_mark(self, texts: Iterable[str]) -> None:
+        """From the first time that shows it. It can only be in doubt where commas do not part the cells."""
+        roles = [role for role in _TIMES if role in self.places]
+        if roles and self.separator != ",":
+            found = (self.split(text) for text in texts if _FRACTION.search(text))
+            marks = (cells.decimal_mark(self._cell(row, role)) for row in found for role in roles)
+            self._decimal_mark = next(filter(None, marks), "")
+
+    def split_name(self, text: str) -> str:
+        """The row's cell in the column that says which of train, val and test it is for."""
+        return cells.unquoted(self._cell(self.split(text), "split"))
+
     def parse(self, text: str, kind: type) -> Row | None:
         """`kind` is the type of this list's labels."""
         found = self.split(text)
-        takes_the_rest = self.places.get("labels") == len(self.headings) - 1
-        may_have_more = takes_the_rest or (self._is_header and not self.is_usual and not self._form.in_order)
+        takes_the_rest = self.places.get("labels") == len(self._form.in_order or self.headings) - 1
+        may_have_more = takes_the_rest or not (self.is_usual or self._form.in_order)
         if any(found[len(self.headings) :]) and not may_have_more:
             return None
         label: Label = self._cell(found, "label") or None
         if kind is tuple:
-            label = self._several_labels(found[self.places["labels"] :] if takes_the_rest else found)
+            first, used = self.places["labels"], {*self.places.values(), *self._in_pattern}
+            rest = [cell for at, cell in enumerate(found) if at > first and at not in used and takes_the_rest]
+            label = _several_labels(",".join([self._cell(found, "labels"), *rest]))
         elif kind is int:
             label = cells.class_number(label)
         name, times = self._path(found), self._range(found)
@@ -180,11 +223,8 @@ class Columns:
     def _cell(self, found: list[str], role: str) -> str:
         return found[at] if (at := self.places.get(role, len(found))) < len(found) else ""
 
-    def _several_labels(self, found: list[str]) -> tuple[str, ...]:
-        """The last column takes the rest of the row. A cell may also hold several, as in `2 4` or `run|jump`."""
-        cell = ",".join(found) if self.places["labels"] == len(self.headings) - 1 else self._cell(found, "labels")
-        parts = re.split(r"[,;|]" if re.search(r"[^\d\s,;|\[\]]", cell) else r"\D", cell.strip("[]"))
-        return tuple(cells.unquoted(part.strip()) for part in parts if part.strip())
+    def _unit(self, role: str) -> str:
+        return f"{self._words[self.places[role]]} {self._header[self.places[role]]}"
 
     def _path(self, found: list[str]) -> str | None:
         name = cells.unquoted(self._cell(found, "path"))
@@ -195,7 +235,7 @@ class Columns:
         return filled(self._form.pattern, values) if all(map(values.get, self._form.fields)) else None
 
     def _range(self, found: list[str]) -> tuple[float, float] | None:
-        start, end, duration = (self._time(found, role) for role in ("start", "end", "duration"))
+        start, end, duration = (self._time(found, role) for role in _TIMES)
         if start is None or end is None or duration is None:
             return None
         if not self._cell(found, "duration"):
@@ -205,5 +245,5 @@ class Columns:
     def _time(self, found: list[str], role: str) -> float | None:
         if not (cell := self._cell(found, role)):
             return 0
-        value = cells.time(cells.ungrouped(cell, self.separator))
-        return value / 1000 if value and _MILLISECONDS.search(self._words[self.places[role]]) else value
+        value = cells.time(cells.ungrouped(cell, self.separator, self._decimal_mark))
+        return value / 1000 if value and _MILLISECONDS.search(self._unit(role)) else value

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_dataperf.util import csv_files, garbage
 from lightning_dataperf.util.log import count, listing
-from lightning_dataperf.video.input import cells, columns, rows
+from lightning_dataperf.video.input import cells, columns, rows, split_column
 from lightning_dataperf.video.input.columns import SEPARATORS, Columns, ListFormat
 from lightning_dataperf.video.input.listing import Listing, commonest_kind
 from lightning_dataperf.video.input.rows import Row
@@ -44,12 +44,19 @@ def read(argument: str, path: str, form: ListFormat) -> Listing:
         if titles := [text.strip() for line, text in head if line < (header_line or first)]:
             found.notes.append(f"Left out {count(len(titles), 'line')} above the rows: {listing(titles, 3)}.")
         if form.in_order:
-            separator = _separator([text for line, text in head if line >= first], len(form.in_order))
-            named = Columns(separator, form.in_order, form, is_header=False)
+            named = _in_order(form, named, [text for line, text in head if line >= first])
         _check_columns(path, named, form, header_line)
-        reader = _RowReader(named, form)
-        kind = commonest_kind(collections.Counter(reader.label_kind(text) for _, text in _lines(file, first, named)))
-        _add_rows(found, _lines(file, first, named), reader, kind)
+        if named is not None and "split" in named.places:
+            split_column.leave_out_others(argument, found, named, _lines(file, first, named))
+        reader, others = _RowReader(named, form), set(found.other_splits)
+
+        def own_lines() -> Iterator[_Line]:
+            return (each for each in _lines(file, first, named) if each[0] not in others)
+
+        if named is not None:
+            named.find_decimal_mark(text for _, text in own_lines())
+        kind = commonest_kind(collections.Counter(reader.label_kind(text) for _, text in own_lines()))
+        _add_rows(found, own_lines(), reader, kind)
     return found
 
 
@@ -84,15 +91,14 @@ def _lines(file: TextIO, first: int = 1, named: Columns | None = None) -> Iterat
 def _header(head: list[_Line], form: ListFormat) -> tuple[int, Columns | None]:
     """Of the lines above the first video's name, the one that is most like a header, and its number."""
     form = ListFormat(pattern=form.pattern) if form.in_order else form
-    asked_for = {*form.fields, *map(columns.words, (form.headings or {}).values())}
     found = {}
     for (line, text), (_, following) in itertools.pairwise([*head, (0, SEPARATORS)]):
         if rows.VIDEO_NAME.match(text.strip()):
             break
         for separator in SEPARATORS:
             headings = csv_files.split(text.strip() if separator == " " else text, separator)
-            named = Columns(separator, headings, form, is_header=True)
-            if known := _known_headings(named, asked_for):
+            named = Columns(separator, headings, form)
+            if known := _known_headings(named, set(form.asked_for)):
                 exact = sum(heading.lower() in columns.ROLES for heading in headings)
                 found[known, separator != " " or " " in following, exact, line] = named
                 break
@@ -103,7 +109,7 @@ def _known_headings(named: Columns, asked_for: set[str]) -> int:
     """How many columns of a line we have a use for. It is 0 for a title or a row."""
     headings = list(map(columns.words, named.headings))
     asked = {at for at, heading in enumerate(headings) if heading in asked_for}
-    known = asked | set(named.places.values())
+    known = asked | {at for role, at in named.places.items() if role != "split"}
     if any(map(str.isdigit, headings)):
         return 0
     if len(known) > 1 or asked:
@@ -131,20 +137,24 @@ def _first_row(head: list[_Line], base: str) -> int:
     return 1
 
 
-def _separator(texts: list[str], wanted: int) -> str:
-    """The one that gives these lines most of their `wanted` cells."""
+def _in_order(form: ListFormat, header: Columns | None, texts: list[str]) -> Columns:
+    """The columns that the user listed. A header that lines up with these rows adds its units and other columns."""
 
     def cells_found(separator: str) -> int:
-        return sum(min(len(csv_files.split(text, separator)), wanted) for text in texts)
+        return sum(min(len(csv_files.split(text, separator)), len(form.in_order)) for text in texts)
 
-    return max("\t;, ", key=cells_found)
+    separator = max("\t;, ", key=cells_found)
+    lines_up = header is not None and any(len(header.split(text)) == len(header.headings) for text in texts)
+    if header is not None and lines_up and header.separator == separator and len(header.headings) >= len(form.in_order):
+        return Columns(separator, header.headings, form)
+    return Columns(separator, (), form)
 
 
 def _check_columns(path: str, named: Columns | None, form: ListFormat, line: int) -> None:
     where = f"{path}, line {line}" if line else path
     if named is None:
         unnamed = [field for field in form.fields if field not in ("path", "label")]
-        if wanted := [*(form.headings or {}).values(), *unnamed]:
+        if wanted := [*filter(None, (form.headings or {}).values()), *unnamed]:
             raise ValueError(
                 f'{path} has no header with {listing(wanted)}. Name its columns, as in `columns="id label"`.'
             )
@@ -157,6 +167,10 @@ def _check_columns(path: str, named: Columns | None, form: ListFormat, line: int
         raise ValueError(
             f"{where}: no column holds a path; they are {listing(named.headings, 20)}. Pass a `path_pattern` such as "
             '"{label}/{youtube_id}_{time_start:06d}_{time_end:06d}.mp4", or name the column: `columns={"path": ...}`.'
+        )
+    elif len(named.in_frames) > 1:
+        raise ValueError(
+            f"{where}: its range mixes frames and seconds: {named.describe()}. Name both ends in `columns`."
         )
 
 
@@ -190,7 +204,7 @@ def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: 
     times = " and times as numbers or HH:MM:SS" * has_times
     times += ", with a duration above 0" * bool(named and "duration" in named.places)
     advice = f"is not a row. Write `{form}`, with {_LABELS[kind]}{times}, or pass `columns`"
-    found.in_frames = named.in_frames if named else None
+    found.in_frames = next(iter(named.in_frames), None) if named else None
     for line, text in lines:
         if row := reader.parse(text, kind):
             found.add(line, row)

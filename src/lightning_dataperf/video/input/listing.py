@@ -25,6 +25,8 @@ class Listing:
     class_folders: list[str] | None = None
     faults: list[tuple[int, str, str]] = field(default_factory=list)
     """For each row that cannot be parsed: its line, its text and the fault."""
+    other_splits: list[int] = field(default_factory=list)
+    """The lines of the rows that a `split` column gives to other splits."""
     notes: list[str] = field(default_factory=list)
     columns: str | None = None
     """How a file list's columns were read."""

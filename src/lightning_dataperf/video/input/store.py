@@ -130,6 +130,7 @@ def _write(path: Path, rows: Iterable[_Row], start_from: Path | None) -> None:
         private = f"{Path(draft.name).absolute().as_uri()}?nolock=1"
         with contextlib.closing(sqlite3.connect(private, uri=True)) as connection, connection:
             connection.execute("PRAGMA journal_mode = OFF")
-            connection.execute("PRAGMA synchronous = OFF")  # At worst a power cut costs a rebuild.
+            connection.execute("PRAGMA synchronous = OFF")
             connection.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} ({', '.join(_COLUMNS)}, PRIMARY KEY (path))")
             connection.executemany(f"REPLACE INTO {_TABLE} VALUES ({','.join('?' * len(_COLUMNS))})", rows)
+        os.fsync(draft.fileno())  # NFS reports a full quota when SQLite closes the file, and SQLite ignores that.

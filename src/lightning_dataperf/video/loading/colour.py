@@ -1,12 +1,10 @@
 """One colour matrix for a video, whichever decoder a clip of it goes through.
 
-DALI converts every video as BT.601, whatever its tag. So does PyAV, for the codecs in `ALWAYS_BT601`.
-The others follow their tag: on a GPU, both decoders convert them as BT.601, and a matrix then corrects the result.
+DALI converts every video as BT.601, whatever its tag. So on a GPU both decoders do, and a matrix corrects the result.
 """
 
 import numpy as np
 
-ALWAYS_BT601 = frozenset({"vp8", "vp9", "mjpeg"})
 _BT601 = (0.299, 0.114)
 _WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593), 10: (0.2627, 0.0593)}
 """Of red and blue in luma, by FFmpeg's number for the tag: BT.709, FCC, SMPTE 240M and two kinds of BT.2020."""

@@ -21,6 +21,8 @@ DALI_ON_CPU = frozenset[str]()
 """It could decode VP8 and VP9 there, but PyAV gives the same pixels with no remuxing."""
 DALI_ON_GPU = frozenset({"vp8", "vp9", "h264", "hevc", "av1", "mpeg4"})
 """DALI's documentation lists MJPEG too, and its source has that switched off."""
+CONVERTED_AS_DALI = frozenset({"vp8", "vp9", "mjpeg"})
+"""DALI's reader decodes these on a CPU, and we give its pixels wherever its BT.601 is right."""
 _MAX_FAILURES = 8
 
 Consumer = Callable[[Sequence[int], Any], None]
@@ -48,7 +50,7 @@ class DecoderPool:
 
     def decode(self, file: BinaryIO, video: Video, numbers: Sequence[int], consume: Consumer) -> None:
         """Pass the frames with these ascending `numbers` to `consume`, in one call or several."""
-        convert = RgbConverter(video, self._size, as_dali=video.codec in colour.ALWAYS_BT601)
+        convert = RgbConverter(video, self._size, as_dali=video.codec in CONVERTED_AS_DALI)
         if video.access == Access.FROM_START:
             with video_stream(file) as stream, self._decoding:
                 if not self._with_pyav(partial(pyav.by_count, stream, numbers), numbers, convert, None, consume):
@@ -80,9 +82,8 @@ class DecoderPool:
     def _decode_run(self, stream: Any, video: Video, run: _Run, convert: RgbConverter, consume: Consumer) -> bool:
         failure, matrix = None, None
         if self._suits_dali(stream, video, run):
-            if video.codec not in colour.ALWAYS_BT601:
-                matrix = colour.correction(stream.codec_context.colorspace)
-            convert = RgbConverter(video, self._size, as_dali=True)
+            matrix = colour.correction(stream.codec_context.colorspace)
+            convert = RgbConverter(video, self._size, as_dali=True, as_bt601=True)
             try:
                 is_trusted = self._failures.get(video.codec, 0) < _MAX_FAILURES
                 if is_trusted and self._with_dali(stream, video, run, matrix, consume):

@@ -16,8 +16,8 @@ _ONE_PASS_PIXELS, _ONE_PASS_REDUCTION = 500_000, 3
 class RgbConverter:
     """Converts the frames of one video. Each goes by its own size and format, so these may change within a stream."""
 
-    def __init__(self, video: Video, size: Size | None, as_dali: bool) -> None:
-        """`as_dali` gives the colours that DALI's decoder would, so that they do not depend on the decoder."""
+    def __init__(self, video: Video, size: Size | None, as_dali: bool, as_bt601: bool = False) -> None:
+        """`as_dali` interpolates and rounds colours as DALI does. `as_bt601` ignores their tag, as it also does."""
         from av.video.reformatter import VideoReformatter
 
         self._reformatter, self._turn = VideoReformatter(), Orientation(video.turn)
@@ -25,7 +25,9 @@ class RgbConverter:
         self._size = (width, height) if self._turn & Orientation.TRANSPOSE else (height, width)
         self._as_dali, self._settings = as_dali, dict[str, Any](format="rgb24", threads=1)
         if as_dali:
-            self._settings.update(interpolation=_EXACT, src_colorspace="ITU601")
+            self._settings.update(interpolation=_EXACT)
+        if as_bt601:
+            self._settings.update(src_colorspace="ITU601")
 
     def __call__(self, frame: Any) -> np.ndarray:
         (height, width), settings = self._size, self._settings

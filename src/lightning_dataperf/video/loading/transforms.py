@@ -35,6 +35,12 @@ class Transform(NamedTuple):
                 f"`{self.argument}` must return the output of one DALI operator, as `lambda frames: fn.flip(frames)` "
                 f"does; got {type(result).__name__}."
             )
+        seeded = [each for each in _operators(result) if getattr(each, "_init_args", {}).get("seed") not in (None, -1)]
+        if seeded and self.argument == "transform":
+            raise ValueError(
+                f"`transform` gives {seeded[0].schema.OperatorName()} a `seed`, so its random numbers would repeat in "
+                f"every {_STEPS_PER_SEED} steps, and on every rank. Remove it: the datamodule's `seed` covers them."
+            )
         return result
 
     def random_operators(self, batch_size: int, gpu: int | None) -> list[str]:
@@ -42,13 +48,19 @@ class Transform(NamedTuple):
         from nvidia.dali import Pipeline
 
         with Pipeline(batch_size, 1, gpu):
-            nodes, schemas = [self.define(gpu)], {}
-        while nodes:
-            operator = getattr(nodes.pop(), "source", None)
-            if operator is not None and id(operator) not in schemas:
-                schemas[id(operator)] = getattr(getattr(operator, "_op", None), "schema", None)
-                nodes += operator.inputs
-        return sorted({schema.OperatorName() for schema in schemas.values() if schema and schema.HasRandomSeedArg()})
+            schemas = [getattr(operator, "schema", None) for operator in _operators(self.define(gpu))]
+        return sorted({schema.OperatorName() for schema in schemas if schema and schema.HasRandomSeedArg()})
+
+
+def _operators(output: Any) -> list[Any]:
+    """Those that `output` depends on."""
+    nodes, found = [output], {}
+    while nodes:
+        call = getattr(nodes.pop(), "source", None)
+        if call is not None and id(call) not in found:
+            found[id(call)] = getattr(call, "_op", None)
+            nodes += call.inputs
+    return list(found.values())
 
 
 class TransformRunner:
