@@ -53,6 +53,8 @@ class _Position(NamedTuple):
     random: Snapshot
     fetch: _Fetch | None
     """That of the next batch to train on, if Lightning has asked for it already."""
+    val: dict[str, Any] | None = None
+    """The validation loaders' states, if a validation has moved them since."""
 
     @property
     def within_epoch(self) -> bool:
@@ -153,6 +155,9 @@ class Recorder:
     def validate(self, inner: Callable[[], Any]) -> Any:
         if not self.trainer.sanity_checking and self.next is not None:
             self._begin(self._now(self.next))
+            states = {name: each.state(rescan=False) for name, each in self.val.items()}
+            for number, position in enumerate(list(self._begun)):
+                self._begun[number] = position._replace(val=position.val or states)
             self._in_validation = True
         return inner()
 
@@ -238,7 +243,7 @@ class Recorder:
             "epoch_random": self._encoded(self._epoch_random) if within else {},
             "request": {"epoch": self._request[0], "random": self._encoded(self._request[1])},
             "train": {name: each.state(fetch and fetch.loaders[name], True) for name, each in self.train.items()},
-            "val": {name: each.state() for name, each in self.val.items()},
+            "val": position.val or {name: each.state() for name, each in self.val.items()},
         }
 
     def _random(self) -> Snapshot:

@@ -109,11 +109,11 @@ class Resumable:
             own = self._loaded.get("own") if self._loaded else copy.deepcopy(self.loader.state_dict())
         return Mark(copy.copy(self._current), random_state.snapshot(self._held), own)
 
-    def state(self, mark: Mark | None = None, with_own_state: bool = False) -> dict[str, Any]:
+    def state(self, mark: Mark | None = None, with_own_state: bool = False, rescan: bool = True) -> dict[str, Any]:
         """As of `mark`, or of now. The global generators' present states are left to the caller."""
         if self._loaded is not None:
             return dict(self._loaded)
-        order, settings = self._find_generators(look_again=True), self.settings()
+        order, settings = self._find_generators(look_again=rescan), self.settings()
         if self._unchecked is not None:  # A wrapped loader is placed only as it starts.
             settings["seeded"] = self._unchecked["seeded"]
         # An elastic loader leaves the dataset's generators alone, and draws from their histories.
