@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 import workloads
 from harness import apart, mark, print_table
+from lightning_dataperf.loader.check.evidence import Evidence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.check.evidence import Evidence
 
 INSPECTION_S, INSPECTION_LOADS = 0.2, 3
 RECHECK_TARGET, FIXED_TARGET = 0.02, 2.5

@@ -29,7 +29,7 @@ HAS_VIDEO = all(map(importlib.util.find_spec, ("av", "nvidia", "nvidia.dali")))
 """DALI needs Linux."""
 FORK_SERVER = multiprocessing.get_all_start_methods()[0] == "forkserver"
 if FORK_SERVER:  # Else each of thousands of workers would import these.
-    multiprocessing.set_forkserver_preload([__name__, "lightning_dataperf.loader.check.probe", "pytest", "hypothesis"])
+    multiprocessing.set_forkserver_preload([__name__, "lightning_dataperf.loader.safety.probe", "pytest", "hypothesis"])
 _HELPERS = ("resource_tracker", "forkserver", interpreter.__name__)
 
 
@@ -143,7 +143,7 @@ def retuning(schedule=((2, 2), (0, 2), (3, 1), (1, 8)), every=3, waits=True):
     settings, calls = itertools.cycle(schedule), itertools.count(1)
 
     class Scheduled(Policy):
-        waits_for_check = waits
+        waits_for_workers = waits
 
         def __init__(self, setting, limits):
             super().__init__(setting, limits)
@@ -168,7 +168,7 @@ def script_times(monkeypatch, asleep_s, step_s):
     """The real policy sees loads of `asleep_s` and steps of `step_s`, however long they really take."""
 
     class Scripted(Policy):
-        waits_for_check = True
+        waits_for_workers = True
 
         def observe(self, seen):
             workers = self.setting.workers
@@ -181,6 +181,11 @@ def script_times(monkeypatch, asleep_s, step_s):
 
 def column(batches, number=None):
     return [value for batch in batches for value in (batch if number is None else batch[number]).tolist()]
+
+
+def from_workers(batches, number=1):
+    """Whether workers loaded all but the first, which a loader with no workers loads in the main process."""
+    return os.getpid() not in column(list(batches)[1:], number)
 
 
 def children():

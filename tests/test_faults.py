@@ -18,7 +18,7 @@ import pytest
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.loader.workers import dispatcher
+from lightning_dataperf.loader.sources import no_workers
 from lightning_dataperf.report.files import load
 from tests import interpreter, support
 from tests.ecosystem.support import EVERY_KIND, KINDS, callbacks, fit
@@ -73,8 +73,7 @@ def train_on(dataset, *given):
 @pytest.mark.parametrize("fault", ["dies", "hangs"])
 @pytest.mark.slow
 def test_a_sample_kills_or_hangs_its_worker(fault, seed, monkeypatch):
-    for patience in ("NEW_WORKER_PATIENCE_S", "PATIENCE_S"):
-        monkeypatch.setattr(dispatcher, patience, 0.5)
+    monkeypatch.setattr(no_workers, "PATIENCE_S", 0.5)
     assert train_on(Troubled(seed, fault), *callbacks()) == train_on(support.Features()) and os.path.exists("happened")
 
 
@@ -87,7 +86,7 @@ def test_a_sample_raises(seed):
 class CtrlC:
     """A real SIGINT, so many lines into the code that starts workers, stops them and takes their batches."""
 
-    def __init__(self, lines, places=("/workers/", "process/child")):
+    def __init__(self, lines, places=("/executors/", "process/child")):
         self.lines, self.places, self.pid = lines, places, os.getpid()
 
     def __call__(self, frame, event, argument):
@@ -124,7 +123,7 @@ def test_ctrl_c_during_a_handover(seed, monkeypatch):
     assert psutil.Process().num_fds() <= descriptors + 1
 
 
-@pytest.mark.parametrize("function", ["pool.py:dismiss", "pool.py:reap"])
+@pytest.mark.parametrize("function", ["launchers.py:close", "processes.py:close", "processes.py:_adjust_workers"])
 @pytest.mark.forks
 @pytest.mark.slow
 def test_ctrl_c_at_any_line_of_stopping_a_worker_leaves_none(function, monkeypatch):

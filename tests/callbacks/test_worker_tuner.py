@@ -22,6 +22,7 @@ from tests.support import (
     Recorder,
     children,
     column,
+    from_workers,
     retune,
     script_times,
     seed,
@@ -89,13 +90,14 @@ def test_a_waiting_run_gets_workers_by_itself(said, monkeypatch):
     assert not children()
 
 
-def test_workers_last_through_epochs_and_validation_runs():
+def test_persistent_workers_last_through_epochs_and_validation_runs():
     class Validating(Recorder):
         def validation_step(self, batch, batch_index):
             self.batches.append(batch)
 
     model = Validating()
-    trainer(WorkerTuner(1, 1), max_epochs=4).fit(model, DataLoader(Located(), 4), DataLoader(Located(), 4))
+    loaders = [DataLoader(Located(), 4, num_workers=1, persistent_workers=True) for _ in range(2)]
+    trainer(WorkerTuner(1, 1), max_epochs=4).fit(model, *loaders)
     assert len(set(column(model.batches, 1))) == 2
 
 
@@ -300,4 +302,4 @@ def test_it_works_under_pytorch_lightning():
     options = {"namespace": pytorch_lightning, "enable_checkpointing": True}
     trainer(DataTimeMonitor(), WorkerTuner(2), AutoPinMemory(), **options).fit(Legacy())
     assert column(batches, 0) == list(range(48))
-    assert os.getpid() not in column(batches, 1)
+    assert from_workers(batches)

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from multiprocessing import Pool
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,9 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import CachedDataset, TunedLoader, WorkerTuner
-from lightning_dataperf.loader.check import evidence
+from lightning_dataperf.loader.safety.check import Check
 from lightning_dataperf.process import child
-from tests.support import Located, Numbers, Recorder, column, retune, seed, trainer
+from tests.support import Located, Numbers, Recorder, column, from_workers, retune, seed, trainer
 
 LIBRARY = """
 import numpy as np
@@ -191,59 +192,17 @@ def test_a_librarys_scratch_state_is_tuned(library, said):
     with TunedLoader(DataLoader(with_pid(library.Scratch()), 4), min_workers=2) as loader:
         batches = list(loader)
     assert column(batches, 0) == list(range(48))
-    assert os.getpid() not in column(batches, 1) and not said("not tuned")
+    assert from_workers(batches) and not said("not tuned")
 
 
 @pytest.mark.forks
 def test_fresh_entropy_is_tuned_only_if_no_other_state_moves(library, said):
     with TunedLoader(DataLoader(with_pid(lambda index: np.random.default_rng().random()), 4), 2) as loader:
-        assert os.getpid() not in column(loader, 1)
+        assert from_workers(loader)
     assert not said("not tuned")
     with TunedLoader(DataLoader(Calling(library.CountsBehindEntropy()), 4), 2) as loader:
         assert [int(value) for value in column(loader)] == list(range(1, 49))
     assert said("not tuned")
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.forks
-def test_a_late_mismatch_steps_down_in_order_with_one_warning(library, monkeypatch, said, workers):
-    monkeypatch.setattr(evidence, "RECHECK_EVERY", 1)
-    monkeypatch.setattr(evidence, "_RECHECK_SHARE", np.inf)
-    dataset = Calling(lambda index: (index, library.noise() if index >= 500 else 0.0), 600)
-    with TunedLoader(DataLoader(dataset, 4, num_workers=workers), min_workers=3) as loader:
-        for _ in range(2):
-            assert column(loader, 0) == list(range(600))
-        assert loader.decisions[-1].workers == workers
-    [line] = said("not tuned")
-    assert "may have repeated" in line
-
-
-class Logged(Numbers):
-    def sample(self, index):
-        with open("loads", "a") as file:
-            file.write(f"{index} {os.getpid()}\n")
-        return index, os.getpid()
-
-
-def loads():
-    return [tuple(map(int, line.split())) for line in Path("loads").read_text().splitlines()]
-
-
-def test_about_one_batch_in_a_hundred_is_loaded_twice():
-    with TunedLoader(DataLoader(Logged(1000), 1, num_workers=1), 1, 1) as loader:
-        [worker] = set(column(loader, 1))
-    assert 1 <= sum(pid == worker for _, pid in loads()) - 1000 <= 10
-
-
-def test_a_loader_that_is_built_anew_each_epoch_is_checked_once():
-    class Rebuilding(Recorder):
-        def train_dataloader(self):
-            return DataLoader(Logged(16), 4, num_workers=1)
-
-    model = Rebuilding()
-    trainer(WorkerTuner(1, 1), max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model)
-    probes = {pid for _, pid in loads()} - set(column(model.batches, 1))
-    assert len(probes) == 2 + 4  # The process id in the batch calls for the second round.
 
 
 def test_the_check_counts_in_no_cache_statistics(tmp_path):
@@ -382,3 +341,141 @@ def test_a_sampler_that_is_its_own_iterator_is_forecast(said):
     with TunedLoader(DataLoader(Located(delay_s=0.01), None, sampler=Restarting()), 2, 2) as loader:
         assert [index for index, _ in loader] == list(range(48))
     assert not said("not tuned")
+
+
+class Printing(Numbers):
+    """The standard streams are the one place where a repeated load may write."""
+
+    def sample(self, index):
+        print(index, flush=True)
+        return index, os.getpid()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
+def test_a_dataset_that_prints_is_tuned_and_prints_each_line_once(capfd, said, workers):
+    with TunedLoader(DataLoader(Printing(), 4, num_workers=workers), 3, 3) as loader:
+        assert from_workers(loader)
+    assert sorted(map(int, capfd.readouterr().out.split())) == list(range(48)) and not said("not tuned")
+
+
+def test_a_loader_that_is_built_anew_each_epoch_is_checked_once(monkeypatch):
+    class Rebuilding(Recorder):
+        def train_dataloader(self):
+            return DataLoader(Numbers(16), 4, num_workers=1)
+
+    runs, run = [], Check.run
+    monkeypatch.setattr(Check, "run", lambda *arguments: runs.append(run(*arguments)))
+    trainer(WorkerTuner(1, 1), max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(Rebuilding())
+    assert len(runs) == 1
+
+
+class Writing(Numbers):
+    def __init__(self, how, first=0):
+        super().__init__()
+        self.how, self.first = how, first
+
+    def sample(self, index):
+        if index >= self.first and self.how == "appends":
+            with open("log", "a") as file:
+                file.write(f"{index} ")
+        elif index >= self.first and self.how == "deletes":
+            os.remove(f"{index}.txt")
+        elif index >= self.first:
+            torch.save(torch.tensor(index), f"{index}.pt")
+        return index
+
+
+@pytest.mark.parametrize(("workers", "first"), [(0, 0), (0, 30), (1, 0)])
+@pytest.mark.parametrize("how", ["appends", "deletes", "saves in C++"])
+def test_a_dataset_that_writes_files_keeps_its_worker_count(said, how, workers, first):
+    for index in range(48):
+        Path(f"{index}.txt").touch()
+    with TunedLoader(DataLoader(Writing(how, first), 4, num_workers=workers), min_workers=2) as loader:
+        assert column(loader) == list(range(48))
+        assert loader.decisions[-1].workers == workers
+    assert len(said("not tuned, because loading ")) == 1
+    if how == "appends":
+        assert Path("log").read_text().split() == list(map(str, range(first, 48)))
+
+
+@pytest.mark.forks
+def test_a_sample_that_tries_cuda_and_hides_the_failure_stays_in_the_main_process(monkeypatch, said):
+    def initialise():
+        if os.getpid() != main:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    def load(index):
+        try:
+            return index if index < 30 else torch.cuda.init() or index
+        except RuntimeError:
+            return -1
+
+    main = os.getpid()
+    monkeypatch.setattr(torch.cuda, "_lazy_init", initialise)
+    with TunedLoader(DataLoader(Calling(load), 4), min_workers=2) as loader:
+        assert column(loader) == list(range(48))
+    assert len(said("uses CUDA")) == 1
+
+
+@pytest.mark.forks
+def test_samples_that_are_the_datasets_own_objects_stay_in_the_main_process(said):
+    rows = torch.zeros(48, 3)
+    with TunedLoader(DataLoader(Calling(rows.__getitem__), 4, collate_fn=list), min_workers=2) as loader:
+        for row in (row for batch in loader for row in batch):
+            row += 1
+    assert rows.eq(1).all() and len(said("the dataset's own object")) == 1
+
+
+@pytest.mark.forks
+def test_opencvs_generator_is_the_main_processs_own_unless_each_sample_seeds_it(said):
+    import cv2
+
+    def noise(index):
+        return cv2.randu(np.zeros(1), 0, 1).item()
+
+    def run(wrap, function):
+        cv2.setRNGSeed(1)
+        return list(wrap(DataLoader(with_pid(function), 4)))
+
+    def tuned(loader):
+        return TunedLoader(loader, min_workers=2)
+
+    assert from_workers(run(tuned, lambda index: cv2.setRNGSeed(index) or noise(index)))
+    assert column(run(tuned, noise), 0) == column(run(iter, noise), 0)
+    assert len(said("OpenCV's generator")) == 1
+
+
+@pytest.mark.forks
+def test_workers_that_wait_for_each_other_keep_their_count(said):
+    dataset = Calling(lambda index: dataset.barrier.wait(20) * 0 + index, 6)
+    dataset.barrier = multiprocessing.Barrier(3)
+    with TunedLoader(DataLoader(dataset, num_workers=3), max_workers=1) as loader:
+        assert column(loader) == list(range(6))
+    assert said("is a barrier")
+
+
+@pytest.mark.forks
+def test_waiting_for_another_processs_lock_is_no_hang(monkeypatch, said):
+    def load(index):
+        with lock:
+            return index, os.getpid()
+
+    lock = multiprocessing.Lock()
+    lock.acquire()
+    threading.Timer(1.0, lock.release).start()
+    monkeypatch.setattr(child, "HANG_S", 0.2)
+    with TunedLoader(DataLoader(Calling(load), 4, num_workers=2)) as loader:
+        assert from_workers(loader) and not said("hung")
+
+
+@pytest.mark.forks
+def test_a_dataset_that_was_built_with_a_pool_is_tuned(said):
+    class Built(Located):
+        def build(self):
+            with Pool(1) as self.pool:
+                self.pool.map(abs, [1])
+
+    (dataset := Built()).build()
+    with TunedLoader(DataLoader(dataset, 4), min_workers=2) as loader:
+        assert from_workers(loader) and not said("not tuned")

@@ -1,4 +1,4 @@
-"""Promises 4 and 5: changes reach the workers, and what workers would corrupt stays out of them."""
+"""Changes show when they would with the stock loader, and what workers would corrupt stays out of them."""
 
 import argparse
 import functools
@@ -10,6 +10,7 @@ import sqlite3
 import sys
 import types
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.introspect import scan
-from tests.support import Located, Numbers, column, retune
+from lightning_dataperf.introspect import watch
+from tests.support import Located, Numbers, children, column, from_workers, retune
 
 OFFSET = 0
 config = types.SimpleNamespace(offset=0)
@@ -62,9 +63,23 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.forks
-def test_a_change_between_epochs_reaches_the_workers(monkeypatch, edit):
+def test_with_no_workers_a_change_shows_at_the_next_batch(monkeypatch, said, edit):
+    dataset, batches = Editable(), []
+    with TunedLoader(DataLoader(dataset, 2), 2, 2) as loader:
+        for batch in loader:
+            batches.append(batch)
+            if len(batches) == 5:
+                EDITS[edit](dataset, monkeypatch)
+        assert column(batches, 0) == [0] * 10 + [1] * 14 and from_workers(batches[:5])
+        assert from_workers(loader), "the next pass has workers again"
+    assert len(said("the rest of this pass")) == 1
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.forks
+def test_a_change_between_epochs_restarts_persistent_workers(monkeypatch, edit):
     dataset = Editable()
-    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+    with TunedLoader(DataLoader(dataset, 4, num_workers=2, persistent_workers=True), 2, 2) as loader:
         first, second = list(loader), list(loader)
         EDITS[edit](dataset, monkeypatch)
         third = list(loader)
@@ -72,22 +87,6 @@ def test_a_change_between_epochs_reaches_the_workers(monkeypatch, edit):
     assert set(column(third, 0)) == {1}
     assert os.getpid() not in column(first + second + third, 1)
     assert len(set(column(first + second, 1))) <= 2, "unchanged, so the workers were kept"
-
-
-def test_workers_start_afresh_when_the_dataset_is_too_large_to_prove_unchanged(monkeypatch):
-    monkeypatch.setattr(scan, "MAX_CONTENT_BYTES", 1000)
-    dataset = Editable()
-    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
-        list(loader)
-        dataset.array[40_000] = 1
-        assert set(column(loader, 0)) == {1}
-
-
-@pytest.mark.forks
-def test_persistent_workers_are_kept_without_proof(monkeypatch):
-    monkeypatch.setattr(scan, "MAX_CONTENT_BYTES", 1000)
-    with TunedLoader(DataLoader(Editable(), 4, num_workers=1, persistent_workers=True), 1, 1) as loader:
-        assert len({pid for _ in range(3) for pid in column(loader, 1)}) == 1
 
 
 @pytest.mark.parametrize("how", ["imported inside", "by a computed name", "held"])
@@ -165,8 +164,8 @@ def test_a_shared_counter_that_loading_writes_is_no_obstacle():
 
     dataset = Counting()
     dataset.loads = multiprocessing.Value("i")
-    with TunedLoader(DataLoader(dataset, 2), 2, 2) as loader:
-        assert os.getpid() not in column(loader, 1)
+    with TunedLoader(DataLoader(dataset, 2, num_workers=1), 2, 2) as loader:
+        assert len(set(column(loader, 1))) == 2
     assert dataset.loads.value == 48
 
 
@@ -263,7 +262,7 @@ def test_state_that_loading_changes_is_neither_lost_nor_repeated(monkeypatch, sa
     dataset = Mutating(how)
     with TunedLoader(DataLoader(dataset, 4), min_workers) as loader:
         assert ([column(loader) for _ in range(2)], dataset.state()) == expected
-    assert len(said("keeps changing")) == (how != "rare_log")
+    assert len(said("loading changes")) == 1
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -312,7 +311,7 @@ def test_files_that_are_already_open_are_read_without_mixing_positions(tmp_path)
     ):
         batches = list(loader)
     assert column(batches, 0) == column(batches, 1) == list(range(600))
-    assert os.getpid() not in column(batches, 2)
+    assert from_workers(batches, 2)
 
 
 def test_a_file_that_is_read_in_sequence_stays_in_the_main_process(tmp_path):
@@ -411,3 +410,81 @@ def test_a_table_with_a_row_for_each_of_the_users_workers_caps_the_count(said):
     with TunedLoader(DataLoader(PerWorker(96, 0.005), 2, num_workers=2), min_workers=4) as loader:
         assert column(loader) == list(range(96))
     assert said("staying at 2 workers")
+
+
+class Buffer(Located):
+    def __init__(self):
+        super().__init__()
+        self.rows = np.ones((48, 200_000), np.float32)
+
+    def sample(self, index):
+        return int(self.rows[20, 5]), os.getpid()
+
+
+@pytest.mark.parametrize("forks_again", [False, True])
+@pytest.mark.forks
+def test_one_number_in_a_large_array_shows_at_the_next_batch(forks_again):
+    dataset, batches = Buffer(), []
+    with TunedLoader(DataLoader(dataset, 4), 2, 2) as loader:
+        for batch in loader:
+            batches.append(batch)
+            if len(batches) == 4:
+                dataset.rows[20, 5] = 2
+                _other = forks_again and iter(DataLoader(range(3), num_workers=1))  # It shares that page again.
+    assert column(batches, 0) == [1] * 16 + [2] * 32 and from_workers(batches[:4])
+
+
+@pytest.mark.forks
+def test_a_change_that_is_found_late_gets_a_warning(monkeypatch, said):
+    monkeypatch.setattr(watch, "_QUICK_COST", 0)
+    monkeypatch.setattr(watch, "_SLOW_CHECK_SHARE", 1e-12)
+    monkeypatch.setattr(watch.Watch, "earn", lambda self, seconds: None)
+    monkeypatch.setattr("lightning_dataperf.loader.safety.reader._SAVED_UP_S", 0)
+    with TunedLoader(DataLoader(dataset := Buffer(), 4), 2, 2) as loader:
+        for position, _ in enumerate(loader):
+            if position == 4:
+                dataset.rows[20, 5] = 2
+    assert len(said("`Buffer.rows` changed during the epoch, and is too large")) == 1
+
+
+@pytest.mark.forks
+def test_a_file_that_is_replaced_within_the_epoch_shows_at_the_next_batch():
+    class FromFile(Numbers):
+        def sample(self, index):
+            return int(Path("label").read_text())
+
+    Path("label").write_text("0")
+    Path("new").write_text("1")
+    with TunedLoader(DataLoader(FromFile(), 4), 2, 2) as loader:
+        batches = iter(loader)
+        before = column(next(batches) for _ in range(4))
+        os.replace("new", "label")
+        assert before + column(batches) == [0] * 16 + [1] * 32
+
+
+@pytest.mark.forks
+def test_a_worker_that_starts_late_sees_the_dataset_as_it_was_at_iter(monkeypatch):
+    retune(monkeypatch, schedule=[(3, 2)], every=2)
+    dataset, forks = Editable(), []
+    dataset.length = 96
+    with TunedLoader(DataLoader(dataset, 2, num_workers=1)) as loader:
+        batches = iter(loader)
+        dataset.offset, fork = 1, os.fork
+        monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+        seen = list(batches)
+        assert not forks and not children()
+        assert set(column(seen, 0)) == {0} and len(set(column(seen, 1))) == 3
+        assert set(column(loader, 0)) == {1}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.forks
+def test_workers_hold_no_pipe_that_the_stock_ones_would_not(workers):
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    with TunedLoader(DataLoader(Located(), 4, num_workers=workers), 2, 2) as loader:
+        batches = iter(loader)
+        assert from_workers(list(batches) if workers else [next(batches) for _ in range(4)])
+        os.close(writing)
+        assert os.read(reading, 1) == b""
+    os.close(reading)

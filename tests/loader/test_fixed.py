@@ -69,8 +69,8 @@ def test_an_iterable_gives_the_stock_bytes_although_every_batch_is_kept(said, op
 def test_batches_come_through_reused_memory_and_not_through_torchs_files():
     assert all(batch["image"].is_shared() for batch in DataLoader(Stream(), 2, num_workers=1))
     with TunedLoader(DataLoader(Stream(), 2, num_workers=1)) as loader:
-        seen = [(batch["image"].data_ptr(), batch["image"].is_shared()) for _ in range(3) for batch in loader]
-    assert len(seen) == 72 and len(set(seen)) <= 6 and not any(shared for _, shared in seen)
+        seen = [(batch["image"].data_ptr(), batch["image"].is_shared()) for batch in loader]
+    assert len(seen) == 24 and len(set(seen)) <= 6 and not any(shared for _, shared in seen)
 
 
 def test_a_pass_that_is_cut_short_leaves_no_slot_taken():

@@ -1,6 +1,5 @@
 """Generators that the dataset holds: pairs, and those that the main process or another loader shares."""
 
-import gc
 import random
 import warnings
 
@@ -11,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import TunedLoader, WorkerTuner
-from lightning_dataperf.loader import resets
+from lightning_dataperf.util import generators
 from tests.support import Numbers, Recorder, column, trainer
 
 KINDS = {
@@ -74,18 +73,30 @@ def test_generators_that_worker_init_fn_seeds_alike_draw_alike(said, replaced):
     assert not said("not tuned")
 
 
-@pytest.mark.parametrize("drawn_before", [0, 1, 623, 624])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.forks)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_main_process_draws_from_a_shared_generator_what_it_would_have(kind, drawn_before):
-    dataset, untouched = Noise(kind), Noise(kind)
-    for each in (dataset, untouched):
-        column(DataLoader([each[0] for _ in range(drawn_before)]))
-    values = []
-    for _ in range(3):
-        with TunedLoader(DataLoader(dataset, 4), max_workers=0) as loader:
+def test_a_generator_that_loading_draws_from_moves_on_by_one_number_a_pass(kind, workers):
+    dataset, expected, values = Noise(kind), Noise(kind), []
+    dataset.unused = random.Random(1)
+    for _ in range(2):
+        with TunedLoader(DataLoader(dataset, 4, num_workers=workers), max_workers=workers) as loader:
             values += column(loader)
-    assert len(set(values)) == 48, "although the loader was built anew"
-    assert [dataset[0] for _ in range(1300)] == [untouched[0] for _ in range(1300)]
+        generators.advance(expected.generator)
+    assert len(set(values)) == 32, "although the loader was built anew"
+    assert dataset[0] == expected[0] and dataset.unused.random() == random.Random(1).random()
+
+
+def fix_the_noise(worker_id):
+    get_worker_info().dataset.generator.seed(worker_id)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_generator_that_worker_init_fn_fixes_repeats_where_the_stock_one_does(persistent):
+    dataset = Noise("python")
+    stock = DataLoader(dataset, 4, num_workers=2, worker_init_fn=fix_the_noise, persistent_workers=persistent)
+    with TunedLoader(stock, min_workers=3) as loader:
+        assert (column(loader) == column(loader)) != persistent
+    assert dataset[0] == Noise("python")[0]
 
 
 @pytest.mark.forks
@@ -113,14 +124,6 @@ def test_a_run_whose_loaders_share_a_generator_resumes_with_the_same_draws():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         assert fit(ckpt_path="saved/epoch=0.ckpt") == whole[16:]
-
-
-def test_a_generator_that_nobody_holds_is_forgotten():
-    kept = np.random.default_rng()
-    [first, dropped] = resets.histories([kept, np.random.default_rng()])
-    gc.collect()
-    assert resets.histories([kept]) == [first]
-    assert dropped not in resets._histories.values()
 
 
 def test_wrapping_a_loader_again_with_one_seed_is_pointed_out(said):

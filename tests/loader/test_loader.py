@@ -18,6 +18,7 @@ from tests.support import (
     Numbers,
     children,
     column,
+    from_workers,
     retune,
     script_times,
     seed,
@@ -129,7 +130,7 @@ def test_it_wraps_what_fabric_has_set_up():
     with TunedLoader(fabric.setup_dataloaders(DataLoader(Located(), 4)), 1, 1) as loader:
         batches = list(loader)
     assert column(batches, 0) == list(range(48))
-    assert os.getpid() not in column(batches, 1)
+    assert from_workers(batches)
 
 
 def test_the_users_pin_memory_is_honoured(cuda):

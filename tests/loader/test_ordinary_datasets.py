@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 
 from lightning_dataperf import TunedLoader, WorkerTuner
 from lightning_dataperf.introspect.scan import scan_dataset
-from tests.support import Numbers, Recorder, column, retune, trainer
+from tests.support import Numbers, Recorder, column, from_workers, retune, trainer
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it goes online.
 
@@ -128,7 +128,7 @@ def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, mak
     (tmp_path / "again").mkdir()
     batches, pids = epochs(make(tmp_path / "again"), 2)
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)
-    assert os.getpid() not in pids[4:]  # The original opens a file first, if that happens on first use.
+    assert os.getpid() not in pids[2:12] + pids[13:]  # The main process loads a pass's first batch, if that draws.
     assert not said("not tuned")
 
 
@@ -167,8 +167,8 @@ def test_a_long_list_of_records_is_sampled_and_generators_beside_it_are_still_fo
     dataset.records = [{"boxes": [{"corner": [number, 0]}] * 3} for number in range(15_000)]
     dataset.transform = [np.random.default_rng()]
     found = scan_dataset(dataset, None)
-    assert (found.complete, found.generators) == (False, dataset.transform)
-    assert len(found.watch._quick + found.watch._slow) < 500
+    assert found.generators == dataset.transform
+    assert len(found.cells) < 500
 
 
 def test_every_generator_of_very_many_parts_is_found(monkeypatch):
@@ -195,7 +195,7 @@ def test_a_collate_method_of_the_datamodule_is_tuned_and_sees_the_epoch():
     model = Recorder()
     trainer(WorkerTuner(2, 2), max_epochs=3).fit(model, Data())
     assert column(model.batches, 0) == [0] * 12 + [1] * 12 + [2] * 12
-    assert os.getpid() not in column(model.batches, 1)
+    assert from_workers(model.batches)
 
 
 def test_a_collate_method_that_reads_the_step_is_never_stale():

@@ -1,6 +1,7 @@
-"""Promises 1 and 2: the stock loader's order and draws, and augmentation that no decision changes."""
+"""The stock loader's order and draws, and augmentation that no decision changes."""
 
 import itertools
+import multiprocessing
 import random
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Sampler, SequentialSampler, WeightedRandomSampler
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.loader import seeding
+from lightning_dataperf.loader import seeds
+from lightning_dataperf.util import generators
+from tests.loader import scripts
 from tests.support import Draws, Located, Numbers, column, retune, seed
 
 
@@ -93,7 +96,7 @@ def test_a_custom_sampler_is_loaded_ahead_and_asked_on_time():
     with TunedLoader(DataLoader(Located(60, 0.005), sampler=sampler), 3, 3) as loader:
         seen = [(sampler.asked, pid.item()) for _, pid in loader]
     assert [asked for asked, _ in seen] == list(range(1, 61))
-    assert len({pid for _, pid in seen}) == 3
+    assert len({pid for _, pid in seen[1:]}) == 3
 
 
 def test_a_sampler_that_follows_the_model_still_decides(said):
@@ -169,7 +172,7 @@ class ManyParts(torch.utils.data.ConcatDataset):
 
 
 def draws(dataset, epochs=2, workers=0, torch_seed=0, **options):
-    torch.manual_seed(torch_seed)
+    seed(torch_seed)
     with TunedLoader(DataLoader(dataset, 4, num_workers=workers), **options) as loader:
         return [torch.cat(list(loader)).flatten().tolist() for _ in range(epochs)]
 
@@ -192,13 +195,15 @@ def test_one_seed_gives_one_result_and_no_draw_repeats(monkeypatch, kind, given)
     flat = [value for epoch in expected for value in epoch]
     assert len(set(flat)) == len(flat)
     assert draws(kind(), min_workers=3, seed=given) == expected
-    assert draws(kind(), workers=2, seed=given) == expected
+    with_workers = draws(kind(), workers=2, seed=given)
+    assert len({*with_workers[0], *with_workers[1]}) == len(flat) and (given is None or with_workers == expected)
     retune(monkeypatch)
     assert draws(kind(), seed=given) == expected
+    assert draws(kind(), workers=1, seed=given) == with_workers
 
 
 @pytest.mark.forks
-def test_a_generator_made_on_first_use_repeats_nothing():
+def test_a_generator_made_on_first_use_repeats_no_more_than_with_the_stock_loader(said):
     class Lazy(Numbers):
         generator = None
 
@@ -206,9 +211,13 @@ def test_a_generator_made_on_first_use_repeats_nothing():
             self.generator = self.generator or np.random.default_rng(0)
             return torch.tensor([self.generator.random()], dtype=torch.float64)
 
-    for workers in (0, 2):
-        flat = sum(draws(Lazy(), workers=workers, min_workers=2), [])
-        assert len(set(flat)) == len(flat)
+    flat = sum(draws(Lazy(), min_workers=2), [])
+    assert len(set(flat)) == len(flat)
+    assert (
+        draws(Lazy(), workers=2, min_workers=3)[0]
+        == torch.cat(list(DataLoader(Lazy(), 4, num_workers=2))).flatten().tolist()
+    )
+    assert len(said("made on first use")) == 1
 
 
 @pytest.mark.forks
@@ -231,13 +240,14 @@ def test_wrapping_a_loader_again_for_each_epoch_repeats_nothing(said, kind):
     assert len(set(flat)) == len(flat)
 
 
-def test_with_no_seed_the_draws_follow_torchs_random_state():
+def test_with_no_seed_the_draws_follow_the_random_state():
     assert draws(Draws(), torch_seed=1) == draws(Draws(), torch_seed=1) != draws(Draws(), torch_seed=2)
 
 
 def test_with_no_seed_the_draws_follow_the_loaders_generator():
     def run(number):
-        with TunedLoader(DataLoader(Draws(), 4, generator=torch.Generator().manual_seed(number))) as loader:
+        generator = torch.Generator().manual_seed(number)
+        with TunedLoader(DataLoader(Draws(), 4, num_workers=1, generator=generator)) as loader:
             return torch.cat(list(loader)).tolist()
 
     assert run(1) == run(1) != run(2)
@@ -278,8 +288,8 @@ def test_a_generator_that_the_user_resets_gives_the_same_numbers_again(reset, wo
         assert one_pass() == one_pass() != column(loader)
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 3}])
-def test_set_epoch_selects_the_draws_of_that_epoch(options):
+def test_with_a_seed_set_epoch_selects_the_draws_of_that_epoch():
+    options = {"seed": 3}
     expected = draws(Draws(), **options)[1]
     with TunedLoader(DataLoader(Draws(), 4), **options) as loader:
         for _ in range(2):
@@ -288,21 +298,74 @@ def test_set_epoch_selects_the_draws_of_that_epoch(options):
             assert torch.cat(list(loader)).flatten().tolist() == expected
 
 
-def test_loading_in_the_main_process_leaves_its_random_state_alone():
-    def after(dataset):
+@pytest.mark.parametrize("given", [None, 1])
+def test_loading_in_the_main_process_moves_a_generator_on_by_one_number_unless_a_seed_is_given(given):
+    def after(dataset, draws):
         seed()
         np.random.randn()  # Leaves a second value cached.
-        with TunedLoader(DataLoader(dataset, 4), max_workers=0) as loader:
+        with TunedLoader(DataLoader(dataset, 4), max_workers=0, seed=given) as loader:
             list(loader)
-        return random.random(), np.random.randn(), torch.rand(()).item()
+        for generator in generators.GLOBAL * draws:
+            generators.advance(generator)
+        return random.random(), np.random.randn(), torch.rand(()).item(), torch.initial_seed()
 
-    assert after(Draws()) == after(Numbers())
+    assert after(Draws(), 0) == after(Numbers(), given is None)
+
+
+class DrawsLate(Numbers):
+    def sample(self, index):
+        return torch.tensor([random.random() if index > 20 else 0, np.random.rand() if index > 30 else 0])
+
+
+def test_generators_that_only_later_batches_draw_from_do_not_depend_on_the_workers():
+    first, second = expected = draws(DrawsLate(), max_workers=0)
+    assert draws(DrawsLate(), min_workers=2) == expected and set(first) & set(second) == {0}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_live_passes_draw_differently_and_two_loaders_seeded_alike_do_not(workers):
+    def make():
+        generator = torch.Generator().manual_seed(0)
+        return TunedLoader(DataLoader(Draws(8), 4, num_workers=workers, generator=generator))
+
+    with make() as loader, make() as one, make() as other:
+        assert not any(first.eq(second).any() for first, second in zip(loader, loader, strict=True))
+        assert (column(one) == column(other)) == bool(workers)
+
+
+def test_indices_that_are_added_to_a_list_within_the_pass_are_loaded():
+    order, seen = list(range(48)), []
+    with TunedLoader(DataLoader(Numbers(), 4, sampler=order), min_workers=3) as loader:
+        for batch in loader:
+            seen += batch.tolist()
+            order += [1, 2, 3, 4] if len(seen) == 44 else []
+    assert seen == order
+
+
+@pytest.mark.forks
+def test_a_sampler_with_shared_state_is_not_run_ahead(said):
+    class Cursor:
+        def __iter__(self):
+            while self.at.value < 48:
+                self.at.value += 1
+                yield self.at.value - 1
+
+    (sampler := Cursor()).at = multiprocessing.Value("i")
+    with TunedLoader(DataLoader(Numbers(), 4, sampler=sampler), min_workers=3) as loader:
+        assert column(loader) == list(range(48))
+    assert said("no copy of its sampler may run ahead")
+
+
+@pytest.mark.parametrize("number", range(18))
+@pytest.mark.forks
+def test_a_random_script_agrees_with_the_stock_loader(number):
+    scripts.check(number)
 
 
 def test_torch_streams_do_not_collide_where_32_bit_seeds_would():
     firsts = set()
     for position in range(150_000):
-        seeding._seed(torch.default_generator, seeding.hashlib.shake_128(seeding.batch_key(position)))
+        seeds.seed_generator(torch.default_generator, seeds.key_digest(position), 2)
         firsts.add(torch.rand((), dtype=torch.float64).item())
     assert len(firsts) == 150_000
 

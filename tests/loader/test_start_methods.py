@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import TunedLoader
+from lightning_dataperf.loader.executors.processes import ProcessExecutor
 from lightning_dataperf.loader.transport.channel import Channel
-from lightning_dataperf.loader.workers.pool import WorkerPool
-from lightning_dataperf.loader.workers.worker import run_worker
 from lightning_dataperf.process import child, host
 from lightning_dataperf.util import memory_files
 from tests.loader.spawned import Large, Writing
@@ -23,33 +23,32 @@ from tests.support import Numbers, column
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "kind", "pickles"), [("spawn", np, 2), ("forkserver", torch, 3)])
-def test_50_mb_reach_the_workers_with_no_message_from_the_loop(method, kind, pickles, monkeypatch, tmp_path):
-    """One pickle serves the check's two processes. One serves both workers, unless it holds a shared tensor."""
+@pytest.mark.parametrize(("method", "kind"), [("spawn", np), ("forkserver", torch)])
+def test_50_mb_reach_the_workers_with_no_message_from_the_loop(method, kind, monkeypatch, tmp_path):
+    """One pickle serves the check's two processes, and one serves both workers."""
     sent, send, count = [], Channel.send, 50 << 17
     monkeypatch.setattr(Channel, "send", lambda self, message: send(self, message) or sent.append(message))
     stock = DataLoader(Large(kind.arange(count)), 4, num_workers=2, multiprocessing_context=method)
     with TunedLoader(stock, 2, 2) as loader:
         assert column(loader) == [count - 1 - index for index in range(12)]
     assert len(sent) >= 3 and max(len(pickle.dumps(message)) for message in sent) < 2000
-    assert len((tmp_path / "pickled.txt").read_text()) == pickles
+    assert len((tmp_path / "pickled.txt").read_text()) == 2
 
 
 @pytest.mark.slow
-def test_spawned_workers_start_a_few_at_a_time_and_one_line_says_how_to_keep_them(start_method, monkeypatch, said):
-    def start(pool, target, *arguments, inner=WorkerPool.start):
-        starting.extend([sum(not worker.ready for worker in pool.workers)] * (target is run_worker))
-        return inner(pool, target, *arguments)
+def test_spawned_workers_start_a_few_at_a_time_from_the_pickle_of_iter(monkeypatch):
+    def adjust(executor, inner=ProcessExecutor._adjust_workers):
+        inner(executor)
+        starting.append(len(executor._workers) - executor.ready_workers)
 
-    starting, dataset = [], Large(range(12))
-    start_method("spawn")
+    starting, dataset = [], Large([1] * 12)
     monkeypatch.setattr(host.Host, "cores", lambda self: 1)
-    monkeypatch.setattr(WorkerPool, "start", start)
-    with TunedLoader(DataLoader(dataset, 4), 3, 3) as loader:
-        for dataset.values in ([1] * 12, [2] * 12):
-            assert column(loader) == dataset.values
-        assert loader.report().cores == 1
-    assert set(starting) == {0} and len(said("`persistent_workers=True`, with")) == 1
+    monkeypatch.setattr(ProcessExecutor, "_adjust_workers", adjust)
+    with TunedLoader(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"), 2, 2) as loader:
+        batches = iter(loader)
+        dataset.values = [2] * 12
+        assert column(batches) == [1] * 12
+    assert max(starting) == 1 and len(Path("pickled.txt").read_text()) == 2
 
 
 @pytest.mark.slow

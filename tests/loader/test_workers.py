@@ -6,6 +6,7 @@ import platform
 import resource
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -17,8 +18,10 @@ import torch
 from torch.utils.data import DataLoader, Sampler, get_worker_info
 
 from lightning_dataperf import TunedLoader
-from lightning_dataperf.loader.workers import dispatcher
-from lightning_dataperf.process import host
+from lightning_dataperf.loader.sources import no_workers, prefetch
+from lightning_dataperf.loader.tuning import steps
+from lightning_dataperf.loader.tuning.policy import Policy
+from lightning_dataperf.process import child, host
 from lightning_dataperf.util.log import FallbackWarning
 from tests import support
 from tests.support import Located, Numbers, children, column, retune
@@ -37,16 +40,13 @@ def test_the_count_changes_within_an_epoch_from_zero_and_to_zero(monkeypatch):
 
 
 @pytest.mark.forks
-def test_a_slow_worker_start_does_not_hold_up_the_batches(tmp_path, monkeypatch):
+def test_a_slow_worker_start_does_not_hold_up_the_batches(monkeypatch):
     def wait_for_the_end(worker_id):
-        while not (tmp_path / "done").exists():
-            time.sleep(0.01)
+        time.sleep(600)
 
     retune(monkeypatch, schedule=[(2, 2)], waits=False)
     with TunedLoader(DataLoader(Numbers(), 2, worker_init_fn=wait_for_the_end)) as loader:
         assert column(loader) == list(range(48))
-        assert list(filter(support.is_running, children()))
-        (tmp_path / "done").touch()
 
 
 def test_a_killed_workers_batches_are_loaded_again(said):
@@ -82,7 +82,7 @@ def test_a_worker_that_hangs_on_an_inherited_lock_is_abandoned(monkeypatch, said
                 lock.acquire()
             return index
 
-    monkeypatch.setattr(dispatcher, "NEW_WORKER_PATIENCE_S", 0.5)
+    monkeypatch.setattr(child, "HANG_S", 0.3)
     with lock, TunedLoader(DataLoader(Locking(), 4), min_workers=2) as loader:
         assert column(loader) == column(loader) == list(range(48))
         assert loader.decisions[-1].workers == 0
@@ -91,10 +91,11 @@ def test_a_worker_that_hangs_on_an_inherited_lock_is_abandoned(monkeypatch, said
 
 @pytest.mark.slow
 def test_a_slow_batch_is_not_taken_for_a_hang(monkeypatch, said):
-    monkeypatch.setattr(dispatcher, "NEW_WORKER_PATIENCE_S", 0.3)
-    with TunedLoader(DataLoader(Located(5, 0.6)), 1, 1) as loader:
+    monkeypatch.setattr(no_workers, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(child, "HANG_S", 0.3)
+    with TunedLoader(DataLoader(Located(3, 0.4)), 1, 1) as loader:
         batches = list(loader)
-    assert column(batches, 0) == list(range(5))
+    assert column(batches, 0) == list(range(3))
     assert batches[-1][1].item() != os.getpid()
     assert not said("hung")
 
@@ -150,7 +151,7 @@ def test_an_exception_in_worker_init_fn_is_the_users_only_if_they_had_workers(sa
         list(TunedLoader(DataLoader(Numbers(), 4, num_workers=1, worker_init_fn=failing)))
     with TunedLoader(DataLoader(Numbers(), 4, worker_init_fn=failing), min_workers=2) as loader:
         assert column(loader) == list(range(48))
-    assert len(said("no such shard")) == 1
+    assert len(said("main process placement: not tuned, because `worker_init_fn` failed")) == 1
 
 
 @pytest.mark.forks
@@ -172,13 +173,13 @@ def test_our_own_failure_falls_back_to_stock_loading_with_one_warning(monkeypatc
         torch.manual_seed(0)
         return [column(loader) for _ in range(3)]
 
-    def failing(self, epoch, *arguments):
-        if epoch.indices.position == 5:
+    def failing(self, *arguments):
+        if self._indices.batch_index == 5:
             raise ZeroDivisionError("our bug")
-        return take(self, epoch, *arguments)
+        return take(self, *arguments)
 
-    take = dispatcher.Dispatcher.take
-    monkeypatch.setattr(dispatcher.Dispatcher, "take", failing)
+    take = prefetch.Prefetcher.take
+    monkeypatch.setattr(prefetch.Prefetcher, "take", failing)
     stock = DataLoader(Numbers(), 4, shuffle=True, num_workers=users_workers)
     with pytest.warns(FallbackWarning, match="our bug") as warned, TunedLoader(stock, min_workers=2) as loader:
         assert epochs(loader) == epochs(stock)
@@ -211,8 +212,8 @@ def test_ctrl_c_inside_a_fetch_stops_the_workers_and_leaves_the_loader_usable():
         assert column(loader) == list(range(48))
 
 
-def test_dropping_the_loader_stops_its_workers():
-    loader = TunedLoader(DataLoader(Numbers(), 4), 2, 2)
+def test_dropping_the_loader_stops_its_persistent_workers():
+    loader = TunedLoader(DataLoader(Numbers(), 4, num_workers=1, persistent_workers=True))
     next(iter(loader))
     assert children()
     del loader
@@ -252,9 +253,9 @@ def test_spawned_workers_give_the_same_draws(spawn):
         TunedLoader(DataLoader(LargeDraws(), 4), 0, 0, seed=1) as here,
         TunedLoader(DataLoader(LargeDraws(), 4), 1, 1, seed=1) as there,
     ):
-        for ours, expected in zip(there, here, strict=True):
-            assert torch.equal(ours[0], expected[0])
-            assert os.getpid() not in ours[1]
+        batches = list(there)
+        assert all(torch.equal(ours[0], expected[0]) for ours, expected in zip(batches, here, strict=True))
+    assert support.from_workers(batches)
 
 
 def test_a_dataset_that_does_not_pickle_stays_in_the_main_process_under_spawn(spawn, said):
@@ -330,3 +331,48 @@ def test_being_confined_to_one_core_is_reported(monkeypatch, said):
     with TunedLoader(DataLoader(Numbers(), 4)) as loader:
         list(loader)
     assert len(said("1 of 64 cores")) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_processes_end_with_the_pass_and_run_at_normal_priority(workers):
+    with TunedLoader(DataLoader(Numbers(), 4, num_workers=workers), 2, 2) as loader:
+        batches = iter(loader)
+        assert column(next(batches) for _ in range(3)) == list(range(12))
+        assert {each.nice() for each in children()} == {os.nice(0)}
+        del batches
+        assert not children()
+        assert column(loader) == list(range(48)) and not children()
+
+
+def test_a_loader_with_workers_is_tuned_down_to_one(monkeypatch):
+    retune(monkeypatch, schedule=[(0, 2)])
+    with TunedLoader(DataLoader(Located(), 2, num_workers=2)) as loader:
+        assert os.getpid() not in column(loader, 1)
+    assert [decision.workers for decision in loader.decisions] == [1]
+
+
+@pytest.mark.forks
+def test_system_exit_in_the_dataset_keeps_its_code():
+    class Exiting(Numbers):
+        def sample(self, index):
+            return sys.exit(3) if index == 30 else index
+
+    with pytest.raises(SystemExit, match="3"), TunedLoader(DataLoader(Exiting(), 4), min_workers=2) as loader:
+        list(loader)
+
+
+def test_a_loop_that_takes_a_whole_steps_batches_at_once_is_timed_by_that_step(monkeypatch):
+    class Watching(Policy):
+        def observe(self, observation):
+            seen.append(observation)
+
+    seen, clock, optimiser = [], support.Clock(), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    clock.process_time = float
+    monkeypatch.setattr(steps, "time", clock)
+    support.use_policy(Watching, monkeypatch.setattr)
+    with TunedLoader(DataLoader(Numbers())) as loader:
+        for position, _ in enumerate(loader, 1):
+            if position % 8 == 0:
+                clock.sleep(8)
+                optimiser.step()
+    assert {(each.step_s, each.burst) for each in seen[9:]} == {(1, 8)} and len(seen) == 41

@@ -1,7 +1,9 @@
 """`TunedLoader.state_dict` and `load_state_dict`."""
 
 import io
+import json
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -74,7 +76,7 @@ def test_from_every_batch_and_epoch_end(said, name, sets_epoch):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        (LOADERS["shuffled"], lambda: DataLoader(Augmented(), 3, shuffle=True, num_workers=2)),
+        [partial(DataLoader, Augmented(seed=1), 3, True, num_workers=workers) for workers in (1, 2)],
         (lambda: DataLoader(Stream(), 3, num_workers=2),) * 2,
     ],
     ids=["another worker count", "fixed"],
@@ -124,3 +126,35 @@ def test_lightning_saves_no_state_for_it_so_that_the_checkpoint_takes_any_loader
             model := support.Net(), LOADERS["shuffled"](), ckpt_path="two.ckpt"
         )
     assert len(model.seen) == 1
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0)])
+def test_from_no_workers_to_some_or_back_the_pass_ends_with_its_seeds(said, before, after):
+    whole, states = train(TunedLoader(DataLoader(Augmented(), 3, True, num_workers=before)), 0, True)
+    loader = TunedLoader(DataLoader(Augmented(), 3, True, num_workers=after))
+    loader.load_state_dict(states[1][0])
+    assert train(loader, 0, True)[0][:2] == whole[2:4]
+    assert len(said("from the next pass on")) == 1
+
+
+class Noisy(support.Numbers):
+    def sample(self, index):
+        return torch.rand(4), index
+
+
+@pytest.mark.parametrize(("name", "seed", "workers"), [("no seed", None, 2), ("seed", 7, 0)])
+def test_a_state_of_release_0_4_0_resumes_at_its_batch_and_in_its_order(said, name, seed, workers):
+    saved = json.loads((support.ROOT / "tests/stored/tuned-0.4.0.json").read_text())[name]
+    with TunedLoader(DataLoader(Noisy(12), 3, True, num_workers=workers), seed=seed) as loader:
+        loader.load_state_dict(saved["state"])
+        batches = [[leaf.tolist() for leaf in batch] for _ in range(2) for batch in loader]
+    assert [indices for _, indices in batches] == [indices for _, indices in saved["batches"]]
+    assert (batches == saved["batches"]) == (seed is not None)
+    assert len(said("release 0.4.0")) == len(said("not exact")) == (seed is None)
+
+
+def test_it_has_a_state_after_a_trainer_has_used_it():
+    with TunedLoader(LOADERS["shuffled"]()) as loader:
+        support.trainer().fit(support.Net(), loader)
+        next(iter(loader))
+        assert loader.state_dict()["loader"]["pass"]["count"] == 1

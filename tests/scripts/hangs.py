@@ -27,4 +27,4 @@ class Endless:
 if __name__ == "__main__":
     multiprocessing.set_start_method(sys.argv[1])
     sampler = Endless() if sys.argv[1] == "fork" else range(1000)  # Only a fork can run ahead of `Endless`.
-    list(TunedLoader(DataLoader(Stuck(), sampler=sampler), 2, 2))
+    list(TunedLoader(DataLoader(Stuck(), sampler=sampler, num_workers=1), 2, 2))

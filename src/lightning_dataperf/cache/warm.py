@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lightning_dataperf.cache.cache import Cache, FillResult
 from lightning_dataperf.process import child, host, pool
+from lightning_dataperf.process.descriptors import OpenFiles
 from lightning_dataperf.util.log import say
 from lightning_dataperf.util.progress import progress_bar
 
@@ -52,7 +53,7 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
 
 
 def _start(cache: Cache) -> None:
-    child.stop_sharing_descriptors()
+    OpenFiles().stop_sharing()
     child.keep_large_allocations()
     child.use_one_thread()
     _in_worker.append(cache)

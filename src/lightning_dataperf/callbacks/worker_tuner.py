@@ -9,13 +9,14 @@ from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.attach import Tuning, set_up
-from lightning_dataperf.loader.epoch import Moment
-from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, conclude
+from lightning_dataperf.loader.attach import AttachedLoader, Attachment
+from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, is_tuned
 from lightning_dataperf.loader.run_seeds import RunSeeds
+from lightning_dataperf.loader.seeds import EpochPosition
 from lightning_dataperf.loader.tuning.model import Setting
 from lightning_dataperf.loader.tuning.policy import Policy
-from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, MakePolicy, Tuner
+from lightning_dataperf.loader.tuning.registry import MAX_DECISIONS, TunerRegistry
+from lightning_dataperf.loader.tuning.tuner import MakePolicy, Tuner
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util import arguments
@@ -63,10 +64,10 @@ class WorkerTuner(RunCallback):
 
     @property
     def _placements(self) -> list[LoaderPlacement]:
-        return list((self._placed | (self._run.placements() if self._run else {})).values())
+        return list((self._placed | (self._run.tuners.placements() if self._run else {})).values())
 
     def state_dict(self) -> dict[str, Any]:
-        learned = self._learned | (self._run.learned() if self._run else {})
+        learned = self._learned | (self._run.tuners.learned() if self._run else {})
         loaders = {name: {"workers": known.workers, "prefetch": known.prefetch} for name, known in learned.items()}
         return {"format": STATE_FORMAT, "loaders": loaders}
 
@@ -92,17 +93,19 @@ class WorkerTuner(RunCallback):
     @never_fatal
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._seeds is not None and self.seed is None and SEEDS_KEY in checkpoint and trainer.state.fn == "fit":
-            self._seeds.load(checkpoint[SEEDS_KEY])
+            self._seeds.load(checkpoint[SEEDS_KEY], quiet="ExactResume" in checkpoint.get("callbacks", ()))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
-            self._run.note_validation()
+            self._run.tuners.note_pause()
 
     def _attach(self, trainer: Any, patches: Patches) -> None:
         if trainer.state.fn == "fit":
             self._learned = {}  # Lightning restores a checkpoint after `setup`.
         if self._trainer_token != (token := lightning.identity(trainer)) or self._seeds is None:
             self._trainer_token, self._seeds = token, RunSeeds(self.seed, trainer.global_rank, trainer.world_size)
+        self._seeds.begin_call(fit=trainer.state.fn == "fit")
+        lightning.skip_worker_advice(patches, trainer, is_tuned)
         lightning.training_batches(trainer)  # Falling back needs it too, so its absence must show now.
         self._run = _Run(self, trainer, self._seeds)
         lightning.wrap_loaders(patches, trainer, self._manage, outermost=False)
@@ -114,8 +117,8 @@ class WorkerTuner(RunCallback):
     def _detach(self, trainer: Any, status: str) -> None:
         run, self._run = self._run, None
         if run is not None:
-            self._learned |= run.learned()
-            self._placed |= run.placements()
+            self._learned |= run.tuners.learned()
+            self._placed |= run.tuners.placements()
             run.close()
 
     def _results(self) -> dict[str, Any]:
@@ -127,7 +130,8 @@ class _Run:
 
     def __init__(self, callback: WorkerTuner, trainer: Any, seeds: RunSeeds) -> None:
         self._callback, self._trainer, self._seeds = callback, trainer, seeds
-        self._tuners: dict[str, Tuner] = {}
+        worker_range = (callback.min_workers, callback.max_workers)
+        self.tuners = TunerRegistry(worker_range, callback._make_policy, seeds.of, callback._decisions, self._set_up)
         self._loaders: dict[str, ManagedLoader] = {}
 
     def manage(self, loop: str, index: int, loader: Any) -> ManagedLoader | None:
@@ -139,51 +143,35 @@ class _Run:
             if previous.loader is loader:
                 return previous
             self._loaders.pop(name).close()
-        tunings: list[Tuning] = []
 
-        def tuning(number: int) -> Tuning:
+        def attach(number: int) -> Attachment:
             own = wrappers.inner_name(name, number)
-            tunings.append(Tuning(self._tuner(own), self._seeds.of(own), partial(self._moment, loop, index, own)))
-            return tunings[-1]
+            return Attachment(self.tuners.of(own), partial(self._position, loop, index, own))
 
-        if (placed := set_up(loader, tuning)) is None:
+        if not (attached := AttachedLoader(loader, attach)).holds_a_loader:
             return None
-        self._loaders[name] = TrainerLoader(loader, placed, tunings)
+        self._loaders[name] = TrainerLoader(loader, attached)
         return self._loaders[name]
-
-    def note_validation(self) -> None:
-        for tuner in self._tuners.values():
-            tuner.pauses += 1
-
-    def learned(self) -> dict[str, Setting]:
-        return {name: tuner.policy.settled for name, tuner in self._tuners.items() if tuner.policy}
-
-    def placements(self) -> dict[str, LoaderPlacement]:
-        return {name: tuner.placement for name, tuner in self._tuners.items() if tuner.placement}
 
     def close(self) -> None:
         for loader in self._loaders.values():
             loader.close()
-            conclude(loader)
+        self.tuners.conclude()
         lightning.restore_loaders(self._trainer, TrainerLoader)
 
-    def _tuner(self, name: str) -> Tuner:
-        if name not in self._tuners:
-            callback, trainer = self._callback, self._trainer
-            worker_range = (callback.min_workers, callback.max_workers)
-            tuner = Tuner(name, worker_range, callback._decisions.append, callback._make_policy)
-            tuner.rank, tuner.local_ranks = trainer.global_rank, lightning.local_ranks(trainer)
-            tuner.device = partial(cuda_api.cuda, trainer.strategy.root_device)
-            if trainer.state.fn == "fit":
-                tuner.step = partial(lightning.training_batches, trainer)
-            tuner.remembered = callback._learned.get(name)
-            self._tuners[name] = tuner
-        return self._tuners[name]
+    def _set_up(self, tuner: Tuner) -> None:
+        trainer = self._trainer
+        tuner.rank, tuner.local_ranks = trainer.global_rank, lightning.local_ranks(trainer)
+        tuner.device = partial(cuda_api.cuda, trainer.strategy.root_device)
+        tuner.counts_optimiser_steps = False  # Lightning takes one batch at a time, whatever it accumulates.
+        if trainer.state.fn == "fit":
+            tuner.step = partial(lightning.training_batches, trainer)
+        tuner.remembered = self._callback._learned.get(tuner.name)
 
-    def _moment(self, loop: str, index: int, name: str) -> Moment:
+    def _position(self, loop: str, index: int, name: str) -> EpochPosition:
         trainer = self._trainer
         step = "sanity" if trainer.sanity_checking else 0 if loop == "train" else lightning.training_batches(trainer)
-        place = (lightning.data_ranks(trainer)[0], name, trainer.current_epoch, step)
+        key = (lightning.data_ranks(trainer)[0], name, trainer.current_epoch, step)
         offset = lightning.batches_into_epoch(trainer) if loop == "train" else 0
         horizon = lightning.batch_limit(loop, lightning.loops(trainer)[loop], index)
-        return Moment((*place, self._seeds.of(name).repeats(place)), offset, horizon)
+        return EpochPosition((*key, self._seeds.of(name).repeats(key)), offset, horizon)

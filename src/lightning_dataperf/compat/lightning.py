@@ -308,9 +308,33 @@ def trainer_probing(frame: FrameType) -> Any:
     return None
 
 
-def advising_on_workers(frame: FrameType) -> bool:
-    """Whether `frame` is Lightning's check that warns of a DataLoader with few workers."""
-    return frame.f_code.co_name == "_worker_check"
+def skip_worker_advice(patches: Patcher, trainer: Any, is_tuned: Callable[[Any], bool]) -> None:
+    """Lightning warns of a DataLoader with few workers."""
+
+    def check(inner: Callable[..., None], trainer: Any, dataloader: Any, name: str) -> None:
+        if not is_tuned(dataloader):
+            inner(trainer, dataloader, name)
+
+    patches.wrap(sys.modules[type(trainer._data_connector).__module__], "_worker_check", check)
+
+
+def hide_loader_states(patches: Patcher, trainer: Any, proxy: type) -> None:
+    """Lightning saves the state of every loader that has one, and then refuses that checkpoint for any other loader."""
+    if not vars(trainer.fit_loop).get("_dataperf_hides_states"):
+        trainer.fit_loop._dataperf_hides_states = True
+        for name in ("on_save_checkpoint", "_load_combined_loader_states"):
+            patches.wrap(trainer.fit_loop, name, functools.partial(_without_proxies, trainer.fit_loop, proxy))
+
+
+def _without_proxies(loop: Any, proxy: type, inner: Callable[[], Any]) -> Any:
+    if (combined := loop._combined_loader) is None:
+        return inner()
+    loaders = combined._flattened
+    combined._flattened = [each.loader if issubclass(type(each), proxy) else each for each in loaders]
+    try:
+        return inner()
+    finally:
+        combined._flattened = loaders
 
 
 def local_ranks(trainer: Any) -> int:

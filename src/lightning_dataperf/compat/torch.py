@@ -1,11 +1,12 @@
 """Every private API of torch that the loader touches."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
@@ -62,6 +63,17 @@ class LikeAStockIterator(Iterator[Any]):
         self.stop_workers()
 
 
+LOADER_ITERATORS = (dataloader._BaseDataLoaderIter, LikeAStockIterator)
+
+
+def an_optimiser_exists() -> bool:
+    """torch marks an optimiser class's `step` when the first of that class is made."""
+    kinds = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return any(getattr(kind.step, "hooked", False) for kind in kinds)
+
+
 def has_persistent_iterator(loader: DataLoader[Any]) -> bool:
     return getattr(loader, "_iterator", None) is not None
 
@@ -71,9 +83,11 @@ def forget_persistent_iterator(loader: DataLoader[Any], kind: type) -> None:
         loader._iterator = None
 
 
-def tap_indices(iterator: Any, tap: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
-    """Have a stock iterator take its indices through `tap`."""
-    iterator._sampler_iter = tap(iterator._sampler_iter)
+def tap_indices(iterator: Any, tap: Callable[[Callable[[], Any]], Any]) -> Iterator[Any]:
+    """Have a stock iterator take each batch's indices from `tap`, which is given the function that draws them."""
+    tapped: Iterator[Any] = map(tap, itertools.repeat(iterator._sampler_iter.__next__))
+    iterator._sampler_iter = tapped
+    return tapped
 
 
 def collates_tensors_as_stock() -> bool:
@@ -99,6 +113,10 @@ def has_received(iterator: Any) -> bool:
 def without_subclass_hooks() -> AbstractContextManager[Any]:
     """Inside it, a tensor subclass behaves as a plain tensor."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+CUDA_INIT = "_lazy_init"
+"""The function of `torch.cuda` that a process's first use of CUDA goes through."""
 
 
 def write_count(tensor: torch.Tensor) -> int:

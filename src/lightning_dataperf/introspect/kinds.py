@@ -10,6 +10,8 @@ import io
 import itertools
 import logging
 import mmap
+import multiprocessing.context
+import multiprocessing.pool
 import os
 import pathlib
 import queue
@@ -66,6 +68,18 @@ def is_settled(value: object) -> bool:
     )
 
 
+def is_shared(value: object) -> bool:
+    """Whether other processes see what is done to it. `multiprocessing.Pool` is a method of a context, which is not."""
+    inert = (multiprocessing.context.BaseContext, multiprocessing.pool.Pool)
+    return package_of(type(value).__module__) == "multiprocessing" and not isinstance(value, inert)
+
+
+def coordinates(value: object) -> str | None:
+    """What this is, if workers may count on each other through it."""
+    found = re.search("Barrier|Queue|Connection", type(value).__name__) if is_shared(value) else None
+    return found and f"a {found[0].lower()}"
+
+
 def is_flat(members: list[Any]) -> bool:
     """Whether these are all plain values or tuples of them, found without a Python loop: there may be millions."""
     found = set(map(type, members))
@@ -92,7 +106,7 @@ def unshareable(value: object) -> str | None:
         return "an open database connection"
     if _DECODERS.match(name):
         return "an open decoder"
-    if name.startswith("multiprocessing.pool"):
+    if isinstance(value, multiprocessing.pool.Pool) and vars(value).get("_state") == multiprocessing.pool.RUN:
         return "a process pool"
     if isinstance(value, io.IOBase) and descriptor(value) > 2:
         if value.writable():

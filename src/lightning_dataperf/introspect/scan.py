@@ -12,7 +12,6 @@ import gc
 import inspect
 import io
 import mmap
-import multiprocessing.sharedctypes
 import os
 import sys
 import time
@@ -26,14 +25,14 @@ import torch
 from torch.utils import data
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.compat.torch import write_count
+from lightning_dataperf.compat.torch import LOADER_ITERATORS, write_count
 from lightning_dataperf.introspect import bytecode, kinds
-from lightning_dataperf.introspect.watch import MISSING, SCALARS, Attributes, Cell, Contents, Items, Records, Watch
+from lightning_dataperf.introspect.arrays import HeldArray
+from lightning_dataperf.introspect.watch import MISSING, SCALARS, Attributes, Cell, Items, Records, Watch
 from lightning_dataperf.util import garbage, generators
 from lightning_dataperf.util.batch import slot_names
 
 MAX_OBJECTS = 5000
-MAX_CONTENT_BYTES = 32 << 20  # Past this, starting workers afresh is quicker than proving that we need not.
 MAX_CPU_S = 0.5  # A backstop. The limits on size come first, so that the result does not depend on the machine.
 _SAMPLED_MEMBERS, _MAX_MEMBERS = 16, 200_000
 _SELDOM = 1000  # The cost of a cell that is checked between passes, and otherwise only when there is time.
@@ -48,7 +47,10 @@ _INDEXING_ONLY = frozenset(
 class DatasetScan:
     """What the scan found. Each text names the place, for a message to the user."""
 
+    cells: list[Cell] = field(default_factory=list)
     watch: Watch = field(default_factory=lambda: Watch(()))
+    """Over `cells`, and so not over the contents of `arrays`."""
+    arrays: list[HeldArray] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
     generator_labels: list[str] = field(default_factory=list)
     code: set[Any] = field(default_factory=set)
@@ -61,10 +63,10 @@ class DatasetScan:
     iterator: str | None = None
     shared: str | None = None
     """Something that other processes see, so that loading a sample twice may leave a trace."""
+    coordinates: str | None = None
+    """Something through which the workers wait for each other, or share out work."""
     library: str | None = None
     """A package other than torch, NumPy and the standard library, which may have state that we do not see."""
-    complete: bool = True
-    """Whether the watch sees every change, so that no change proves the dataset unchanged."""
     members: int = 0
     """Of its containers. A forked worker ends up with a copy of each that it reads."""
     only_indexes: bool = True
@@ -72,15 +74,14 @@ class DatasetScan:
 
 
 @garbage.paused()
-def scan_dataset(dataset: object, collate_fn: object, watch_shared: bool = True) -> DatasetScan:
-    """Workers see shared tensors and values by themselves. `watch_shared` is for when loading ahead would be wrong."""
-    return _Scanner(watch_shared).run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
+def scan_dataset(dataset: object, collate_fn: object) -> DatasetScan:
+    return _Scanner().run([(dataset, type(dataset).__name__), (collate_fn, "collate_fn")])
 
 
 @garbage.paused()
 def find_generators(roots: list[tuple[object, str]], closed: list[object]) -> dict[str, Any]:
     """Those that `roots` reach without entering `closed`, by names that another process arrives at too."""
-    scanner, counts = _Scanner(watch_shared=False), collections.Counter[str]()
+    scanner, counts = _Scanner(), collections.Counter[str]()
     scanner._seen.update((id(value), (value, True)) for value in closed)
     found, named = scanner.run(roots), {}
     for label, generator in zip(found.generator_labels, found.generators, strict=True):
@@ -92,17 +93,15 @@ def find_generators(roots: list[tuple[object, str]], closed: list[object]) -> di
 class _Scanner:
     """Breadth first, so that what is near the dataset is found before any limit is reached."""
 
-    def __init__(self, watch_shared: bool) -> None:
-        self._watch_shared = watch_shared
-        self._shared_values: list[tuple[Any, str]] = []
+    def __init__(self) -> None:
         self._found = DatasetScan()
-        self._cells: list[Cell] = []
+        self._cells = self._found.cells
         self._queue: collections.deque[tuple[Any, str, bool]] = collections.deque()
         self._seen: dict[int, tuple[Any, bool]] = {}
         self._hub_types = lightning.hub_types()
         self._hubs: list[tuple[Any, set[str]]] = []
         self._files: list[tuple[Any, str]] = []
-        self._content_bytes, self._visits_left = 0, MAX_OBJECTS
+        self._visits_left = MAX_OBJECTS
         self._deadline = time.thread_time() + MAX_CPU_S
 
     def run(self, roots: list[tuple[object, str]]) -> DatasetScan:
@@ -112,11 +111,6 @@ class _Scanner:
         self._drain()
         if "seek" not in found.names:  # Code that never seeks reads on from wherever the last sample ended.
             self._cells += [Cell(f"the position in {label}", True, _position(file)) for file, label in self._files]
-        if "value=" not in found.names:  # Else the workers' own writes would look like the user's.
-            for shared, label in self._shared_values:
-                self._variable(label, False, functools.partial(getattr, shared.get_obj(), "value"))
-        if found.names & {"globals", "eval", "exec", "import_module", "modules"}:
-            found.complete = False
         if found.names & {"environ", "getenv"}:
             self._variable("os.environ", False, lambda: hash(tuple(os.environ.items())), _SELDOM)
         found.only_indexes &= found.code <= _INDEXING_ONLY
@@ -153,7 +147,7 @@ class _Scanner:
                 self._left_out()
 
     def _left_out(self) -> None:
-        self._found.complete = self._found.only_indexes = False
+        self._found.only_indexes = False
 
     def _visit(self, value: Any, label: str, own: bool) -> None:
         found = self._found
@@ -163,16 +157,18 @@ class _Scanner:
                 found.generator_labels.append(label)
         elif what := kinds.unshareable(value):
             found.unshareable = found.unshareable or f"`{label}` is {what}"
+        elif isinstance(value, LOADER_ITERATORS):
+            found.iterator = found.iterator or label
         elif isinstance(value, types.ModuleType):
             if self._is_users(value.__name__):
                 self._hubs.append((value, set()))
         elif isinstance(value, self._hub_types):
             self._hubs.append((value, set()))
         elif kinds.is_settled(value):
-            if kinds.package_of(type(value).__module__) == "multiprocessing":
+            if kinds.is_shared(value):
                 self._note_shared(label)
-            if self._watch_shared and isinstance(value, multiprocessing.sharedctypes.Synchronized):
-                self._shared_values.append((value, label))
+            if what := kinds.coordinates(value):
+                found.coordinates = found.coordinates or f"`{label}` is {what}"
         elif isinstance(value, torch.Tensor):
             self._tensor(value, label, own)
         elif isinstance(value, np.ndarray):
@@ -180,7 +176,6 @@ class _Scanner:
         elif isinstance(value, (io.IOBase, mmap.mmap)):
             if own and (isinstance(value, mmap.mmap) or kinds.descriptor(value) not in (0, 1, 2)):
                 self._files.append((value, label))
-            found.complete = False
         elif not self._code(value, label, own):
             self._object(value, label, own)
 
@@ -203,16 +198,14 @@ class _Scanner:
         if tensor.requires_grad:  # A worker that was started without gradients must not serve a pass with them.
             self._cells.append(Cell("the gradient mode", False, torch.is_grad_enabled))
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            self._found.complete = False
-        elif tensor.is_shared():
-            if own:
-                self._note_shared(label)
-            if self._watch_shared and not tensor.is_inference():  # Each process counts only its own writes.
-                self._cells.append(Cell(label, False, functools.partial(write_count, tensor)))
-        else:
-            if not tensor.is_inference():
-                self._cells.append(Cell(label, own, functools.partial(write_count, tensor)))
-            self._contents(tensor, label, own)  # Writes through `.data` or `.numpy()` leave the version as it was.
+            return
+        if tensor.is_shared() and own:
+            self._note_shared(label)
+            return
+        if not tensor.is_inference():
+            self._cells.append(Cell(label, own, functools.partial(write_count, tensor)))
+        if not tensor.is_shared():  # Writes through `.data` or `.numpy()` leave that count as it was.
+            self._found.arrays.append(HeldArray(label, own, tensor))
 
     def _array(self, array: np.ndarray, label: str, own: bool) -> None:
         if array.dtype.hasobject:
@@ -220,16 +213,9 @@ class _Scanner:
             for member in array.flat[:_SAMPLED_MEMBERS]:
                 self._push(member, f"{label}[…]", own)
         elif not kinds.is_shared_mapping(array):
-            self._contents(np.asarray(array), label, own)
+            self._found.arrays.append(HeldArray(label, own, np.asarray(array)))
         elif own and array.flags.writeable:
             self._note_shared(label)
-
-    def _contents(self, array: np.ndarray | torch.Tensor, label: str, own: bool) -> None:
-        if self._content_bytes + array.nbytes > MAX_CONTENT_BYTES:
-            self._found.complete = False
-        elif array.nbytes:
-            self._content_bytes += array.nbytes
-            self._cells.append(Contents(label, own, array))
 
     def _code(self, value: Any, label: str, own: bool) -> bool:
         """Visit a function, class or wrapper of one. False for anything else."""
@@ -312,8 +298,6 @@ class _Scanner:
                 continue
             for name in [name for name, member in vars(base).items() if type(member) in generators.TYPES]:
                 self._push(vars(base)[name], f"{base.__name__}.{name}", False)
-            if issubclass(base, data.Dataset) and kinds.package_of(base.__module__) not in kinds.FRAMEWORKS:
-                self._found.complete = False  # Its code may read settings of its own package.
 
     def _hub_attribute(self, hub: Any, name: str) -> None:
         """A trainer or module reaches the whole run, which always changes. Follow only what the loading code names."""
@@ -344,7 +328,6 @@ class _Scanner:
         elif kind is not types.SimpleNamespace:
             own = self._is_users(kind.__module__)
             if kinds.hides_state(kind):
-                self._found.complete = False
                 for referent in gc.get_referents(value)[:MAX_OBJECTS]:
                     if referent is not getattr(value, "__dict__", None):
                         self._push(referent, label, False)
@@ -367,9 +350,8 @@ class _Scanner:
         self._found.members += len(members)
         step = len(members) // _MAX_MEMBERS + 1
         if kinds.is_flat(members[::step] if step > 1 else members):
-            if step > 1:
-                self._found.complete = False
-        elif len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
+            return
+        if len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
             self._left_out()
             if own:
                 self._cells.append(Records(f"{label}[…]", own, members[::step]))

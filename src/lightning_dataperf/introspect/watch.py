@@ -38,17 +38,13 @@ class Change(NamedTuple):
     """One random generator replaced another and nothing else changed, as when MONAI seeds a worker."""
 
 
-def made_by_a_library(changes: Iterable[Change]) -> str | None:
-    """Where a library's object has made a random generator, if one has."""
-    return next((change.label for change in changes if change.made_generator and not change.own), None)
-
-
 class Cell:
     """One place that can change, compared by identity or, for scalars, by value."""
 
     cost = 2
     copies_pages = False
     """Whether a check touches so many objects that a forked worker would end up with its own copy of them."""
+    watches_memory = False
 
     def __init__(self, label: str, own: bool, read: Callable[[], Any]) -> None:
         self.label, self.own, self._read = label, own, read
@@ -131,7 +127,9 @@ class Records(Cell):
 
 
 class Contents(Cell):
-    """The bytes of an array. They are first read by `read`, so a loader that starts no worker never reads them."""
+    """The bytes of an array, from the first `read` on."""
+
+    watches_memory = True
 
     def __init__(self, label: str, own: bool, array: np.ndarray | torch.Tensor) -> None:
         self.label, self.own, self._array = label, own, array
@@ -148,9 +146,6 @@ class Contents(Cell):
     def read(self) -> None:
         array = self._array  # Viewed anew each time: a tensor's storage can move.
         self._digest = zlib.crc32(bytes_of(array if isinstance(array, torch.Tensor) else array.ravel(order="K")).data)
-
-    def forget(self) -> None:
-        self._digest = None
 
 
 class Digest(Cell):
@@ -190,7 +185,6 @@ class Watch:
             quick = spent[cell.own] + cell.cost <= _QUICK_COST
             spent[cell.own] += cell.cost * quick
             (self._quick if quick else self._slow).append(cell)
-        self._contents = [cell for cell in (*self._quick, *self._slow) if isinstance(cell, Contents)]
         self._slow_due, self._saved_up_s = -math.inf, allowance_s / _SLOW_CHECK_SHARE
         self.slow_labels = {cell.label for cell in self._slow}
         self.checked_all = True
@@ -200,7 +194,10 @@ class Watch:
         return [change for cell in self._quick if (libraries or cell.own) and (change := cell.check())]
 
     def changes(self, *, libraries: bool, thorough: bool = False) -> list[Change]:
-        found = self.quick_changes(libraries=libraries)
+        return self.quick_changes(libraries=libraries) + self.slow_changes(libraries=libraries, thorough=thorough)
+
+    def slow_changes(self, *, libraries: bool, thorough: bool) -> list[Change]:
+        found: list[Change] = []
         self.checked_all = not self._slow or thorough or time.perf_counter() >= self._slow_due
         if self._slow and self.checked_all:
             began = time.thread_time()
@@ -212,20 +209,12 @@ class Watch:
     def accept_library_changes(self) -> None:
         """Take what library objects hold now as the baseline, so that only later edits show."""
         for cell in (*self._quick, *self._slow):
-            if not (cell.own or cell.copies_pages or isinstance(cell, Contents)):
+            if not (cell.own or cell.copies_pages or cell.watches_memory):
                 cell.check()
 
-    def read_contents(self) -> None:
-        for cell in self._contents:
-            cell.read()
-
-    def forget_contents(self) -> None:
-        for cell in self._contents:
-            cell.forget()
-
-    def spare_shared_pages(self) -> None:
-        """In a forked worker, drop the checks that would copy its parent's memory."""
-        self._slow = [cell for cell in self._slow if not cell.copies_pages]
+    def earn(self, seconds: float) -> None:
+        """Allow the slow cells this much more time."""
+        self._slow_due -= seconds / _SLOW_CHECK_SHARE
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -1,24 +1,21 @@
-"""The proxy that takes the place of the user's loader, and hands each pass to that loader's placement."""
+"""The proxy that takes the place of the user's loader, for tuning, pinning and resuming."""
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_dataperf.compat import accelerate, lightning
-from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.attach import Placed, Tuning
-from lightning_dataperf.loader.elastic import Elastic
-from lightning_dataperf.loader.pinning import Mode, Pinner, with_lookahead
+from lightning_dataperf.loader.attach import AttachedLoader
+from lightning_dataperf.loader.pinning import Pinner, with_lookahead
 from lightning_dataperf.loader.resume.resumable import Resumable
 
 
 class ManagedLoader(lightning.TornDownLikeADataLoader):
     """The base of `TunedLoader` and `TrainerLoader`. `.dataset` and the rest work through it."""
 
-    def __init__(self, loader: Any, placed: Placed | None = None, tunings: Sequence[Tuning] = ()) -> None:
-        self.loader, self._placed, self._tunings = loader, placed, tunings
+    def __init__(self, loader: Any, attached: AttachedLoader | None = None) -> None:
+        self.loader, self._attached = loader, attached
         self._pinner: Pinner | None = None
         self._resumable: Resumable | None = None
         # From Python 3.12 on, Lightning decides which loaders go into a checkpoint without asking `__getattr__`.
@@ -47,28 +44,25 @@ class ManagedLoader(lightning.TornDownLikeADataLoader):
 
     def close(self) -> None:
         """Stop the workers and free the shared memory. Batches that you keep stay valid, and you can iterate again."""
-        if self._placed is not None:
-            self._placed.close()
-        if self._pinner is not None:
-            self._pinner.close()
+        for part in (self._attached, self._pinner):
+            if part is not None:
+                part.close()
 
     def _torn_down(self) -> None:
         self.close()
 
     def _new_resumable(self) -> Resumable:
-        return Resumable(self.loader, self._placed, self._tunings)
+        return Resumable(self.loader, self._attached)
 
     def _batches(self) -> Iterator[Any]:
+        if self._attached is not None and self._attached.is_bare:
+            self._attached.attachments[0].pins = self._pinner is None
         if self._resumable is not None:  # It counts the batches, so none may be taken early.
             batches = self._resumable.start()
         else:
-            batches = iter(self.loader) if self._placed is None else self._placed.start()
-            if self._pinner is not None and not isinstance(self._placed, Elastic):
+            batches = iter(self.loader) if self._attached is None else self._attached.start()
+            if self._pinner is not None and not hasattr(batches, "peek"):
                 batches = with_lookahead(batches, self.loader)
-        # Any other placement sees to the loader's own `pin_memory`.
-        pins = self._pinner is None and isinstance(self._placed, Elastic) and self.loader.pin_memory
-        if pins and (cuda := cuda_api.cuda()):
-            self._pinner = Pinner(cuda, lambda starts_pass: Mode.PINNED, as_stock=True)
         return batches if self._pinner is None else self._pinner.over(batches)
 
 
@@ -77,17 +71,14 @@ class TrainerLoader(ManagedLoader):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        tuned = isinstance(self._placed, Elastic) and lightning.advising_on_workers(sys._getframe(1))
-        return TrainerLoader if tuned else self.loader.__class__
+        return self.loader.__class__  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return copy.copy, (self.loader,)
 
 
-def conclude(loader: ManagedLoader) -> None:
-    """Say what each of its DataLoaders has settled on."""
-    for tuning, inner in zip(loader._tunings, wrappers.inner_loaders(loader.loader), strict=False):
-        tuning.tuner.conclude(inner)
+def is_tuned(loader: object) -> bool:
+    return isinstance(loader, ManagedLoader) and loader._attached is not None
 
 
 def use_pinner(loader: ManagedLoader, pinner: Pinner | None) -> None:

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.cuda import Cuda, Event, recordable_parts
-from lightning_dataperf.loader.indices import can_ask_early, index_sampler
+from lightning_dataperf.loader.sources.forecast import can_ask_early
+from lightning_dataperf.loader.sources.indices import index_sampler
 from lightning_dataperf.measure import labels
 from lightning_dataperf.util.batch import map_tensors
 from lightning_dataperf.util.log import warn_fallback

@@ -10,8 +10,8 @@ from lightning_dataperf.compat import lightning
 from lightning_dataperf.compat.torch import ITERATION_METHODS
 from lightning_dataperf.introspect.scan import DatasetScan
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.check.evidence import Evidence
 from lightning_dataperf.loader.planned import PlannedLoader
+from lightning_dataperf.loader.safety.evidence import Evidence
 from lightning_dataperf.util.log import count
 
 HANG_ADVICE = 'To use workers, pass `multiprocessing_context="spawn"`, with `num_workers` at 1 or more.'
@@ -21,7 +21,7 @@ class Kind(enum.Enum):
     """The three placements. `docs/same-data.md` gives the promises of each."""
 
     ELASTIC = "elastic"
-    """Our workers, as many as help, or the main process."""
+    """Our workers, as many as help. A loader that had none may load in the main process."""
     FIXED = "fixed"
     """The stock loader and the user's worker count, with our transport."""
     MAIN_PROCESS = "main process"
@@ -44,9 +44,14 @@ ELASTIC = Placement(
 )
 
 
-def place(loader: Any, scan: DatasetScan | None, evidence: Evidence, max_workers: int | None) -> Placement:
+def place(loader: Any, scan: DatasetScan | None, evidence: Evidence | None, max_workers: int | None) -> Placement:
     """From what is known so far. Without a `scan`, only the loader itself is judged."""
-    reason = _loader_obstacle(loader) or (scan and _dataset_obstacle(loader, scan, max_workers)) or evidence.obstacle
+    evidence = evidence or Evidence()
+    reason = (
+        _loader_obstacle(loader) or (scan and dataset_obstacle(loader, scan, evidence.checked)) or evidence.obstacle
+    )
+    if not reason and max_workers == 0 and scan and needs_a_worker(loader, scan):
+        reason = "`max_workers` is 0, and its dataset or `worker_init_fn` expects to run in a worker"
     if not reason:
         return ELASTIC
     forks = wrappers.is_dataloader(loader) and sys.platform != "win32" and not wrappers.has_own_context(loader)
@@ -100,14 +105,16 @@ def _loader_obstacle(loader: Any) -> str | None:
     return None
 
 
-def _dataset_obstacle(loader: DataLoader[Any], scan: DatasetScan, max_workers: int | None) -> str | None:
+def dataset_obstacle(loader: DataLoader[Any], scan: DatasetScan, checked: bool = False) -> str | None:
     if scan.iterator:
         return f"`{scan.iterator}` is an iterator, and each worker would run through its own copy"
     if scan.unshareable:
         advice = "create that inside a `worker_init_fn`" + ("" if loader.num_workers else " and pass `num_workers=1`")
         return f"{scan.unshareable}, which workers cannot share. If it is yours, {advice} to have it tuned"
-    if scan.shared and scan.library:
+    if scan.coordinates:
+        return f"{scan.coordinates}, which may count on your number of workers"
+    if scan.shared and not loader.num_workers:
+        return f"{scan.shared}, so a batch that is loaded early could differ. Pass `num_workers=1` to have it tuned"
+    if scan.shared and scan.library and not checked:  # Workers that do not fork move its tensors to shared memory.
         return f"{scan.shared}, so we cannot load a sample twice to check the code of `{scan.library}`"
-    if max_workers == 0 and needs_a_worker(loader, scan):
-        return "`max_workers` is 0, and its dataset or `worker_init_fn` expects to run in a worker"
     return None

@@ -1,6 +1,6 @@
 """A DataLoader whose sampler plans whole batches, and hears of each one as it is handed to the loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
@@ -20,9 +20,6 @@ class PlannedLoader(DataLoader[Any]):
     """Passes its batches through its sampler's `deliver`."""
 
     def __iter__(self) -> Any:
-        return self.delivering(super().__iter__)
-
-    def delivering(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Nothing begins before the first batch is asked for: Lightning calls `iter()` before it restores state."""
         assert isinstance(self.sampler, PlannedSampler)
-        yield from self.sampler.deliver(begin())
+        yield from self.sampler.deliver(super().__iter__())

@@ -1,9 +1,9 @@
 """TunedLoader."""
 
 import sys
+import threading
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import TracebackType
@@ -14,19 +14,19 @@ from torch.utils.data import Dataset
 from lightning_dataperf.compat import accelerate, lightning
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.attach import Tuning, set_up
-from lightning_dataperf.loader.elastic import Elastic
-from lightning_dataperf.loader.epoch import Moment
-from lightning_dataperf.loader.managed import ManagedLoader, conclude, make_resumable
+from lightning_dataperf.loader.attach import AttachedLoader, Attachment
+from lightning_dataperf.loader.managed import ManagedLoader, make_resumable
 from lightning_dataperf.loader.resume import random_state
 from lightning_dataperf.loader.resume.resumable import Resumable
-from lightning_dataperf.loader.seeding import Seeds
+from lightning_dataperf.loader.seeds import EpochPosition, LoaderSeeds
 from lightning_dataperf.loader.sharding import data_rank, is_sharded
 from lightning_dataperf.loader.tuning.policy import Policy
-from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, MakePolicy, Tuner
+from lightning_dataperf.loader.tuning.registry import TunerRegistry
+from lightning_dataperf.loader.tuning.tuner import MakePolicy, Tuner
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.loop import LoopTimer
 from lightning_dataperf.process import host
+from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.report.schema import Decision, LoaderPlacement, Report
 from lightning_dataperf.util import arguments
 from lightning_dataperf.util.log import warn_fallback
@@ -88,11 +88,10 @@ class TunedLoader(ManagedLoader):
 
     def _reset(self, loader: Any) -> None:
         super().__init__(loader)
-        self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
-        self._tuner = self._new_tuner(0)
-        self._timer = LoopTimer()
-        self._moment: list[Moment] = []
-        """Of the current pass. The placement holds this list, and not us, so that dropping us stops the workers."""
+        self._tuners = TunerRegistry(self._range, self._make_policy, partial(_new_seeds, self._seed))
+        self._thread, self._timer = threading.get_ident(), LoopTimer()
+        self._position: list[EpochPosition] = []
+        """Of the current pass. The attachments hold this list, and not us, so that dropping us stops the workers."""
         self._loaded: tuple[int | None, random_state.Snapshot] | None = None
         """The epoch and the random state that `load_state_dict` was given, until that pass goes on."""
 
@@ -118,11 +117,11 @@ class TunedLoader(ManagedLoader):
     @property
     def decisions(self) -> list[Decision]:
         """Each change of settings, with its `.step` (batches so far), `.workers` and `.reason`."""
-        return list(self._decisions)
+        return self._tuners.decisions
 
     @property
     def _placements(self) -> list[LoaderPlacement]:
-        return [tuning.tuner.placement for tuning in self._tunings if tuning.tuner.placement]
+        return list(self._tuners.placements().values())
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch, for augmentation and for the sampler. If you never call this, each pass is one epoch on."""
@@ -187,7 +186,7 @@ class TunedLoader(ManagedLoader):
     def close(self) -> None:
         super().close()
         self._timer.end_step()
-        conclude(self)
+        self._tuners.conclude()
 
     def __enter__(self) -> "TunedLoader":
         return self
@@ -201,31 +200,29 @@ class TunedLoader(ManagedLoader):
         if trainer := lightning.trainer_probing(sys._getframe(1)):
             self._check_sharding(trainer)
             self._sharded = True
-            if type(self) is TunedLoader and "state_dict" not in vars(self):
-                vars(object)["__class__"].__set__(self, _UnderATrainer)
+            lightning.hide_loader_states(Patches(), trainer, TunedLoader)
             return iter(())
         self._check_sharding(None)
         return self._timer.time(self._begin_epoch, self.__len__, cuda_api.in_use())
 
-    def _new_tuner(self, number: int) -> Tuner:
-        return Tuner(wrappers.inner_name("loader", number), self._range, self._decisions.append, self._make_policy)
+    @property
+    def _tuner(self) -> Tuner:
+        return self._tuners.of("loader")
 
-    def _place(self) -> None:
+    def _attach(self) -> None:
         """On first use, when the process group exists and the dataset is as the loop will see it."""
-        tunings: list[Tuning] = []
 
-        def tuning(number: int) -> Tuning:
-            tuner, seeds = self._new_tuner(number) if number else self._tuner, Seeds(self._seed)
-            tuner.rank = host.rank_and_world_size()[0]
-            inner = None if wrappers.is_bare(self.loader) else (number, seeds)
-            tunings.append(Tuning(tuner, seeds, partial(_moment_of, self._moment, inner)))
-            return tunings[-1]
+        def attach(number: int) -> Attachment:
+            tuner = self._tuners.of(wrappers.inner_name("loader", number))
+            inner = None if wrappers.is_bare(self.loader) else (number, tuner.seeds)
+            attachment = Attachment(tuner, partial(_position_of, self._position, inner))
+            attachment.thread = self._thread
+            return attachment
 
-        if not self._tunings:
-            self._placed, self._tunings = set_up(self.loader, tuning), tunings
+        self._attached = self._attached or AttachedLoader(self.loader, attach)
 
     def _new_resumable(self) -> Resumable:
-        self._place()
+        self._attach()
         resumable = super()._new_resumable()
         resumable.counters = self._counters
         return resumable
@@ -245,11 +242,11 @@ class TunedLoader(ManagedLoader):
             and type(told := getattr(getattr(self.loader, "sampler", None), "epoch", 0)) is int
         ):
             counters["passes"] = max(counters["passes"], told)  # A framework that resumes tells only the sampler.
-        first = not self._moment
+        first = not self._position
         rank = data_rank(self.loader, 0 if self._seed is None else host.rank_and_world_size()[0])
-        self._moment[:] = [Moment((rank, *self._epoch_and_repeats()))]
+        self._position[:] = [EpochPosition((rank, *self._epoch_and_repeats()))]
         if first:
-            self._place()
+            self._attach()
             self._warn_of_repeats()
             self._record_passes()
         try:
@@ -263,21 +260,21 @@ class TunedLoader(ManagedLoader):
         return batches
 
     def _record_passes(self) -> None:
-        if self.state_dict is not None and "state_dict" not in vars(self):
+        if "state_dict" not in vars(self):
             try:
                 make_resumable(self)
             except Exception as error:
                 warn_fallback("the loader's position cannot be recorded, so `state_dict()` will not work", error)
 
     def _warn_of_repeats(self) -> None:
-        if self._seed is not None and self._counters["epoch"] is None and isinstance(self._placed, Elastic):
-            if _first_passes.get(self.loader) == (self._seed, self._moment[0]) and self._resumable is None:
+        if self._seed is not None and self._counters["epoch"] is None and wrappers.is_bare(self.loader):
+            if _first_passes.get(self.loader) == (self._seed, self._position[0]) and self._resumable is None:
                 self._tuner.tell_once(
                     "repeats",
                     "this DataLoader has been wrapped before with this `seed`, so any random augmentation repeats "
                     "that run's. Wrap it once, outside the epoch loop, or call `set_epoch`.",
                 )
-            _first_passes[self.loader] = (self._seed, self._moment[0])
+            _first_passes[self.loader] = (self._seed, self._position[0])
 
     def _check_sharding(self, trainer: Any) -> None:
         world_size = host.rank_and_world_size()[1]
@@ -297,15 +294,13 @@ class TunedLoader(ManagedLoader):
         )
 
 
-class _UnderATrainer(TunedLoader):
-    """Lightning saves the state of every loader that has one, and then refuses that checkpoint for any other loader."""
-
-    state_dict = load_state_dict = None  # type: ignore[assignment]
+def _new_seeds(seed: int | None, name: str) -> LoaderSeeds:
+    return LoaderSeeds(seed)
 
 
-def _moment_of(current: list[Moment], inner: tuple[int, Seeds] | None) -> Moment:
+def _position_of(current: list[EpochPosition], inner: tuple[int, LoaderSeeds] | None) -> EpochPosition:
     """A wrapper may hold several DataLoaders, and start each many times in one pass. Each time needs other seeds."""
     if inner is None:
         return current[0]
-    place = (*current[0].place, inner[0])
-    return Moment((*place, inner[1].repeats(place)))
+    key = (*current[0].key, inner[0])
+    return EpochPosition((*key, inner[1].repeats(key)))

@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.loader.planned import PlannedLoader
 
 _MAX_DEPTH, _MAX_MEMBERS = 8, 64
 _claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -23,8 +22,7 @@ def is_dataloader(loader: object) -> bool:
 def is_bare(loader: object) -> bool:
     """Whether it is a DataLoader with no `__iter__` or `__len__` of a library's or the user's."""
     kind: Any = type(loader)
-    known = PlannedLoader if issubclass(kind, PlannedLoader) else DataLoader
-    return is_dataloader(loader) and kind.__iter__ is known.__iter__ and kind.__len__ is known.__len__
+    return is_dataloader(loader) and kind.__iter__ is DataLoader.__iter__ and kind.__len__ is DataLoader.__len__
 
 
 def has_own_context(loader: DataLoader[Any]) -> bool:

@@ -74,6 +74,8 @@ class Mark:
 
 worker_target = Mark()
 """The `target` of a worker process, which gets a stack sampler of its own. Other child processes get none."""
+worker_template = Mark()
+"""The `target` of a process that forks workers."""
 parked = Mark()
 """A function that blocks until another thread or process is done. It counts as the innermost frame only."""
 cache = Mark()

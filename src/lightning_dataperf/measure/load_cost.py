@@ -6,6 +6,8 @@ from typing import NamedTuple
 from lightning_dataperf.measure import labels
 
 BRIEF_S = 0.001
+QUICK_LOAD_S = 0.003
+"""A batch that loads this quickly takes about as long to hand over."""
 
 
 class LoadCost(NamedTuple):

@@ -9,8 +9,6 @@ import multiprocessing.connection
 import os
 import platform
 import signal
-import socket
-import stat
 import sys
 import threading
 import time
@@ -26,7 +24,7 @@ HANG_S = 3.0
 HANG_REASON = "a worker hung at its first batch, on a lock or a thread pool that does not survive a fork"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_NICENESS = 5
+_FUTEX_PRIVATE = 128
 _KEEP_BYTES = 1 << 30
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _FUTEX_SYSCALL = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
@@ -111,29 +109,14 @@ def keep_large_allocations() -> None:
         mallopt(_M_TRIM_THRESHOLD, _KEEP_BYTES)
 
 
-def yield_to_parent() -> None:
-    """The step comes first. Its threads wait for each other, so a worker that delays one of them delays all."""
-    with contextlib.suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with contextlib.suppress(OSError):
-        os.nice(_NICENESS)
-
-
-def use_one_thread(blas: bool = True) -> None:
+def use_one_thread() -> None:
     """Workers are the parallelism. A full thread pool in each of them only competes with the others."""
     torch.set_num_threads(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
-    if not blas:
-        return
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # For libraries that are yet to load.
     for library in blas_libraries():
-        try:
-            # After a fork, OpenBLAS's own setter first starts a whole new pool: 15 threads and 40 ms of CPU on 16
-            # cores, for each copy of it in each worker.
-            ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
-        except ValueError:
-            library.set_num_threads(1)
+        library.set_num_threads(1)
 
 
 @contextlib.contextmanager
@@ -158,6 +141,22 @@ def _find_blas_libraries(imported_modules: int) -> list[threadpoolctl.LibControl
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+@contextlib.contextmanager
+def ctrl_c_held() -> Iterator[None]:
+    """An interrupt while a process is started or ended would leave one that nobody knows of."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
 class HangDetector:
     """Tells a child that waits on a lock for ever, as one that needs its parent's threads does, from a slow one."""
 
@@ -165,7 +164,10 @@ class HangDetector:
         self._pid, self._switches, self._since = pid, -1, time.monotonic()
 
     def hangs(self) -> bool:
-        """Whether its main thread has not run for `HANG_S`, and no thread sleeps or waits for I/O. Linux only."""
+        """Whether its main thread has not run for `HANG_S`, and nothing could wake it. Linux only.
+
+        That thread waits, with no timeout, on a lock that no other process can release. No thread sleeps or does I/O.
+        """
         try:
             process = psutil.Process(self._pid)
             switches = sum(process.num_ctx_switches())
@@ -174,50 +176,7 @@ class HangDetector:
             if time.monotonic() - self._since < HANG_S:
                 return False
             calls = {path.read_text().split()[0] for path in Path(f"/proc/{self._pid}/task").glob("*/syscall")}
-        except (psutil.Error, OSError):
+            _, _, operation, _, timeout, *_ = Path(f"/proc/{self._pid}/syscall").read_text().split()
+        except (psutil.Error, OSError, ValueError):
             return False
-        return calls == {_FUTEX_SYSCALL}
-
-
-def stop_sharing_descriptors(keep: int | None = None) -> None:
-    """A forked process shares its parent's file positions and TCP streams. Reopen the files, and drop the streams.
-
-    With `keep`, every other descriptor is pointed at /dev/null, so that this process cannot write or consume anything.
-    """
-    import fcntl
-
-    folder = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
-    for descriptor in map(int, os.listdir(folder)):
-        with contextlib.suppress(OSError):
-            readable_file = stat.S_ISREG(os.fstat(descriptor).st_mode) and (
-                fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            )
-            if readable_file:
-                fresh = os.open(_path_of(descriptor), os.O_RDONLY)
-                os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            elif descriptor != keep and (keep is not None or _is_tcp(descriptor)):
-                fresh = os.open(os.devnull, os.O_RDWR)
-            else:
-                continue
-            os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
-            os.close(fresh)
-
-
-def _is_tcp(descriptor: int) -> bool:
-    if descriptor <= 2 or not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        return False
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(None)  # With one set, wrapping the descriptor would make the parent's copy non-blocking.
-    try:
-        with socket.socket(fileno=os.dup(descriptor)) as probe:
-            return probe.family in (socket.AF_INET, socket.AF_INET6) and probe.type == socket.SOCK_STREAM
-    finally:
-        socket.setdefaulttimeout(timeout)
-
-
-def _path_of(descriptor: int) -> str | bytes:
-    if sys.platform == "darwin":
-        import fcntl
-
-        return fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
-    return f"/proc/self/fd/{descriptor}"
+        return calls == {_FUTEX_SYSCALL} and bool(int(operation, 16) & _FUTEX_PRIVATE) and not int(timeout, 16)

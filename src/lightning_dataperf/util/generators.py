@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 GLOBAL = (random._inst, np.random.mtrand._rand, torch.default_generator)
+NAMED: dict[str, Any] = dict(zip(("python", "numpy", "torch"), GLOBAL, strict=True))
 TORCH_STATE_BYTES = 5056
 
 Saved = list[tuple[Any, Any]]
@@ -30,9 +31,25 @@ def save_all(own: Sequence[Any]) -> Saved:
 
 def digest(generator: Any) -> str:
     """Of its state."""
-    state = _state(generator)
-    text = repr(state.tolist() if isinstance(state, torch.Tensor) else state)
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    state = _fingerprint(generator)
+    return hashlib.blake2b(state if isinstance(state, bytes) else repr(state).encode(), digest_size=16).hexdigest()
+
+
+def fingerprints(named: Mapping[str, Any]) -> dict[str, object]:
+    """For `drawn_from`. They are quicker to take and to compare than states that can be restored."""
+    return {name: _fingerprint(generator) for name, generator in named.items()}
+
+
+def drawn_from(named: Mapping[str, Any], before: Mapping[str, object]) -> list[str]:
+    return [name for name, generator in named.items() if _fingerprint(generator) != before[name]]
+
+
+def advance(generator: Any) -> None:
+    """By one number."""
+    if isinstance(generator, torch.Generator):
+        torch.empty((), device=generator.device).uniform_(generator=generator)
+    else:
+        generator.random()
 
 
 def torch_words(state: torch.Tensor) -> np.ndarray:
@@ -53,6 +70,21 @@ def restore_all(saved: Saved) -> None:
 def moved_since(saved: Saved) -> list[Any]:
     """The generators that are no longer in their saved state."""
     return [generator for generator, state in saved if not same(_state(generator), state)]
+
+
+def _fingerprint(generator: Any) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    legacy = isinstance(generator, np.random.RandomState)
+    return _flat(generator.get_state(legacy=False) if legacy else generator.bit_generator.state)
+
+
+def _flat(state: Any) -> bytes:
+    if type(state) is dict:
+        return b" ".join(map(_flat, state.values()))
+    return state.tobytes() if type(state) is np.ndarray else str(state).encode()
 
 
 def _state(generator: Any) -> Any:

@@ -19,7 +19,7 @@ from lightning_dataperf.datamodule.resume import StatefulLoader
 from lightning_dataperf.loader.managed import ManagedLoader, TrainerLoader, make_resumable
 from lightning_dataperf.loader.resume import random_state
 from lightning_dataperf.loader.resume.random_state import Snapshot
-from lightning_dataperf.loader.resume.resumable import Mark, Resumable
+from lightning_dataperf.loader.resume.resumable import LoaderMark, Resumable
 
 _POSITIONS_KEPT = 3
 """A rank is at most one step ahead of rank 0, and there may be a validation between the two."""
@@ -40,7 +40,7 @@ class _Fetch(NamedTuple):
     """The random state and each training loader's position, just before Lightning asked for a batch."""
 
     random: Snapshot
-    loaders: dict[str, Mark]
+    loaders: dict[str, LoaderMark]
 
 
 class _Position(NamedTuple):

@@ -124,6 +124,12 @@ class _ScriptHooks:
         make = self._guarded(lambda run: run.iterator_maker(loader)) if starts else None
         return inner(loader) if make is None else make(partial(inner, loader))
 
+    def _next_of_ours(self, inner: Callable[[Any], _T], iterator: Any) -> _T:
+        """A loader that a dataset runs inside itself, as TorchIO's `Queue` does, is left alone."""
+        if self._run is not None and self._inside is not None and self._run.tunes(iterator):
+            iterator.leave_to_the_stock_loader(None)
+        return inner(iterator)
+
     def _patch_tuned(self, loader_class: type) -> None:
         from lightning_dataperf.measure.loop import TimedPass
 
@@ -173,9 +179,10 @@ class _ScriptHooks:
 
                 self._run = PlainRun(self._options, self._tuned_classes, self._patches)
                 if self._options.tune:
-                    from lightning_dataperf.loader.attach import AttachedIterator
+                    from lightning_dataperf.loader.attach import LoaderIterator
 
-                    self._patch_iterator(AttachedIterator)
+                    self._patch_iterator(LoaderIterator)
+                    self._patches.wrap(LoaderIterator, "__next__", self._next_of_ours)
             return action(self._run)
         except Exception as error:
             with contextlib.suppress(Exception):

@@ -83,6 +83,10 @@ class PlainRun:
         """Under `--tune`, within the `iter(loader)` that `begin_pass` was told of."""
         return self._tuner.iterator_maker(loader, self._loop)
 
+    def tunes(self, iterator: Any) -> bool:
+        """Whether it is of a loader that `--tune` has attached to."""
+        return self._tuner.made(iterator)
+
     def begin_fetch(self, iterator: Any) -> OnResult | None:
         """Before `next(iterator)`. Returns what to call with the batch, or `None` if this iterator is not timed."""
         if (known := self._iterators.get(iterator)) is None:
@@ -121,7 +125,7 @@ class PlainRun:
         for timer in self._timers.values():
             timer.flush(wait_for_device=status == "finished")
         if status == "finished":
-            self._tuner.conclude()
+            self._tuner.tuners.conclude()
         report, path = self._save(status)
         if not self._rank:
             print(text.summary(report, path, {}), file=sys.stderr, flush=True)
@@ -169,7 +173,7 @@ class PlainRun:
             timer = self._timers[loop] = LoopTimer(self._cuda, sees_optimiser=loop == "train")
             self._history.stats[loop], self._clocks[loop] = timer.stats, timer.step_clock
         if loop != self._loop:
-            self._tuner.note_pause()
+            self._tuner.tuners.note_pause()
         self._loop, self._timer = loop, self._timers[loop]
 
     def _look_for_device(self) -> None:

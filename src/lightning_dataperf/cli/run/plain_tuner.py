@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,23 +9,21 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.compat.torch import forget_persistent_iterator
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.attach import Attachment, Tuning
-from lightning_dataperf.loader.epoch import Moment
-from lightning_dataperf.loader.seeding import Seeds
+from lightning_dataperf.loader.attach import Attachment, LoaderIterator
+from lightning_dataperf.loader.seeds import EpochPosition, LoaderSeeds
 from lightning_dataperf.loader.sharding import data_rank
 from lightning_dataperf.loader.tuning.policy import Policy
-from lightning_dataperf.loader.tuning.tuner import MAX_DECISIONS, Tuner
-from lightning_dataperf.process import host
+from lightning_dataperf.loader.tuning.registry import TunerRegistry
 from lightning_dataperf.report.schema import Decision, LoaderPlacement
 
 
 class PlainTuner:
-    """Attaches to each DataLoader as it first starts. One that is built anew takes over a finished one's tuner."""
+    """Attaches to each DataLoader as it first starts. One that is built anew takes a finished one's name."""
 
     def __init__(self) -> None:
-        self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
-        self._tuners: dict[str, tuple[Tuner, Seeds]] = {}
+        self.tuners = TunerRegistry((0, None), Policy, lambda name: LoaderSeeds(None))
         self._in_use: weakref.WeakValueDictionary[str, Attachment] = weakref.WeakValueDictionary()
         self._attached: dict[int, tuple[weakref.ref[Any], Attachment]] = {}
         self._iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -34,11 +31,11 @@ class PlainTuner:
 
     @property
     def decisions(self) -> list[Decision]:
-        return list(self._decisions)
+        return self.tuners.decisions
 
     @property
     def _placements(self) -> list[LoaderPlacement]:
-        return [tuner.placement for tuner, _ in self._tuners.values() if tuner.placement]
+        return list(self.tuners.placements().values())
 
     def iterator_maker(self, loader: DataLoader[Any], loop: str) -> Callable[[Callable[[], Any]], Any] | None:
         """What to call with the stock way to make this loader's iterator. `None` if the script tunes it itself."""
@@ -51,20 +48,14 @@ class PlainTuner:
             self._attached[key] = (reference, self._attach(loader, loop))
         return partial(self._make_iterator, loader, self._attached[key][1])
 
-    def note_pause(self) -> None:
-        """The script has turned to another loop, so the time between two batches was no step."""
-        for tuner, _ in self._tuners.values():
-            tuner.pauses += 1
-
-    def conclude(self) -> None:
-        for attachment in list(self._in_use.values()):
-            attachment.tuning.tuner.conclude(attachment.settings)
+    def made(self, iterator: Any) -> bool:
+        return any(each is iterator for each in self._iterators.values())
 
     def close(self) -> None:
         while self._attached:
             reference, attachment = self._attached.popitem()[1]
             if (loader := reference()) is not None:
-                attachment.detach(loader)
+                _detach(attachment, loader)
 
     def _make_iterator(self, loader: DataLoader[Any], attachment: Attachment, make: Callable[[], Any]) -> Any:
         iterator = attachment.make_iterator(loader, make)
@@ -75,22 +66,23 @@ class PlainTuner:
     def _detach_earlier_builds(self, loader: DataLoader[Any]) -> None:
         """Hugging Face's `Trainer` builds a loader for each evaluation, and keeps the old ones."""
         for key, (reference, attachment) in list(self._attached.items()):
-            name, earlier = attachment.tuning.tuner.name, reference()
+            name, earlier = attachment.tuner.name, reference()
             idle = key not in self._iterators and not name.startswith("train")
             if idle and earlier is not None and _contents(earlier) == _contents(loader):
                 del self._attached[key], self._in_use[name]
-                attachment.detach(earlier)
+                _detach(attachment, earlier)
 
     def _attach(self, loader: DataLoader[Any], loop: str) -> Attachment:
         names = (lightning.loader_name(loop, index) for index in range(len(self._in_use) + 1))
-        name, rank = next(name for name in names if name not in self._in_use), host.rank_and_world_size()[0]
-        if name not in self._tuners:
-            self._tuners[name] = (Tuner(name, (0, None), self._decisions.append, Policy), Seeds(None))
-        tuner, seeds = self._tuners[name]
-        tuner.rank, place = rank, (data_rank(loader, 0), name)
-        attachment = Attachment(Tuning(tuner, seeds, lambda: Moment((*place, seeds.repeats(place)))))
+        name, rank = next(name for name in names if name not in self._in_use), data_rank(loader, 0)
+        attachment = Attachment(self.tuners.of(name), lambda: EpochPosition((rank,)))
         self._in_use[name] = attachment
         return attachment
+
+
+def _detach(attachment: Attachment, loader: DataLoader[Any]) -> None:
+    attachment.close()
+    forget_persistent_iterator(loader, LoaderIterator)
 
 
 def _contents(loader: Any) -> tuple[object, ...]:

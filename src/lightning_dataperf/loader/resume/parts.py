@@ -15,11 +15,11 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, S
 from lightning_dataperf.compat import accelerate, lightning
 from lightning_dataperf.introspect.scan import find_generators
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.indices import index_sampler
 from lightning_dataperf.loader.planned import PlannedLoader
 from lightning_dataperf.loader.resume import encoding
 from lightning_dataperf.loader.resume.random_state import Named
 from lightning_dataperf.loader.sharding import samplers_of
+from lightning_dataperf.loader.sources.indices import index_sampler
 
 _MAX_OWNERS = 64
 

@@ -1,22 +1,23 @@
 """One pass over a resumable loader: its record, and the iterators that keep it and that get back to its place."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_dataperf.compat import torch as torch_api
 from lightning_dataperf.loader import wrappers
-from lightning_dataperf.loader.check import leaves
-from lightning_dataperf.loader.elastic import ElasticIterator
-from lightning_dataperf.loader.indices import can_ask_early, index_sampler
+from lightning_dataperf.loader.attach import LoaderIterator
 from lightning_dataperf.loader.resume import doubts, random_state
 from lightning_dataperf.loader.resume.parts import LoaderParts
 from lightning_dataperf.loader.resume.random_state import DrawLog, Snapshot
-from lightning_dataperf.loader.seeding import PassSeeds
+from lightning_dataperf.loader.safety import leaves
+from lightning_dataperf.loader.seeds import PassSeeds
+from lightning_dataperf.loader.sources.forecast import can_ask_early
+from lightning_dataperf.loader.sources.indices import index_sampler
 from lightning_dataperf.process import host
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.progress import progress_bar
@@ -29,7 +30,7 @@ class Owner(Protocol):
     loader: Any
     parts: LoaderParts
 
-    def doubt(self, reason: str | None) -> None: ...
+    def warn_inexact(self, reason: str | None) -> None: ...
 
     def find_doubts(self, saved: Mapping[str, Any], indices: Any) -> None: ...
 
@@ -45,7 +46,7 @@ class PassRecord:
     counters: dict[str, Any]
     draws: DrawLog
     seeds: list[list[PassSeeds]]
-    """For each tuned DataLoader, its `Seeds.passes`."""
+    """For each tuned DataLoader, its `LoaderSeeds.passes`."""
     count: int = 0
     ended: bool = False
     indices: Any = None
@@ -65,42 +66,35 @@ class RecordedPass(Iterator[Any]):
         """`saved` is the state that was loaded just before this pass, if any."""
         self._owner, self._current, self._batches, self._saved = owner, current, batches, saved
         self._skip: Callable[[], object] | None = None
-        self._logs_batches, self._logs_all = True, True
+        self._logs_batches = True
         if hasattr(batches, "peek"):
             self.peek = batches.peek
         loader = owner.loader
-        if isinstance(batches, ElasticIterator):
-            self._skip, self._logs_all = batches.skip, not can_ask_early(index_sampler(loader))
-        elif _loads_by_index_here(loader) and not owner.parts.own_state:
+        if wrappers.is_bare(loader) and not owner.parts.own_state and _can_skip(loader, batches):
             tap = _IndexTap(current, logs_all=not can_ask_early(index_sampler(loader)))
-            torch_api.tap_indices(batches, tap.over)
-            self._skip, self._logs_batches = tap.skip, False
+            if isinstance(batches, LoaderIterator):
+                batches.indices.tap, self._skip = tap.read, partial(next, batches.indices)
+            else:
+                self._skip = partial(next, torch_api.tap_indices(batches, tap.read))
+            self._logs_batches = False
 
     def __next__(self) -> Any:
         current, batches = self._current, self._batches
         try:
-            if self._logs_batches and (self._logs_all or not current.count):
-                batch = current.draws.around(current.count, batches.__next__)
-            else:
-                batch = next(batches)
+            batch = current.draws.around(current.count, batches.__next__) if self._logs_batches else next(batches)
         except StopIteration:
             current.ended = True
             raise
         except Exception:
-            self._count()  # The loader has moved on, and so may a loop that catches the error.
+            current.count += 1  # The loader has moved on, and so may a loop that catches the error.
             raise
         if not current.count and self._skip is None and not self._owner.parts.own_state:
             current.first_batch = digest(batch)
-        self._count()
+        current.count += 1
         if self._saved is not None:
             saved, self._saved = self._saved, None
             self._owner.find_doubts(saved, current.indices)
         return batch
-
-    def _count(self) -> None:
-        self._current.count += 1
-        if isinstance(self._batches, ElasticIterator):
-            self._current.indices = self._batches.indices.latest
 
 
 class ResumedPass(RecordedPass):
@@ -131,7 +125,7 @@ class ResumedPass(RecordedPass):
             # It draws only as it starts, at its first batch, and the run that never stopped does not start it again.
             with random_state.borrowed(named, states | current.draws.entries.get(0, {})):
                 batch = next(self._batches)
-            self._count()
+            current.count += 1
             return batch
         return super().__next__()
 
@@ -144,58 +138,48 @@ class ResumedPass(RecordedPass):
                 try:
                     batch = next(self._batches) if self._skip is None else self._skip()
                 except StopIteration:
-                    owner.doubt(f"its pass ended after {position} batches, and the checkpoint was at {current.count}")
+                    owner.warn_inexact(
+                        f"its pass ended after {position} batches, and the checkpoint was at {current.count}"
+                    )
                     return
                 if not position and self._skip is None:
                     first_batch = digest(batch)
                 bar.update()
-        if isinstance(self._batches, ElasticIterator):
-            current.indices = self._batches.indices.latest
         if current.indices is not None and current.indices_digest not in (None, digest(current.indices)):
-            owner.doubt(f"{doubts.ORDER}, because its sampler does not repeat its epoch. Seed that sampler")
+            owner.warn_inexact(f"{doubts.ORDER}, because its sampler does not repeat its epoch. Seed that sampler")
         elif first_batch is not None and current.first_batch not in (None, first_batch):
             owner.find_doubts(self._saved or {}, None)
-            owner.doubt(
+            owner.warn_inexact(
                 "its epoch's first batch came out differently, so it has random numbers or state that we cannot see"
             )
         elif not current.draws.complete and any(
             isinstance(each.dataset, IterableDataset) for each in owner.parts.inner
         ):
-            owner.doubt(
+            owner.warn_inexact(
                 f"{doubts.ORDER}, if it shuffles with a generator that the step draws from too. "
                 "Give it a generator of its own, or a worker"
             )
 
 
-class _IndexTap(Iterator[Any]):
-    """Between a stock iterator with no workers and its sampler, so that the dataset's draws are not logged."""
+class _IndexTap:
+    """Between an iterator and its sampler, so that the dataset's draws are not logged."""
 
     def __init__(self, current: PassRecord, logs_all: bool) -> None:
         self._current, self._logs_all = current, logs_all
-        self._indices: Iterator[Any] = iter(())
 
-    def over(self, indices: Iterator[Any]) -> Iterator[Any]:
-        self._indices = indices
-        return self
-
-    def skip(self) -> None:
-        self._current.indices = copy.copy(next(self._indices))
-
-    def __next__(self) -> Any:
+    def read(self, draw: Callable[[], Any]) -> Any:
         current = self._current
-        if self._logs_all or not current.count:
-            indices = current.draws.around(current.count, self._indices.__next__)
-        else:
-            indices = next(self._indices)
+        indices = current.draws.around(current.count, draw) if self._logs_all or not current.count else draw()
         current.indices = indices.copy() if type(indices) is list else indices  # A sampler may reuse its list.
         return indices
 
 
-def _loads_by_index_here(loader: Any) -> bool:
-    return (
-        wrappers.is_bare(loader)
-        and not (loader.num_workers or isinstance(loader.dataset, IterableDataset))
-        and all(getattr(type(loader), name) is getattr(DataLoader, name) for name in torch_api.ITERATION_METHODS)
+def _can_skip(loader: Any, batches: Iterator[Any]) -> bool:
+    """Whether a batch can be passed over by its indices."""
+    if isinstance(batches, LoaderIterator):
+        return batches.can_skip
+    return not (loader.num_workers or isinstance(loader.dataset, IterableDataset)) and all(
+        getattr(type(loader), name) is getattr(DataLoader, name) for name in torch_api.ITERATION_METHODS
     )
 
 

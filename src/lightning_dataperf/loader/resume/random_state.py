@@ -9,7 +9,7 @@ from lightning_dataperf.util import generators
 
 _T = TypeVar("_T")
 
-GLOBAL = dict(zip(("python", "numpy", "torch"), generators.GLOBAL, strict=True))
+GLOBAL = generators.NAMED
 MAX_LOGGED = 64
 
 Named = Mapping[str, Any]

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,15 +16,13 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf.compat import streams
 from lightning_dataperf.compat import torch as torch_api
-from lightning_dataperf.loader import resets, wrappers
-from lightning_dataperf.loader.attach import Placed, Tuning, Wrapped
-from lightning_dataperf.loader.elastic import Elastic
-from lightning_dataperf.loader.indices import Pace
+from lightning_dataperf.loader.attach import AttachedLoader
 from lightning_dataperf.loader.resume import doubts, random_state
 from lightning_dataperf.loader.resume.parts import LoaderParts, encoded_attributes
 from lightning_dataperf.loader.resume.passes import PassRecord, RecordedPass, ResumedPass, digest
 from lightning_dataperf.loader.resume.random_state import GLOBAL, DrawLog, Named, Snapshot
-from lightning_dataperf.loader.seeding import PassSeeds
+from lightning_dataperf.loader.seeds import PassSeeds
+from lightning_dataperf.loader.sources.indices import Pace
 from lightning_dataperf.process import host
 from lightning_dataperf.util.log import say, warn_fallback
 
@@ -32,8 +30,8 @@ _ITER = -1
 """The position of `iter()` in a `DrawLog`."""
 
 
-class Mark(NamedTuple):
-    """A place between two batches. Taking one is cheap, and `Resumable.state` does the rest if it is needed."""
+class LoaderMark(NamedTuple):
+    """A point between two batches. Taking one is cheap, and `Resumable.state` does the rest if it is needed."""
 
     current: PassRecord | None
     random: Snapshot
@@ -43,10 +41,12 @@ class Mark(NamedTuple):
 class Resumable:
     """Starts the passes over one loader, and gives and takes their state."""
 
-    def __init__(self, loader: Any, placed: Placed | None, tunings: Sequence[Tuning]) -> None:
+    def __init__(self, loader: Any, attached: AttachedLoader | None) -> None:
         self.name, self.counters = "loader", dict[str, Any]()
         """`counters` are the owner's, and are saved with the rest."""
-        self.loader, self.placed, self.tunings = loader, placed, tunings
+        self.loader, self._attached = loader, attached
+        self._attachments = attached.attachments if attached else []
+        self._seeds = [each.tuner.seeds for each in self._attachments]
         self.parts = LoaderParts(loader)
         self.recording, self.empty = True, False
         """While `empty`, a pass has no batches and leaves no trace."""
@@ -73,8 +73,8 @@ class Resumable:
         if saved is not None and self._current is not None:
             return self._start_again(saved, self._current)
         saved, self._unchecked = self._unchecked, None
-        for tuning in self.tunings:
-            tuning.seeds.stop_repeating()
+        for seeds in self._seeds:
+            seeds.stop_repeating()
         begin, self._has_own_state = self._begin_after_load if self._has_own_state else self._begin, False
         try:
             self._current = self._new_pass() if self.recording else None
@@ -103,31 +103,30 @@ class Resumable:
         self._passes = saved["passes"]
         self._load_seeds(saved, [])
 
-    def mark(self, with_own_state: bool = False) -> Mark:
+    def mark(self, with_own_state: bool = False) -> LoaderMark:
         own = None
         if with_own_state and self.parts.own_state:
             own = self._loaded.get("own") if self._loaded else copy.deepcopy(self.loader.state_dict())
-        return Mark(copy.copy(self._current), random_state.snapshot(self._held), own)
+        return LoaderMark(copy.copy(self._current), random_state.snapshot(self._held), own)
 
-    def state(self, mark: Mark | None = None, with_own_state: bool = False, rescan: bool = True) -> dict[str, Any]:
+    def state(
+        self, mark: LoaderMark | None = None, with_own_state: bool = False, rescan: bool = True
+    ) -> dict[str, Any]:
         """As of `mark`, or of now. The global generators' present states are left to the caller."""
         if self._loaded is not None:
             return dict(self._loaded)
-        order, settings = self._find_generators(look_again=rescan), self.settings()
-        if self._unchecked is not None:  # A wrapped loader is placed only as it starts.
+        self._find_generators(look_again=rescan)
+        settings, mark, named = self.settings(), mark or self.mark(), {**GLOBAL, **self._held}
+        if self._unchecked is not None:  # A loader is placed only as it starts.
             settings["seeded"] = self._unchecked["seeded"]
-        # An elastic loader leaves the dataset's generators alone, and draws from their histories.
-        seeded = self.parts.dataset_generators() if settings["seeded"] else {}
-        mark, named = mark or self.mark(), {**GLOBAL, **(order if seeded else self._held)}
         state = {
             **settings,
-            "histories": {name: resets.histories([generator])[0].state for name, generator in seeded.items()},
             "terms": self.parts.terms(),
             "split": self.parts.split,
             "random": random_state.encoded(mark.random, named),
             "attributes": encoded_attributes(self.parts.changed_attributes()),
             "counters": dict(self.counters),
-            "seeds": [tuning.seeds.state() for tuning in self.tunings],
+            "seeds": [seeds.state() for seeds in self._seeds],
             "pass": self._pass_state(mark.current, named) if mark.current and not mark.current.ended else None,
             "ended": self.empty or bool(mark.current.ended if mark.current else (self._unchecked or {}).get("ended")),
         }
@@ -143,12 +142,14 @@ class Resumable:
         """A `foreign` state is another rank's, and gives only the position."""
         self._loaded, self._foreign, self._has_said = state, foreign, False
         if not foreign and state.get("split", self.parts.split) != self.parts.split:
-            self.doubt("its `Subset` has other samples than the saved run's. Give `random_split` a seeded `generator`")
+            self.warn_inexact(
+                "its `Subset` has other samples than the saved run's. Give `random_split` a seeded `generator`"
+            )
         if "own" in state and self.parts.own_state:
             self.loader.load_state_dict(state["own"])
             self._has_own_state = True
-        if isinstance(self.placed, Elastic) and state["pace"] is not None:
-            self.placed.pace = Pace(*state["pace"])
+        if self._attached is not None and self._attached.is_bare and state["pace"] is not None:
+            self._attachments[0].pace = Pace(*state["pace"])
         self.restore_generators(state)
         if (saved := state["pass"]) is None:
             self.leave_pass()
@@ -166,41 +167,38 @@ class Resumable:
 
     def restore_generators(self, state: Mapping[str, Any]) -> None:
         self._find_generators(look_again=True)
-        if self._foreign:
-            return
-        held = self.parts.dataset_generators()
-        random_state.restore(random_state.decoded(state["random"], {**held, **self._held}))
-        for name in held.keys() & state["histories"].keys():
-            resets.histories([held[name]])[0].restore(state["histories"][name])
+        if not self._foreign:
+            random_state.restore(random_state.decoded(state["random"], self._held))
 
     def settings(self) -> dict[str, Any]:
-        inner, elastic = next(iter(self.parts.inner), None), self.placed if isinstance(self.placed, Elastic) else None
-        placements = [tuning.tuner.placement for tuning in self.tunings if tuning.tuner.placement]
+        inner, first = next(iter(self.parts.inner), None), next(iter(self._attachments), None)
+        placed = [each.is_elastic for each in self._attachments if each.is_elastic is not None]
         return {
             "passes": self._passes,
             "workers": inner.num_workers if inner is not None else 0,
-            "pace": None if inner is None else list((elastic and elastic.pace) or Pace.of(inner)),
-            "seeded": not elastic.relay if elastic else any(each.placement == "elastic" for each in placements),
-            "stepped_down": bool(elastic and elastic.relay),
+            "pace": None if inner is None else list((first and first.pace) or Pace.of(inner)),
+            "seeded": any(placed) if placed or not (first and inner) else None,
+            "stepped_down": bool(first and first.stepped_down),
         }
 
-    def doubt(self, reason: str | None) -> None:
+    def warn_inexact(self, reason: str | None) -> None:
         if reason and not self._has_said:
             self._has_said = True
             say(f"{self.name}: the resume is not exact: {reason}.", host.rank_and_world_size()[0], logging.WARNING)
 
     def find_doubts(self, saved: Mapping[str, Any], indices: Any) -> None:
         if self._foreign:
-            self.doubt("this rank has another rank's state, which gives its position and not its random numbers")
+            self.warn_inexact("this rank has another rank's state, which gives its position and not its random numbers")
         if not self._has_said:
+            tuner = self._attachments[0].tuner if self._attachments else None
             try:
                 with random_state.borrowed({**GLOBAL, **self._held}, {}):
-                    self.doubt(doubts.find(self.loader, self.tunings, saved, self.settings(), indices))
+                    self.warn_inexact(doubts.find(self.loader, tuner, saved, self.settings(), indices))
             except Exception as error:
                 warn_fallback(f"we could not check that {self.name} has resumed exactly", error)
 
     def _begin(self) -> Iterator[Any]:
-        return iter(self.loader) if self.placed is None else self.placed.start()
+        return iter(self.loader) if self._attached is None else self._attached.start()
 
     def _begin_after_load(self) -> Iterator[Any]:
         streams.forget_loaded_state(self.loader)
@@ -212,7 +210,7 @@ class Resumable:
             with random_state.borrowed(GLOBAL, {}):
                 batches = self._begin()
             if not (first := list(itertools.islice(batches, 1))):
-                self.doubt("it has been empty since its `load_state_dict`, which must hold for one pass alone")
+                self.warn_inexact("it has been empty since its `load_state_dict`, which must hold for one pass alone")
         while first:
             yield first.pop()
         yield from batches
@@ -221,7 +219,7 @@ class Resumable:
         order = self.parts.order_generators()
         if look_again:
             self.parts.forget_dataset_generators()
-        self._held = order if isinstance(self.placed, Elastic) else {**order, **self.parts.dataset_generators()}
+        self._held = {**order, **self.parts.dataset_generators()}
         return order
 
     def _new_pass(self) -> PassRecord:
@@ -232,16 +230,16 @@ class Resumable:
         )
 
     def log_seeds(self) -> list[list[PassSeeds]]:
-        logs: list[list[PassSeeds]] = [[] for _ in self.tunings]
-        for tuning, log in zip(self.tunings, logs, strict=True):
-            tuning.seeds.passes = log
+        logs: list[list[PassSeeds]] = [[] for _ in self._seeds]
+        for seeds, log in zip(self._seeds, logs, strict=True):
+            seeds.passes = log
         return logs
 
     def _load_seeds(self, saved: Mapping[str, Any], passes: list[list[PassSeeds]]) -> None:
-        for number, (tuning, seeds) in enumerate(zip(self.tunings, saved["seeds"], strict=False)):
-            own = {**seeds, "used": []} if self._foreign else seeds  # Those places are the other rank's.
-            tuning.seeds.load(own, passes[number] if number < len(passes) else ())
-            tuning.seeds.passes = None
+        for number, (seeds, state) in enumerate(zip(self._seeds, saved["seeds"], strict=False)):
+            own = {**state, "early": []} if self._foreign else state  # Those keys are the other rank's.
+            seeds.load(own, passes[number] if number < len(passes) else ())
+            seeds.passes = None
 
     def _start_again(self, saved: Mapping[str, Any], current: PassRecord) -> Iterator[Any]:
         named = {**GLOBAL, **self._held}
@@ -251,26 +249,22 @@ class Resumable:
                 self._start_persistent_workers()
             self.parts.set_attributes(current.attributes())
             random_state.restore(current.random)
-            if isinstance(self.placed, Elastic) and not self.parts.own_state:
-                batches = self.placed.begin(will_skip=not saved["stepped_down"])
-            else:
-                batches = self._begin()
+            for each in self._attachments:
+                each.will_skip = bool(self._attached and self._attached.is_bare and not saved["stepped_down"])
+            batches = self._begin()
+            for each in self._attachments:
+                each.will_skip = False
             after_iter = random_state.snapshot(named)
         return ResumedPass(self, current, batches, saved, after_iter)
 
     def _start_persistent_workers(self) -> None:
         """Such a loader draws a base seed in its first pass alone, and that pass came before the checkpoint."""
-        if isinstance(self.placed, Elastic):
-            self.placed.first_pass = False
+        if self._attached is not None:
+            self._attached.skip_first_pass()
             return
-        if isinstance(self.placed, Wrapped):
-            self.placed.attach()
         for each in self.parts.inner:
             if each.persistent_workers and not torch_api.has_persistent_iterator(each):
-                if each is self.loader and wrappers.is_bare(each):
-                    self._begin()
-                else:
-                    DataLoader.__iter__(each)
+                DataLoader.__iter__(each)
 
     def _pass_state(self, current: PassRecord, named: Named) -> dict[str, Any]:
         entries = [(position, states) for position, states in current.draws.entries.items() if position < current.count]
@@ -282,7 +276,7 @@ class Resumable:
             "draws": [[position, random_state.encoded(states, named)] for position, states in entries],
             "draws_complete": current.draws.complete,
             "last_draw": current.draws.last_draw,
-            "seeds": [list(map(dataclasses.astuple, passes)) for passes in current.seeds],
+            "seeds": [list(map(dataclasses.asdict, passes)) for passes in current.seeds],
             "indices": current.indices_digest if current.indices is None else digest(current.indices),
             "first_batch": current.first_batch,
         }

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lightning_dataperf.measure.load_cost import LoadCost
+from lightning_dataperf.measure.load_cost import QUICK_LOAD_S, LoadCost
 
 HANDOVER_S = 0.00025
 """What it costs the main process to take a batch from a worker."""
@@ -14,8 +14,8 @@ HEADROOM = 1.2
 WORTH_FIXING = 0.03
 """Of a step. Less wait than this is left alone."""
 DEFAULT_PREFETCH = 2
-QUICK_LOAD_S, BULK_PREFETCH = 0.003, 8
-"""Batches that load this quickly are handed over several at a time, which takes this much prefetch."""
+BULK_PREFETCH = 8
+"""Batches that load quickly are handed over several at a time, which takes this much prefetch."""
 
 
 class Setting(NamedTuple):
@@ -51,7 +51,9 @@ class Observation(NamedTuple):
     steady: bool = True
     """False if it was not loaded under the policy's setting, as while workers start."""
     pass_length: float = 0
-    """For the first batch of a pass, the batches in that pass."""
+    """If not 0, `wait_s` is what it cost to start a pass of this many batches."""
+    burst: int = 1
+    """How many batches the loop takes at once, as Hugging Face's `Trainer` does for an optimiser step."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Averages:
     """The standard error of `step_s`."""
     load_noise_s: float = 0.0
     """That of `load_s`."""
+    burst: int = 1
 
     @property
     def period_s(self) -> float:
@@ -109,6 +112,7 @@ def average(observations: list[Observation]) -> Averages:
         slowest_load_s=max(seen.load.wall_s for seen in observations),
         noise_s=_standard_error([step for step, _ in steps]),
         load_noise_s=_standard_error([seen.load.cpu_s + seen.load.blocked_s for seen in observations]),
+        burst=max(seen.burst for seen in observations),
     )
 
 
@@ -130,7 +134,7 @@ def workers_for_cores(seen: Averages, cores: float) -> int:
 
 
 def workers_needed(seen: Averages, limits: Limits, have_workers: bool) -> int:
-    saved_s = seen.load_s - HANDOVER_S - limits.restart_s
+    saved_s = seen.load_s - HANDOVER_S - 2 * limits.restart_s  # The first worker needs a template too.
     # Keeping a worker takes less gain than starting one, so that the count does not oscillate.
     if saved_s <= (WORTH_FIXING / 2 if have_workers else WORTH_FIXING) * (seen.step_s + seen.load_s):
         return 0
@@ -139,8 +143,9 @@ def workers_needed(seen: Averages, limits: Limits, have_workers: bool) -> int:
     return max(1, min(workers_for_step(seen), workers_for_cores(seen, limits.cores), worth_starting))
 
 
-def least_prefetch(seen: Averages, limits: Limits) -> int:
-    return BULK_PREFETCH if limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5 else DEFAULT_PREFETCH
+def least_prefetch(seen: Averages, limits: Limits, workers: int) -> int:
+    in_bulk = limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5
+    return max(BULK_PREFETCH if in_bulk else DEFAULT_PREFETCH, math.ceil(seen.burst / max(workers, 1)))
 
 
 def _standard_error(values: list[float]) -> float:

@@ -50,8 +50,8 @@ class _Rejected:
 class Policy:
     """Turns observed batches into adjustments. `Tuner` applies them, and takes any subclass in its place."""
 
-    waits_for_check = False
-    """Whether the loop waits for the first workers to be allowed. If not, the main process loads meanwhile."""
+    waits_for_workers = False
+    """Whether a loader with no workers waits for those that are starting. If not, the main process loads meanwhile."""
 
     def __init__(self, setting: Setting, limits: Callable[[], Limits]) -> None:
         self.setting = setting
@@ -88,7 +88,7 @@ class Policy:
         return change
 
     def disregard(self, batches: int) -> None:
-        """The next batches pay a one-off cost."""
+        """The next batches pay a cost that will not come again."""
         self._skip = max(self._skip, batches)
 
     def observe(self, seen: Observation) -> Adjustment | None:
@@ -155,7 +155,7 @@ class Policy:
         )
 
     def _first_move_fell_short(self) -> bool:
-        """It rested on four batches. Costs need no whole rounds of workers to measure, so we can correct it early."""
+        """The first increase used only four measurements. Costs need no whole rounds of workers, so look early."""
         if self._trial is None or self._trial.previous.workers:
             return False
         now, limits = model.average(self._window), self._limits()
@@ -215,7 +215,7 @@ class Policy:
             f"a batch takes {duration(now.cpu_s)} of CPU and {duration(now.blocked_s)} of I/O wait, "
             f"a step {duration(unhindered.step_s)}, on {limits.cores:g} {'core' if limits.cores == 1 else 'cores'}"
         )
-        if workers and len(self._stalls_s) > 1:
+        if workers and not limits.min_workers and len(self._stalls_s) > 1:
             stall_s = min(self._stalls_s) / self._pass_length
             if now.step_s + now.load_s < (1 - _MARGIN) * (now.period_s + stall_s) and stall_s > now.wait_s:
                 reason = f"starting workers for each short epoch costs more than they save; {costs}"
@@ -224,7 +224,7 @@ class Policy:
                     assert self._trial is not None
                     self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
                     return change
-        predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now, limits)))
+        predicted = Setting(needed, max(self.setting.prefetch, model.least_prefetch(now, limits, needed)))
         waiting = now.wait_share >= model.WORTH_FIXING
         sure = max(model.workers_needed(unhindered.cautious(), limits, workers > 0), workers + 1)
         if waiting and needed > workers:
@@ -257,10 +257,10 @@ class Policy:
                 # Crowded workers finish in bursts that no short window can average, so hold the cut to the forecast.
                 now = replace(now, wait_s=max(now.wait_s, model.HEADROOM * now.fastest_s(limits.cores) - now.step_s))
             reason = f"{count(needed, 'worker')} can keep up" if needed else "a worker would save nothing"
-            fewer = Setting(needed, max(prefetch, model.least_prefetch(now, limits)))
+            fewer = Setting(needed, max(prefetch, model.least_prefetch(now, limits, needed)))
             return self._try(fewer, now, f"{reason}; {costs}", limits)
-        if sure and workers and prefetch > model.least_prefetch(now, limits) and not waiting:
-            shallower = max(prefetch // 2, model.least_prefetch(now, limits))
+        if sure and workers and prefetch > model.least_prefetch(now, limits, workers) and not waiting:
+            shallower = max(prefetch // 2, model.least_prefetch(now, limits, workers))
             if all(
                 seen.slowest_load_s < shallower * workers * seen.step_s / 2
                 for seen in map(self._unhindered, self._history)
@@ -271,9 +271,10 @@ class Policy:
     def _smooth(self, now: Averages, limits: Limits) -> Adjustment | None:
         """There are enough workers on average, and still a wait: one slow batch holds up those behind it."""
         workers, prefetch = self.setting
-        if workers and prefetch < model.least_prefetch(now, limits):
-            reason = "batches load so quickly that handing them over one at a time is the wait"
-            return self._try(Setting(workers, model.least_prefetch(now, limits)), now, reason, limits)
+        if workers and prefetch < model.least_prefetch(now, limits, workers):
+            quick = "batches load so quickly that handing them over one at a time is the wait"
+            reason = f"the loop takes {now.burst} batches at once" if now.burst > 1 else quick
+            return self._try(Setting(workers, model.least_prefetch(now, limits, workers)), now, reason, limits)
         if not workers or now.slowest_load_s < 2 * (now.load_s + now.queued_s):
             return None
         pace_s = max(now.step_s, now.fastest_s(limits.cores))

@@ -5,10 +5,15 @@ import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader
+
 from lightning_dataperf.compat import cuda as cuda_api
-from lightning_dataperf.loader.check.evidence import Evidence
+from lightning_dataperf.compat.torch import an_optimiser_exists
 from lightning_dataperf.loader.placement import ELASTIC, Kind, Placement
 from lightning_dataperf.loader.planned import PlannedSampler
+from lightning_dataperf.loader.safety.evidence import Evidence
+from lightning_dataperf.loader.seeds import LoaderSeeds
 from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
 from lightning_dataperf.loader.tuning.policy import Policy, within
 from lightning_dataperf.loader.tuning.shared_step import SharedStep
@@ -17,8 +22,8 @@ from lightning_dataperf.process.rank_store import RankStore
 from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util.log import count, describe, say, warn_fallback
 
-MAX_DECISIONS = 1000
 _MAX_HELD_LINES = 20
+_WORKERS_BEFORE_A_STEP, _BATCHES_BEFORE_A_STEP = 4, 64
 
 MakePolicy = Callable[[Setting, Callable[[], Limits]], Policy]
 
@@ -30,18 +35,22 @@ class Tuner:
         self,
         name: str,
         worker_range: tuple[int, int | None],
+        seeds: LoaderSeeds,
         keep: Callable[[Decision], None],
         make_policy: MakePolicy,
     ) -> None:
         self.name, (self.min_workers, self.max_workers) = name, worker_range
-        self._make_policy = make_policy
+        self.seeds, self._make_policy = seeds, make_policy
         self.evidence = Evidence()
+        self.refused_at_once = False
+        """The evidence came before the first batch, so a loader with no workers can be left wholly to the stock one."""
         self.rank = 0
         self.local_ranks: int | None = None
         self.device: Callable[[], cuda_api.Cuda | None] = cuda_api.in_use
         """Where the steps run, if that is asynchronous."""
         self.step: Callable[[], int] = lambda: self.batches
-        self.batches = 0
+        self.batches = self.passes = 0
+        self.counts_optimiser_steps, self.has_seen_a_step = True, False
         self._keep = keep
         self.remembered: Setting | None = None
         self.policy: Policy | None = None
@@ -54,7 +63,11 @@ class Tuner:
         """Our own code raised, so the stock loader has taken over."""
         self._concluded_at = 0
         self._told: set[str] = set()
-        self._limits: Callable[[], Limits] | None = None
+        self._limits: Callable[[], Callable[[], Limits] | None] = lambda: None
+        self._code: set[Any] = set()
+        self._users = Setting(0)
+        self._arguments: list[str] | None = []
+        """The user's own that go with the tuner's, or `None` for one of our datamodules."""
         self._held: list[str] | None = []
         """Decisions to use workers, which are printed once a worker has delivered: the dataset may yet be refused."""
 
@@ -64,18 +77,42 @@ class Tuner:
         return self.policy.setting
 
     @property
-    def waits_for_check(self) -> bool:
-        return self.min_workers > 0 or (self.policy is not None and self.policy.waits_for_check)
+    def waits_for_workers(self) -> bool:
+        return self.min_workers > 0 or (self.policy is not None and self.policy.waits_for_workers)
 
-    def attach(self, users: Setting, limits: Callable[[], Limits]) -> None:
-        """Begin tuning for a new scheduler, from what is known so far."""
+    @property
+    def is_fixed(self) -> bool:
+        return self.placement is not None and self.placement.placement == Kind.FIXED.value
+
+    def adopt(self, loader: DataLoader[Any], code: set[Any]) -> None:
+        """A new loader has this name. It inherits nothing unless it has the last one's workers and loading code."""
+        users = Setting(loader.num_workers, loader.prefetch_factor or DEFAULT_PREFETCH)
+        if self._code and (users.workers != self._users.workers or code != self._code):
+            self.conclude()
+            self.evidence, self.refused_at_once, self.policy, self.remembered = Evidence(), False, None, None
+            self.left_alone, self.batches, self.passes, self._concluded_at = None, 0, 0, 0
+        self._users, self._code = users, code
+        self._arguments = [f"{name}=True" for name in ("persistent_workers", "pin_memory") if getattr(loader, name)]
+        self._arguments = None if isinstance(loader.sampler, PlannedSampler) else self._arguments
+
+    def note_code(self, code: set[Any]) -> None:
+        """Loading code that the user has added since the check needs a check of its own."""
+        if not code <= self._code:
+            self._code = self._code | code
+            self.evidence.checked = self.evidence.matches_main = False
+
+    def attach(self, limits: Callable[[], Callable[[], Limits] | None]) -> None:
+        """Begin tuning an elastic loader, from what is known so far. `limits` is a weak reference."""
         self._limits = limits
+        if host.allowed_cores() == 1 < host.machine_cores():
+            confined = f"this process and its workers may use 1 of {host.machine_cores()} cores"
+            self.tell_once("affinity", f"{confined}. If that is not meant, check the scheduler's CPU binding.")
         if self.policy is None:
-            self.policy = self._make_policy(users, self._current_limits)
+            self.policy = self._make_policy(self._users, self._current_limits)
             if host.rank_and_world_size()[1] > 1 and not multiprocessing.current_process().daemon:
                 self.policy.share_step = SharedStep(RankStore(f"step/{self.name}"))
             if self.remembered is not None:
-                self.impose(within(self.remembered, limits()), "resuming from what was learned before")
+                self.impose(within(self.remembered, self._current_limits()), "resuming from what was learned before")
         self.enforce()
 
     def enforce(self) -> None:
@@ -102,7 +139,14 @@ class Tuner:
         else:
             self.place(Placement(Kind.MAIN_PROCESS, reason, outcome, fix))
 
+    def pause_workers(self, reason: str, level: int) -> None:
+        self.placement, self.left_alone = LoaderPlacement(self.name, Kind.MAIN_PROCESS.value, reason), reason
+        self.tell_once("pause", f"the rest of this pass loads in the main process, because {reason}.", level)
+
     def note_workers_batch(self) -> None:
+        if self.left_alone and not self.evidence.obstacle:
+            self.left_alone = None
+            self.place(ELASTIC)
         held, self._held = self._held, None
         for line in held or ():
             self.tell(line)
@@ -148,33 +192,30 @@ class Tuner:
             self._keep(Decision(self.step(), users_workers, self.left_alone or "", DEFAULT_PREFETCH, self.name))
         self.policy = None
 
-    def conclude(self, loader: Any) -> None:
+    def conclude(self) -> None:
         """Give the `DataLoader` arguments that match what we settled on."""
         if self.policy is None or self.left_alone or self._concluded_at == self.batches:
             return
         self._concluded_at = self.batches
         workers, prefetch = self.policy.settled
-        arguments = [f"num_workers={workers}"]
-        if workers:
-            arguments.append(f"prefetch_factor={prefetch}")
-            if loader.persistent_workers:
-                arguments.append("persistent_workers=True")
-        if loader.pin_memory:
-            arguments.append("pin_memory=True")
+        arguments = [f"num_workers={workers}", *[f"prefetch_factor={prefetch}"] * bool(workers)]
+        arguments += [each for each in self._arguments or () if workers or each.startswith("pin")]
         lead = "to start here next time, use" if self.policy.latest else "too few batches to tune, so it ran as"
-        planned = isinstance(getattr(loader, "sampler", None), PlannedSampler)
+        planned = self._arguments is None
         call = f"the datamodule with `{arguments[0]}`" if planned else f"DataLoader(..., {', '.join(arguments)})"
         self.tell(f"{lead} {call}")
 
     def _current_limits(self) -> Limits:
-        assert self._limits is not None
-        return self._limits()
+        of_the_loader = self._limits()
+        assert of_the_loader is not None
+        limits, most = of_the_loader(), max(_WORKERS_BEFORE_A_STEP, self._users.workers)
+        early = self.counts_optimiser_steps and not self.has_seen_a_step and self.batches < _BATCHES_BEFORE_A_STEP
+        if early and self.batches and limits.max_workers > most and torch.is_grad_enabled() and an_optimiser_exists():
+            return limits._replace(max_workers=most, bound_by="not having seen a whole optimiser step yet")
+        return limits
 
     def _record(self, before: Setting, reason: str) -> None:
         now = self.setting
-        if now.workers and self.left_alone:
-            self.left_alone = None
-            self.place(ELASTIC)
         decision = Decision(self.step(), now.workers, reason, now.prefetch, self.name)
         self._keep(decision)
         moves = [f"{before.workers} -> {count(now.workers, 'worker')}"] if now.workers != before.workers else []

@@ -89,6 +89,8 @@ class SampleChannel:
     def __init__(self, plan: Callable[[], SamplingPlan | None]) -> None:
         """`plan` is called for each worker as it starts. With `None`, that worker is not sampled."""
         self._plan, self._pid, self._in_use = plan, os.getpid(), False
+        self._template_plan: SamplingPlan | None = None
+        """For the workers of the latest template, which inherits it."""
         self._receiver, self._sender = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._receiver.setblocking(False)
         with contextlib.suppress(OSError):  # macOS allows 2 KB unless asked.
@@ -111,10 +113,16 @@ class SampleChannel:
 
     def _start(self, inner: Callable[[Any], None], process: Any) -> None:
         """If several channels are open, the newest replaces the target, so the others do not sample this worker."""
-        target = getattr(process, "_target", None)
-        is_stock = getattr(target, "__name__", None) == "_worker_loop"
-        is_worker = is_stock or getattr(target, "__code__", None) in labels.worker_target
-        if is_worker and os.getpid() == self._pid and (plan := self._plan()):
+        target, plan = getattr(process, "_target", None), None
+        code = getattr(target, "__code__", None)
+        if os.getpid() != self._pid:
+            plan = self._template_plan if code in labels.worker_target else None
+        elif code in labels.worker_template:
+            self._template_plan = self._plan()
+            self._in_use |= self._template_plan is not None
+        elif code in labels.worker_target or getattr(target, "__name__", None) == "_worker_loop":
+            plan = self._plan()
+        if plan:
             self._in_use = True
             process._target = partial(_run_sampled, partial(_WorkerSampler, self._sender, time.time(), plan), target)
         inner(process)

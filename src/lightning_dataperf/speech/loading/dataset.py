@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lightning_dataperf.loader.seeding import BatchSeed
+from lightning_dataperf.loader.seeds import key_digest
 from lightning_dataperf.speech.input.nemo.audio import decoder_fault, fault_of
 from lightning_dataperf.speech.input.rows import label_of, rate_of
 from lightning_dataperf.speech.input.stores import Stores
@@ -90,7 +90,7 @@ class JobDataset(Dataset[LoadedJob]):
         if self.dataset is None:
             names = [self._names and self._names[job.groups[number]] for number in chosen]
             return LoadedJob(job.place, _default_batch(cuts, names), skipped, rates=rates)
-        batch, random = self._draws.load(self.dataset, cuts, BatchSeed(job.seed, job.place))
+        batch, random = self._draws.load(self.dataset, cuts, key_digest(*job.seed, job.place))
         return LoadedJob(job.place, batch, skipped, rates=rates, random=random)
 
     def _unreadable(self, job: Job, cuts: list[Any], faults: dict[int, str]) -> RuntimeError:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_dataperf.introspect.scan import DatasetScan, scan_dataset
-from lightning_dataperf.loader.seeding import BatchSeed, stream_numbers
+from lightning_dataperf.loader.seeds import seed_generator
 from lightning_dataperf.util import generators
 
 
@@ -18,7 +18,7 @@ class SeededLoads:
     def __reduce__(self) -> tuple[Any, ...]:
         return SeededLoads, (self._watches,)  # A spawned worker scans its own copy of the dataset.
 
-    def load(self, dataset: Any, cuts: Any, seed: BatchSeed) -> tuple[Any, bool]:
+    def load(self, dataset: Any, cuts: Any, seed: bytes) -> tuple[Any, bool]:
         """The batch, and with `watches` whether random numbers were drawn for it.
 
         lhotse's transforms make their generators on first use, so a batch that brings a new one is loaded again.
@@ -34,12 +34,15 @@ class SeededLoads:
                 return self._seeded(dataset, cuts, seed, self._scan.generators)
         return loaded
 
-    def _seeded(self, dataset: Any, cuts: Any, seed: BatchSeed, held: list[Any]) -> tuple[Any, bool]:
+    def _seeded(self, dataset: Any, cuts: Any, seed: bytes, held: list[Any]) -> tuple[Any, bool]:
         from lhotse import CutSet
 
         saved = generators.save_all(held)
         try:
-            seed.apply(held, stream_numbers(list(map(generators.digest, held))))
+            streams: dict[str, int] = {}  # Generators in equal states share one, so that they go on drawing alike.
+            for number, generator in enumerate((*generators.GLOBAL, *held)):
+                state = generators.digest(generator) if number >= len(generators.GLOBAL) else str(number)
+                seed_generator(generator, seed, streams.setdefault(state, number))
             seeded = generators.save_all(held) if self._watches else []
             return dataset[CutSet(list(cuts))], bool(generators.moved_since(seeded))
         finally:

@@ -3,7 +3,6 @@
 As a plain argument, a large dataset would hold up the main process until the child had imported torch.
 """
 
-import ctypes
 import io
 import mmap
 import multiprocessing.context
@@ -11,7 +10,6 @@ import multiprocessing.reduction
 import os
 import pickle
 import struct
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +20,7 @@ from torch.multiprocessing import get_sharing_strategy
 
 from lightning_dataperf.loader.transport.arena import ALIGNMENT
 from lightning_dataperf.util import memory_files
+from lightning_dataperf.util.batch import bytes_of
 
 _OFFSET = struct.Struct("<Q")
 _loading: list[mmap.mmap] = []
@@ -46,25 +45,29 @@ class PickledFile(Inherited):
     """
 
     def __init__(self, value: Any, shares_tensors: bool) -> None:
-        super().__init__(memory_files.create("dataperf-dataset"))
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        super().__init__(-1)
         self._value, self._shares_tensors = value, shares_tensors
         self._kept: object = None
         """All that was pickled. A `torch.Generator`'s state is a passing tensor, whose descriptor must stay open."""
-        self.reusable = False
-        """It holds nothing that was meant for one process alone, such as a shared tensor's descriptor."""
+        self._passed: tuple[int, list[int]] | None = None
+        """The descriptors that the pickle names, such as a shared tensor's, and how many were passed before them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not self.reusable:
-            passed: Any = getattr(multiprocessing.context.get_spawning_popen(), "_fds", None)
-            before = len(passed or ())
+        """A later process is passed the same descriptors at the same places, so that the one pickle serves it too."""
+        passed: list[int] = getattr(multiprocessing.context.get_spawning_popen(), "_fds", [])
+        before = len(passed)
+        # The other strategy counts a reference to each shared tensor for each pickle, and drops one for each process.
+        if self._passed is None or get_sharing_strategy() != "file_descriptor" or self._passed[0] != before:
             self._write()
-            by_descriptor = sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
-            self.reusable = by_descriptor and passed is not None and len(passed) == before
+            self._passed = (before, passed[before:])
+        else:
+            passed += self._passed[1]
         return super().__reduce__()
 
     def _write(self) -> None:
         """The tensors' bytes, then the pickle, then where that begins."""
+        self.descriptor = memory_files.create("dataperf-dataset")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
         pickler: Any = multiprocessing.reduction.ForkingPickler(pickled := io.BytesIO())
         with open(self.descriptor, "wb", closefd=False) as file:
             if not self._shares_tensors:
@@ -91,7 +94,7 @@ def _write_storage(file: BinaryIO, stock: Callable[[Any], Any], storage: torch.U
     if storage.device.type != "cpu" or storage.is_shared() or not storage.nbytes():
         return stock(storage)
     start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
-    file.write((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    file.write(bytes_of(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)).data)
     return _mapped_storage, (start, storage.nbytes())
 
 

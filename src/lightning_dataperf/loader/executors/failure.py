@@ -21,7 +21,7 @@ class Failure(NamedTuple):
     traceback: str
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: BaseException) -> "Failure":
         pickled = None
         with contextlib.suppress(Exception):
             # Pickle would call the user's `__init__` with `error.args`, which are often not its arguments.
@@ -40,7 +40,7 @@ class Failure(NamedTuple):
 class _WithoutInit:
     """Pickles as the exception, without calling its `__init__` again."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:

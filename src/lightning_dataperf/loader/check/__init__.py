@@ -1,1 +1,0 @@
-"""The check: whether a batch depends on its indices and its seed alone, found by loading it in throwaway processes."""

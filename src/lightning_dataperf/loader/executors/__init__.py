@@ -1,0 +1,1 @@
+"""Where a batch is loaded: in this process, or in worker processes."""

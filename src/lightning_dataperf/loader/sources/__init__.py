@@ -1,0 +1,1 @@
+"""Where a pass gets its batches: from our own iterator, or from the stock one."""

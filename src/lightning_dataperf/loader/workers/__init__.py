@@ -1,1 +1,0 @@
-"""Worker processes, and the batches in flight among them."""

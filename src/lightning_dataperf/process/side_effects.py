@@ -1,0 +1,138 @@
+"""Keeping a child's loads harmless, for when the stock loader would not have made them, or not in that process.
+
+An audit hook stops the writes and deletions that Python makes, before they happen. The kernel's counters show those of
+native code afterwards. The hook cannot be removed, so this is never used in the training process.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_dataperf.compat.torch import CUDA_INIT
+from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util import memory_files
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CHANGING = frozenset({"os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink", "shutil.rmtree"})
+_STARTING = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"})
+_NOT_FILES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/", "/dev/urandom", "/proc/", "/sys/")
+_KEEP_THEIR_OWN_CACHES = ("lightning_dataperf.cache", "numba")
+_LOADER = "lightning_dataperf.loader"
+
+
+class Forbidden(BaseException):
+    """No `Exception`, so that a dataset's `except Exception` lets it pass."""
+
+
+class FileState(NamedTuple):
+    """A file as a load found it."""
+
+    path: str
+    version: tuple[int, int, int] | None
+    """Its time of change, inode and size, or `None` if it is missing."""
+
+    @classmethod
+    def of(cls, path: str) -> "FileState":
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return cls(path, None)
+        return cls(path, (status.st_mtime_ns, status.st_ino, status.st_size))
+
+
+class SideEffectGuard:
+    """Enter it around each load. Afterwards it says what that load tried to do, and which files it read."""
+
+    def __init__(self, prints: bool = False) -> None:
+        """With `prints`, what a load writes to the standard streams is passed on."""
+        self.forbidden: str | None = None
+        self.files_read: list[FileState] = []
+        self._prints = prints
+        self._active = self._starts_programs = self._other_writes = False
+        # The counters would count the standard streams too, so those go to files whose size we know.
+        self._streams = [(number, os.dup(number), memory_files.create("dataperf-output")) for number in (1, 2)]
+        sys.dont_write_bytecode = True
+        sys.addaudithook(self._on_event)
+        Patches().wrap(torch.cuda, CUDA_INIT, self._on_cuda)
+
+    def __enter__(self) -> None:
+        for number, _, captured in self._streams:
+            os.dup2(captured, number)
+        self.forbidden, self.files_read, self._starts_programs = None, [], False
+        self._counts, self._began_ns, self._active = _written_bytes(), time.time_ns(), True
+
+    def __exit__(self, *exception: object) -> None:
+        self._active = False
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        by_this_thread, to_storage = (now - before for now, before in zip(_written_bytes(), self._counts, strict=True))
+        by_this_thread -= self._release_streams()
+        if (by_this_thread > 0 and not self._other_writes) or (to_storage > 0 and self._starts_programs):
+            self.forbidden = self.forbidden or "writes to a file"
+        for path, version in self.files_read:
+            if version and self._starts_programs and self._began_ns <= version[0] <= time.time_ns():
+                self.forbidden = self.forbidden or f"runs a program that writes `{path}`"
+
+    def _release_streams(self) -> int:
+        total = 0
+        for number, original, captured in self._streams:
+            os.dup2(original, number)
+            if size := os.lseek(captured, 0, os.SEEK_CUR):
+                with contextlib.suppress(OSError):
+                    os.write(number, os.pread(captured, size, 0) if self._prints else b"")
+                total += size
+                os.lseek(captured, 0, os.SEEK_SET)
+        return total
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if not self._active:
+            return
+        if event in _STARTING or event.startswith("socket."):  # Pipes and TLS count as writes too.
+            self._other_writes = True
+            self._starts_programs |= event in _STARTING
+        elif (event == "open" or event in _CHANGING) and not isinstance(arguments[0], int):
+            path, writes = os.fsdecode(arguments[0]), event != "open" or arguments[2] & _WRITING
+            if path.startswith(_NOT_FILES):
+                return
+            if _is_for_a_cache(sys._getframe(1)):
+                self._other_writes |= bool(writes)
+            elif writes:
+                self._stop(f"{'deletes' if event in ('os.remove', 'shutil.rmtree') else 'writes'} `{path}`")
+            else:
+                self.files_read.append(FileState.of(path))
+
+    def _on_cuda(self, inner: Callable[[], None]) -> None:
+        if self._active:
+            self.forbidden = self.forbidden or "uses CUDA"
+        inner()
+
+    def _stop(self, what: str) -> None:
+        self.forbidden = self.forbidden or what
+        raise Forbidden(what)
+
+
+def _is_for_a_cache(frame: FrameType | None) -> bool:
+    """Whether it is in an import, or its nearest caller outside the standard library is Numba or a cache of ours."""
+    nearest = None
+    while frame is not None and not (name := frame.f_globals.get("__name__", "")).startswith(_LOADER):
+        if name.startswith(("importlib._bootstrap", "_frozen_importlib")):
+            return True
+        nearest = nearest or (None if name.partition(".")[0] in sys.stdlib_module_names else name)
+        frame = frame.f_back
+    return nearest is not None and nearest.startswith(_KEEP_THEIR_OWN_CACHES)
+
+
+def _written_bytes() -> tuple[int, int]:
+    """What this thread has passed to `write`, and what the process and its ended children have sent to storage."""
+    try:
+        with open("/proc/thread-self/io", "rb", 0) as thread, open("/proc/self/io", "rb", 0) as process:
+            return int(thread.read(512).split()[3]), int(process.read(512).split()[11])
+    except (OSError, IndexError):
+        return 0, 0
