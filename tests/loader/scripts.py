@@ -9,6 +9,7 @@ import logging
 import random
 import sys
 import time
+import traceback
 
 import numpy as np
 import torch
@@ -114,7 +115,9 @@ class Run:
                 self.events.append("end")
                 del self.live[slot]
                 return
-            except LookupError:
+            except LookupError as error:
+                if not isinstance(self.loader, TunedLoader):  # Else a reference cycle would keep its workers.
+                    traceback.clear_frames(error.__traceback__)
                 self.events.append("raised")
             else:
                 self.events.append((indices.tolist(), values.tolist()))

@@ -128,7 +128,7 @@ def test_workers_load_it_and_give_what_the_main_process_does(tmp_path, said, mak
     (tmp_path / "again").mkdir()
     batches, pids = epochs(make(tmp_path / "again"), 2)
     torch.testing.assert_close(batches, expected, rtol=0, atol=0)
-    assert os.getpid() not in pids[2:12] + pids[13:]  # The main process loads a pass's first batch, if that draws.
+    assert pids.count(os.getpid()) <= 6  # It loads each pass's first batch that draws from each of three generators.
     assert not said("not tuned")
 
 

@@ -1,6 +1,7 @@
 """A resumed run is the run that never stopped."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -269,23 +270,22 @@ def test_a_checkpoint_that_is_saved_after_the_run_has_ended(hook, action, done, 
 
 class Logged(Augmented):
     def sample(self, index):
-        with open("loaded.txt", "a") as file:
-            file.write(f"{index}\n")
+        os.makedirs(f"loaded/{index}", exist_ok=True)  # Unlike a file, that leaves the loader elastic.
         return super().sample(index)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0), (1, 3)])
-def test_an_elastic_loader_takes_another_worker_count_and_loads_no_skipped_sample(before, after, tmp_path):
+def test_an_elastic_loader_takes_another_worker_count_and_loads_no_skipped_sample(before, after):
     def run(workers, **options):
         tuner = WorkerTuner(min_workers=workers, max_workers=workers)
         return fit(lambda: DataLoader(Logged(24), 3, shuffle=True, num_workers=workers), tuner, **options)
 
     whole = run(before, max_epochs=1)
-    (tmp_path / "loaded.txt").unlink()
+    shutil.rmtree("loaded")
     resumed = run(after, start=whole.at("step-5"), max_epochs=1)
     assert_goes_on(resumed, whole, whole.at("step-5"))
     wanted = {index for _, _, parts in resumed.seen for index in parts[0][1]}
-    assert len(wanted) == 9 and set(map(int, (tmp_path / "loaded.txt").read_text().split())) == wanted
+    assert len(wanted) == 9 and set(map(int, os.listdir("loaded"))) == wanted
 
 
 def test_reading_up_to_the_place_shows_a_progress_bar(capsys):

@@ -37,8 +37,9 @@ class OpenFiles:
 
         A child that is `unexpected`, since the script starts none, also holds none of its pipes or file locks.
         """
+        standard = {0, *output_streams()}
         for each in filter(_is_still_open, self._open):
-            lets_go = unexpected and each.number > 2
+            lets_go = unexpected and each.number not in standard
             with contextlib.suppress(OSError):
                 if each.kind == stat.S_IFREG and (each.access == os.O_RDONLY or (lets_go and each.access & os.O_RDWR)):
                     _reopen(each)
@@ -53,6 +54,15 @@ class OpenFiles:
                     _reopen(each)
                 else:
                     _replace(each.number, os.open(os.devnull, os.O_RDWR))
+
+
+def output_streams() -> set[int]:
+    """The descriptors of standard output and error, which the script may have pointed at files of its own."""
+    found = {1, 2}
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            found.add(stream.fileno())
+    return found
 
 
 def _is_still_open(each: _Open) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_dataperf.compat.torch import CUDA_INIT
+from lightning_dataperf.process.descriptors import output_streams
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import memory_files
 
@@ -56,10 +57,14 @@ class SideEffectGuard:
         self._prints = prints
         self._active = self._starts_programs = self._other_writes = False
         # The counters would count the standard streams too, so those go to files whose size we know.
-        self._streams = [(number, os.dup(number), memory_files.create("dataperf-output")) for number in (1, 2)]
+        self._streams = [
+            (number, os.dup(number), memory_files.create("dataperf-output")) for number in output_streams()
+        ]
         sys.dont_write_bytecode = True
         sys.addaudithook(self._on_event)
-        Patches().wrap(torch.cuda, CUDA_INIT, self._on_cuda)
+        patches = Patches()
+        patches.wrap(torch.cuda, CUDA_INIT, self._on_cuda)
+        patches.wrap(os, "pwrite", self._on_pwrite)  # How our caches write to files that were open already.
 
     def __enter__(self) -> None:
         for number, _, captured in self._streams:
@@ -102,11 +107,15 @@ class SideEffectGuard:
             if path.startswith(_NOT_FILES):
                 return
             if _is_for_a_cache(sys._getframe(1)):
-                self._other_writes |= bool(writes)
+                self._other_writes = True
             elif writes:
                 self._stop(f"{'deletes' if event in ('os.remove', 'shutil.rmtree') else 'writes'} `{path}`")
             else:
                 self.files_read.append(FileState.of(path))
+
+    def _on_pwrite(self, inner: Callable[..., int], *arguments: Any) -> int:
+        self._other_writes |= _is_for_a_cache(sys._getframe(1))
+        return inner(*arguments)
 
     def _on_cuda(self, inner: Callable[[], None]) -> None:
         if self._active:

@@ -39,6 +39,12 @@ class Result:
     def batch(self) -> Any:
         return self.open()
 
+    def take_error(self) -> Exception:
+        """Its traceback will hold this result. In a reference cycle, the iterator and its workers would live on."""
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
 
 @dataclasses.dataclass(eq=False)
 class Task:

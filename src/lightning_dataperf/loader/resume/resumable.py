@@ -177,7 +177,7 @@ class Resumable:
             "passes": self._passes,
             "workers": inner.num_workers if inner is not None else 0,
             "pace": None if inner is None else list((first and first.pace) or Pace.of(inner)),
-            "seeded": any(placed) if placed or not (first and inner) else None,
+            "seeded": any(placed) if placed or first is None or inner is None else None,
             "stepped_down": bool(first and first.stepped_down),
         }
 

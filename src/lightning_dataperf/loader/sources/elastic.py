@@ -120,10 +120,9 @@ class ElasticSource(abc.ABC):
         except BaseException as error:  # Ctrl-C can land anywhere, so trust nothing that was in flight.
             self._indices.put_back(indices)
             self._stop_workers()
-            passed_on = self._for_the_caller(error)
-            raise passed_on from passed_on.__cause__
+            raise self._for_the_caller(error)  # noqa: B904
         if result.error is not None:
-            raise result.error
+            raise result.take_error()
         return batch
 
     def peek(self) -> Any:

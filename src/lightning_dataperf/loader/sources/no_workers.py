@@ -116,6 +116,8 @@ class NoWorkersSource(ElasticSource):
             reader.objection = f"a worker raised {describe(void.error)}, and the main process did not"
         elif void is not None and (unknown := set(void.drew_from) - self._named.keys()):
             reader.objection = f"it draws from a generator that workers cannot follow ({min(unknown)})"
+        if result.error is not None:  # Its traceback keeps the iterator alive, and the loop may well end here.
+            self._stop_workers()
         self._say_why_no_workers()
         return result
 

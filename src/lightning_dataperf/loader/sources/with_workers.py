@@ -46,8 +46,7 @@ class WithWorkers(ElasticSource):
             self._loader.overhead_s += time.perf_counter() - began
         except BaseException as error:
             self._stop_workers()
-            passed_on = self._for_the_caller(error)
-            raise passed_on from passed_on.__cause__
+            raise self._for_the_caller(error)  # noqa: B904
 
     def stop_keeping(self) -> None:
         """Its workers are no longer persistent."""
