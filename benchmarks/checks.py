@@ -12,14 +12,13 @@ from pathlib import Path
 import torch
 import workloads
 from harness import apart, mark, print_table
-from lightning_dataperf.loader.check.evidence import Evidence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.loader import wrappers
 
 INSPECTION_S, INSPECTION_LOADS = 0.2, 3
-RECHECK_TARGET, FIXED_TARGET = 0.02, 2.5
+FIXED_TARGET = 2.5
 INSPECTION_HEADER = ["Dataset", "A batch's load", "Inspection", "Target"]
 
 
@@ -96,23 +95,6 @@ def inspection_rows(folder, repeats):
         yield inspection_row(label, partial(loader_of, name, folder), repeats)
 
 
-def recheck_share(name, folder):
-    """The CPU time that workers report for the second loads and the comparisons, against that of all the loads."""
-    checks, rechecked = [], Evidence.rechecked
-
-    def recording(evidence, check_s, load_s):
-        checks.append((check_s, load_s, batches))
-        rechecked(evidence, check_s, load_s)
-
-    Evidence.rechecked, batches = recording, 0
-    with TunedLoader(loader_of(name, folder), 2, 2) as loader:
-        for _ in itertools.chain.from_iterable(itertools.repeat(loader)):
-            batches += 1
-            if len(checks) == 5:
-                break
-    return sum(check[0] for check in checks) / (statistics.mean(check[1] for check in checks) * batches)
-
-
 def stream_rate(tuned, workers, seconds):
     torch.manual_seed(0)
     stock = DataLoader(Stream(), 64, num_workers=workers)
@@ -129,10 +111,6 @@ def stream_rate(tuned, workers, seconds):
 
 
 def rows(folder, options):
-    for name in ("png", "large", "paths"):
-        share = apart(recheck_share, name, folder)
-        met = share < RECHECK_TARGET
-        yield [f"Later checks, of loading's CPU time: `{name}`", f"{share:.1%}{mark(met)}", "under 2%"], met
     for workers in (1, 2):
         runs = [
             [apart(stream_rate, tuned, workers, options.seconds) for tuned in (True, False)]

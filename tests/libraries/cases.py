@@ -96,7 +96,13 @@ CASES = [
     LoaderCase(row := "MONAI", "Dataset", scientific.monai_loader, ELASTIC, loops=PLAIN_LOOP),
     LoaderCase(row, "CacheDataset random", partial(scientific.monai_loader, augment=True, cached=True), ELASTIC,
                itemgetter("label"), TRAINER),
+    LoaderCase(row, "RandCropByPosNegLabeld", scientific.monai_patches, ELASTIC, itemgetter("row"), PLAIN_LOOP),
     CacheCase(row, "", scientific.monai_dataset),
+
+    LoaderCase(row := "TorchIO's `Queue`", "", scientific.torchio_queue, MAIN, loops=PLAIN_LOOP),
+    ScriptCase(row, "", "torchio_train.py", "main process"),
+
+    LoaderCase("rasterio, with open files", "", shuffled(scientific.OpenRasters), ELASTIC, loops=PLAIN_LOOP),
 
     LoaderCase("PyG", "", scientific.pyg_loader, ELASTIC, loops=TRAINER),
 

@@ -10,6 +10,7 @@ import lmdb
 import nibabel
 import numpy as np
 import polars
+import rasterio
 import soundfile
 import webdataset
 from lhotse import CutSet, Recording, SupervisionSegment
@@ -23,7 +24,7 @@ WORDS = [f"word{number}" for number in range(50)]
 
 
 def write_all(folder):
-    for write in (pictures, pairs, volumes, graphs, texts, shards, chunks, stores, speech, detection):
+    for write in (pictures, pairs, volumes, rasters, graphs, texts, shards, chunks, stores, speech, detection):
         (folder / write.__name__).mkdir(parents=True)
         write(folder / write.__name__)
 
@@ -85,6 +86,15 @@ def volumes(folder):
         volume = np.random.default_rng(number).random((20, 20, 20), np.float32)
         nibabel.save(nibabel.Nifti1Image(volume, np.diag([1, 1, 2 + number, 1])), folder / f"distinct/{number}.nii.gz")
         shutil.copy(folder / "distinct/0.nii.gz", folder / f"copies/{number}.nii.gz")
+
+
+def rasters(folder):
+    for number in range(4):
+        layout = {"width": 256, "height": 256, "count": 3, "dtype": "uint8", "compress": "deflate"}
+        with rasterio.open(
+            folder / f"{number}.tif", "w", "GTiff", transform=rasterio.Affine.scale(2), **layout
+        ) as file:
+            file.write(pixels(number, 256).transpose(2, 0, 1))
 
 
 def graphs(folder):

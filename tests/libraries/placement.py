@@ -17,7 +17,7 @@ class Placement(enum.Enum):
 def observed(tuned: Run, stock: Run) -> Placement | None:
     """The placement that the run settled on, or `None` if its stock workers were left as they were."""
     workers = _settled_workers(tuned)
-    if tuned.decided_workers == FORCED_WORKERS <= workers:
+    if tuned.decided_workers == FORCED_WORKERS <= max(_second_half(tuned.children)):  # They start anew in each epoch.
         return Placement.ELASTIC
     if tuned.decided_workers == 0 or workers == 0:  # Workers that it has given up may not have ended yet.
         return Placement.MAIN_PROCESS

@@ -24,7 +24,7 @@ class Run:
     """From torch's generator in the main process, after the run."""
     calls: int = 0
     children: list[int] = field(default_factory=list)
-    """The number of child processes at each batch."""
+    """The number of workers at each batch. A template is none."""
     torch_shared: list[bool] = field(default_factory=list)
     """Whether each batch has a tensor in torch's shared memory, which is how stock workers deliver it."""
     decided_workers: int | None = None
@@ -71,7 +71,7 @@ def _record(case, loop, data, workers, call_limit):
             run.batches.append(leaves.describe(batch))
             if case.sample_ids:
                 run.sample_ids.append(leaves.describe(case.sample_ids(batch)))
-            run.children.append(len(process.children()))
+            run.children.append(sum(not each.children() for each in process.children(recursive=True)))
             run.torch_shared.append(any(torch.is_tensor(part) and part.is_shared() for _, part in leaves.walk(batch)))
 
     pl.seed_everything(0, verbose=False)

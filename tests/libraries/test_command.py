@@ -53,5 +53,5 @@ def test_run_counts_the_steps(report_of):
 def test_run_with_tune_tunes(case, report_of):
     report = report_of("--tune")
     assert report["tuned"] and report["loops"]["train"]["steps"] in (STEPS - 1, STEPS)
-    assert report["placements"][0]["loader"] == "train"
+    assert report["placements"][0]["loader"] == ("train[1]" if "torchio" in case.script else "train")
     assert report["placements"][0]["placement"] == case.placement

@@ -1,7 +1,11 @@
 """Each library's loader under `TunedLoader` and `WorkerTuner`, held against its stock run."""
 
+import h5py
 import pytest
+from torch.utils.data import DataLoader
 
+from lightning_dataperf import TunedLoader
+from tests import support
 from tests.libraries import comparison, leaves, placement
 from tests.libraries.case import LoaderCase
 from tests.libraries.cases import params
@@ -34,3 +38,15 @@ def test_tuning_does_not_stall(runs):
 @pytest.mark.parametrize(("case", "loop"), params(LoaderCase, "placement"))
 def test_the_placement_is_the_expected_one(case, runs):
     assert placement.observed(runs.tuned(), runs.stock()) is case.placement, runs.tuned().log
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_hdf5_file_that_the_loop_writes_can_be_opened_again_at_once(tmp_path, workers):
+    with TunedLoader(DataLoader(support.Located(), 4, num_workers=workers), 2, 2) as loader:
+        for _ in range(2):
+            with h5py.File(tmp_path / "features.h5", "w") as file:
+                batches = list(loader)
+                file["rows"] = support.column(batches, 0)
+            assert support.from_workers(batches)
+        with h5py.File(tmp_path / "features.h5") as file:
+            assert list(file["rows"]) == list(range(48))

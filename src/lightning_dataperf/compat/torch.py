@@ -75,7 +75,7 @@ def an_optimiser_exists() -> bool:
 
 
 def has_persistent_iterator(loader: DataLoader[Any]) -> bool:
-    return getattr(loader, "_iterator", None) is not None
+    return loader.persistent_workers and getattr(loader, "_iterator", None) is not None
 
 
 def forget_persistent_iterator(loader: DataLoader[Any], kind: type) -> None:

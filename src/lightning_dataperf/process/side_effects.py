@@ -24,6 +24,7 @@ _CHANGING = frozenset({"os.remove", "os.rename", "os.rmdir", "os.truncate", "os.
 _STARTING = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"})
 _NOT_FILES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/", "/dev/urandom", "/proc/", "/sys/")
 _KEEP_THEIR_OWN_CACHES = ("lightning_dataperf.cache", "numba")
+_SIGNAL_BYTES = 8  # A write this short wakes a thread, or sizes the shared memory of a tensor.
 _LOADER = "lightning_dataperf.loader"
 
 
@@ -70,15 +71,15 @@ class SideEffectGuard:
         for number, _, captured in self._streams:
             os.dup2(captured, number)
         self.forbidden, self.files_read, self._starts_programs = None, [], False
-        self._counts, self._began_ns, self._active = _written_bytes(), time.time_ns(), True
+        self._counts, self._began_ns, self._active = _write_counts(), time.time_ns(), True
 
     def __exit__(self, *exception: object) -> None:
         self._active = False
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        by_this_thread, to_storage = (now - before for now, before in zip(_written_bytes(), self._counts, strict=True))
-        by_this_thread -= self._release_streams()
+        by_this_thread, calls, to_storage = (now - old for now, old in zip(_write_counts(), self._counts, strict=True))
+        by_this_thread -= self._release_streams() + _SIGNAL_BYTES * calls
         if (by_this_thread > 0 and not self._other_writes) or (to_storage > 0 and self._starts_programs):
             self.forbidden = self.forbidden or "writes to a file"
         for path, version in self.files_read:
@@ -138,10 +139,11 @@ def _is_for_a_cache(frame: FrameType | None) -> bool:
     return nearest is not None and nearest.startswith(_KEEP_THEIR_OWN_CACHES)
 
 
-def _written_bytes() -> tuple[int, int]:
-    """What this thread has passed to `write`, and what the process and its ended children have sent to storage."""
+def _write_counts() -> tuple[int, int, int]:
+    """This thread's bytes and calls of `write`, and the bytes that the process and its children sent to storage."""
     try:
         with open("/proc/thread-self/io", "rb", 0) as thread, open("/proc/self/io", "rb", 0) as process:
-            return int(thread.read(512).split()[3]), int(process.read(512).split()[11])
+            own = thread.read(512).split()
+            return int(own[3]), int(own[7]), int(process.read(512).split()[11])
     except (OSError, IndexError):
-        return 0, 0
+        return 0, 0, 0

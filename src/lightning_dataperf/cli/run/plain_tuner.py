@@ -28,6 +28,7 @@ class PlainTuner:
         self._attached: dict[int, tuple[weakref.ref[Any], Attachment]] = {}
         self._iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """Each loader's latest iterator, while the script still has it."""
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
     def decisions(self) -> list[Decision]:
@@ -49,7 +50,7 @@ class PlainTuner:
         return partial(self._make_iterator, loader, self._attached[key][1])
 
     def made(self, iterator: Any) -> bool:
-        return any(each is iterator for each in self._iterators.values())
+        return iterator in self._made
 
     def close(self) -> None:
         while self._attached:
@@ -61,6 +62,7 @@ class PlainTuner:
         iterator = attachment.make_iterator(loader, make)
         with contextlib.suppress(TypeError):  # Not every iterator takes a weak reference.
             self._iterators[id(loader)] = iterator
+            self._made.add(iterator)
         return iterator
 
     def _detach_earlier_builds(self, loader: DataLoader[Any]) -> None:

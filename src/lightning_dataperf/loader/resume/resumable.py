@@ -59,6 +59,8 @@ class Resumable:
         """A state from between passes, until the next pass has looked for doubts."""
         self._has_own_state = False
         """We have called the loader's own `load_state_dict`, and no new pass has begun since."""
+        self._own_loaded: tuple[int, Any] | None = None
+        """The batches of the pass that came before that state, and the state."""
         self._foreign = self._has_said = False
 
     @property
@@ -72,7 +74,7 @@ class Resumable:
         saved, self._loaded = self._loaded, None
         if saved is not None and self._current is not None:
             return self._start_again(saved, self._current)
-        saved, self._unchecked = self._unchecked, None
+        saved, self._unchecked, self._own_loaded = self._unchecked, None, None
         for seeds in self._seeds:
             seeds.stop_repeating()
         begin, self._has_own_state = self._begin_after_load if self._has_own_state else self._begin, False
@@ -104,9 +106,7 @@ class Resumable:
         self._load_seeds(saved, [])
 
     def mark(self, with_own_state: bool = False) -> LoaderMark:
-        own = None
-        if with_own_state and self.parts.own_state:
-            own = self._loaded.get("own") if self._loaded else copy.deepcopy(self.loader.state_dict())
+        own = self._own_state() if with_own_state and self.parts.own_state else None
         return LoaderMark(copy.copy(self._current), random_state.snapshot(self._held), own)
 
     def state(
@@ -131,7 +131,7 @@ class Resumable:
             "ended": self.empty or bool(mark.current.ended if mark.current else (self._unchecked or {}).get("ended")),
         }
         if with_own_state and self.parts.own_state:
-            state["own"] = self.loader.state_dict() if mark.own_state is None else mark.own_state
+            state["own"] = self._own_state() if mark.own_state is None else mark.own_state
         return state
 
     def changes(self, state: Mapping[str, Any]) -> list[str]:
@@ -146,6 +146,7 @@ class Resumable:
                 "its `Subset` has other samples than the saved run's. Give `random_split` a seeded `generator`"
             )
         if "own" in state and self.parts.own_state:
+            self._own_loaded = (state["pass"]["count"], copy.deepcopy(state["own"])) if state["pass"] else None
             self.loader.load_state_dict(state["own"])
             self._has_own_state = True
         if self._attached is not None and self._attached.is_bare and state["pace"] is not None:
@@ -196,6 +197,13 @@ class Resumable:
                     self.warn_inexact(doubts.find(self.loader, tuner, saved, self.settings(), indices))
             except Exception as error:
                 warn_fallback(f"we could not check that {self.name} has resumed exactly", error)
+
+    def _own_state(self) -> Any:
+        """A loader is not asked between its `load_state_dict` and its next batch. LitData would lose its position."""
+        if self._own_loaded is not None and (self._current.count if self._current else 0) == self._own_loaded[0]:
+            return self._own_loaded[1]
+        self._own_loaded = None
+        return copy.deepcopy(self.loader.state_dict())
 
     def _begin(self) -> Iterator[Any]:
         return iter(self.loader) if self._attached is None else self._attached.start()
