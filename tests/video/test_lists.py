@@ -148,12 +148,26 @@ def test_a_split_column_gives_each_argument_its_own_rows(columns, said):
 def test_a_list_is_whole_if_its_split_column_does_not_part_it():
     videos(4)
     assert labels(module(None, saved(SPLITS), columns={"split": None}), "val") == [0, 1, 2, 3, 4]
-    for first, second in (("test", "test"), (1, 2)):
-        assert labels(module(None, saved(f"path,label,split\nv0.mp4,0,{first}\nv0.mp4,1,{second}")), "val") == [0, 1]
+    assert labels(module(None, saved("path,label,split\nv0.mp4,0,test\nv0.mp4,1,test")), "val") == [0, 1]
     unlabelled_tests = saved("path,label,subset\nv0.mp4,5,train\nv0.mp4,,test\nv0.mp4,,test")
     assert labels(module(unlabelled_tests)) == [5]
     with pytest.raises(ValueError, match="no row for `val_files`: its `subset` holds 'test', 'train'"):
         module(None, unlabelled_tests).setup()
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 1), ("te", "tr")])
+def test_splits_with_unknown_names_are_refused(first, second):
+    videos(4)
+    both = saved(f"path,label,split\nv0.mp4,0,{first}\nv0.mp4,1,{second}")
+    with pytest.raises(ValueError, match=f"no row for `train_files`: its `split` holds '{first}', '{second}'"):
+        module(both, both).setup()
+
+
+@pytest.mark.parametrize("text", ["a.mp4 3 1 2", "a.mp4,3,1,2", "path label start end\na.mp4 3 1 2"])
+def test_a_column_is_ignored_with_or_without_a_header(text):
+    assert read(text, {"start": None, "end": None}) == [("a.mp4", 3, 0, 0)]
+    assert read(text, {"end": None}) == [("a.mp4", 3, 1, 0)]
+    assert read(text, {"label": None}) == [("a.mp4", 0, 1, 2)]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -25,6 +25,8 @@ _LABELS = {
     tuple: "any labels",
     type(None): "no label",
 }
+_BLANKS = {"label": None, "start": 0, "end": 0}
+"""What a row has in place of a column that is ignored."""
 
 _Line = tuple[int, str]
 
@@ -181,6 +183,8 @@ class _RowReader:
         self.named, self._pattern = named, form.pattern
         self._strict = None if named is None or (named.is_usual and named.separator == " ") else named
         self._loose = named is None or named.is_usual
+        ignored = {role for role, heading in (form.headings or {}).items() if heading is None}
+        self._blanks: dict[str, Any] = {role: blank for role, blank in _BLANKS.items() if role in ignored}
 
     def label_kind(self, text: str) -> type:
         if self._strict is not None and not (self._loose and rows.VIDEO_NAME.match(text.strip())):
@@ -191,10 +195,10 @@ class _RowReader:
         if self._strict is not None and ((row := self._strict.parse(text, kind)) or not self._loose):
             return row
         row = rows.parse(text.strip(), kind)
-        if row is None or self._pattern is None:
+        if row is None or (self._pattern is None and not self._blanks):
             return row
-        name = columns.filled(self._pattern, {"path": row.name, "label": str(row.label)})
-        return row._replace(name=name) if name else None
+        name = columns.filled(self._pattern or "{path}", {"path": row.name, "label": str(row.label)})
+        return row._replace(name=name, **self._blanks) if name else None
 
 
 def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: type) -> None:

@@ -14,13 +14,13 @@ _NAMES = {"train_files": "train", "val_files": "val|dev", "test_files": "test"}
 
 
 def leave_out_others(argument: str, found: Listing, named: Columns, lines: Iterable[tuple[int, str]]) -> None:
-    """A list is taken whole for prediction, if it holds just one split, or if it names none that we know."""
+    """A list is taken whole for prediction, or if it holds just one split."""
     by_name = defaultdict(list)
     for line, text in lines:
         if not text.lstrip().startswith("#"):
             by_name[unicodedata.normalize("NFKC", named.split_name(text)).lower()].append(line)
     names = sorted(by_name)
-    if argument not in _NAMES or len(names) < 2 or not any(re.match("|".join(_NAMES.values()), each) for each in names):
+    if argument not in _NAMES or len(names) < 2:
         return
     others = [name for name in names if not re.match(_NAMES[argument], name)]
     column = f"`{named.headings[named.places['split']]}`"
