@@ -130,12 +130,15 @@ def get_settings(name="default"):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("where", ["a cached function", "the environment", "a manager"])
+@pytest.mark.parametrize(
+    "where", ["a cached function", "the environment", "a computed name", "a manager", "a manager's dict"]
+)
 @pytest.mark.forks
 def test_a_hidden_setting_that_changes_between_epochs_takes_effect(where, workers, request):
-    if where == "a manager":
+    name = "SCALE"
+    if "manager" in where:
         request.addfinalizer((manager := multiprocessing.Manager()).shutdown)
-        shared = manager.Value("i", 1)
+        shared, table = manager.Value("i", 1), manager.dict()
     load, change = {
         "a cached function": (
             lambda index: index * get_settings().data["scale"],
@@ -146,6 +149,11 @@ def test_a_hidden_setting_that_changes_between_epochs_takes_effect(where, worker
             lambda scale: os.environ.update(SCALE=str(scale)),
         ),
         "a manager": (lambda index: index * shared.value, lambda scale: shared.set(scale)),
+        "a computed name": (
+            lambda index: index * int(os.environ[name]),
+            lambda scale: os.environ.update({name: str(scale)}),
+        ),
+        "a manager's dict": (lambda index: index * table["a"], lambda scale: table.update(a=scale, b=3 - scale)),
     }[where]
     change(1)
     loader = DataLoader(CachedDataset(Made(load, 3)), None, num_workers=workers)

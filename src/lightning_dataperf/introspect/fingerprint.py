@@ -35,8 +35,7 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_CELLS, _MAX_WATCHED_BYTES = 2000, 32 << 20
 _SYNCHRONISERS = ("threading", "_thread", "multiprocessing")
 _NOT_SETTINGS = ("logging", "loguru", "tqdm", *_SYNCHRONISERS)
-_MANAGED_SETTINGS = ("ValueProxy", "NamespaceProxy")
-_MANAGED_STATE = (*_MANAGED_SETTINGS, "DictProxy", "ListProxy", "ArrayProxy")
+_MANAGED_STATE = ("ValueProxy", "NamespaceProxy", "DictProxy", "ListProxy", "ArrayProxy")
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _BOOKKEEPING = ("__repr__", "__str__", "__del__", "__annotate_func__")
 _DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
@@ -167,12 +166,13 @@ class _Hasher:
         if hasattr(type(value), "is_set"):
             self._follows_names = True
             return [self._member("", f"{label}.is_set()", value.is_set)] if "is_set" in self._followed else None
-        if type(value).__name__ in _MANAGED_STATE:
-            self._cannot_see(value, label)
-        if type(value).__name__ in _MANAGED_SETTINGS and label.rpartition(".")[2] not in self._before.left_out.shared:
+        if type(value).__name__ not in _MANAGED_STATE:
+            return None
+        self._cannot_see(value, label)
+        if label.rpartition(".")[2] not in self._before.left_out.shared:
             self._follows_names = True
             self.found.hints.append(functools.partial(hints.managed_value, value))
-        return None
+        return [type(value).__name__]  # Its attributes are a connection's, and differ in each worker.
 
     def _cannot_see(self, value: Any, label: str) -> None:
         self._unseen += 1
@@ -327,8 +327,8 @@ class _Hasher:
             return [kinds.full_name(function), *parts]
         used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)
         self._usage.add_function(function)
-        if used.read & {"environ", "getenv"}:
-            self.found.hints.append(functools.partial(hints.variables, sorted(filter(str.isidentifier, used.read))))
+        if used.read & {"environ", "getenv", "expandvars"}:
+            self.found.hints.append(hints.environment)
         self._code_reads += [functools.partial(getattr, function, name) for name in _DEFINITION]
         for name in (*global_names, *(_code_and_constants(scope) if "globals" in global_names else ())):
             parts.append(self._member(name, name, functools.partial(scope.get, name, MISSING)))

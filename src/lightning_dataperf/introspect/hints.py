@@ -6,12 +6,15 @@ change in one of these does not mean that samples have changed. It is a reason t
 
 import gc
 import os
+import pickle
 import types
+import zlib
 from typing import Any
 
 from lightning_dataperf.introspect.watch import SCALARS
 
 _MAX_RESULTS, _MAX_OBJECTS, _MAX_VALUES, _MAX_TEXT = 4, 1000, 5000, 1000
+_MAX_MANAGED_BYTES = 32 << 20
 _CODE = (type, types.ModuleType, types.FunctionType, types.CodeType)
 
 
@@ -21,16 +24,21 @@ def cached_results(function: Any) -> list[str] | None:
     return _plain_values(function) if 0 < misses <= _MAX_RESULTS else None
 
 
-def managed_value(proxy: Any) -> list[str] | None:
-    """What a `multiprocessing.Manager` holds, if it is still running."""
+def managed_value(proxy: Any) -> int | None:
+    """A digest of what a `multiprocessing.Manager` holds, if it is still running. Of much data, only the length."""
     try:
-        return _plain_values(proxy._getvalue())
+        if hasattr(type(proxy), "__len__") and (length := len(proxy)):
+            first = proxy[next(iter(proxy.keys())) if hasattr(type(proxy), "keys") else 0]
+            if length * len(pickle.dumps(first)) > _MAX_MANAGED_BYTES:
+                return length
+        return zlib.crc32(pickle.dumps(proxy._getvalue()))
     except Exception:
         return None
 
 
-def variables(names: list[str]) -> list[str | None]:
-    return [os.environ.get(name) for name in names]
+def environment() -> list[tuple[str, str]]:
+    """All of it, since code may compute a variable's name."""
+    return sorted(os.environ.items())
 
 
 def _plain_values(root: object) -> list[str]:
