@@ -1,14 +1,18 @@
 """Hooks that run again change nothing twice, and Lightning's finders and fine-tuning work beside a resume."""
 
+import copy
+import time
+
 import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import BackboneFinetuning, BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, WeightedRandomSampler, random_split
 
 from lightning_dataperf import ExactResume, WorkerTuner
+from lightning_dataperf.callbacks.resume import attributes
 from tests import support
 from tests.resume.support import Augmented, Model, Saved, SaveEverywhere, assert_exact, assert_goes_on, fit
 
@@ -84,6 +88,95 @@ class Curriculum(pl.Callback):
 
 def test_a_callbacks_state_changes_once_and_reaches_the_dataset():
     assert_exact(shuffled, lambda: [Curriculum()], only=MOMENTS, max_epochs=3)
+
+
+class SelfTaught(Model):
+    """Its hook makes a layer, a tensor, the sampler's weights and a setting of the dataset's from the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.layers).requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        loader, weight = self.trainer.train_dataloader, self.layers[0].weight.detach()
+        self.teacher = copy.deepcopy(self.layers).requires_grad_(False)
+        self.anchors, self.own = [weight.clone(), weight.repeat(50, 1)], list(self.parameters())
+        loader.dataset.scale = weight.sum().item()
+        loader.sampler.weights = (weight.flatten().repeat(500)[:12] * 1e4).sin().abs().double()
+
+    def training_step(self, batch, batch_index):
+        pull = sum((self.layers[0].weight.mean() - each.mean()).square() for each in self.anchors)
+        return super().training_step(batch, batch_index) * self.teacher(batch[0]).mean() + pull
+
+
+def weighted():
+    return DataLoader(Scaled(seed=0), 3, sampler=WeightedRandomSampler(torch.ones(12), 12))
+
+
+def test_what_a_hook_makes_from_the_weights_is_that_of_the_epochs_start(said):
+    whole = assert_exact(weighted, only=MOMENTS, model=SelfTaught, max_epochs=3)
+    again = fit(weighted, start=whole.at("step-5"), model=SelfTaught, max_epochs=3).at("step-7")
+    twice = fit(weighted, start=again, model=SelfTaught, max_epochs=3, folder="twice")
+    assert_goes_on(twice, whole, whole.at("step-7"))
+    assert not said("not exact")
+
+
+def test_a_value_that_is_too_large_is_named_if_it_comes_out_differently(said, monkeypatch):
+    monkeypatch.setattr(attributes, "MAX_BYTES", 620)
+    whole = fit(weighted, model=SelfTaught)
+    fit(weighted, start=whole.at("step-6"), model=SelfTaught)
+    assert len(said("not exact")) == len(said("train.sampler.weights")) == 1
+
+
+class Scheduled(Model):
+    """Its hook builds on the last epoch's values, which nothing saves."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.drop, self.settings, self.size = 1.0, torch.nn.Dropout(0.1), {"gain": 1.0}, 12
+        self.drop.settings, self.hparams.shift = self.settings, 0.0
+        self.register_buffer("table", torch.ones(100), persistent=False)
+        self.data = Scaled(seed=0)
+
+    def train_dataloader(self):
+        return DataLoader(torch.utils.data.Subset(self.data, range(self.size)), 3, shuffle=True)
+
+    def on_train_epoch_start(self):
+        self.weight *= 0.5
+        self.drop.p += 0.1
+        self.settings["gain"] *= 1.5
+        self.hparams.shift += 1
+        self.table.mul_(0.9)
+        self.size -= 3
+        self.began = time.monotonic()
+        if self.current_epoch == 0:
+            self.data.scale = 3.0
+
+    def training_step(self, batch, batch_index):
+        inputs = self.drop(batch[0]) * self.drop.settings["gain"] * self.table.mean() + self.hparams.shift
+        return super().training_step([inputs, batch[1]], batch_index) * self.weight
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_attributes_that_a_hook_builds_on_come_back_from_any_checkpoint(said, reload):
+    options = {"model": Scheduled, "max_epochs": 3, "reload_dataloaders_every_n_epochs": reload}
+    whole = assert_exact(tuple, only=["step-2", "epoch-4", "step-6", "step-8"], **options)
+    now = time.monotonic()
+    assert fit(tuple, start=whole.saved[-3], **options).trainer.lightning_module.began > now
+    assert not said("not exact")
+
+
+def test_an_object_that_an_earlier_epoch_made_is_named(said):
+    class Switching(Model):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 0:
+                self.trainer.train_dataloader.dataset.transform = torch.nn.Tanh()
+
+    whole = fit(shuffled, model=Switching)
+    assert_goes_on(fit(shuffled, start=whole.at("step-2"), model=Switching), whole, whole.at("step-2"))
+    assert not said("not exact")
+    fit(shuffled, start=whole.at("epoch-4"), model=Switching)
+    assert len(said("not exact")) == len(said("train.dataset.transform")) == 1
 
 
 class TwoParts(Model):
@@ -181,6 +274,25 @@ def test_a_finder_within_the_run_leaves_it_all_its_batches():
         return fit(tuple, EachEpoch(num_training_steps=3, update_attr=False), model=Searched, exact=exact, max_epochs=3)
 
     assert run(True).seen == run(False).seen
+
+
+@pytest.mark.parametrize(("finder", "epoch"), [("learning rate", 0), ("learning rate", 1), ("batch size", 0)])
+def test_a_finder_in_the_interrupted_epochs_hook_keeps_its_first_result(said, finder, epoch):
+    class InHook(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == epoch:
+                seen, module.seen = module.seen, []
+                FINDERS[finder]()[0].on_fit_start(trainer, module)
+                module.seen = seen
+
+    options = {"model": Searched, "max_epochs": 3}
+    whole = fit(tuple, InHook(), **options)
+    ends = [number + 1 for number, each in enumerate(whole.saved) if each.path.stem.startswith("epoch")]
+    first, end = [0, *ends][epoch : epoch + 2]
+    step = next(each for each in whole.saved[first:] if each.path.stem.startswith("step"))
+    for start in (step, whole.saved[end - 2], whole.saved[end]):
+        assert_goes_on(fit(tuple, InHook(), start=start, **options), whole, start)
+    assert not said("not exact")
 
 
 def test_a_metric_whose_state_is_a_list_covers_the_whole_epoch():

@@ -110,6 +110,7 @@ class FitLoop:
             "logger_step": int(self._epoch._batches_that_stepped),
             "last_batch": counts.current.processed > 0 and self.at_last_batch,
             "cycled": list(getattr(cycling, "_consumed", ())),
+            "val_is_set_up": self._val._combined_loader is not None,
             "val_requested": float(self._val._last_val_dl_reload_epoch),
         }
 
@@ -128,6 +129,10 @@ class FitLoop:
         for counts in (self._fit.epoch_progress.current, self._fit.epoch_progress.total):
             _set_all(counts, epoch)
 
+    def set_epoch_begun(self) -> None:
+        for counts in (self._fit.epoch_progress.current, self._fit.epoch_progress.total):
+            counts.ready = counts.started = counts.processed + 1
+
     def end_restart(self, progress: Mapping[str, Any]) -> None:
         """Have Lightning begin this epoch as it begins any other."""
         for loop in (self._fit, self._epoch, self._val):
@@ -138,7 +143,9 @@ class FitLoop:
         self._epoch._batches_that_stepped = progress["logger_step"]
 
     def set_up_validation(self, progress: Mapping[str, Any]) -> None:
-        if self._trainer.enable_validation:
+        if not progress.get("val_is_set_up", True):  # A finder drops the loaders, and the next validation asks again.
+            self._val._combined_loader = None
+        elif self._trainer.enable_validation:
             self._trainer.validating = True
             self._val.setup_data()
             self._trainer.training = True
@@ -149,8 +156,13 @@ class FitLoop:
         self._epoch.batch_progress.is_last_batch = progress["last_batch"]
 
     def forget_loaders(self) -> None:
-        self._fit._data_fetcher.teardown()
+        if self._fit._data_fetcher is not None:
+            self._fit._data_fetcher.teardown()
         self._fit._combined_loader = None
+
+    def request_loaders(self) -> None:
+        self.forget_loaders()
+        self._fit.setup_data()
 
     def start_loaders(self) -> None:
         iter(self._fit._data_fetcher)

@@ -1,108 +1,182 @@
 """Running `on_train_epoch_start` a second time, so that it sets up the data again and changes nothing twice.
 
-The saving run notes each small value that the hooks changed, as it was before them. A resume sets those values, so
-that the hooks see what they saw the first time. After the hooks it puts back all that came from the checkpoint.
+The saving run notes each attribute that the hooks have changed: as it was after them, and before them too if it is
+small. A resume gives the hooks the earlier values. The weights that they see are later ones, so afterwards it sets what
+they had made the first time, and puts back all that came from the checkpoint.
 """
 
 import contextlib
 import copy
-import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from lightning_dataperf.callbacks.resume import attributes
+from lightning_dataperf.callbacks.resume.attributes import Place, Reading, Saved
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.loader.resume import encoding
 from lightning_dataperf.loader.resume.passes import digest
 
-_MAX_NUMBERS = 64
 _FLAGS = ("training", "track_running_stats")
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
 
 
 class EpochHooks:
     """For one trainer's fit."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self.before: dict[str, str] = {}
-        """The values that this epoch's hooks changed, as they were, by their owner and name."""
+    def __init__(self, trainer: Any, loaders: Callable[[], Mapping[str, Any]]) -> None:
+        """`loaders` gives the DataLoaders of the moment, by name."""
+        self._trainer, self._loaders = trainer, loaders
+        self.before: Mapping[str, str] = {}
+        """The small values that this epoch's hooks changed, as they were."""
+        self.after: Saved = {}
+        """All that the hooks of any epoch have changed, as this epoch's hooks left it."""
+        self._begun: tuple[dict[str, str], dict[str, Reading]] | None = None
         self._restored: set[str] = set()
-        """The names of the small values that loading the checkpoint has set."""
+        """What loading the checkpoint has set."""
         self.loaded_states: Mapping[str, Any] = {}
         """The checkpoint's states of callbacks and of the datamodule."""
 
+    def begin(self) -> None:
+        """Just before the hooks."""
+        self._begun = self.small_values(), self._read(self._places())
+
     def run(self, hooks: Callable[[], None]) -> None:
-        before = self._small_values()
+        """`hooks` sets up the epoch's loaders, and calls `begin`, before the hooks themselves."""
+        began = [clock() for clock in _CLOCKS]
         hooks()
-        self.before = {name: before[name] for name in _changed(before, self._small_values()) & before.keys()}
+        if self._begun is None:
+            return
+        (small, before), self._begun, after = self._begun, None, self._read(self._places())
+        self.before = {key: small[key] for key in _changed(small, self.small_values()) & small.keys()}
+        notes = dict(self.after)
+        for key in _written(before, after):
+            value = after[key].value
+            # A reading of the clock belongs to this process.
+            if not (type(value) is float and any(at <= value <= now() for at, now in zip(began, _CLOCKS, strict=True))):
+                in_place = key in before and before[key].value is value and notes.get(key, {}).get("in_place", True)
+                notes[key] = {"in_place": in_place, "epoch": self._trainer.current_epoch}
+        self.after = _saved(notes, after)
+
+    def now(self) -> Saved:
+        """What the hooks have changed, as it is at an epoch's end."""
+        return _saved(self.after, self._read(self._places(), self.after)) if self.after else {}
 
     def restore(self, inner: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Wraps Lightning's loading of the module, the datamodule and the callbacks."""
-        before = self._small_values()
+        small, before = self.small_values(), self._read(self._places())
         inner(*args, **kwargs)
-        self._restored = _changed(before, self._small_values())
+        self._restored = _changed(small, self.small_values()) | _written(before, self._read(self._places()))
+
+    def load(self, saved: Saved) -> None:
+        """Sets the attributes, but for those that the user's own code has loaded."""
+        self.after = saved
+        self._set({key: each for key, each in saved.items() if key not in self._restored})
 
     @contextlib.contextmanager
-    def repeating(self, before: Mapping[str, str]) -> Iterator[None]:
-        """Around the second run of hooks whose first run gave `before`."""
-        held = {name: text for name, text in self._small_values().items() if name in self._restored}
-        with _keeping_states(self._trainer, self.loaded_states), _keeping_weights(self._trainer.lightning_module):
+    def repeating(self, before: Mapping[str, str], after: Saved) -> Iterator[None]:
+        """Around the second run of hooks whose first run gave `before` and `after`."""
+        restored, epoch, states = self._restored, self._trainer.current_epoch, self.loaded_states
+        held = _saved({key: {"in_place": True} for key in restored}, self._read(self._places(), restored))
+        self.load({key: each for key, each in after.items() if each["epoch"] != epoch})
+        with _keeping_states(self._trainer, states), _keeping_weights(self._trainer.lightning_module):
             with _keeping_optimizers(self._trainer):
-                self._set(before)
+                self._set_small_values(before, after)
                 yield
-            self._set(held)
-        self.loaded_states = {}
+            self._restored = restored  # A finder among the hooks loads a checkpoint of its own.
+            self.load(after)
+            self._set({key: {**each, "in_place": after.get(key, each)["in_place"]} for key, each in held.items()})
+        self.before, self.loaded_states = before, {}
 
-    def _owners(self) -> dict[str, MutableMapping[str, Any]]:
+    @contextlib.contextmanager
+    def going_back(self, earlier: Mapping[str, str], saved: Saved) -> Iterator[None]:
+        """Sets `earlier` small values. Afterwards those that came from the checkpoint are the checkpoint's again."""
+        held = {key: text for key, text in self.small_values().items() if key in earlier and key in self._restored}
+        self._set_small_values(earlier, saved)
+        yield
+        self._set_small_values(held, saved)
+
+    def lost(self, saved: Saved) -> list[str]:
+        """The attributes that `saved` could not hold, and that are not as they were. Call it after the hooks."""
+        unsaved = [key for key, each in saved.items() if "text" not in each and key not in self._restored]
+        now = self._read(self._places(), unsaved) if unsaved else {}
+        return [
+            key.replace("/", ".")
+            for key in unsaved
+            if self.after.get(key, saved[key])["epoch"] == saved[key]["epoch"]  # Or a later epoch has made it anew.
+            and (key not in now or now[key].digest != saved[key]["digest"])
+        ]
+
+    def small_values(self) -> dict[str, str]:
+        return attributes.small_values(self._places() | self._checkpointed())
+
+    def _set_small_values(self, texts: Mapping[str, str], saved: Saved) -> None:
+        places = self._places() | self._checkpointed()
+        attributes.set_small_values(places, texts, saved, self._trainer.strategy.root_device)
+
+    def _places(self) -> dict[str, Place]:
+        return attributes.places(self._tables())
+
+    def _tables(self) -> dict[str, MutableMapping[str, Any]]:
         """Lightning's own callbacks set up no data, and some know by their state that an epoch has begun already."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        owners = {"module": vars(module), "datamodule": getattr(trainer.datamodule, "__dict__", {})}
-        for each in trainer.callbacks:
-            if not lightning.defines(type(each).on_train_epoch_start):
-                owners[f"callback {each.state_key}"] = vars(each)
+        callbacks = {f"callback {each.state_key}": each for each in trainer.callbacks if _has_users_hook(each)}
+        finetunes = any(hasattr(each, "finetune_function") for each in trainer.callbacks)
+        if not (callbacks or finetunes or _has_users_hook(module)):
+            return {}
+        roots = {"module": module, "datamodule": trainer.datamodule, **callbacks}
+        for name, loader in self._loaders().items():
+            parts = ("dataset", "sampler", "batch_sampler", "collate_fn")
+            roots |= {f"{name}.{part}": getattr(loader, part, None) for part in parts}
+        return attributes.tables(roots)
+
+    def _checkpointed(self) -> dict[str, Place]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        tables: dict[str, MutableMapping[str, Any]] = {}
         for number, config in enumerate(trainer.lr_scheduler_configs):
-            owners[f"scheduler {number}"] = vars(config.scheduler)
+            tables[f"scheduler {number}"] = vars(config.scheduler)
         for number, group in enumerate(group for each in trainer.optimizers for group in each.param_groups):
-            owners[f"group {number}"] = group
-        owners["tensor"] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-        return owners
+            tables[f"group {number}"] = group
+        tables["tensor"] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        return attributes.places(tables)
 
-    def _small_values(self) -> dict[str, str]:
-        texts = {}
-        for label, owner in self._owners().items():
-            for name, value in owner.items():
-                if _size(value) <= _MAX_NUMBERS:
-                    with contextlib.suppress(TypeError, RuntimeError):  # It is no plain data.
-                        plain = value.detach().cpu() if isinstance(value, torch.Tensor) else value
-                        texts[f"{label}/{name}"] = encoding.encode(plain)
-        return texts
+    def _read(self, places: Mapping[str, Place], only: Iterable[str] | None = None) -> dict[str, Reading]:
+        module = self._trainer.lightning_module
+        weights = frozenset(map(id, (*module.modules(), *_weights(module).values())))
+        return {key: Reading(places[key].value, weights) for key in (places if only is None else only) if key in places}
 
-    def _set(self, texts: Mapping[str, str]) -> None:
-        owners, now = self._owners(), self._small_values()
-        for key, text in texts.items():
+    def _set(self, saved: Saved) -> None:
+        tables = self._tables()
+        places = attributes.places(tables)
+        now = self._read(places, saved)
+        for key, each in saved.items():
             label, _, name = key.rpartition("/")
-            if label in owners and now.get(key) != text:
-                old, value = owners[label].get(name), encoding.decode(text)
-                if isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor):
-                    old.data = value.to(old.device)
-                else:
-                    owners[label][name] = value
+            if "text" in each and label in tables and (key not in now or now[key].digest != each["digest"]):
+                place = places.get(key, Place(tables[label], name))
+                attributes.load(place, each, self._trainer.strategy.root_device)
+
+
+def _has_users_hook(owner: Any) -> bool:
+    return not (lightning.defines(owner.on_train_epoch_start) or attributes.is_ours(owner.on_train_epoch_start))
 
 
 def _changed(before: Mapping[str, str], after: Mapping[str, str]) -> set[str]:
     return {name for name in {*before, *after} if before.get(name) != after.get(name)}
 
 
-def _size(value: Any, depth: int = 0) -> int:
-    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and not is_lazy(value)):
-        return math.prod(value.shape)
-    if type(value) in (dict, list, tuple, set) and len(value) <= _MAX_NUMBERS and depth < 4:
-        return sum(_size(each, depth + 1) for each in (value.values() if type(value) is dict else value))
-    is_scalar = type(value) in (bool, int, float, str, type(None)) or isinstance(value, np.generic)
-    return 1 if is_scalar else _MAX_NUMBERS + 1
+def _written(before: Mapping[str, Reading], after: Mapping[str, Reading]) -> set[str]:
+    return {key for key, now in after.items() if key not in before or not now.same(before[key])}
+
+
+def _saved(notes: Saved, readings: Mapping[str, Reading]) -> Saved:
+    """The smallest come first, until there is no room."""
+    room, saved = attributes.MAX_BYTES, {}
+    for key in sorted(notes.keys() & readings.keys(), key=lambda key: (readings[key].size, key)):
+        saved[key] = {name: each for name, each in notes[key].items() if name != "text"} | readings[key].saved(room)
+        room -= readings[key].size * ("text" in saved[key])
+    return saved
 
 
 @contextlib.contextmanager
@@ -115,26 +189,33 @@ def _keeping_values(tensors: list[torch.Tensor]) -> Iterator[None]:
         part.data = data if torch.equal(data.cpu(), values) else data.copy_(values)
 
 
+def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that a checkpoint holds."""
+    return {
+        f"{path}.{name}": tensor
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and not is_lazy(tensor) and name not in module._non_persistent_buffers_set
+    }
+
+
 @contextlib.contextmanager
 def _keeping_weights(model: torch.nn.Module) -> Iterator[None]:
-    held = [
-        (table, name, tensor)
-        for module in model.modules()
-        for table in (module._parameters, module._buffers)
-        for name, tensor in table.items()
-        if tensor is not None and not is_lazy(tensor) and name not in module._non_persistent_buffers_set
-    ]
-    extras = [
-        module for module in model.modules() if type(module).get_extra_state is not torch.nn.Module.get_extra_state
-    ]
-    states = [copy.deepcopy(module.get_extra_state()) for module in extras]
-    with _keeping_values([tensor for _, _, tensor in held]):
+    """By their paths, as in a checkpoint, since the hooks may put a new tensor or layer in place of one."""
+    held = _weights(model)
+    extras = {
+        path: copy.deepcopy(module.get_extra_state())
+        for path, module in model.named_modules()
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    }
+    with _keeping_values(list(held.values())):
         yield
-    for table, name, tensor in held:
-        if (replacement := table.get(name)) is not None and replacement is not tensor:
-            replacement.data = tensor.data
-    for module, state in zip(extras, states, strict=True):
-        module.set_extra_state(state)
+    replaced = [(new, held[path].data) for path, new in _weights(model).items() if held.get(path, new) is not new]
+    for new, data in replaced:
+        new.data = data
+    for path, module in model.named_modules():
+        if path in extras:
+            module.set_extra_state(extras[path])
 
 
 @contextlib.contextmanager

@@ -70,7 +70,7 @@ class Recorder:
 
     def __init__(self, trainer: Any, loop: FitLoop) -> None:
         self.trainer, self.loop = trainer, loop
-        self.hooks, self.epoch_metrics = EpochHooks(trainer), EpochMetrics(trainer)
+        self.hooks, self.epoch_metrics = EpochHooks(trainer, self._dataloaders), EpochMetrics(trainer)
         self.train: dict[str, Resumable] = {}
         self.val: dict[str, Resumable] = {}
         cuda = cuda_api.cuda(trainer.strategy.root_device)
@@ -81,15 +81,15 @@ class Recorder:
         """New training loaders yield nothing, until a resume has given them their state."""
         self.first_flags: dict[str, bool] = {}
         """The model's `training_flags` as the loop began."""
-        self._request: tuple[int, Snapshot] = (0, {})
-        """The epoch and the random state in which `train_dataloader()` was last called."""
+        self._request: tuple[int, Snapshot, dict[str, str]] = (0, {}, {})
+        """The epoch, the random state and the small attributes with which `train_dataloader()` was last called."""
         self._epoch_random: Snapshot = {}
         self._fetch: _Fetch | None = None
         self._begun: deque[_Position] = deque(maxlen=_POSITIONS_KEPT)
         """Where this epoch's latest steps and validations began."""
         self._weights: list[torch.Tensor] = []
         self._step_at_begin = self._writes_at_begin = self._validations = 0
-        self._in_step = self._in_validation = False
+        self._in_step = self._in_validation = self._hooks_are_next = False
         self._stopped: Offers | None = None
         """The state at the moment when the run was told to stop within an epoch."""
 
@@ -104,20 +104,22 @@ class Recorder:
     def drop_early_loaders(self) -> None:
         """`estimated_stepping_batches` sets them up before the loop's state is restored, so a resume does it again."""
         self.hold_loaders = False
-        if self.train:
-            for resumable in self.train.values():
-                resumable.empty = False
-            self.train = {}
-            self.loop.forget_loaders()
+        for resumable in self.train.values():
+            resumable.empty = False
+        self.train = {}
+        self.loop.forget_loaders()
 
     def set_up_data(self, inner: Callable[[], None]) -> None:
         if self.loop.will_request_loader:
-            self._request, self._fetch = (self.trainer.current_epoch, self._random()), None
+            self._request, self._fetch = (self.trainer.current_epoch, self._random(), self.hooks.small_values()), None
         inner()
-        self._epoch_random = self._random()  # Each epoch calls this just before its first hooks.
+        if self._hooks_are_next:  # Each epoch calls this just before its first hooks, and a finder among them again.
+            self._hooks_are_next, self._epoch_random = False, self._random()
+            self.hooks.begin()
 
     def begin_epoch(self, inner: Callable[[], None]) -> None:
         self._begun.clear()
+        self._hooks_are_next = True
         self.hooks.run(inner)
         module = self.trainer.lightning_module
         weights = (*module.parameters(), *module.buffers())
@@ -219,6 +221,13 @@ class Recorder:
         self._begun.append(position)
         self._step_at_begin, self._writes_at_begin = self.trainer.global_step, sum(map(write_count, self._weights))
 
+    def _dataloaders(self) -> dict[str, Any]:
+        return {
+            f"{name}[{number}]" if number else name: loader
+            for name, each in (self.train | self.val).items()
+            for number, loader in enumerate(each.parts.inner)
+        }
+
     def _fetched_ahead(self) -> _Fetch | None:
         return self._fetch if self.loop.has_fetched_ahead else None
 
@@ -237,11 +246,16 @@ class Recorder:
             "metrics": self.loop.metrics(),
             "epoch_metrics": self.epoch_metrics.save() if within else [],
             "before_hooks": self.hooks.before if within else {},
+            "attributes": self.hooks.after if within else self.hooks.now(),
             "flags": {name: flag for name, flag in flags.items() if flag != self.first_flags.get(name)},
             "random": self._encoded(position.random),
             "fetch_random": self._encoded(fetch.random if fetch else position.random),
             "epoch_random": self._encoded(self._epoch_random) if within else {},
-            "request": {"epoch": self._request[0], "random": self._encoded(self._request[1])},
+            "request": {
+                "epoch": self._request[0],
+                "random": self._encoded(self._request[1]),
+                "attributes": {key: text for key, text in self._request[2].items() if key in self.hooks.after},
+            },
             "train": {name: each.state(fetch and fetch.loaders[name], True) for name, each in self.train.items()},
             "val": position.val or {name: each.state() for name, each in self.val.items()},
         }

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from lightning_dataperf.callbacks.resume.attributes import Saved
 from lightning_dataperf.callbacks.resume.hooks import set_training_flags
 from lightning_dataperf.callbacks.resume.recorder import Next, Recorder
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader.resume import random_state
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.util.log import say
+from lightning_dataperf.util.log import listing, say
 
 
 class Replay:
@@ -29,7 +30,7 @@ class Replay:
         self._next = Next(state["next"])
         self._within = self._next not in (Next.AFTER_EPOCH, Next.EPOCH)
         self._changes = ["the number of ranks"] if world_size != self._trainer.world_size else []
-        self._patches = Patches()
+        self._patches, self._has_set_up = Patches(), False
 
     def attach(self, patches: Patches, guard: Callable[..., Any]) -> None:
         """`guard(wrapper, inner)` keeps a failure of `wrapper` from ending the run."""
@@ -40,29 +41,31 @@ class Replay:
 
     def set_up_data(self, inner: Callable[[], None]) -> None:
         recorder, loop, request = self._recorder, self._loop, self._state["request"]
-        if recorder.train:  # Not the first call.
+        if recorder.train and not loop.will_request_loader:  # A hook that runs again may ask for new loaders.
             inner()
             return
+        is_first, self._has_set_up = not self._has_set_up, True
         loop.set_epoch(request["epoch"])
         self._set_random(request["random"])
         recorder.hold_loaders = True
-        inner()
+        with recorder.hooks.going_back(request.get("attributes", {}), self._attributes()):
+            inner()
         recorder.hold_loaders = False
         loop.end_restart(self._progress)
-        self._look_for_changes()
+        if is_first:
+            self._look_for_changes()
         if self._progress["epoch"] == 0 and recorder.train:  # Lightning starts that epoch's loaders before its hooks.
             self._start_loaders()
 
     def begin_epoch(self, inner: Callable[[], None]) -> None:
         loop, state = self._loop, self._state
-        loop.set_metrics(state["metrics"])
-        loop.set_up_validation(self._progress)
-        set_training_flags(self._trainer.lightning_module, state.get("flags", {}))
+        self._set_up_loop()
         self._say_what_is_lost()
         if self._within:
             self._guard(self._repeat_hooks, inner)
             return
         self._patches.remove()
+        self._recorder.hooks.load(self._attributes())
         self._load_loaders()
         self._load_validation_loaders()
         if self._next is Next.AFTER_EPOCH and self._progress["last_batch"]:
@@ -70,6 +73,7 @@ class Replay:
             loop.step_plateau_schedulers()
         self._set_random(state["random"])
         inner()
+        self._say_what_hooks_lost()
 
     def begin_steps(self, inner: Callable[[Any], None], fetcher: Any) -> None:
         recorder, loop, progress = self._recorder, self._loop, self._progress
@@ -79,6 +83,7 @@ class Replay:
         if progress["epoch"]:
             self._load_loaders()
             self._set_random(self._state["fetch_random"])
+        self._say_what_hooks_lost()
         inner(fetcher)  # It starts the loaders of any later epoch.
         self._load_validation_loaders()
         self._set_random(self._state["random"])
@@ -98,10 +103,36 @@ class Replay:
                 loop.finish_step(patches, validate=self._next is Next.VALIDATION)
 
     def _repeat_hooks(self, inner: Callable[[], None]) -> None:
-        with self._recorder.hooks.repeating(self._state.get("before_hooks", {})):
+        recorder = self._recorder
+        with recorder.hooks.repeating(self._state.get("before_hooks", {}), self._attributes()):
             self._set_random(self._state["epoch_random"])
+            recorder.hold_loaders = True  # A finder among the hooks then runs on loaders of its own.
             inner()
+            recorder.hold_loaders = False
+            if not recorder.train:  # Some releases' finders leave theirs in the loop.
+                self._loop.request_loaders()
+        self._loop.end_restart(self._progress)  # A finder ends with a restart of its own.
+        self._loop.set_epoch_begun()
+        self._set_up_loop()
+
+    def _set_up_loop(self) -> None:
+        self._loop.set_metrics(self._state["metrics"])
+        self._loop.set_up_validation(self._progress)
         set_training_flags(self._trainer.lightning_module, self._state.get("flags", {}))
+
+    def _attributes(self) -> Saved:
+        """With other data, or another rank's, only a number or a text is sure to fit."""
+        saved = self._state.get("attributes", {})
+        return {key: each for key, each in saved.items() if each["scalar"] or not (self._changes or self._foreign)}
+
+    def _say_what_hooks_lost(self) -> None:
+        """Through the loaders, so that they do not go on to blame a sampler."""
+        if lost := self._recorder.hooks.lost(self._attributes()):
+            for resumable in self._recorder.train.values():
+                resumable.doubt(
+                    f"`on_train_epoch_start` had set {listing(lost)}, which is too large to save or is no plain "
+                    "data, and now differs. Keep it in a buffer, or save it yourself"
+                )
 
     def _say_what_is_lost(self) -> None:
         if self._state.get("changes_weights_again"):
