@@ -23,6 +23,7 @@ OPENCV = "opencv"
 """The name of OpenCV's generator. Its state cannot be saved, so it is seeded in workers alone."""
 GLOBAL_NAMES = (*NAMED, OPENCV)
 _MAX_REMEMBERED, _MAX_SAVED = 10_000, 64
+_WATCHED_BATCHES = 16
 
 SeedKey = tuple[object, ...]
 """It is hashed by its `repr`."""
@@ -44,6 +45,12 @@ class BatchSeed(NamedTuple):
 
     keys: Mapping[str, SeedKey]
     batch_index: int
+
+    @property
+    def watches_draws(self) -> bool:
+        """Noticing a draw costs as much as a small batch. If a pass's first batches make none, the main process stops
+        looking, and any later draws are the stock loader's own."""
+        return bool(self.keys) or self.batch_index < _WATCHED_BATCHES
 
     def apply(self, named: Mapping[str, Any], keep_initial_seed: bool) -> None:
         """With `keep_initial_seed`, `torch.initial_seed()` stays the process's own."""

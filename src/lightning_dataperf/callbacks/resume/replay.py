@@ -129,7 +129,7 @@ class Replay:
         """Through the loaders, so that they do not go on to blame a sampler."""
         if lost := self._recorder.hooks.lost(self._attributes()):
             for resumable in self._recorder.train.values():
-                resumable.doubt(
+                resumable.warn_inexact(
                     f"`on_train_epoch_start` had set {listing(lost)}, which is too large to save or is no plain "
                     "data, and now differs. Keep it in a buffer, or save it yourself"
                 )

@@ -30,7 +30,8 @@ class InlineExecutor:
             task.result = self.load(task)
 
     def load(self, task: Task, one_thread: bool = False, on_sample: OnSample | None = None) -> Result:
-        named, writer, fresh_slots = self._named, LazyWriter(self._arena), self._arena.fresh_slots
+        named = self._named if task.seed.watches_draws else {}
+        writer, fresh_slots = LazyWriter(self._arena), self._arena.fresh_slots
         saved = generators.save([named[name] for name in task.seed.keys if name in named])
         try:
             if saved:

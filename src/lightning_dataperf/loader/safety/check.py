@@ -234,9 +234,18 @@ class Check:
         elif not self._loader.num_workers and any(OPENCV in result.drew_from for _, result in first.history):
             evidence.obstacle = "it draws from OpenCV's generator, which workers cannot follow. Pass `num_workers=1`"
         else:
-            evidence.keeps_a_cache |= not evidence.checked and _keeps_a_cache(first.history, second.history)
+            evidence.keeps_a_cache |= not evidence.checked and self._keeps_a_cache(first, second)
             evidence.checked, self.differs_from_main = True, min(from_main - evidence.unprovable, default=None)
             evidence.matches_main |= reference is not None and self.differs_from_main is None
+
+    def _keeps_a_cache(self, first: _Probe, second: _Probe) -> bool:
+        """The first probe's last load repeats an early sample, after others that would have emptied a small buffer."""
+        cold_s = {self._loads[number][0]: result.cpu_s for number, result in first.history[::-1] if number >= 0}
+        if len(cold_s) < 4 or first.history[-1][0] != 1:
+            return False
+        # That the second probe too was slow for that sample shows that the cache is not outside the process.
+        usual_s = min(statistics.median(cold_s.values()), cold_s[1], second.history[0][1].cpu_s)
+        return usual_s > _WORTH_CACHING_S and first.history[-1][1].cpu_s < _CACHED_SHARE * usual_s
 
 
 def _samples(batches: Sequence[Any], batched: bool) -> list[Any]:
@@ -255,13 +264,3 @@ def _differing(history: Iterable[tuple[int, ProbeResult]]) -> set[str]:
     for number, result in history:
         found |= leaves.differing(first.setdefault(number, result.leaves), result.leaves)
     return found
-
-
-def _keeps_a_cache(first: list[tuple[int, ProbeResult]], second: list[tuple[int, ProbeResult]]) -> bool:
-    """The first probe's last load repeats an early sample, after enough others to have emptied a small buffer."""
-    new_samples = [result.cpu_s for number, result in first if number >= 2 and number % 4 >= 2]
-    if not new_samples or first[-1][0] != 1:
-        return False
-    # The second probe's own first load of that sample shows that no cache outside the process made the difference.
-    cold_s = min(statistics.median(new_samples), dict(first[:-1])[1].cpu_s, dict(second)[1].cpu_s)
-    return cold_s > _WORTH_CACHING_S and first[-1][1].cpu_s < _CACHED_SHARE * cold_s

@@ -114,7 +114,7 @@ class NoWorkersSource(ElasticSource):
         tuner.evidence.draws |= bool(result.drew_from)
         if void is not None and void.error is not None and result.error is None:
             reader.objection = f"a worker raised {describe(void.error)}, and the main process did not"
-        elif void is not None and (unknown := set(void.drew_from) - self._named.keys()):
+        elif void is not None and (unknown := set(void.drew_from) - set(result.drew_from) - seeding.keyed):
             reader.objection = f"it draws from a generator that workers cannot follow ({min(unknown)})"
         if result.error is not None:  # Its traceback keeps the iterator alive, and the loop may well end here.
             self._stop_workers()
