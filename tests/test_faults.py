@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.loader.sources import no_workers
+from lightning_dataperf.process import checking
 from lightning_dataperf.report.files import load
 from tests import interpreter, support
 from tests.ecosystem.support import EVERY_KIND, KINDS, callbacks, fit
@@ -30,7 +31,7 @@ SEEDS = range(3)
 class Killing(pl.Callback):
     def __init__(self, seed):
         self.draw, self.killed = random.Random(seed), 0
-        self.steps = self.draw.sample(range(0, 12, 3), 2)
+        self.steps = self.draw.sample(range(1, 11, 3), 2)  # An epoch's first and last steps may have no workers.
 
     def on_train_batch_start(self, trainer, *args):
         if trainer.global_step in self.steps:
@@ -55,8 +56,8 @@ class Troubled(support.Features):
     def sample(self, index):
         if index == self.bad and self.fault == "raises":
             raise LookupError(index)
-        if index == self.bad and get_worker_info() and not os.path.exists("happened"):
-            Path("happened").touch()
+        if index == self.bad and get_worker_info() and not checking.active and not os.path.exists("happened"):
+            os.mkdir("happened")  # A file would keep this loader out of the workers.
             time.sleep(600) if self.fault == "hangs" else os.kill(os.getpid(), signal.SIGKILL)
         return super().sample(index)
 

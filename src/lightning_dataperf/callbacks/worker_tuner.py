@@ -40,7 +40,7 @@ class WorkerTuner(RunCallback):
     Args:
         min_workers: Never use fewer workers for a loader than this, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
-        seed: For random augmentation. By default it follows torch's random state, as the stock loader's does.
+        seed: For random augmentation. By default it follows the random state, as the stock loader's does.
     """
 
     _LIVE = ("_run", "_seeds")

@@ -55,7 +55,7 @@ class TunedLoader(ManagedLoader):
         loader: Your `DataLoader`, or a library's wrapper of one. With several ranks it must be sharded already.
         min_workers: Never use fewer workers than this, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
-        seed: For random augmentation. By default it follows torch's random state, as the stock loader's does.
+        seed: For random augmentation. By default it follows the random state, as the stock loader's does.
         sharded: `True` says that this rank's loader is meant to be as it is, where we cannot see any sharding.
     """
 

@@ -98,11 +98,12 @@ class Check:
             self.close()
 
     def close(self) -> None:
-        if self._launcher is not None:
-            for each in self._probes:
-                self._launcher.kill(each.process)  # It has been stopped from writing, so nothing is left half done.
-            self._launcher.close()
-            self._launcher = None
+        with child.ctrl_c_held():
+            if self._launcher is not None:
+                for each in self._probes:
+                    self._launcher.kill(each.process)  # It may not write, so nothing is left half done.
+                self._launcher.close()
+                self._launcher = None
 
     def _start(self) -> None:
         if self._launcher is None and not self._probes:

@@ -161,6 +161,7 @@ class NoWorkersSource(ElasticSource):
         if self._inline is not None:
             self._inline.close()
             self._inline = None
+        if self._seeding is not None:
             self._reader.close()
 
     def _stop_workers(self) -> None:
