@@ -8,8 +8,8 @@ import pytest
 from tests import support
 
 LAYERS = [
-    *("cli", "callbacks", "speech", "video", "stages", "datamodule", "loader", "cache", "report", "measure"),
-    *("introspect", "process", "compat", "util"),
+    *("cli", "callbacks", "speech", "video", "stages", "datamodule", "fast", "loader", "kernels", "cache"),
+    *("report", "measure", "introspect", "process", "compat", "util"),
 ]
 
 

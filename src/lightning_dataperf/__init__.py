@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
     from lightning_dataperf.callbacks.decode_cache import DecodeCache
     from lightning_dataperf.callbacks.exact_resume import ExactResume
+    from lightning_dataperf.callbacks.fast_loading import FastLoading
     from lightning_dataperf.callbacks.stage_profiler import StageProfiler
     from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
     from lightning_dataperf.loader.tuned_loader import TunedLoader
@@ -26,6 +27,7 @@ __all__ = [
     "DataTimeMonitor",
     "DecodeCache",
     "ExactResume",
+    "FastLoading",
     "StageProfiler",
     "StageReport",
     "TunedLoader",
@@ -43,6 +45,7 @@ _MODULES = {
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "DecodeCache": "callbacks.decode_cache",
     "ExactResume": "callbacks.exact_resume",
+    "FastLoading": "callbacks.fast_loading",
     "StageProfiler": "callbacks.stage_profiler",
     "StageReport": "stages.report",
     "TunedLoader": "loader.tuned_loader",

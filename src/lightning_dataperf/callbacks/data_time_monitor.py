@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning_dataperf import fast
 from lightning_dataperf.cache.decoding import session
 from lightning_dataperf.cache.usage import CacheUsage
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.callbacks.decode_cache import DecodeCache
+from lightning_dataperf.callbacks.fast_loading import FastLoading
 from lightning_dataperf.callbacks.loop_log import LoopLog
 from lightning_dataperf.callbacks.step_hooks import StepHooks
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
@@ -146,6 +148,9 @@ class DataTimeMonitor(RunCallback):
         caches = [callback for callback in trainer.callbacks if isinstance(callback, DecodeCache)]
         if (cache := caches[-1] if caches else session.current()) is not None:
             self._recording.decode_cache = cache.stats
+        fasts = [callback for callback in trainer.callbacks if isinstance(callback, FastLoading)]
+        if (kernels := fasts[-1] if fasts else fast.current()) is not None:
+            self._recording.kernels = kernels.stats
         for name, loop in lightning.loops(trainer).items():
             note_batch = history.samples.loops[name].note_batch
             StepHooks(name, trainer, self._logs[name].clock, self._fail, note_batch).attach(patches, loop)

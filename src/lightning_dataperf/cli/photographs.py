@@ -3,6 +3,7 @@
 import contextlib
 import importlib.resources
 import os
+import random
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 CAMERA_SIZE = (4032, 2268)
+EVERYDAY_SIDE = 500
+_EVERYDAY_SHAPES = ((1, 0.75), (1, 0.75), (1, 0.667), (0.75, 1))
 MAX_PICTURES = 10_000
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
 # Colour photographs that ship inside scikit-image, which documents where each comes from.
@@ -47,6 +50,21 @@ def write_photographs(folder: Path, size: tuple[int, int], suffix: str) -> list[
     paths = [folder / f"{Path(name).stem}{suffix}" for name in _NAMES]
     for name, path in zip(_NAMES, paths, strict=True):
         decode(source / name).resize(size).save(path, quality=92)
+    return paths
+
+
+def write_everyday_pictures(folder: Path, number: int, side: int = EVERYDAY_SIDE) -> list[Path]:
+    """JPEGs like ImageNet's, with this longer side. Each is another part of one of the photographs."""
+    source, chance = Path(str(importlib.resources.files("skimage")), "data"), random.Random(0)
+    photographs = [decode(source / name) for name in _NAMES]
+    paths = [folder / f"{index:05}.jpg" for index in range(number)]
+    for index, path in enumerate(paths):
+        photograph, shape = photographs[index % len(photographs)], chance.choice(_EVERYDAY_SHAPES)
+        scale = min(photograph.width / shape[0], photograph.height / shape[1]) * chance.uniform(0.8, 0.99)
+        width, height = shape[0] * scale, shape[1] * scale
+        left, top = chance.uniform(0, photograph.width - width), chance.uniform(0, photograph.height - height)
+        size = round(shape[0] * side), round(shape[1] * side)
+        photograph.resize(size, box=(left, top, left + width, top + height)).save(path, quality=95)
     return paths
 
 

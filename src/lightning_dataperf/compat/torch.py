@@ -118,3 +118,15 @@ def reduce_subclass(tensor: torch.Tensor) -> tuple[Callable[..., Any], tuple[Any
         plain = tensor.as_subclass(torch.Tensor)
     state = torch._utils._get_obj_state(tensor)
     return torch._tensor._rebuild_from_type_v2, (torch.as_tensor, kind, (plain,), state)
+
+
+def is_plain_eager() -> bool:
+    """Whether operations simply run here, in single precision: nothing compiles, traces or transforms them."""
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+        transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    except AttributeError:
+        return False
+    return not (modes or transformed or torch.jit.is_tracing()) and torch.get_default_dtype() is torch.float32

@@ -193,6 +193,14 @@ class DecodeCacheStats:
 
 
 @dataclass(frozen=True)
+class KernelStats:
+    """The names of the kernels that ran in one process and its workers, and of those that turned themselves off."""
+
+    ran: list[str] = field(default_factory=list)
+    turned_off: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class SampleCacheStats:
     """What one `CachedDataset` has done during a run, in one process and its workers."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from lightning_dataperf.measure.clock import StepClock
-from lightning_dataperf.measure.records import DecodeCacheStats, SampleCacheStats, Startup
+from lightning_dataperf.measure.records import DecodeCacheStats, KernelStats, SampleCacheStats, Startup
 from lightning_dataperf.measure.sampling.run_sampler import RunSampler, RunSamples
 from lightning_dataperf.measure.sampling.sampler import can_sample
 from lightning_dataperf.measure.stats import LoopStats
@@ -74,6 +74,7 @@ class Recording:
         self.tuners: list[Any] = []
         """Each `WorkerTuner`, `TunedLoader` or the like whose decisions and placements go in the report."""
         self.decode_cache: Callable[[], DecodeCacheStats] | None = None
+        self.kernels: Callable[[], KernelStats] | None = None
         self.sample_caches: Callable[[], list[SampleCacheStats]] = list
         self.rank_store: RankStore | None = None
         self._history, cores = history, host.Host(local_ranks).cores()
@@ -130,7 +131,9 @@ class Recording:
         report = replace(report, origin=history.origin or Origin())
         try:
             report = replace(report, decode_cache=self.decode_cache() if self.decode_cache else None)
-            report = replace(report, sample_caches=self.sample_caches())
+            report = replace(
+                report, sample_caches=self.sample_caches(), kernels=self.kernels() if self.kernels else None
+            )
             if self._sampler is not None:
                 report = replace(report, profiles=self._sampler.profiles(loops))
             if first := next(iter(report.profiles.values()), None):

@@ -6,7 +6,14 @@ A key that is added later needs a default, so that reports from earlier releases
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_dataperf.measure.records import DecodeCacheStats, LoopReport, Profile, SampleCacheStats, Startup
+from lightning_dataperf.measure.records import (
+    DecodeCacheStats,
+    KernelStats,
+    LoopReport,
+    Profile,
+    SampleCacheStats,
+    Startup,
+)
 
 FORMAT = 1
 
@@ -112,6 +119,7 @@ class Report:
     framework: str = ""
     planned_steps: int = 0
     sample_caches: list[SampleCacheStats] = field(default_factory=list)
+    kernels: KernelStats | None = None
 
     @property
     def planned_scale(self) -> float:

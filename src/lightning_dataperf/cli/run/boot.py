@@ -34,11 +34,13 @@ def boot() -> None:
         return
     try:
         # A spawned worker has no start-up of its own to report, and a spawned rank inherits its launcher's.
-        # Both get the decode cache from the process that starts them.
+        # Both get the decode cache and fast loading from the process that starts them.
         if not any(word.startswith("from multiprocessing") for word in sys.orig_argv[1:]):
             process.sample_from_now(_failed)
             if options.cache_dir is not None:
                 _start_decode_cache(Path(options.cache_dir), options.pid == os.getpid())
+            if options.fast:
+                _start_fast_loading(options.pid == os.getpid())
         atexit.register(_ScriptHooks(options).at_exit)
     except Exception as error:
         _failed(error)
@@ -58,6 +60,17 @@ def _start_decode_cache(root: Path, own_process: bool) -> None:
             session.end_job(quiet=not (stats.hits or stats.misses or (own_process and _LAUNCHER not in sys.modules)))
 
     atexit.register(stop)
+
+
+def _start_fast_loading(own_process: bool) -> None:
+    from lightning_dataperf import fast
+
+    session, pid = fast.start(quiet=not own_process), os.getpid()
+
+    @atexit.register
+    def say_what_ran() -> None:
+        if os.getpid() == pid and (session.stats().ran or (own_process and _LAUNCHER not in sys.modules)):
+            session.say_what_ran()
 
 
 def _failed(error: Exception) -> None:

@@ -16,7 +16,9 @@ from lightning_dataperf.util.log import BadInput
 _SITE = str(Path(__file__).parent / "site")
 
 
-def launch(words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None) -> NoReturn:
+def launch(
+    words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None, fast: bool
+) -> NoReturn:
     """`words` are what would follow `python`."""
     if words in ([], ["-m"]):
         raise BadInput("run needs a script, as in `dataperf run train.py ARGS`, or a module, as in `-m package.train`.")
@@ -34,7 +36,7 @@ def launch(words: list[str], tune: bool, dirpath: str | None, cache: bool, cache
         cache_dir = str(folders.cache_root(cache_dir)) if cache else None
     except (TypeError, ValueError) as error:
         raise BadInput(f"--cache-dir: {error}") from error
-    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir)
+    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir, fast)
     # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
+from lightning_dataperf import fast
 from lightning_dataperf.cache.decoding import session
 from lightning_dataperf.cache.usage import CacheUsage
 from lightning_dataperf.cli.run.plain_tuner import PlainTuner
@@ -67,7 +68,7 @@ class PlainRun:
         self._end_step()
         self._switch_to(self._loop_of(loader))
         self._look_for_device()
-        self._note_decode_cache()
+        self._note_speed_ups()
         self._caches.note_loader(loader)
         (samples := self._history.samples.loops[self._loop]).note_loader(0, loader)
         framework, planned = subjects.calling_trainer(samples.loader.batches)
@@ -115,7 +116,7 @@ class PlainRun:
     def finish(self, status: str) -> None:
         """A step that is still open has no known end, and is left out."""
         self._recording.stop()
-        self._note_decode_cache()
+        self._note_speed_ups()
         if not self._has_startup:
             self._note_startup()
         for timer in self._timers.values():
@@ -184,9 +185,11 @@ class PlainRun:
         self._iterators_in_step.clear()
         self._timer.end_step()
 
-    def _note_decode_cache(self) -> None:
+    def _note_speed_ups(self) -> None:
         if (cache := session.current()) is not None:
             self._recording.decode_cache = cache.stats
+        if (kernels := fast.current()) is not None:
+            self._recording.kernels = kernels.stats
 
     def _note_startup(self) -> None:
         if (timer := process.timer) is not None:

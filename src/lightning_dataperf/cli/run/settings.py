@@ -20,6 +20,7 @@ class RunSettings(NamedTuple):
     """The Python environment. A program that the script starts may use another."""
     cache_dir: str | None = None
     """`None` without `--cache`."""
+    fast: bool = False
 
 
 def current() -> RunSettings | None:

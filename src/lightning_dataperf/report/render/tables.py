@@ -41,7 +41,14 @@ def details(report: Report) -> list[Section]:
     found = [_startup(report), _ranks(report)]
     for name, profile in report.profiles.items():
         found += [_loader(name, profile), _transforms(name, profile, report), _slow_samples(name, profile)]
-    return [*found, _placements(report), _decisions(report), _decode_cache(report), _sample_caches(report)]
+    return [
+        *found,
+        _placements(report),
+        _decisions(report),
+        _kernels(report),
+        _decode_cache(report),
+        _sample_caches(report),
+    ]
 
 
 def _startup(report: Report) -> Section:
@@ -123,6 +130,14 @@ def _decisions(report: Report) -> Section:
     for each in report.decisions:
         rows.append([str(each.step), each.loader, str(each.workers), str(each.prefetch_factor), each.reason])
     return Section("decisions", "The tuner's decisions", rows, (1, 4))
+
+
+def _kernels(report: Report) -> Section:
+    rows = [["kernel", "state"]]
+    if (kernels := report.kernels) is not None:
+        states = dict.fromkeys(kernels.ran, "ran") | dict.fromkeys(kernels.turned_off, "turned off")
+        rows += map(list, states.items())
+    return Section("kernels", "The fast kernels", rows, (0, 1))
 
 
 def _decode_cache(report: Report) -> Section:

@@ -1,0 +1,1 @@
+"""Faster versions of Pillow's and torchvision's functions that give the same bits. Start at `table.py`."""
