@@ -16,9 +16,9 @@ _PASSES, _BITS = 3, 24
 _MIN_SIGMA, _MAX_SIGMA = 1e-3, 1e3
 
 
-def run(blur: Any, /, image: Any) -> Any:
+def blur(gaussian: Any, /, image: Any) -> Any:
     """`image` is a core, and so is the result."""
-    sigma = blur.radius
+    sigma = gaussian.radius
     if not (isinstance(sigma, (int, float)) and _MIN_SIGMA < sigma < _MAX_SIGMA):
         return None
     if image.mode != "RGB" or not pictures.fits(image.size):

@@ -13,7 +13,7 @@ from lightning_dataperf.kernels.vectors import LANES, cast, load, store
 _LIMIT = 512  # With every number within this, and the divisor above its inverse, a sum fits in 32 bits.
 
 
-def run(convolution: Any, /, image: Any) -> Any:
+def convolve(convolution: Any, /, image: Any) -> Any:
     """`image` is a core, and so is the result."""
     size, divisor, offset, weights = convolution.filterargs
     if size != (3, 3) or type(weights) not in (tuple, list) or len(weights) != 9:

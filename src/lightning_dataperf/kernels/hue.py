@@ -14,7 +14,7 @@ from lightning_dataperf.kernels.pictures import channels
 from lightning_dataperf.kernels.vectors import LANES, cast, load, store, where
 
 
-def run(img: Any, hue_factor: Any) -> Any:
+def adjust_hue(img: Any, hue_factor: Any) -> Any:
     if not (isinstance(hue_factor, float) and abs(hue_factor) <= 0.5) or (core := pictures.core_of(img)) is None:
         return None
     result = pictures.blank(core.size)

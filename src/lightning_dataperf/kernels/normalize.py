@@ -17,7 +17,7 @@ _PERIOD = 3 * LANES
 _LIMIT = 1e9
 
 
-def run(tensor: Any, /, mean: Any, std: Any, inplace: Any = False) -> Any:
+def normalize(tensor: Any, /, mean: Any, std: Any, inplace: Any = False) -> Any:
     if inplace is not False or not tensors.is_picture(tensor, torch.float32):
         return None
     mean, std = _numbers(mean), _numbers(std)

@@ -18,7 +18,7 @@ PILLOW = int(Image.__version__.split(".")[0])
 COLOUR = 0xFFFFFF
 """A pixel's bits, without the fourth byte."""
 _BAND_PIXELS = 1 << 16
-_MAX_PIXELS = 1 << 28
+_MAX_PIXELS = 1 << 27  # An index fits in 32 bits, and so does the sum of a byte from each vector.
 # Earlier releases crash if they are asked to export a picture that lies in someone else's buffer.
 _EXPORTS = PILLOW >= 13
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -43,49 +43,54 @@ def fits(size: tuple[int, int]) -> bool:
     return width >= LANES and height >= LANES and width * height <= _MAX_PIXELS
 
 
-def core_of(image: Any, mode: str = "RGB") -> Any:
-    """Loads one of Pillow's own pictures, if it has this mode and fits. Check the other arguments first."""
-    if not (type(image).__module__.startswith("PIL.") and image.mode == mode and fits(size := image.size)):
+def core_of(image: Any) -> Any:
+    """Loads one of Pillow's own pictures, if it is RGB and fits. Check the other arguments first."""
+    if not (type(image).__module__.startswith("PIL.") and image.mode == "RGB" and fits(size := image.size)):
         return None
     try:
         image.load()
     except Exception as error:
         raise LibraryError(error) from None
     core = image.im
-    return core if core.mode == mode and core.size == size else None
+    return core if core.mode == "RGB" and core.size == size else None
 
 
 def pixels(core: Any) -> np.ndarray:
     """To read from. It is a copy if Pillow cannot export the picture."""
-    return _copy(core, 0, core.size[1]) if (whole := _exported(core)) is None else whole
+    return _copy(core, 0, 0, *core.size) if (whole := _exported(core)) is None else whole
 
 
-def bands(core: Any, top: int, bottom: int) -> Iterator[tuple[int, np.ndarray]]:
-    """These rows in pieces of `LANES` rows or more, each with its first row's number. A large copy would be slow."""
+def part(core: Any, left: int, top: int, width: int, height: int) -> np.ndarray:
+    whole = _exported(core)
+    return _copy(core, left, top, width, height) if whole is None else whole[top : top + height, left : left + width]
+
+
+def bands(core: Any, left: int, top: int, width: int, height: int) -> Iterator[tuple[int, np.ndarray]]:
+    """A `part` in pieces of `LANES` rows or more, each with its distance from the top. One large copy would be slow."""
     if (whole := _exported(core)) is not None:
-        yield top, whole[top:bottom]
+        yield 0, whole[top : top + height, left : left + width]
         return
-    rows = min(max(_BAND_PIXELS // core.size[0] // LANES, 1) * LANES, bottom - top)
-    for start in range(top, bottom, rows):
-        start = min(start, bottom - LANES)
-        yield start, _copy(core, start, min(rows, bottom - start))
+    rows = max(_BAND_PIXELS // width // LANES, 1) * LANES
+    for y in range(0, height, rows):
+        y = min(y, height - LANES)
+        yield y, _copy(core, left, top + y, width, min(rows, height - y))
 
 
-def blank(size: tuple[int, int], dtype: type = np.int32) -> np.ndarray:
-    return np.empty(size[::-1], dtype)
+def blank(size: tuple[int, int]) -> np.ndarray:
+    return np.empty(size[::-1], np.int32)
 
 
-def as_core(array: np.ndarray, mode: str = "RGB") -> Any:
-    """A kernel's result, which Pillow cannot tell from one of its own."""
-    return _mapped(array, mode) if _EXPORTS else _mapped(array, mode).copy()
+def as_core(array: np.ndarray) -> Any:
+    """A kernel's result. Where exporting it would crash, it is copied into Pillow's own memory."""
+    return _mapped(array) if _EXPORTS else _mapped(array).copy()
 
 
-def example(width: int, height: int, mode: str = "RGB", seed: int = 0) -> Any:
+def example(width: int, height: int, seed: int = 0) -> Any:
     """For the self-test: noise, with a flat part and a part in black and white, where rounding and clipping show."""
-    values = np.random.default_rng(seed).integers(0, 256, (height, width, len(mode)), np.uint8)
+    values = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     values[: height // 4, : width // 2] = values[0, 0]
     values[-height // 4 :] = values[-height // 4 :, :, :1] // 128 * 255
-    image = Image.frombytes(mode, (width, height), values.tobytes())
+    image = Image.frombytes("RGB", (width, height), values.tobytes())
     image.info["dpi"] = (72, 72)
     return image
 
@@ -93,6 +98,12 @@ def example(width: int, height: int, mode: str = "RGB", seed: int = 0) -> Any:
 @jit.helper
 def channels(pixels: Any) -> Any:
     return pixels & 255, (pixels >> 8) & 255, (pixels >> 16) & 255
+
+
+@jit.helper
+def joined(red: Any, green: Any, blue: Any) -> Any:
+    """The reverse of `channels`. It clips the values, and the fourth byte is 0."""
+    return min(max(red, 0), 255) | min(max(green, 0), 255) << 8 | min(max(blue, 0), 255) << 16
 
 
 @jit.helper
@@ -115,18 +126,15 @@ def _exported(core: Any) -> np.ndarray | None:
     except ValueError:  # Pillow holds a picture of over 16 MB in several blocks.
         return None
     arrow = _ArrowArray.from_address(_capsule_pointer(capsule, b"arrow_array"))
-    if core.bands == 1:
-        return memory.array_at(arrow.buffers[1], core.size[::-1], "=u1", capsule)
     return memory.array_at(arrow.children[0][0].buffers[1], core.size[::-1], "=i4", capsule)
 
 
-def _copy(core: Any, top: int, rows: int) -> np.ndarray:
-    width, height = core.size
-    array = blank((width, rows), np.uint8 if core.bands == 1 else np.int32)
-    _mapped(array, core.mode).paste(core, (0, -top, width, height - top))
+def _copy(core: Any, left: int, top: int, width: int, height: int) -> np.ndarray:
+    array = blank((width, height))
+    _mapped(array).paste(core, (-left, -top, core.size[0] - left, core.size[1] - top))
     return array
 
 
-def _mapped(array: np.ndarray, mode: str) -> Any:
+def _mapped(array: np.ndarray) -> Any:
     """What `Image.frombuffer` does, which itself copies for RGB."""
-    return Image.core.map_buffer(array, array.shape[::-1], "raw", 0, (mode, array.strides[0], 1))
+    return Image.core.map_buffer(array, array.shape[::-1], "raw", 0, ("RGB", array.strides[0], 1))

@@ -111,15 +111,17 @@ class _Replacement:
             warn_fallback("no kernel can be compiled, so the libraries do all the work", error)
             return
         try:
-            kernel = importlib.import_module(f"{__package__}.{row.kernel}")
+            name, _, function = row.kernel.partition(".")
+            module = importlib.import_module(f"{__package__}.{name}")
+            run = getattr(module, function)
             with _no_kernels():
-                passed = selftest.passes(kernel.run, self._library, kernel.examples())
+                passed = selftest.passes(run, self._library, module.examples())
         except Exception as error:
             self._off[self._number] = True
             warn_fallback(f"the {row.name} kernel could not be loaded, so the library does that work", error)
             return
         if passed:
-            self._run = kernel.run
+            self._run = run
         else:
             _turn_off(self._status, self._number, "its self-test gave other results than the installed library")
 

@@ -1,10 +1,8 @@
 """The functions that kernels replace.
 
-A kernel is a module of this package with two functions:
-
-- `run` takes the library function's arguments and returns its very result. For a call that it does not fully
-  understand it returns `None` or raises, having changed nothing, and the library gets that call.
-- `examples` yields the arguments of the self-test. They must reach each branch of the library's arithmetic.
+A kernel takes its library function's arguments and returns the very same result. For a call that it does not fully
+understand it returns `None` or raises, having changed nothing, and the library gets that call. Its module's `examples`
+yields the arguments of the self-test, which must reach each branch of the library's arithmetic.
 
 A kernel earns its row by being twice as fast as the library, and saving 3% of a recipe in `benchmarks/fast.py`.
 """
@@ -20,19 +18,23 @@ class Row(NamedTuple):
     module: str
     function: str
     kernel: str
+    """A module of this package, and a function of that."""
 
 
+_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2.functional"
 TABLE = (
-    Row("resize", "PIL.Image", "Image.resize", "resize"),
-    Row("affine transform", "PIL.Image", "Image.transform", "affine"),
-    Row("flip", "PIL.Image", "Image.transpose", "flip"),
-    Row("grayscale", "PIL.Image", "Image.convert", "grey"),
-    Row("blend", "PIL.Image", "blend", "blend"),
-    Row("Gaussian blur", "PIL.ImageFilter", "GaussianBlur.filter", "blur"),
-    Row("3x3 filter", "PIL.ImageFilter", "BuiltinFilter.filter", "convolve"),
-    Row("adjust_hue", "torchvision.transforms._functional_pil", "adjust_hue", "hue"),
-    Row("to_tensor", "torchvision.transforms.functional", "to_tensor", "to_tensor"),
-    Row("normalize", "torchvision.transforms._functional_tensor", "normalize", "normalize"),
-    Row("v2 normalize", "torchvision.transforms.v2.functional._misc", "normalize_image", "normalize"),
-    Row("v2 to_dtype", "torchvision.transforms.v2.functional._misc", "to_dtype_image", "to_dtype"),
+    Row("resize", "PIL.Image", "Image.resize", "resize.resize"),
+    Row("affine transform", "PIL.Image", "Image.transform", "affine.transform"),
+    Row("Gaussian blur", "PIL.ImageFilter", "GaussianBlur.filter", "blur.blur"),
+    Row("3x3 filter", "PIL.ImageFilter", "BuiltinFilter.filter", "convolve.convolve"),
+    Row("adjust_brightness", f"{_V1}._functional_pil", "adjust_brightness", "enhance.brightness"),
+    Row("adjust_contrast", f"{_V1}._functional_pil", "adjust_contrast", "enhance.contrast"),
+    Row("adjust_saturation", f"{_V1}._functional_pil", "adjust_saturation", "enhance.saturation"),
+    Row("adjust_hue", f"{_V1}._functional_pil", "adjust_hue", "hue.adjust_hue"),
+    Row("resized_crop", f"{_V1}.functional", "resized_crop", "resized_crop.version_1"),
+    Row("to_tensor", f"{_V1}.functional", "to_tensor", "to_tensor.to_tensor"),
+    Row("pil_to_tensor", f"{_V1}.functional", "pil_to_tensor", "to_tensor.pil_to_tensor"),
+    Row("normalize", f"{_V1}._functional_tensor", "normalize", "normalize.normalize"),
+    Row("v2 resized_crop", f"{_V2}._geometry", "_resized_crop_image_pil", "resized_crop.version_2"),
+    Row("v2 normalize", f"{_V2}._misc", "normalize_image", "normalize.normalize"),
 )

@@ -13,7 +13,7 @@ is fused with an add. With `NUMBA_BOUNDSCHECK=1`, every lane of every load and s
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -60,7 +60,8 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     kind = Vector(array.dtype, lanes.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(context, builder, signature, values, kind), align=1)
+        at = _unpacked(context, builder, index, values[1])
+        return builder.load(_pointer(context, builder, array, values[0], at, kind), align=1)
 
     return kind(array, index, lanes), generate
 
@@ -68,26 +69,32 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _pointer(context, builder, signature, values, vector), align=1)
+        at = _unpacked(context, builder, index, values[1])
+        builder.store(values[2], _pointer(context, builder, array, values[0], at, vector), align=1)
 
     return (types.void(array, index, vector), generate) if array.dtype == vector.dtype else None
 
 
-@intrinsic
-def gather(_: Any, array: Any, indices: Any) -> Any:
-    """`array[indices]`, for an array of one dimension."""
-    kind = Vector(array.dtype, indices.lanes)
+@intrinsic(prefer_literal=True)
+def gather(_: Any, array: Any, indices: Any, offset: Any, count: Any) -> Any:
+    """`count` vectors: `array[indices + offset]`, and then the elements after those. The array has one dimension."""
+    run, kind = (
+        Vector(array.dtype, count.literal_value),
+        types.UniTuple(Vector(array.dtype, LANES), count.literal_value),
+    )
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = ir.Constant(context.get_value_type(kind), None)
-        for lane in map(_INDEX, range(kind.lanes)):
-            index = builder.sext(builder.extract_element(values[1], lane), cgutils.intp_t)
-            result = builder.insert_element(
-                result, builder.load(_at(context, builder, array, values[0], [index])), lane
-            )
-        return result
+        runs, base = [], context.cast(builder, values[2], offset, types.intp)
+        for lane in map(_INDEX, range(LANES)):
+            index = builder.add(builder.sext(builder.extract_element(values[1], lane), cgutils.intp_t), base)
+            runs.append(builder.load(_pointer(context, builder, array, values[0], [index], run), align=1))
+        while len(runs) > 1:
+            both = _indices(range(2 * runs[0].type.count))
+            runs = [builder.shuffle_vector(*runs[start : start + 2], both) for start in range(0, len(runs), 2)]
+        picks = (_indices(range(first, LANES * run.lanes, run.lanes)) for first in range(run.lanes))
+        return context.make_tuple(builder, kind, [builder.shuffle_vector(runs[0], runs[0], each) for each in picks])
 
-    return kind(array, indices), generate
+    return kind(array, indices, offset, count), generate
 
 
 @intrinsic
@@ -98,7 +105,9 @@ def copy_transposed(_: Any, source: Any, source_corner: Any, target: Any, target
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def row(side: int, number: int) -> Any:
-            return _pointer(context, builder, types.void(*signature.args[side:]), values[side:], kind, number)
+            y, x = _unpacked(context, builder, signature.args[side + 1], values[side + 1])
+            at = [builder.add(y, cgutils.intp_t(number)), x]
+            return _pointer(context, builder, signature.args[side], values[side], at, kind)
 
         rows = [builder.load(row(0, number), align=1) for number in range(LANES)]
         for _ in range(LANES.bit_length() - 1):  # Interleaving the halves log2(LANES) times transposes.
@@ -134,10 +143,17 @@ def view(_: Any, vector: Any, dtype: Any) -> Any:
     )
 
 
-@intrinsic
-def flipped(_: Any, vector: Any) -> Any:
-    order = _indices(list(range(vector.lanes))[::-1])
-    return vector(vector), lambda context, builder, _, values: builder.shuffle_vector(values[0], values[0], order)
+def shuffle(lanes: list[int]) -> Any:
+    """Makes a function that takes these lanes from a vector, in this order."""
+
+    @intrinsic
+    def shuffled(_: Any, vector: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.shuffle_vector(values[0], values[0], _indices(lanes))
+
+        return Vector(vector.dtype, len(lanes))(vector), generate
+
+    return shuffled
 
 
 @intrinsic
@@ -198,24 +214,23 @@ def _operands(context: Any, builder: Any, kind: Vector, operand_types: Any, valu
     return operands
 
 
-def _indices(lanes: list[int]) -> Any:
-    return ir.Constant(ir.VectorType(_INDEX, len(lanes)), lanes)
+def _indices(lanes: Sequence[int]) -> Any:
+    return ir.Constant(ir.VectorType(_INDEX, len(lanes)), list(lanes))
 
 
-def _pointer(context: Any, builder: Any, signature: Any, values: Any, kind: Vector, rows_down: int = 0) -> Any:
-    """To a vector in an array. The array and a tuple of indices are the first two `values`."""
-    array, index_types = signature.args[:2]
-    pairs = zip(cgutils.unpack_tuple(builder, values[1]), index_types, strict=True)
-    index = [context.cast(builder, value, index_type, types.intp) for value, index_type in pairs]
-    index[0] = builder.add(index[0], cgutils.intp_t(rows_down))
-    if context.enable_boundscheck:
-        _at(context, builder, array, values[0], [*index[:-1], builder.add(index[-1], cgutils.intp_t(kind.lanes - 1))])
-    return builder.bitcast(_at(context, builder, array, values[0], index), context.get_value_type(kind).as_pointer())
+def _unpacked(context: Any, builder: Any, index_types: Any, index: Any) -> list[Any]:
+    pairs = zip(cgutils.unpack_tuple(builder, index), index_types, strict=True)
+    return [context.cast(builder, value, index_type, types.intp) for value, index_type in pairs]
 
 
-def _at(context: Any, builder: Any, array_type: Any, array: Any, index: list[Any]) -> Any:
-    parts = context.make_array(array_type)(context, builder, array)
-    return cgutils.get_item_pointer(context, builder, array_type, parts, index, boundscheck=context.enable_boundscheck)
+def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: list[Any], kind: Vector) -> Any:
+    """To a vector in an array, whose last axis must have no gaps."""
+    parts, checked = context.make_array(array_type)(context, builder, array), context.enable_boundscheck
+    if checked:
+        last = [*index[:-1], builder.add(index[-1], cgutils.intp_t(kind.lanes - 1))]
+        cgutils.get_item_pointer(context, builder, array_type, parts, last, boundscheck=True)
+    first = cgutils.get_item_pointer(context, builder, array_type, parts, index, boundscheck=checked)
+    return builder.bitcast(first, context.get_value_type(kind).as_pointer())
 
 
 for _function in (*_ARITHMETIC, *_COMPARISONS, *_CHOICES):
