@@ -105,12 +105,14 @@ class _Replacement:
     def _load(self) -> None:
         row = TABLE[self._number]
         try:
-            selftest = importlib.import_module(f"{__package__}.selftest")
+            importlib.import_module(f"{__package__}.jit")
         except Exception as error:  # Numba does not import, as beside a NumPy that is too new for it.
             self._off[:] = b"\1" * len(TABLE)
             warn_fallback("no kernel can be compiled, so the libraries do all the work", error)
             return
         try:
+            from lightning_dataperf.kernels import selftest
+
             name, _, function = row.kernel.partition(".")
             module = importlib.import_module(f"{__package__}.{name}")
             run = getattr(module, function)
