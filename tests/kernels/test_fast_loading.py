@@ -126,7 +126,7 @@ def test_processes_that_start_together_compile_once_draw_nothing_and_need_no_wri
     code = """
 import pickle, random, numpy
 from PIL import Image, ImageFilter
-from lightning_dataperf import fast
+from lightning_dataperf.fast import session as fast
 states = lambda: pickle.dumps([random.getstate(), numpy.random.get_state()])
 before, session = states(), fast.start()
 Image.new("RGB", (40, 40)).filter(ImageFilter.SMOOTH)

@@ -1,4 +1,4 @@
-"""A private, writable view of a file, which reads only the pages that are touched."""
+"""Writable views of a file, which read only the pages that are touched and hold no descriptor."""
 
 import ctypes
 import functools
@@ -36,6 +36,17 @@ def private_view(descriptor: int, size: int) -> np.ndarray:
     return read(descriptor, 0, size)
 
 
+def shared_view(descriptor: int, offset: int, size: int) -> np.ndarray | None:
+    """`None` if it cannot be mapped, as under a limit on address space."""
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
+    return None if address == _FAILED else np.asarray(_Pages(address, size))
+
+
+def advise(view: np.ndarray, advice: int) -> None:
+    """`madvise`, for a view that starts on a page. The kernel may not know the advice, or may ignore it."""
+    _libc().madvise(view.__array_interface__["data"][0], view.nbytes, advice)
+
+
 def read(descriptor: int, offset: int, size: int) -> np.ndarray:
     """Shorter than `size` if the file is."""
     data, done = np.empty(size, np.uint8), 0
@@ -50,4 +61,5 @@ def _libc() -> Any:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
     libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return libc

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_dataperf import fast
 from lightning_dataperf.cache.decoding import session
 from lightning_dataperf.cache.usage import CacheUsage
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
@@ -18,6 +17,7 @@ from lightning_dataperf.callbacks.step_hooks import StepHooks
 from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.fast import session as fast
 from lightning_dataperf.measure.sampling.startup import ProcessUsage, StartupTimer, process
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process.patches import Patches

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lightning_dataperf import fast
 from lightning_dataperf.callbacks.base import RunCallback
+from lightning_dataperf.fast import session as fast
 from lightning_dataperf.measure.records import KernelStats
 from lightning_dataperf.process.patches import Patches
 
@@ -20,7 +20,8 @@ class FastLoading(RunCallback):
                 ...
         print(fast.stats().ran)
 
-    With the `fast` extra, compiled kernels replace the slowest functions of Pillow and torchvision.
+    Workers send their batches through reused shared memory. With the `fast` extra, compiled
+    kernels replace the slowest functions of Pillow and torchvision.
     """
 
     _LIVE = ("_session",)

@@ -63,7 +63,7 @@ def _start_decode_cache(root: Path, own_process: bool) -> None:
 
 
 def _start_fast_loading(own_process: bool) -> None:
-    from lightning_dataperf import fast
+    from lightning_dataperf.fast import session as fast
 
     session, pid = fast.start(quiet=not own_process), os.getpid()
 

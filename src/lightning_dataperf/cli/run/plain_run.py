@@ -11,13 +11,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
-from lightning_dataperf import fast
 from lightning_dataperf.cache.decoding import session
 from lightning_dataperf.cache.usage import CacheUsage
 from lightning_dataperf.cli.run.plain_tuner import PlainTuner
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
+from lightning_dataperf.fast import session as fast
 from lightning_dataperf.measure import subjects
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.measure.loop import LoopTimer

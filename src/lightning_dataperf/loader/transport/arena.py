@@ -1,11 +1,11 @@
 """Shared memory that is used again and again.
 
-It is one nameless file, mapped once by every process: one descriptor, nothing in `/dev/shm`, and nothing left behind
-however the run ends. Pages exist only once they are written, so room that no batch needs is free.
+It is one nameless file: nothing in `/dev/shm`, and nothing left behind however the run ends. Pages exist only once they
+are written, so room that no batch needs is free. A process maps only the slots that it uses, since a job's address
+space may be limited.
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import sys
@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_dataperf.cache import mapping
 from lightning_dataperf.util import memory_files
 
 _WIDE_SLOT_BYTES, _NARROW_SLOT_BYTES = 128 << 20, 1 << 20
-_WIDE_SPAN_BYTES = 64 << 30
+_FILE_BYTES = 64 << 30
 _MAX_KEPT_SLOTS = 8
 LARGE_BYTES = 1 << 20
 _MAIN = -1
@@ -34,29 +35,45 @@ class Slot(NamedTuple):
     size: int
 
 
+def slot_bytes(batch_bytes: int) -> int:
+    """Wide slots fit the first batches, whose size nobody knows yet. Under `ulimit -v` they start narrow."""
+    import resource
+
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    return max(_NARROW_SLOT_BYTES if is_limited else _WIDE_SLOT_BYTES, 1 << max(batch_bytes - 1, 0).bit_length())
+
+
 class Mapping:
-    """One process's view of the file."""
+    """One process's views of the file. Each slot is mapped when it is first used."""
 
     def __init__(self, descriptor: int) -> None:
-        self.memory = mmap.mmap(descriptor, 0)
-        self._mapped: dict[int, int] = {}
-        self.advise("MADV_DONTDUMP", Slot(0, len(self.memory)))
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._windows: dict[int, np.ndarray] = {}
+        self._prepared: dict[int, int] = {}
 
     def view(self, slot: Slot) -> np.ndarray:
-        return np.frombuffer(self.memory, np.uint8, slot.size, slot.offset)
+        """A new array each time, which every view of it keeps alive. It is empty if the slot cannot be mapped."""
+        window = self._windows.get(slot.offset)
+        if window is None or len(window) < slot.size:
+            if (window := mapping.shared_view(self.descriptor, *slot)) is None:
+                return np.empty(0, np.uint8)
+            _advise(window, "MADV_DONTDUMP")
+            self._windows[slot.offset], self._prepared[slot.offset] = window, 0
+        return np.frombuffer(window.data, np.uint8, slot.size)
 
     def prepare(self, slot: Slot, end: int) -> None:
         """Map a slot's first `end` bytes in one call, which is three times faster than a fault for each page."""
-        mapped = self._mapped.get(slot.offset, 0)
-        if sys.platform == "linux" and end - mapped >= LARGE_BYTES:
-            self._mapped[slot.offset] = end - end % mmap.PAGESIZE
-            with contextlib.suppress(OSError):  # Linux 5.14 and later.
-                self.memory.madvise(_MADV_POPULATE_READ, slot.offset + mapped, end - mapped)
+        prepared = self._prepared.get(slot.offset, end)
+        if sys.platform == "linux" and end - prepared >= LARGE_BYTES:
+            self._prepared[slot.offset] = end - end % mmap.PAGESIZE
+            mapping.advise(self._windows[slot.offset][prepared:end], _MADV_POPULATE_READ)  # Linux 5.14 and later.
 
-    def advise(self, advice: str, slot: Slot) -> None:
-        if hasattr(mmap, advice):
-            with contextlib.suppress(OSError):
-                self.memory.madvise(getattr(mmap, advice), slot.offset, slot.size)
+    def discard(self, offset: int) -> None:
+        """Returns the pages of the slot at `offset` to the system, and its address space."""
+        if (window := self._windows.pop(offset, None)) is not None:
+            del self._prepared[offset]
+            _advise(window, "MADV_REMOVE")
 
 
 class Arena:
@@ -76,20 +93,11 @@ class Arena:
         self._dropped: deque[tuple[Slot, int]] = deque()
         self.descriptor = -1
         self.mapping: Mapping | None = None
-        self._span, self._min_slot_bytes = 0, 0
-        # Wide slots fit the first batches, whose size nobody knows yet. `ulimit -v` may rule them out, or any
-        # mapping at all; batches then go through the sockets.
-        wide = (max(_WIDE_SPAN_BYTES, 2 * max_bytes), _WIDE_SLOT_BYTES)
-        for span, min_slot_bytes in (wide, (min(max_bytes, 1 << 30), _NARROW_SLOT_BYTES)):
-            with contextlib.suppress(OSError, ValueError):
-                self.descriptor = self.descriptor if self.descriptor >= 0 else memory_files.create("dataperf")
-                os.ftruncate(self.descriptor, span)
-                self.mapping, self._span, self._min_slot_bytes = Mapping(self.descriptor), span, min_slot_bytes
-                break
-
-    @property
-    def _slot_bytes(self) -> int:
-        return max(self._min_slot_bytes, 1 << max(self.batch_bytes - 1, 0).bit_length())
+        self._span = max(_FILE_BYTES, 2 * max_bytes)
+        with contextlib.suppress(OSError):  # Batches then go through the sockets.
+            self.descriptor = memory_files.create("dataperf")
+            os.ftruncate(self.descriptor, self._span)
+            self.mapping = Mapping(self.descriptor)
 
     def expect(self, batch_bytes: int) -> None:
         self.batch_bytes = max(self.batch_bytes, batch_bytes)
@@ -97,7 +105,7 @@ class Arena:
     def take(self, writer: int) -> Slot | None:
         """A free slot, if the budget has one. A writer gets its last slot back: those pages it has already mapped."""
         self._collect()
-        size = self._slot_bytes
+        size = slot_bytes(self.batch_bytes)
         if any(slot.size < size for slot in self._free):
             self.trim()
         self._unbacked = [slot for slot in self._unbacked if slot.size >= size]
@@ -107,14 +115,14 @@ class Arena:
             del self._free[slot]
         elif self.mapping is None or (self._taken + 1) * self.batch_bytes > self.max_bytes:
             return None
-        elif self._unbacked:
+        else:
+            if not self._unbacked and self._end + size <= self._span:
+                self._unbacked.append(Slot(self._end, size))
+                self._end += size
+            if not self._unbacked or not len(self.mapping.view(self._unbacked[-1])):
+                return None
             slot = self._unbacked.pop()
             self.fresh_slots += 1
-        elif self._end + size <= self._span:
-            slot, self._end = Slot(self._end, size), self._end + size
-            self.fresh_slots += 1
-        else:
-            return None
         self._taken += 1
         return slot
 
@@ -142,11 +150,11 @@ class Arena:
         self._collect()
         while self._free and self.mapping is not None:
             slot, _ = self._free.popitem()
-            self.mapping.advise("MADV_REMOVE", slot)
+            self.mapping.discard(slot.offset)
             self._unbacked.append(slot)
 
     def close(self) -> None:
-        """The mapping itself goes with the last batch that the user keeps."""
+        """A slot stays mapped for as long as the user keeps its batch."""
         self.trim()
         self.mapping = None
         if self.descriptor >= 0:
@@ -164,27 +172,23 @@ class SlotWriter:
 
     def __init__(self, room: np.ndarray | None, prepare: Callable[[int], None] | None = None) -> None:
         self.room, self._prepare = room, prepare
-        self.needed_bytes = 0
-        self._used = 0
+        self.needed_bytes = self.used_bytes = 0
 
     def allocate(self, size: int) -> np.ndarray | None:
         padded = -(-size // ALIGNMENT) * ALIGNMENT
         self.needed_bytes += padded
-        if self.room is None or self._used + size > len(self.room):
+        if self.room is None or self.used_bytes + size > len(self.room):
             return None
-        self._used += padded
+        self.used_bytes += padded
         if self._prepare is not None:
-            self._prepare(self._used)
-        return self.room[self._used - padded :][:size]
+            self._prepare(self.used_bytes)
+        return self.room[self.used_bytes - padded :][:size]
 
-    def place(self, address: int, size: int, copy: bool) -> int | None:
-        """The offset in the slot of the memory at `address`. With `copy`, memory from elsewhere is copied in first."""
-        if self._used and 0 <= (offset := address - _address(self.room)) < self._used:
-            return offset
-        if not copy or (target := self.allocate(size)) is None:
-            return None
-        ctypes.memmove(_address(target), address, size)
-        return _address(target) - _address(self.room)
+    def offset_of(self, address: int) -> int | None:
+        """`None` for memory that `allocate` did not give."""
+        return (
+            offset if self.used_bytes and 0 <= (offset := address - address_of(self.room)) < self.used_bytes else None
+        )
 
 
 class LazyWriter:
@@ -206,5 +210,10 @@ class LazyWriter:
         return self._writer.allocate(size)
 
 
-def _address(array: Any) -> int:
+def address_of(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def _advise(window: np.ndarray, advice: str) -> None:
+    if hasattr(mmap, advice):
+        mapping.advise(window, getattr(mmap, advice))

@@ -3,17 +3,17 @@
 Pickle walks the structure, so any structure works. Tensors that overlap go in one block, and still share memory after.
 """
 
-import ctypes
 import io
 import itertools
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lightning_dataperf.compat.torch import reduce_subclass
-from lightning_dataperf.loader.transport.arena import LARGE_BYTES, Slot, SlotWriter
+from lightning_dataperf.loader.transport.arena import LARGE_BYTES, Slot, SlotWriter, address_of
 from lightning_dataperf.loader.transport.collate import SMALL_BYTES
 
 _MAX_INLINE_BYTES = 64 << 10  # Well inside a socket's buffer, so a worker need not wait for the main process.
@@ -48,10 +48,18 @@ class _Span(NamedTuple):
     leaf: _Leaf
 
 
-def pack(value: Any, writer: SlotWriter | None = None, had_workers: bool = False) -> Packed:
-    """With `had_workers`, memory is shared as after a stock worker: only among tensors of one storage."""
+def pack(
+    value: Any,
+    writer: SlotWriter | None = None,
+    had_workers: bool = False,
+    refuses: Callable[[Any], bool] | None = None,
+) -> Packed:
+    """With `had_workers`, memory is shared as after a stock worker: only among tensors of one storage.
+
+    It raises if `refuses` is true of any object in `value`.
+    """
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, refuses)
     pickler.dump(value)
     blocks: list[Slot | bytes] = []
     views: list[tuple[Any, ...]] = [()] * len(pickler.leaves)
@@ -64,9 +72,12 @@ def pack(value: Any, writer: SlotWriter | None = None, had_workers: bool = False
             strides = leaf.strides if isinstance(leaf, np.ndarray) else leaf.stride()
             views[span.number] = (len(blocks), span.first - low, leaf.dtype, tuple(leaf.shape), strides)
         small = size < SMALL_BYTES and inline_bytes + size <= _MAX_INLINE_BYTES
-        offset = None if writer is None else writer.place(low, size, copy=not small)
+        offset = None if writer is None else writer.offset_of(low)
+        if offset is None and writer is not None and not small and (target := writer.allocate(size)) is not None:
+            np.concatenate(_pieces(group), out=target)
+            offset = writer.offset_of(address_of(target))
         inline_bytes += size if offset is None else 0
-        blocks.append(bytes(_memory(low, size)) if offset is None else Slot(offset, size))
+        blocks.append(b"".join([piece.data for piece in _pieces(group)]) if offset is None else Slot(offset, size))
     return Packed(file.getvalue(), blocks, views)
 
 
@@ -104,11 +115,14 @@ def _view(block: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: 
 class _Pickler(pickle.Pickler):
     """Collects the tensors and arrays in `leaves`, in place of pickling them."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, refuses: Callable[[Any], bool] | None) -> None:
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
         self.leaves: list[_Leaf] = []
+        self._refuses = refuses
 
     def reducer_override(self, value: Any) -> Any:
+        if self._refuses is not None and self._refuses(value):
+            raise pickle.PicklingError(f"the batch holds a {type(value).__name__} that must not be copied")
         if isinstance(value, torch.Tensor):
             if not value.is_cpu:
                 raise pickle.PicklingError(f"the batch holds a tensor on {value.device}")
@@ -134,7 +148,7 @@ def _span(number: int, leaf: _Leaf, had_workers: bool) -> _Span:
     if isinstance(leaf, np.ndarray):
         if had_workers and not leaf.flags.forc:
             leaf = leaf.copy()
-        first, owner = leaf.__array_interface__["data"][0], -1 - number if had_workers else 0
+        first, owner = address_of(leaf), -1 - number if had_workers else 0
     else:
         first, owner = leaf.data_ptr(), leaf.untyped_storage().data_ptr() if had_workers else 0
         if leaf.is_contiguous():
@@ -174,12 +188,24 @@ def _byte_strides(leaf: _Leaf) -> tuple[int, ...]:
 
 
 def _as_array(span: _Span) -> np.ndarray:
-    memory, leaf = _memory(span.low, span.high - span.low), span.leaf
+    memory, leaf = _bytes_of(span), span.leaf
     return np.ndarray(tuple(leaf.shape), f"V{leaf.itemsize}", memory, span.first - span.low, _byte_strides(leaf))
 
 
-def _memory(address: int, size: int) -> memoryview:
-    return memoryview(_ADDRESS_SPACE.from_address(address))[:size]
+def _pieces(group: list[_Span]) -> list[np.ndarray]:
+    """The group's bytes in order, each once."""
+    pieces, end = [], group[0].low
+    for span in group:
+        if span.high > end:
+            pieces.append(_bytes_of(span)[end - span.low :])
+            end = span.high
+    return pieces
 
 
-_ADDRESS_SPACE = ctypes.c_char * (1 << 46)  # One type for all sizes: ctypes keeps each array type for ever.
+def _bytes_of(span: _Span) -> np.ndarray:
+    """A view from the leaf's lowest byte to its highest."""
+    leaf, size = span.leaf, span.high - span.low
+    if isinstance(leaf, torch.Tensor):  # `numpy()` would leave the user's tensor with a storage that cannot grow.
+        return np.from_dlpack(leaf.as_strided((size // leaf.itemsize,), (1,)).view(torch.uint8))
+    lowest = np.asarray(leaf)[(*(slice(-1, None) if step < 0 else slice(1) for step in leaf.strides), None)]
+    return np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (size,), (1,))

@@ -3,25 +3,38 @@
 The worker returns a small object that unpickles as the batch, so the stock iterator passes it on unchanged.
 """
 
+import contextlib
 import multiprocessing.reduction
 import os
 import uuid
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from multiprocessing.connection import Pipe
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import get_worker_info
 
-from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter
+from lightning_dataperf.cache import mapping
+from lightning_dataperf.compat.workers import has_process_reducer
+from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter, slot_bytes
 from lightning_dataperf.loader.transport.collate import CollatingInto
 from lightning_dataperf.loader.transport.packing import Packed, pack, unpack
+from lightning_dataperf.loader.transport.rows import Rows
 from lightning_dataperf.measure import labels
 from lightning_dataperf.util import memory_files
 
-_SLOT_BYTES = 1 << 30  # Address space only. A larger batch takes the stock path.
+_MAX_SLOT_BYTES = 1 << 30  # The distance between slots in the file. Larger batches take the stock path.
 _KEPT_BATCHES = 4  # For each worker, beyond those in flight. While the user holds more, batches take the stock path.
 _rings: "weakref.WeakValueDictionary[str, Rings]" = weakref.WeakValueDictionary()
+
+
+class Claim(NamedTuple):
+    """A worker's slot for the batch that it is loading."""
+
+    number: int
+    writer: SlotWriter
 
 
 class Rings:
@@ -30,69 +43,113 @@ class Rings:
     def __init__(self, workers: int, prefetch: int) -> None:
         self.shape = (workers, prefetch)
         self._name, self._pid, self._length = uuid.uuid4().hex, os.getpid(), prefetch + _KEPT_BATCHES
-        self._open(memory_files.create("dataperf"), (1 + workers * self._length) * _SLOT_BYTES)
+        self._open(memory_files.create("dataperf"), is_new=True)
         _rings[self._name] = self
+        # Workers that other loaders have forked meanwhile keep the file open, and would keep its pages too.
+        weakref.finalize(self, _discard, self._pid, self._mapping, len(self._busy), self._in_forks).atexit = False
 
-    def _open(self, descriptor: int, size: int | None = None) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        if size is not None:
-            os.ftruncate(descriptor, size)
-        self._mapping = Mapping(descriptor)
-        self._busy = self._mapping.view(Slot(0, 1 + self.shape[0] * self._length))
+    def _open(self, descriptor: int, is_new: bool) -> None:
+        slots = 1 + self.shape[0] * self._length
+        try:
+            if is_new:
+                os.ftruncate(descriptor, slots * _MAX_SLOT_BYTES)
+            self._mapping = Mapping(descriptor)
+        finally:
+            os.close(descriptor)
+        self._busy, self._batch_bytes = self._mapping.view(Slot(0, slots)), 0
         self._in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The slots that a batch in this process refers to."""
+        self._in_forks: dict[int, tuple[Any, Any]] = {}
+        """A pipe for each slot whose batch a forked child may still read. It ends when the last such child does."""
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.shape, self._name, self._pid, self._length, multiprocessing.reduction.DupFd(self._descriptor)
+        file = multiprocessing.reduction.DupFd(self._mapping.descriptor)
+        return self.shape, self._name, self._pid, self._length, file
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.shape, self._name, self._pid, self._length, file = state
-        self._open(file.detach())
+        self._open(file.detach(), is_new=False)
 
     def reclaim(self) -> None:
         """Once the workers have ended, free the slots of the batches that they loaded and nobody received."""
         for number in range(len(self._busy)):
-            if number not in self._in_use:
+            if number not in self._in_use and number not in self._in_forks:
                 self._busy[number] = False
+
+    def claim(self) -> Claim | None:
+        """In a worker. A slot that the user's `collate_fn` still refers to is not free either."""
+        info, size = get_worker_info(), slot_bytes(self._batch_bytes)
+        if info is None or size > _MAX_SLOT_BYTES:
+            return None
+        first = 1 + info.id % self.shape[0] * self._length
+        for number in range(len(self._busy))[first : first + self._length]:
+            if not self._busy[number] and number not in self._in_use:
+                slot = Slot(number * _MAX_SLOT_BYTES, size)
+                room = self._in_use[number] = self._mapping.view(slot)
+                return Claim(number, SlotWriter(room, partial(self._mapping.prepare, slot))) if len(room) else None
+        return None
 
     @labels.stage("collate")
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-        """In a worker. A slot that the user's `collate_fn` still refers to is not free either."""
-        info = get_worker_info()
-        ring = range(1 + info.id * self._length, 1 + (info.id + 1) * self._length) if info else ()
-        number = next((number for number in ring if not self._busy[number] and number not in self._in_use), None)
-        if number is None:
-            return collate_fn(samples)
-        slot = Slot(number * _SLOT_BYTES, _SLOT_BYTES)
-        room = self._in_use[number] = self._mapping.view(slot)
-        writer = SlotWriter(room, partial(self._mapping.prepare, slot))
-        with CollatingInto(writer.allocate, had_workers=True):
+        """In a worker."""
+        claim = self.claim()
+        return collate_fn(samples) if claim is None else self.collate_into(claim, collate_fn, samples)
+
+    @labels.stage("collate")
+    def collate_into(
+        self, claim: Claim, collate_fn: Callable[[Any], Any], samples: Any, rows: Rows | None = None
+    ) -> Any:
+        """`rows` has the tensors that are in the slot already."""
+        with CollatingInto(claim.writer.allocate, had_workers=True, rows=rows):
             batch = collate_fn(samples)
-        return self._send(batch, number, writer)
+        return batch if isinstance(batch, Sent) else self._send(batch, *claim)
 
     @labels.stage("transport")
     def _send(self, batch: Any, number: int, writer: SlotWriter) -> Any:
         try:
-            packed = pack(batch, writer, had_workers=True)
+            packed = pack(batch, writer, had_workers=True, refuses=_is_shared_by_stock)
         except Exception:  # Such as a tensor that needs gradients. The stock transport sends it, or says why not.
             return batch
         self._busy[number] = packed.uses_slot
-        return _Sent(self._name, number, packed)
+        self._batch_bytes = max(self._batch_bytes, writer.needed_bytes)
+        return Sent(self._name, number, writer.used_bytes, packed)
 
-    def _receive(self, number: int, packed: Packed) -> Any:
+    def _receive(self, number: int, size: int, packed: Packed) -> Any:
+        self._release_from_forks()
         if not packed.uses_slot:
             return unpack(packed)
-        room = self._in_use[number] = self._mapping.view(Slot(number * _SLOT_BYTES, _SLOT_BYTES))
+        slot = Slot(number * _MAX_SLOT_BYTES, 1 << (size - 1).bit_length())
+        if not len(room := self._mapping.view(slot)):  # No address space is left for it.
+            batch = unpack(packed, mapping.read(self._mapping.descriptor, slot.offset, size))
+            self._busy[number] = False
+            return batch
+        self._mapping.prepare(slot, size)
+        self._in_use[number] = room
         weakref.finalize(room, self._release, number).atexit = False
         return unpack(packed, room)
 
     def _release(self, number: int) -> None:
-        if os.getpid() == self._pid:  # A forked child may collect its copy of a batch that we still hold.
+        if os.getpid() != self._pid:  # A forked child may collect its copy of a batch that we still hold.
+            return
+        if number in self._in_forks:
+            self._in_forks[number][1].close()
+        else:
             self._busy[number] = False
 
+    def _note_fork(self) -> None:
+        if os.getpid() == self._pid:
+            for number in set(self._in_use) - set(self._in_forks):
+                with contextlib.suppress(OSError):
+                    self._in_forks[number] = Pipe(duplex=False)
 
-class _Sent:
+    def _release_from_forks(self) -> None:
+        for number, (reader, writer) in list(self._in_forks.items()):
+            if writer.closed and reader.poll():
+                del self._in_forks[number]
+                self._busy[number] = False
+
+
+class Sent:
     """A batch on its way through the stock loader's queue."""
 
     def __init__(self, *where: Any) -> None:
@@ -103,5 +160,27 @@ class _Sent:
 
 
 @labels.stage("transport")
-def _received(name: str, number: int, packed: Packed) -> Any:
-    return _rings[name]._receive(number, packed)
+def _received(name: str, number: int, size: int, packed: Packed) -> Any:
+    return _rings[name]._receive(number, size, packed)
+
+
+def _is_shared_by_stock(value: Any) -> bool:
+    """Whether the stock transport would give the main process the very memory or handle that the worker has."""
+    if type(value) is torch.Tensor:
+        return value.layout == torch.strided and not value.is_nested and value.is_shared()
+    return has_process_reducer(type(value))
+
+
+def _discard(pid: int, file: Mapping, slots: int, in_forks: dict[int, Any]) -> None:
+    if os.getpid() == pid:
+        for number in set(range(1, slots)) - set(in_forks):
+            file.discard(number * _MAX_SLOT_BYTES)
+
+
+def _before_fork() -> None:
+    for rings in list(_rings.values()):
+        rings._note_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

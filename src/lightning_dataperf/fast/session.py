@@ -6,6 +6,7 @@ script's own imports.
 
 import importlib.util
 import os
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -34,6 +35,7 @@ class FastSession:
         self._owner = None if status else os.getpid()
         self._status, self._patches, self._starts = status or Status(), Patches(), 0
         self._kernels: Kernels | None = None
+        self._has_transport = os.name == "posix"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _join, (self._status,)
@@ -61,7 +63,7 @@ class FastSession:
 
     def _install(self, quiet: bool) -> None:
         """Each part of fast loading starts here, and ends as `_patches` are removed."""
-        self._patches.wrap(BaseProcess, "start", self._start_process)
+        self._patches.wrap(BaseProcess, "start", self._start_process, outermost=True)
         if importlib.util.find_spec("numba") is not None:
             self._kernels = Kernels(self._patches, self._status)
         elif not quiet:
@@ -71,11 +73,25 @@ class FastSession:
         """`spawn` and `forkserver` pickle the process object, and with it this session, which then joins in."""
         if self._kernels is not None:
             self._kernels.load()
+        rings = self._equip(process)
         process.__dict__ = {"_dataperf_fast": self, **vars(process)}
         try:
             return inner(process)
         finally:
             del process._dataperf_fast
+            if rings is not None:
+                process._dataperf_rings = rings
+
+    def _equip(self, process: Any) -> object:
+        if self._has_transport and "torch.utils.data" in sys.modules:
+            try:
+                from lightning_dataperf.fast import workers
+
+                return workers.equip(process, self._status)
+            except Exception as error:
+                self._has_transport = False
+                warn_fallback("workers keep the stock transport", error)
+        return None
 
 
 def start(quiet: bool = False, status: Status | None = None) -> FastSession:
