@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
 import numba
 import xxhash
 
@@ -30,6 +29,8 @@ def _build() -> str:
 
     It does tell CPUs apart, but two machines that write to one home folder at once can mix up their files.
     """
+    import llvmlite.binding
+
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     cpu = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features().flatten()
     settings = numba.config.CPU_NAME, numba.config.CPU_FEATURES, numba.config.BOUNDSCHECK

@@ -186,9 +186,8 @@ class SlotWriter:
 
     def offset_of(self, address: int) -> int | None:
         """`None` for memory that `allocate` did not give."""
-        return (
-            offset if self.used_bytes and 0 <= (offset := address - address_of(self.room)) < self.used_bytes else None
-        )
+        offset = -1 if self.room is None else address - address_of(self.room)
+        return offset if 0 <= offset < self.used_bytes else None
 
 
 class LazyWriter:

@@ -93,12 +93,10 @@ class Rings:
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
         """In a worker."""
         claim = self.claim()
-        return collate_fn(samples) if claim is None else self.collate_into(claim, collate_fn, samples)
+        return collate_fn(samples) if claim is None else self.collate_into(claim, collate_fn, samples, None)
 
     @labels.stage("collate")
-    def collate_into(
-        self, claim: Claim, collate_fn: Callable[[Any], Any], samples: Any, rows: Rows | None = None
-    ) -> Any:
+    def collate_into(self, claim: Claim, collate_fn: Callable[[Any], Any], samples: Any, rows: Rows | None) -> Any:
         """`rows` has the tensors that are in the slot already."""
         with CollatingInto(claim.writer.allocate, had_workers=True, rows=rows):
             batch = collate_fn(samples)
