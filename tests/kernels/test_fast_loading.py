@@ -19,7 +19,8 @@ from PIL import Image
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader
-from torchvision import transforms
+from torchvision import transforms, tv_tensors
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 from torchvision.transforms.functional import to_tensor
 
@@ -72,6 +73,32 @@ def test_a_seeded_run_ends_with_the_stock_weights_and_leaves_the_libraries_as_th
     assert loading.stats().ran == monitor.report().kernels.ran == RECIPE_KERNELS and libraries() == before
     assert report_files.load("reports/dataperf.json").kernels == loading.stats()
     assert len(said("these kernels ran")) == 1
+
+
+@pytest.mark.parametrize("return_type", ["Tensor", "TVTensor"])
+def test_torchvisions_own_tensors_are_batched_as_in_stock(return_type):
+    def batches():
+        support.seed()
+        return [
+            (type(images), images.stride(), images.tolist()) for images, _ in DataLoader(pictures, 4, num_workers=1)
+        ]
+
+    write_folder()
+    steps = [v2.RandomResizedCrop(64), v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    pictures = ImageFolder("pictures", v2.Compose(steps))
+    with tv_tensors.set_return_type(return_type):
+        stock = batches()
+        with FastLoading():
+            assert batches() == stock
+
+
+def test_torchdatas_workers_take_part_and_resume():
+    StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    first, second = (StatefulDataLoader(torch.arange(8e4).view(8, -1), 2, num_workers=2) for _ in range(2))
+    with FastLoading():
+        batch = next(batches := iter(first))
+        second.load_state_dict(first.state_dict())
+        assert not batch.is_shared() and torch.equal(torch.cat([batch, *second]), first.dataset) and list(batches)
 
 
 def test_a_run_that_fails_leaves_the_libraries_as_they_were():
@@ -271,6 +298,17 @@ def test_calls_that_are_traced_compiled_or_differentiated_go_to_the_library(way)
         found = [seen(WAYS[way](module, x)) for module in modules]
     assert found == [seen(WAYS[way](module, x)) for module in modules]
     assert not loading.stats().ran and not loading.stats().turned_off
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_transform_may_be_compiled_before_within_and_after():
+    def compiled():
+        return seen(WAYS["compile"](v2.Normalize(MEAN, STD), to_tensor(picture())))
+
+    before = compiled()
+    with FastLoading():
+        assert compiled() == before
+    assert compiled() == before
 
 
 @pytest.mark.filterwarnings("ignore")

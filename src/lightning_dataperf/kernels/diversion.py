@@ -5,8 +5,9 @@ function that is no longer its module's attribute, so a dataset that held one co
 Here the function keeps its identity, and whoever has wrapped it, before or since, still calls it.
 """
 
+import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from lightning_dataperf.measure import labels
@@ -30,7 +31,7 @@ def divert(patches: Patches, function: FunctionType, original: FunctionType, han
     attributes = {"__wrapped__": original, "__prepare_scriptable__": lambda: original}
 
     def restore() -> None:
-        function.__code__ = original.__code__
+        _set_code(function, original.__code__)
         function.__kwdefaults__ = original.__kwdefaults__
         for name in attributes:
             delattr(function, name)
@@ -38,7 +39,13 @@ def divert(patches: Patches, function: FunctionType, original: FunctionType, han
     vars(function).update(attributes)
     function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_dataperf_handler": handler}
     patches.on_remove(restore)
-    function.__code__ = _diverted.__code__
+    _set_code(function, _diverted.__code__)
+
+
+def _set_code(function: FunctionType, code: CodeType) -> None:
+    function.__code__ = code
+    # `torch.compile` remembers each function's parameters here, and would bind the old ones to the new code.
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
 
 
 @labels.hidden

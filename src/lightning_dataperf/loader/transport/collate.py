@@ -50,7 +50,12 @@ class CollatingInto:
         ours = threading.get_ident() == self._thread and first.layout == torch.strided and not first.is_nested
         if not ours or (unusual and self._had_workers and get_worker_info()):
             return collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
-        return _stack(samples, self._allocate, self._had_workers)
+        try:
+            return _stack(samples, self._allocate, self._had_workers)
+        except Exception:
+            if not (self._had_workers and get_worker_info()):
+                raise
+        return collate_tensor_fn(samples, collate_fn_map=collate_fn_map)  # For the stock worker's own error.
 
 
 def _stack(samples: Any, allocate: Allocate, had_workers: bool) -> torch.Tensor:

@@ -165,7 +165,7 @@ def _received(name: str, number: int, size: int, packed: Packed) -> Any:
 def _is_shared_by_stock(value: Any) -> bool:
     """Whether the stock transport would give the main process the very memory or handle that the worker has."""
     if type(value) is torch.Tensor:
-        return value.layout == torch.strided and not value.is_nested and value.is_shared()
+        return value.layout == torch.strided and not value.is_nested and value.untyped_storage().is_shared()
     return has_process_reducer(type(value))
 
 

@@ -74,7 +74,7 @@ class Rows:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     unusual = tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
-    return not unusual and tensor.is_cpu and tensor.nbytes >= SMALL_BYTES and not tensor.is_shared()
+    return not unusual and tensor.is_cpu and tensor.nbytes >= SMALL_BYTES and not tensor.untyped_storage().is_shared()
 
 
 def _counts(holder: Any, key: Any) -> tuple[int, ...]:
