@@ -17,7 +17,7 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from lightning_dataperf import AutoPinMemory, DataTimeMonitor, DecodeCache, WorkerTuner, profile_stages
+from lightning_dataperf import AutoPinMemory, DataTimeMonitor, DecodeCache, FastLoading, WorkerTuner, profile_stages
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.loader.pinning import Mode, Pinner
 from lightning_dataperf.process import host
@@ -249,25 +249,25 @@ def resnet(gpu, pictures=256, size=(1600, 1200), batch_size=64, crop=224, steps=
     write_pictures(folder, pictures, size)
     augment = [transforms.RandomResizedCrop(crop), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
 
-    def rate(*callbacks):
+    def rate(*callbacks, tuned=False):
         dataset, model = datasets.ImageFolder(folder, transforms.Compose(augment)), Classifier()
-        settings = {} if callbacks else {"num_workers": cores, "persistent_workers": True, "pin_memory": True}
+        settings = {} if tuned else {"num_workers": cores, "persistent_workers": True, "pin_memory": True}
         loader = DataLoader(dataset, batch_size, sampler=RandomSampler(dataset, num_samples=samples), **settings)
         fit(gpu, model, loader, *callbacks, max_epochs=2, precision="16-mixed" if gpu.accelerator == "cuda" else 32)
         return samples / (model.ends[1] - model.ends[0])
 
-    stock, tuned = rate(), rate(WorkerTuner(), AutoPinMemory())
-    cached = rate(WorkerTuner(), AutoPinMemory(), DecodeCache("cache"))
+    stock = rate()
+    others = {
+        "with `--fast`": rate(FastLoading()),
+        "with `--fast --cache`": rate(FastLoading(), DecodeCache("fast-cache")),
+        "tuned from 0 workers": rate(WorkerTuner(), AutoPinMemory(), tuned=True),
+        "tuned and cached": rate(WorkerTuner(), AutoPinMemory(), DecodeCache("cache"), tuned=True),
+    }
     return [
         row(f"ResNet-50 on {size[0]}×{size[1]} JPEGs, stock with {cores} workers", f"{stock:.0f} pictures/s"),
-        row(
-            "The same, tuned from 0 workers",
-            f"{tuned:.0f} ({tuned / stock:.2f}×)",
-            "0.9× or more",
-            tuned >= 0.9 * stock,
-        ),
-        row(
-            "The same, tuned and cached", f"{cached:.0f} ({cached / stock:.2f}×)", "0.9× or more", cached >= 0.9 * stock
+        *(
+            row(f"The same, {title}", f"{ours:.0f} ({ours / stock:.2f}×)", "0.9× or more", ours >= 0.9 * stock)
+            for title, ours in others.items()
         ),
     ]
 

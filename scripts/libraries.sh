@@ -1,7 +1,17 @@
 #!/usr/bin/env bash
-# Sets up a second environment of about 8 GB, and runs the tests on other people's libraries. Arguments go to pytest.
+# Sets up a second environment of about 8 GB, and runs the tests on other people's libraries. Arguments go to pytest,
+# in place of the kernels' tests, which otherwise follow.
 source "$(dirname "$0")/environment.sh"
 install_debian_packages libgl1 libglib2.0-0  # For the OpenCV that Ultralytics installs.
 use_library_environment
 export PYTHONHASHSEED=0  # MONAI orders a batch's keys by their hashes, and runs are compared across processes.
 run_pytest --dist=worksteal --override-ini testpaths=tests/libraries "$@"
+if [ $# -gt 0 ]; then exit; fi
+
+# The kernels, and then their exactness again on the earlier releases of Pillow, with every index checked.
+run_pytest --dist=worksteal tests/kernels
+for release in 11 12; do
+    pillow="$project/.venv/libraries/pillow-$release"
+    [ -d "$pillow" ] || pip install --quiet --no-deps --target "$pillow" "pillow==$release.*"
+    NUMBA_BOUNDSCHECK=1 PYTHONPATH="$pillow" pytest tests/kernels/test_exact.py
+done

@@ -28,6 +28,7 @@ SHOWS = {
     "configs/data_time_monitor.yaml": r"io_bound: .*train\.py:\d+ __getitem__",
     "configs/decode_cache.yaml": "the decode cache writes to",
     "configs/exact_resume.yaml": r"max_steps=20` reached(?!.*not exact).*Restored all states.*max_steps=30` reached",
+    "configs/fast_loading.yaml": "no kernel",
     "configs/nemo.yaml": r"en\.json +400 +[\d.]+ +50\.0%.*cy\.json +20 +[\d.]+ +12\.5%.*max_epochs=1` reached",
     "configs/speech.yaml": r"en +400 +[\d.]+ +50\.0%.*max_epochs=2` reached",
     "configs/stage_profiler.yaml": r"\nfeatures .*\nhead ",

@@ -34,6 +34,7 @@ if __name__ == "__main__":
 """
 SHOWS = {
     "demo": "same samples in the same order",
+    "fast": "these kernels ran, with the libraries' exact results: resize",
     "speech": r"step {.*'audio': 2",
     "video": "48 videos with 1,152 frames",
     "video-cuda12": r"step {.*'frames': 5",
@@ -92,6 +93,8 @@ def write_inputs(extra):
         shutil.copy("made_up/speech/train.jsonl.gz", "cuts.jsonl.gz")
     elif extra.startswith("video"):
         Path("train.txt").write_text("".join(f"{path} 0\n" for path in sorted(Path().glob("made_up/*/train/*/*.mp4"))))
+    elif extra == "fast":
+        Path("train.py").write_text("from PIL import Image\nImage.new('RGB', (90, 70)).resize((40, 40))")
     elif extra == "benchmarks":
         for name in ("benchmarks", "tests"):
             os.symlink(support.ROOT / name, name)
@@ -141,7 +144,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(bare):
 def test_one_extra_alone(extra, environment, wheel):
     if extra.startswith(("video", "benchmarks")) and not support.HAS_VIDEO:
         pytest.skip("needs Linux")
-    pip(environment, f"{wheel}[{extra}]")
+    pip(environment, f"{wheel}[{extra}]", *["pillow"] * (extra == "fast"))  # The script's own requirement.
     write_inputs(extra)
     command = SNIPPETS[extra] + SHORTER.get(extra, "")
     if extra == "benchmarks":

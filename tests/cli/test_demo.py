@@ -11,10 +11,11 @@ from tests import support
 
 
 @pytest.mark.slow
-def test_the_demo_compares_three_runs_on_real_photographs():
+def test_the_demo_compares_its_runs_on_everyday_pictures_and_on_large_photographs():
     done = support.run([str(Path(sys.executable).with_name("dataperf")), "demo", "--seconds", "4"])
     assert "Speed-up: " in done.stdout and "data time a step" in done.stdout
-    assert "same samples in the same order, and ended with the same weights" in done.stdout
+    assert done.stdout.count("same samples in the same order, and ended with the same weights") == 2
+    assert re.search(r"stock +--fast --cache\n", done.stdout)
     assert re.search(r"Culprit: \S+photographs.py:\d+ decode, in PIL\.\S+ \(cpu_bound", done.stdout)
     assert "x cached" in done.stdout and "the decode cache had" in done.stderr
     assert not list(Path("home").rglob("decoded-*"))

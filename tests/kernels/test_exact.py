@@ -1,5 +1,5 @@
 """Seeded random calls, good and bad, with and without the kernels. `scripts/libraries.sh` repeats this file with bounds
-checks, on other releases of Pillow and torchvision."""
+checks, on earlier releases of Pillow."""
 
 import io
 import math

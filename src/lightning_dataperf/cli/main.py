@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, about: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
 
-    demo = command("demo", "Train a small model on photographs, stock, tuned and cached, and compare the runs.")
+    demo = command("demo", "Train a small model on photographs, stock and with each speed-up, and compare the runs.")
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 
@@ -85,7 +85,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         with gather(options.images) as paths:  # Before the slow imports, so that a wrong folder is refused at once.
             from lightning_dataperf.cli import demo
 
-            return demo.run(paths, options.seconds)
+            return demo.run(paths, options.seconds, everyday=options.images is None)
     if options.command == "run":
         from lightning_dataperf.cli.run.launch import launch
 

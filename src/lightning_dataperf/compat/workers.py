@@ -43,7 +43,7 @@ def stacks_as_plain(tensor: torch.Tensor) -> bool:
     return kind.__module__.startswith("torchvision.tv_tensors.") and type(tensor.new_empty(0)) is torch.Tensor
 
 
-def references(tensor: torch.Tensor) -> tuple[int, ...]:
+def references(tensor: Any) -> tuple[int, ...]:
     """Counts of all that refers to a tensor or its memory. What they are for one owner depends on the release."""
     storage, base = tensor.untyped_storage(), tensor._base
     of_memory = sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata), storage.resizable()

@@ -233,5 +233,6 @@ def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: lis
     return builder.bitcast(first, context.get_value_type(kind).as_pointer())
 
 
-for _function in (*_ARITHMETIC, *_COMPARISONS, *_CHOICES):
+_FUNCTIONS: tuple[Any, ...] = (*_ARITHMETIC, *_COMPARISONS, *_CHOICES)
+for _function in _FUNCTIONS:
     _define(_function)

@@ -136,9 +136,10 @@ class Rings:
 
     def _note_fork(self) -> None:
         if os.getpid() == self._pid:
-            for number in set(self._in_use) - set(self._in_forks):
-                with contextlib.suppress(OSError):
-                    self._in_forks[number] = Pipe(duplex=False)
+            for number in range(len(self._busy)):
+                if number in self._in_use and number not in self._in_forks:
+                    with contextlib.suppress(OSError):
+                        self._in_forks[number] = Pipe(duplex=False)
 
     def _release_from_forks(self) -> None:
         for number, (reader, writer) in list(self._in_forks.items()):
@@ -176,8 +177,9 @@ def _discard(pid: int, file: Mapping, slots: int, in_forks: dict[int, Any]) -> N
 
 
 def _before_fork() -> None:
-    for rings in list(_rings.values()):
-        rings._note_fork()
+    for reference in _rings.valuerefs():
+        if (rings := reference()) is not None:
+            rings._note_fork()
 
 
 if hasattr(os, "register_at_fork"):
