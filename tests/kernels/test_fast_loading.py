@@ -293,6 +293,8 @@ WAYS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", WAYS)
 def test_calls_that_are_traced_compiled_or_differentiated_go_to_the_library(way):
+    if way in ("script", "trace") and not hasattr(torch.jit, way):
+        pytest.skip("this torch has no TorchScript")
     modules, x = [version.Normalize(MEAN, STD) for version in (transforms, v2)], to_tensor(picture())
     with FastLoading() as loading:  # First, since TorchScript remembers what it has compiled.
         found = [seen(WAYS[way](module, x)) for module in modules]

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_dataperf import FastLoading, TunedLoader
 from lightning_dataperf.cache import mapping
+from lightning_dataperf.compat.workers import COUNTS_REFERENCES
 from lightning_dataperf.loader.transport import arena, rows
 from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.util import memory_files
@@ -145,6 +146,7 @@ def test_a_dataset_that_changes_an_earlier_sample_changes_the_batch_as_in_stock(
 
 
 @pytest.mark.forks
+@pytest.mark.skipif(not COUNTS_REFERENCES, reason="this torch cannot say who holds a tensor")
 @pytest.mark.parametrize("is_view", [False, True])
 def test_a_sample_is_in_its_batch_before_the_next_is_loaded(monkeypatch, is_view):
     def make(dataset, image, index):

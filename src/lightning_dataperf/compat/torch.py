@@ -127,6 +127,7 @@ def is_plain_eager() -> bool:
     try:
         modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
         transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        is_traced = torch.jit.is_tracing()
     except AttributeError:
         return False
-    return not (modes or transformed or torch.jit.is_tracing()) and torch.get_default_dtype() is torch.float32
+    return not (modes or transformed or is_traced) and torch.get_default_dtype() is torch.float32

@@ -12,6 +12,8 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher as MapFetcher
 
 __all__ = ["MapFetcher"]
 
+COUNTS_REFERENCES = hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.Tensor, "_use_count")
+"""Whether `references` works. It does not in torch 2.5 without CUDA."""
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 
 

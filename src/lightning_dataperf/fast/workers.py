@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import Subset, default_collate
 
 from lightning_dataperf.compat.torch import collates_tensors_as_stock
-from lightning_dataperf.compat.workers import MapFetcher, fetches_as_stock, replace_worker_arguments
+from lightning_dataperf.compat.workers import COUNTS_REFERENCES, MapFetcher, fetches_as_stock, replace_worker_arguments
 from lightning_dataperf.kernels.status import Status
 from lightning_dataperf.loader.transport.ring import Rings, Sent
 from lightning_dataperf.loader.transport.rows import Rows
@@ -39,13 +39,12 @@ def _set_up(users: Callable[[int], None] | None, worker_id: int) -> None:
     """Nothing here may change a result, so the thread counts stay as the stock worker has them."""
     gc.freeze()  # A collection would walk the parent's objects, and copy their pages.
     child.keep_large_allocations()
-    if fetches_as_stock():
+    if COUNTS_REFERENCES and fetches_as_stock():
         Patches().wrap(MapFetcher, "fetch", _fetch)
     if users is not None:
         users(worker_id)
 
 
-@labels.hidden
 def _fetch(inner: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
     """A loader that the dataset runs within this worker comes here too."""
     collator = fetcher.collate_fn
@@ -85,6 +84,7 @@ class _Collator:
             for index in fetch.each(indices):
                 samples.append(dataset[index])
                 if rows is not None and self._writes_rows and (len(samples) == 1 or not rows.is_empty):
+                    fetch.index = None  # A slot's first use is slow, which is no fault of this sample.
                     self._move_last(rows, samples)
         return self(samples) if claim is None else self._rings.collate_into(claim, default_collate, samples, rows)
 
