@@ -112,7 +112,7 @@ RECIPES = {
     "v2": version_2,
     "mosaic": mosaic,
     "albumentations": albumented,
-    "tiny": lambda folder: loader_of(ImageFolder(folder, normalized(v1.RandomCrop(32, 4), v1.RandomHorizontalFlip()))),
+    "tiny": lambda folder: loader_of(ImageFolder(folder, normalized(v1.RandomCrop(28, 4), v1.RandomHorizontalFlip()))),
     "validation": lambda folder: loader_of(ImageFolder(folder, normalized(v1.Resize(256), v1.CenterCrop(224)))),
     "large": lambda folder: cropped(folder, side=384),
     "small": lambda folder: cropped(folder, v1.ColorJitter(0.4, 0.4, 0.4), side=64),
