@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from lightning_dataperf.cache import mapping
@@ -125,12 +126,13 @@ def open_mapped(descriptor: int, size: int, stamp: bytes, verify: bool) -> Entry
     return parse(data) if len(data) == size else None
 
 
-def read_checked(descriptor: int, size: int, stamp: bytes) -> Entry | None:
+def read_checked(descriptor: int, size: int, stamp: bytes, verify: bool = True) -> Entry | None:
     """A large entry, copied from its own file. `None` if it is stale or damaged."""
     if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size:
         return None
     data, end = mapping.read(descriptor, 0, size), size - _CHECKSUM.size
-    return parse(data) if data[end:].tobytes() == _CHECKSUM.pack(_sum(data[:end])) else None
+    is_right = data[end:].tobytes() == _CHECKSUM.pack(_sum(data[:end])) if verify else len(data) == size
+    return parse(data) if is_right else None
 
 
 def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> int:
@@ -150,7 +152,12 @@ def _size(header: bytes | memoryview, stamp: bytes) -> int | None:
 
 def parse(data: np.ndarray) -> Entry:
     end = _HEADER.size + _HEADER.unpack_from(data.data)[3]
-    return Entry(json.loads(data[_HEADER.size : end].tobytes()), data[_padded(end) :])
+    text = data[_HEADER.size : end].tobytes()
+    try:
+        outline = msgspec.json.decode(text)
+    except msgspec.DecodeError:  # It is several times quicker, but refuses NaN and lone surrogates.
+        outline = json.loads(text)
+    return Entry(outline, data[_padded(end) :])
 
 
 def _checksum_matches(descriptor: int, size: int) -> bool:

@@ -19,6 +19,8 @@ from lightning_dataperf.cache.store import LARGE_BYTES
 from lightning_dataperf.process import checking, host
 
 _NO_WAIT = getattr(os, "RWF_NOWAIT", None)
+_COPIED_BYTES = 5 << 18
+"""Up to a 640×480 picture, one read into reused memory is quicker than mapping it and faulting in its pages."""
 
 
 class Found(NamedTuple):
@@ -78,8 +80,8 @@ class DecodeStore:
             unverified = not remote and status.st_mtime_ns % 2**CLOCK_BITS != _mark(status)
             if status.st_size < LARGE_BYTES:
                 found = entry.unpack(mapping.read(descriptor, 0, status.st_size), key)
-            elif remote:
-                found = entry.read_checked(descriptor, status.st_size, key)
+            elif remote or status.st_size < _COPIED_BYTES:
+                found = entry.read_checked(descriptor, status.st_size, key, verify=remote or unverified)
             else:
                 found = entry.open_mapped(descriptor, status.st_size, key, verify=unverified)
             if found is None:
