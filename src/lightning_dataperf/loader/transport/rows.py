@@ -5,8 +5,9 @@ We therefore move only tensors that nothing else refers to. Nobody can change th
 """
 
 import functools
+import operator
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,14 +21,21 @@ _MAX_PARTS, _MAX_DEPTH = 64, 4  # A long list of tokens or boxes is not worth a 
 _Path = tuple[Any, ...]
 
 
+class _Batch(NamedTuple):
+    """One tensor of the batch, and the type, dtype and shape that its samples have."""
+
+    tensor: torch.Tensor
+    rows: tuple[torch.Tensor, ...]
+    form: tuple[Any, ...]
+
+
 @labels.stage("collate")
 class Rows:
     """One batch's large tensors, for `default_collate` alone. The first sample says which there are."""
 
     def __init__(self, allocate: Allocate, length: int) -> None:
         self._allocate, self._length = allocate, length
-        self._batches: dict[_Path, tuple[type, torch.Tensor]] = {}
-        self._rows: dict[_Path, list[torch.Tensor]] = {}
+        self._batches: dict[_Path, _Batch] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -39,9 +47,9 @@ class Rows:
 
     def batch_of(self, samples: Any) -> torch.Tensor | None:
         """The batch whose rows these are, if they are."""
-        for path, rows in self._rows.items():
-            if len(rows) == len(samples) == self._length and all(a is b for a, b in zip(rows, samples, strict=True)):
-                return self._batches[path][1]
+        for batch in self._batches.values():
+            if len(samples) == self._length and all(map(operator.is_, samples, batch.rows)):
+                return batch.tensor
         return None
 
     def _move(self, holder: Any, key: Any, path: _Path, position: int) -> None:
@@ -60,16 +68,12 @@ class Rows:
                     holder[key] = self._row(holder[key], path, position)
 
     def _row(self, tensor: torch.Tensor, path: _Path, position: int) -> torch.Tensor:
+        form = type(tensor), tensor.dtype, tensor.shape
         if not position and (room := self._allocate(self._length * tensor.nbytes)) is not None:
-            batch = torch.frombuffer(room, dtype=tensor.dtype).view(self._length, *tensor.shape)
-            self._batches[path], self._rows[path] = (type(tensor), batch), []
-        if path not in self._batches or len(self._rows[path]) != position:
-            return tensor
-        kind, batch = self._batches[path]
-        if (type(tensor), tensor.dtype, tensor.shape) != (kind, batch.dtype, batch.shape[1:]):
-            return tensor
-        self._rows[path].append(row := batch[position].copy_(tensor))
-        return row
+            whole = torch.frombuffer(room, dtype=tensor.dtype).view(self._length, *tensor.shape)
+            self._batches[path] = _Batch(whole, whole.unbind(), form)
+        batch = self._batches.get(path)
+        return batch.rows[position].copy_(tensor) if batch is not None and batch.form == form else tensor
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
