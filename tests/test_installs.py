@@ -124,10 +124,12 @@ loader, photos, random_crop, paths = train_loader, [torch.ones(2)], torch.neg, [
     assert re.search(r"use DataLoader\(\.\.\., num_workers=[1-9]", run_in(bare, "python examples/snippets.py"))
     _, headline, *others = re.findall(r"```bash\n(.*?)```", README, re.DOTALL)
     said = run_in(bare, f"cd examples && {headline}")
-    assert "num_workers=" in said and "the decode cache writes to" in said and "lightning-dataperf: " not in said
+    assert "'.[fast]'" in said and "the decode cache writes to" in said and "lightning-dataperf: " not in said
     shutil.rmtree("lightning_logs")
     said = run_in(bare, "".join(others).replace(" --fail-on-regression", ""))
-    assert "io_bound" in said and "version_1" in said and "<svg" in Path("run.html").read_text()
+    assert (
+        "num_workers=" in said and "io_bound" in said and "version_1" in said and "<svg" in Path("run.html").read_text()
+    )
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(bare):

@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import psutil
 import torch
 
-from lightning_dataperf import TunedLoader, WorkerTuner
+from lightning_dataperf import FastLoading, TunedLoader, WorkerTuner
 from tests import support
 from tests.libraries import leaves
 from tests.libraries.calls import STALL, CallCounter
@@ -31,6 +31,7 @@ class Run:
     refusal: str | None = None
     """The error's message, for a case that may be refused."""
     log: list[str] = field(default_factory=list)
+    kernels_turned_off: list[str] = field(default_factory=list)
 
 
 class Runs:
@@ -47,6 +48,10 @@ class Runs:
         if fallbacks := [line for line in run.log if line.startswith("lightning-dataperf: ")]:
             raise RuntimeError(f"our own code failed, and stock loading hid it: {fallbacks}")
         return run
+
+    def fast(self) -> Run:
+        name = f"{self._case.name} {self._loop} fast"
+        return self._shared.once(name, _record_fast, self._case, LOOPS[self._loop], self._data, None, float("inf"))
 
     def _run(self, workers, call_limit):
         name = f"{self._case.name} {self._loop} {workers}"
@@ -85,6 +90,13 @@ def _record(case, loop, data, workers, call_limit):
             return Run(refusal=str(error))
     run.calls, run.next_random_number = counter.calls, torch.rand(()).item()
     run.decided_workers = decisions[-1].workers if decisions else None
+    return run
+
+
+def _record_fast(*arguments):
+    with FastLoading() as loading:
+        run = _record(*arguments)
+    run.kernels_turned_off = loading.stats().turned_off
     return run
 
 
