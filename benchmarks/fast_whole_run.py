@@ -12,7 +12,7 @@ from harness import mark
 
 HEADER = ["`yolo classify train`", "Whole run", "CPU time", "Final weights"]
 DATAPERF_RUN = [sys.executable, str(Path(sys.executable).with_name("dataperf")), "run"]
-_EPOCHS, _CLASSES, _VALIDATED_EVERY = 4, 8, 8
+_EPOCHS, _CLASSES, _VALIDATED_EVERY = 15, 8, 8
 # Far smaller than YOLO's own models, so that with no GPU the step still takes less time than its batch.
 _MODEL = """
 nc: 8
