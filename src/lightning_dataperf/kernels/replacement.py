@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning_dataperf.kernels import diversion
 from lightning_dataperf.kernels.status import Status
-from lightning_dataperf.kernels.table import TABLE
+from lightning_dataperf.kernels.table import TABLE, LibraryError
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches
@@ -25,10 +25,6 @@ _LOAD_TIMEOUT_S = 120.0
 _loading = threading.Lock()
 _comparing: set[int] = set()
 """The threads that need the library's own result now, with no kernel beneath it."""
-
-
-class LibraryError(Exception):
-    """Carries an error out of a kernel that the library would have raised too, and might not raise a second time."""
 
 
 class Kernels:

@@ -10,6 +10,10 @@ A kernel earns its row by being twice as fast as the library, and saving 3% of a
 from typing import NamedTuple
 
 
+class LibraryError(Exception):
+    """Carries an error out of a kernel that the library would have raised too, and might not raise a second time."""
+
+
 class Row(NamedTuple):
     """One replaced function."""
 
