@@ -207,3 +207,24 @@ def test_packing_keeps_values_whatever_the_strides(shape, dtype, choose, copy):
     if copy:
         room[:] = 0
     assert_same(arrived, [tensor, tensor.conj()])
+
+
+class Filled(Numbers):
+    def sample(self, index):
+        return torch.full((10_000,), index)
+
+
+@pytest.mark.forks
+def test_a_batch_that_another_loaders_workers_inherited_is_not_overwritten():
+    class Holding(Numbers):
+        def sample(self, index):
+            return int(self.batch[0, 0])
+
+    holder = Holding(8)
+    with TunedLoader(DataLoader(Filled(), 2, num_workers=1)) as loader:
+        batches = iter(loader)
+        holder.batch = next(batches)
+        later = iter(TunedLoader(DataLoader(holder, num_workers=1)))
+        holder.batch = None
+        assert sum(1 for _ in batches) == 23
+        assert column(later) == [0] * 8

@@ -62,18 +62,18 @@ class Fetcher:
     @labels.stage("collate")
     def load(self, indices: Any, allocate: Allocate, on_sample: OnSample | None = None) -> Loaded:
         timer = LoadTimer(brief=self._last_wall_s < BRIEF_S)
-        batch, error = None, None
+        batch = None
         try:
             if self._is_table and on_sample is None:
                 batch = tables.gather(self.dataset, self.collate_fn, indices, allocate)
             if batch is None:
                 with CollatingInto(allocate, self.with_workers):
                     batch = self.collate_fn(self._samples(indices, on_sample))
-        except Exception as raised:
-            error = raised
+        except Exception as error:
+            return Loaded(None, error, timer.cost())
         cost = timer.cost()
         self._last_wall_s = cost.wall_s
-        return Loaded(batch, error, cost)
+        return Loaded(batch, None, cost)
 
     @property
     def loads_one_by_one(self) -> bool:

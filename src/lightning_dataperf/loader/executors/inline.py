@@ -8,6 +8,7 @@ from typing import Any
 from lightning_dataperf.loader.executors.base import Result, Task, WorkerFacts
 from lightning_dataperf.loader.fetch import Fetcher, OnSample
 from lightning_dataperf.loader.transport.arena import Arena, LazyWriter
+from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.process.child import one_thread_here
 from lightning_dataperf.util import generators
 
@@ -38,13 +39,14 @@ class InlineExecutor:
                 task.seed.apply(named, keep_initial_seed=not self._fetcher.with_workers)
             before = generators.fingerprints(named)
             with one_thread_here() if one_thread else contextlib.nullcontext():
-                batch, error, cost = self._fetcher.load(task.indices, writer.allocate, on_sample)
-            drew_from = generators.drawn_from(named, before)
+                result = _result(*self._fetcher.load(task.indices, writer.allocate, on_sample))
+            result.drew_from = generators.drawn_from(named, before)
         finally:
             generators.restore_all(saved)
         self._arena.expect(writer.needed_bytes)
         self._facts.batch_bytes = max(self._facts.batch_bytes, writer.needed_bytes)
-        return Result(lambda: batch, error, cost, drew_from, into_new_memory=fresh_slots != self._arena.fresh_slots)
+        result.into_new_memory = fresh_slots != self._arena.fresh_slots
+        return result
 
     def resize(self, workers: int) -> None:
         """It has none. While others load, it needs no memory for batches."""
@@ -56,3 +58,8 @@ class InlineExecutor:
 
     def close(self) -> None:
         self._arena.close()
+
+
+def _result(batch: Any, error: Exception | None, cost: LoadCost) -> Result:
+    """No variable of the caller's may hold `error`, whose traceback holds that caller."""
+    return Result(lambda: batch, error, cost)

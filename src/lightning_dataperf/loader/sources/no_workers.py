@@ -29,7 +29,7 @@ class NoWorkersSource(ElasticSource):
         self._reader: PureReader
         self._inline: InlineExecutor | None = None
         self._slowest_s = 0.0
-        self._loaded_here = self._loaded_by_workers = self._filling_a_cache = self._rests = False
+        self._loaded_here = self._loaded_by_workers = self._filling_a_cache = self._gave_up = False
 
     def _begin(self, indices: Any) -> PassSeeding:
         loader, tuner = self._loader, self._tuner
@@ -49,8 +49,8 @@ class NoWorkersSource(ElasticSource):
         self._reader = PureReader(loader.settings, loader.fetcher, self._named, tuner.evidence, tuner.seeds, warn)
         self._loaded_by_workers = False
         # Each try costs a fork and a batch, so one that keeps failing is made ever more rarely.
-        self._rests = loader.failed_passes.bit_count() > 1
-        loader.failed_passes += self._rests
+        self._gave_up = loader.failed_passes.bit_count() > 1
+        loader.failed_passes += self._gave_up
 
     def _load(self, indices: Any, seeding: PassSeeding) -> Result:
         if self._loader.epoch_length and self._indices.batch_index >= self._horizon:
@@ -105,8 +105,7 @@ class NoWorkersSource(ElasticSource):
         tuner, reader = self._tuner, self._reader
         if void is not None and self._prefetcher is not None:
             void.discard()
-            if void.error is None:
-                self._prefetcher.cancel()
+            self._prefetcher.cancel()  # This batch may set keys that they lack.
         self._inline = self._inline or self._new_inline_executor(self._loader.fetcher)
         task = Task(indices, seeding.now(self._indices.batch_index))
         result = reader.load_here(task, self._inline.load, first=not tuner.batches and tuner.max_workers != 0)
@@ -116,8 +115,6 @@ class NoWorkersSource(ElasticSource):
             reader.objection = f"a worker raised {describe(void.error)}, and the main process did not"
         elif void is not None and (unknown := set(void.drew_from) - set(result.drew_from) - seeding.keyed):
             reader.objection = f"it draws from a generator that workers cannot follow ({min(unknown)})"
-        if result.error is not None:  # Its traceback keeps the iterator alive, and the loop may well end here.
-            self._stop_workers()
         self._say_why_no_workers()
         return result
 
@@ -131,7 +128,7 @@ class NoWorkersSource(ElasticSource):
             self._filling_a_cache = self._slowest_s * min(self._indices.length, self._horizon) < _SHORT_PASS_S
             if self._filling_a_cache:
                 tuner.impose(Setting(0), "this pass fills a cache in the main process, which workers would lose")
-        return tuner.setting.workers > 0 and not (self._filling_a_cache or self._rests)
+        return tuner.setting.workers > 0 and not (self._filling_a_cache or self._gave_up)
 
     def _start_workers(self, seeding: PassSeeding) -> Prefetcher:
         fetcher = self._reader.fetcher
@@ -148,8 +145,8 @@ class NoWorkersSource(ElasticSource):
         if tuner.evidence.obstacle:
             placement = place(self._loader.settings, None, tuner.evidence, None)
             tuner.cap(0, placement.reason, placement.outcome, placement.fix)
-        elif self._reader.objection and not self._rests:
-            self._rests = True
+        elif self._reader.objection and not self._gave_up:
+            self._gave_up = True
             self._loader.failed_passes += not self._loaded_by_workers
             tuner.pause_workers(self._reader.objection, logging.INFO if self._loaded_by_workers else logging.WARNING)
 

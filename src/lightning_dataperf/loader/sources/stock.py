@@ -1,5 +1,6 @@
 """The fixed placement: the stock iterator and the user's worker count, with our transport and allocator."""
 
+import contextlib
 import gc
 import threading
 import time
@@ -34,7 +35,7 @@ def with_our_transport(loader: DataLoader[Any], make_stock: Callable[[], Any], t
     if tuner.failed or not tuner.is_fixed or has_persistent_iterator(loader):
         return make_stock()
     try:
-        rings = Rings(loader.num_workers, loader.prefetch_factor or 1)  # They go with the iterator.
+        rings = Rings(loader.num_workers, loader.prefetch_factor or 1)
     except Exception as error:
         tuner.fail(error)
         return make_stock()
@@ -46,6 +47,8 @@ def with_our_transport(loader: DataLoader[Any], make_stock: Callable[[], Any], t
             iterator = make_stock()
     finally:
         loader.collate_fn, loader.worker_init_fn = users
+    with contextlib.suppress(TypeError):  # Not every iterator takes a weak reference.
+        weakref.finalize(iterator, rings.free_pages).atexit = False
     if (workers := worker_processes(iterator)) and not tuner.passes and not tuner.evidence.hangs:
         _HangWatch(iterator, workers, tuner)
     tuner.passes += 1

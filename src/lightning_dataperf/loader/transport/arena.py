@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_dataperf.cache import mapping
+from lightning_dataperf.loader.transport.forks import LentSlots
 from lightning_dataperf.util import memory_files
 
 _WIDE_SLOT_BYTES, _NARROW_SLOT_BYTES = 128 << 20, 1 << 20
@@ -89,7 +90,7 @@ class Arena:
         self._free: dict[Slot, int] = {}
         self._unbacked: list[Slot] = []
         self._taken = 0
-        self._kept = 0
+        self._lent = LentSlots[tuple[Slot, int]]()
         self._dropped: deque[tuple[Slot, int]] = deque()
         self.descriptor = -1
         self.mapping: Mapping | None = None
@@ -134,13 +135,14 @@ class Arena:
     def can_lend(self) -> bool:
         """False while the user keeps many batches. Those get copies, so that slots remain for the workers."""
         self._collect()
-        return self._kept < _MAX_KEPT_SLOTS and (self._kept < 2 or self._kept * self.batch_bytes < self.max_bytes / 2)
+        kept = len(self._lent.held)
+        return kept < _MAX_KEPT_SLOTS and (kept < 2 or kept * self.batch_bytes < self.max_bytes / 2)
 
     def lend(self, slot: Slot, writer: int) -> np.ndarray:
         """The slot's bytes. It is the user's until this array, which every view of the batch refers to, is gone."""
         assert self.mapping is not None
         view = self.mapping.view(slot)
-        self._kept += 1
+        self._lent.held.add((slot, writer))
         # A finalizer runs on any thread, and in forked children too, so it only queues the slot.
         weakref.finalize(view, self._dropped.append, (slot, writer)).atexit = False
         return view
@@ -163,8 +165,10 @@ class Arena:
 
     def _collect(self) -> None:
         while self._dropped:
-            self._kept -= 1
-            self.give_back(*self._dropped.popleft())
+            if self._lent.drop(dropped := self._dropped.popleft()):
+                self.give_back(*dropped)
+        for freed in self._lent.freed() if self._lent.in_forks else ():
+            self.give_back(*freed)
 
 
 class SlotWriter:

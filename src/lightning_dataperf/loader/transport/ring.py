@@ -3,14 +3,12 @@
 The worker returns a small object that unpickles as the batch, so the stock iterator passes it on unchanged.
 """
 
-import contextlib
 import multiprocessing.reduction
 import os
 import uuid
 import weakref
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Pipe
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +18,7 @@ from lightning_dataperf.cache import mapping
 from lightning_dataperf.compat.workers import has_process_reducer
 from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter, slot_bytes
 from lightning_dataperf.loader.transport.collate import CollatingInto
+from lightning_dataperf.loader.transport.forks import LentSlots
 from lightning_dataperf.loader.transport.packing import Packed, pack, unpack
 from lightning_dataperf.loader.transport.rows import Rows
 from lightning_dataperf.measure import labels
@@ -46,7 +45,7 @@ class Rings:
         self._open(memory_files.create("dataperf"), is_new=True)
         _rings[self._name] = self
         # Workers that other loaders have forked meanwhile keep the file open, and would keep its pages too.
-        weakref.finalize(self, _discard, self._pid, self._mapping, len(self._busy), self._in_forks).atexit = False
+        weakref.finalize(self, _discard, self._pid, self._mapping, len(self._busy), self._lent).atexit = False
 
     def _open(self, descriptor: int, is_new: bool) -> None:
         slots = 1 + self.shape[0] * self._length
@@ -58,9 +57,8 @@ class Rings:
             os.close(descriptor)
         self._busy, self._batch_bytes = self._mapping.view(Slot(0, slots)), 0
         self._in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """The slots that a batch in this process refers to."""
-        self._in_forks: dict[int, tuple[Any, Any]] = {}
-        """A pipe for each slot whose batch a forked child may still read. It ends when the last such child does."""
+        """In a worker, the slots that a batch refers to."""
+        self._lent = LentSlots[int]()
 
     def __getstate__(self) -> tuple[Any, ...]:
         file = multiprocessing.reduction.DupFd(self._mapping.descriptor)
@@ -70,11 +68,9 @@ class Rings:
         self.shape, self._name, self._pid, self._length, file = state
         self._open(file.detach(), is_new=False)
 
-    def reclaim(self) -> None:
-        """Once the workers have ended, free the slots of the batches that they loaded and nobody received."""
-        for number in range(len(self._busy)):
-            if number not in self._in_use and number not in self._in_forks:
-                self._busy[number] = False
+    def free_pages(self) -> None:
+        """Once the pass is over. A batch that the loop keeps holds on to its own slot alone."""
+        _discard(self._pid, self._mapping, len(self._busy), self._lent)
 
     def claim(self) -> Claim | None:
         """In a worker. A slot that the user's `collate_fn` still refers to is not free either."""
@@ -113,7 +109,8 @@ class Rings:
         return Sent(self._name, number, writer.used_bytes, packed)
 
     def _receive(self, number: int, size: int, packed: Packed) -> Any:
-        self._release_from_forks()
+        for freed in self._lent.freed():
+            self._busy[freed] = False
         if not packed.uses_slot:
             return unpack(packed)
         slot = Slot(number * _MAX_SLOT_BYTES, 1 << (size - 1).bit_length())
@@ -122,30 +119,13 @@ class Rings:
             self._busy[number] = False
             return batch
         self._mapping.prepare(slot, size)
-        self._in_use[number] = room
+        self._lent.held.add(number)
         weakref.finalize(room, self._release, number).atexit = False
         return unpack(packed, room)
 
     def _release(self, number: int) -> None:
-        if os.getpid() != self._pid:  # A forked child may collect its copy of a batch that we still hold.
-            return
-        if number in self._in_forks:
-            self._in_forks[number][1].close()
-        else:
+        if self._lent.drop(number):
             self._busy[number] = False
-
-    def _note_fork(self) -> None:
-        if os.getpid() == self._pid:
-            for number in range(len(self._busy)):
-                if number in self._in_use and number not in self._in_forks:
-                    with contextlib.suppress(OSError):
-                        self._in_forks[number] = Pipe(duplex=False)
-
-    def _release_from_forks(self) -> None:
-        for number, (reader, writer) in list(self._in_forks.items()):
-            if writer.closed and reader.poll():
-                del self._in_forks[number]
-                self._busy[number] = False
 
 
 class Sent:
@@ -170,17 +150,7 @@ def _is_shared_by_stock(value: Any) -> bool:
     return has_process_reducer(type(value))
 
 
-def _discard(pid: int, file: Mapping, slots: int, in_forks: dict[int, Any]) -> None:
+def _discard(pid: int, file: Mapping, slots: int, lent: LentSlots[int]) -> None:
     if os.getpid() == pid:
-        for number in set(range(1, slots)) - set(in_forks):
+        for number in set(range(1, slots)) - lent.held - lent.in_forks.keys():
             file.discard(number * _MAX_SLOT_BYTES)
-
-
-def _before_fork() -> None:
-    for reference in _rings.valuerefs():
-        if (rings := reference()) is not None:
-            rings._note_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
