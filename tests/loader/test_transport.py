@@ -18,7 +18,7 @@ from lightning_dataperf import TunedLoader
 from lightning_dataperf.loader.transport import arena
 from lightning_dataperf.loader.transport.packing import pack, unpack
 from lightning_dataperf.process import host
-from tests.support import Numbers, children, retune
+from tests.support import Numbers, children, column, retune
 
 Pair = collections.namedtuple("Pair", "left right")
 
