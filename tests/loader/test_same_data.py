@@ -356,7 +356,7 @@ def test_a_sampler_with_shared_state_is_not_run_ahead(said):
     assert said("no copy of its sampler may run ahead")
 
 
-@pytest.mark.parametrize("number", [*range(17), 168])
+@pytest.mark.parametrize("number", [*range(16), 168, 218])
 @pytest.mark.forks
 def test_a_random_script_agrees_with_the_stock_loader(number):
     scripts.check(number)

@@ -144,7 +144,7 @@ class LoaderSeeds:
 
     def stop_repeating(self) -> None:
         """The resumed pass is over. If nothing was left of it, it has not taken its record."""
-        self._to_repeat = []
+        self._reuses, self._to_repeat = self._to_repeat[-1].reuses if self._to_repeat else self._reuses, []
 
     def keys_for(self, states: Mapping[str, str], epoch_key: SeedKey) -> dict[str, SeedKey]:
         keys, first_with = {}, dict[str, str]()

@@ -42,7 +42,6 @@ class _Trial:
 class _Rejected:
     """A move that was tried and lost. It is tried again after a while, or once the costs have changed."""
 
-    setting: Setting
     seen: Averages
     until_s: float
 
@@ -193,7 +192,7 @@ class Policy:
             keep = not extra_wait or lost_s < margin_s
         if keep:
             return self._trim_saturated(trial, now, limits)
-        self._reject(_direction(trial.previous, self.setting), self.setting, before)
+        self._reject(_direction(trial.previous, self.setting), before)
         times = f"{duration(now.period_s)} a step against {duration(before.period_s)} before"
         return Adjustment(trial.previous, f"reverted: {times}")
 
@@ -204,7 +203,7 @@ class Policy:
         fewer = max(math.ceil(model.HEADROOM * trial.before.load_s / now.period_s), trial.previous.workers, 1)
         if fewer >= self.setting.workers:
             return None
-        self._reject("more", Setting(fewer + 1), replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
+        self._reject("more", replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
         reason = f"the storage is saturated: a batch now waits {duration(now.blocked_s)} for it"
         return self._try(self.setting._replace(workers=fewer), now, reason, limits)
 
@@ -220,7 +219,7 @@ class Policy:
             if now.step_s + now.load_s < (1 - _MARGIN) * (now.period_s + stall_s) and stall_s > now.wait_s:
                 reason = f"starting workers for each short epoch costs more than they save; {costs}"
                 if change := self._try(self.setting._replace(workers=0), now, reason, limits):
-                    self._reject("more", Setting(1), now)
+                    self._reject("more", now)
                     assert self._trial is not None
                     self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
                     return change
@@ -293,25 +292,14 @@ class Policy:
             return None
         if setting.workers < wanted.workers:
             reason += f"; {wanted.workers} would help, but the count is limited by {limits.bound_by}"
-        direction = _direction(self.setting, setting)
-        if (
-            (rejected := self._rejected.get(direction))
-            and self._elapsed_s < rejected.until_s
-            and not _drifted(rejected.seen, now)
-        ):
-            # After a large change was rejected, half of that change is still worth a try.
-            halfway = (self.setting.workers + rejected.setting.workers) // 2
-            if direction not in ("more", "fewer") or abs(halfway - self.setting.workers) < 2 + self.setting.workers / 4:
-                return None
-            low, high = sorted((self.setting.workers, halfway))
-            setting = setting._replace(workers=min(max(setting.workers, low), high))
+        rejected = self._rejected.get(_direction(self.setting, setting))
+        if rejected and self._elapsed_s < rejected.until_s and not _drifted(rejected.seen, now):
+            return None
         self._trial = _Trial(self.setting, now, grows=setting > self.setting)
         return Adjustment(setting, reason)
 
-    def _reject(self, direction: str, setting: Setting, seen: Averages) -> None:
-        self._rejected[direction] = _Rejected(
-            setting, seen, self._elapsed_s + _RETRY_AFTER_S * 2 ** min(self._losses, 7)
-        )
+    def _reject(self, direction: str, seen: Averages) -> None:
+        self._rejected[direction] = _Rejected(seen, self._elapsed_s + _RETRY_AFTER_S * 2 ** min(self._losses, 7))
         self._losses += 1
 
 
