@@ -321,3 +321,23 @@ def test_a_compiled_function_may_resize_a_picture():
     with FastLoading() as loading:
         found = [seen(torch.compile(prepare, backend="eager")(picture())) for _ in range(2)]
     assert found == [seen(prepare(picture()))] * 2 and not loading.stats().turned_off
+
+
+def test_a_function_that_a_kernel_skips_is_called_once_other_code_replaces_it(monkeypatch):
+    with FastLoading() as loading:
+        transforms.functional.resized_crop(picture(), 3, 3, 40, 40, [20, 20])
+        monkeypatch.setattr(Image.Image, "resize", lambda *arguments, **options: "theirs")
+        assert transforms.functional.resized_crop(picture(), 3, 3, 40, 40, [20, 20]) == "theirs"
+    assert loading.stats().ran == ["resized_crop"]
+
+
+def test_a_rotated_picture_has_the_info_from_before_it_loaded():
+    def rotated():
+        with Image.open("picture.webp") as image:
+            return image.rotate(13, Image.Resampling.BILINEAR).info
+
+    picture().save("picture.webp")
+    expected = rotated()
+    with FastLoading() as loading:
+        assert rotated() == rotated() == expected
+    assert loading.stats().ran == ["affine transform"]

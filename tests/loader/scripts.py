@@ -168,6 +168,7 @@ class Run:
             support.seed(99)
             self.loader.load_state_dict(saved)
             state[0] = iter(self.loader)
+        self.take(slot, 1)  # A resumed pass gets back to its place here, so no edit may come first.
 
 
 def tuned(script, schedule):

@@ -1,6 +1,8 @@
 """Changes show when they would with the stock loader, and what workers would corrupt stays out of them."""
 
 import argparse
+import array
+import contextvars
 import functools
 import itertools
 import multiprocessing
@@ -38,10 +40,12 @@ class Editable(Numbers):
         self.offset, self.transform, self.function = 0, Shift(), lambda: 0
         self.labels, self.table = [0] * 5000, {"rows": [{"value": 0}]}
         self.array, self.tensor = np.zeros(50_000), torch.zeros(50_000)
+        self.objects, self.packed = np.array([0, None]), array.array("i", [0])
 
     def sample(self, index):
         parts = [self.offset, self.transform.by, self.function(), self.labels[4000], self.table["rows"][0]["value"]]
         parts += [self.array[40_000], self.tensor[40_000], self.shared, OFFSET, config.offset]
+        parts += [self.objects[0], self.packed[0]]
         return int(sum(parts)) + int(os.environ.get("TEST_OFFSET", 0)), os.getpid()
 
 
@@ -52,6 +56,8 @@ EDITS = {
     "list": lambda data, patch: data.labels.__setitem__(4000, 1),
     "nested": lambda data, patch: data.table["rows"][0].update(value=1),
     "array": lambda data, patch: data.array.__setitem__(40_000, 1),
+    "array of objects": lambda data, patch: data.objects.fill(1),
+    "array.array": lambda data, patch: data.packed.__setitem__(0, 1),
     "tensor": lambda data, patch: data.tensor.add_(1),
     "tensor behind its back": lambda data, patch: data.tensor.numpy().fill(1),
     "class attribute": lambda data, patch: patch.setattr(Editable, "shared", 1),
@@ -488,3 +494,58 @@ def test_workers_hold_no_pipe_that_the_stock_ones_would_not(workers):
         os.close(writing)
         assert os.read(reading, 1) == b""
     os.close(reading)
+
+
+LEVEL, SKIP = contextvars.ContextVar("level"), object()
+
+
+class Calls(Numbers):
+    def __init__(self, function):
+        super().__init__()
+        self.sample = function
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        (lambda index: os.path.exists("new"), lambda: Path("new").touch()),
+        (lambda index: len(os.listdir()), lambda: Path("new").touch()),
+        (lambda index: LEVEL.get(0), lambda: LEVEL.set(1)),
+        (lambda index: torch.ones(()).itemsize == 8, lambda: torch.set_default_dtype(torch.float64)),
+    ],
+    ids=["exists", "listdir", "ContextVar", "default dtype"],
+)
+@pytest.mark.forks
+def test_a_change_around_the_dataset_shows_at_the_next_batch(read, change):
+    def run():
+        with TunedLoader(DataLoader(Calls(read), 4), 2, 2) as loader:
+            batches = iter(loader)
+            before = column(next(batches) for _ in range(4))
+            assert children()
+            change()
+            return before + column(batches)
+
+    try:
+        assert contextvars.copy_context().run(run) == [0] * 16 + [1] * 32
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.forks
+def test_a_rare_sentinel_is_still_that_object():
+    with TunedLoader(DataLoader(Calls(lambda index: SKIP if index == 41 else index), 4, collate_fn=list), 2) as loader:
+        assert sum(sample is SKIP for batch in loader for sample in batch) == 1
+
+
+@pytest.mark.forks
+def test_what_loading_writes_to_a_pandas_table_is_not_lost():
+    import pandas as pd
+
+    def mark(index):
+        table.loc[index, "seen"] = 1
+        return index
+
+    table = pd.DataFrame({"seen": [0] * 48})
+    with TunedLoader(DataLoader(Calls(mark), 4), 2) as loader:
+        assert column(loader) == list(range(48))
+    assert table["seen"].sum() == 48

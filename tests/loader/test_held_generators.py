@@ -91,6 +91,7 @@ def fix_the_noise(worker_id):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.forks
 def test_a_generator_that_worker_init_fn_fixes_repeats_where_the_stock_one_does(persistent):
     dataset = Noise("python")
     stock = DataLoader(dataset, 4, num_workers=2, worker_init_fn=fix_the_noise, persistent_workers=persistent)

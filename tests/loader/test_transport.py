@@ -228,3 +228,12 @@ def test_a_batch_that_another_loaders_workers_inherited_is_not_overwritten():
         holder.batch = None
         assert sum(1 for _ in batches) == 23
         assert column(later) == [0] * 8
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_is_no_view_to_autograd(workers):
+    with TunedLoader(DataLoader(torch.zeros(8, 100_000), 4, num_workers=workers)) as loader, torch.no_grad():
+        batches = list(loader)
+    for batch in batches:
+        batch.detach_().add_(torch.ones((), requires_grad=True))
+    assert all(batch.requires_grad for batch in batches)

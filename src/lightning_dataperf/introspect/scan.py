@@ -4,9 +4,11 @@ It covers attributes, containers and closures, and the globals that the user's o
 installed library's modules.
 """
 
+import array as arrays
 import builtins
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import inspect
@@ -16,7 +18,8 @@ import os
 import sys
 import time
 import types
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +54,8 @@ class DatasetScan:
     watch: Watch = field(default_factory=lambda: Watch(()))
     """Over `cells`, and so not over the contents of `arrays`."""
     arrays: list[HeldArray] = field(default_factory=list)
+    own_objects: dict[int, Any] = field(default_factory=dict)
+    """The user's objects and sentinels, by `id`. In a batch, a copy of one would not be the same."""
     generators: list[Any] = field(default_factory=list)
     generator_labels: list[str] = field(default_factory=list)
     code: set[Any] = field(default_factory=set)
@@ -101,6 +106,8 @@ class _Scanner:
         self._hub_types = lightning.hub_types()
         self._hubs: list[tuple[Any, set[str]]] = []
         self._files: list[tuple[Any, str]] = []
+        self._tables: tuple[str, ...] = ()
+        """The labels of the user's pandas tables, whose arrays hold the user's data and no library's scratch state."""
         self._visits_left = MAX_OBJECTS
         self._deadline = time.thread_time() + MAX_CPU_S
 
@@ -164,6 +171,8 @@ class _Scanner:
                 self._hubs.append((value, set()))
         elif isinstance(value, self._hub_types):
             self._hubs.append((value, set()))
+        elif type(value) is object:
+            found.own_objects[id(value)] = value
         elif kinds.is_settled(value):
             if kinds.is_shared(value):
                 self._note_shared(label)
@@ -173,6 +182,10 @@ class _Scanner:
             self._tensor(value, label, own)
         elif isinstance(value, np.ndarray):
             self._array(value, label, own)
+        elif isinstance(value, (arrays.array, bytearray)):
+            self._buffer(label, own, lambda: value, memoryview(value).nbytes)
+        elif isinstance(value, contextvars.ContextVar):
+            self._variable(label, own, functools.partial(value.get, None))
         elif isinstance(value, (io.IOBase, mmap.mmap)):
             if own and (isinstance(value, mmap.mmap) or kinds.descriptor(value) not in (0, 1, 2)):
                 self._files.append((value, label))
@@ -208,14 +221,18 @@ class _Scanner:
             self._found.arrays.append(HeldArray(label, own, tensor))
 
     def _array(self, array: np.ndarray, label: str, own: bool) -> None:
-        if array.dtype.hasobject:
-            self._left_out()
-            for member in array.flat[:_SAMPLED_MEMBERS]:
-                self._push(member, f"{label}[…]", own)
+        own = own or label.startswith(self._tables)
+        if array.dtype.hasobject:  # Its bytes are the addresses of its members.
+            self._buffer(label, own, array.tobytes, array.nbytes)
+            self._members(array.ravel().tolist(), label, own)
         elif not kinds.is_shared_mapping(array):
             self._found.arrays.append(HeldArray(label, own, np.asarray(array)))
         elif own and array.flags.writeable:
             self._note_shared(label)
+
+    def _buffer(self, label: str, own: bool, read: Callable[[], Any], size: int) -> None:
+        self._found.only_indexes = False
+        self._variable(label, own, lambda: zlib.crc32(read()), Cell.cost + size // 200)
 
     def _code(self, value: Any, label: str, own: bool) -> bool:
         """Visit a function, class or wrapper of one. False for anything else."""
@@ -326,12 +343,16 @@ class _Scanner:
             if kind in _CONTAINERS:
                 return
         elif kind is not types.SimpleNamespace:
+            if own and kinds.package_of(kind.__module__) == "pandas":
+                self._tables += (label,)
             own = self._is_users(kind.__module__)
             if kinds.hides_state(kind):
                 for referent in gc.get_referents(value)[:MAX_OBJECTS]:
                     if referent is not getattr(value, "__dict__", None):
                         self._push(referent, label, False)
         self._found.only_indexes &= kind in _INDEXING_ONLY
+        if own:
+            self._found.own_objects[id(value)] = value
         self._push(kind, kind.__name__, own)
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
@@ -346,7 +367,9 @@ class _Scanner:
         if not isinstance(container, (tuple, frozenset)):
             self._cells.append(Items(label, own, container))
         members = list(dict.values(container)) if isinstance(container, dict) else container
-        members = members if type(members) is list else list(members)
+        self._members(members if type(members) is list else list(members), label, own)
+
+    def _members(self, members: list[Any], label: str, own: bool) -> None:
         self._found.members += len(members)
         step = len(members) // _MAX_MEMBERS + 1
         if kinds.is_flat(members[::step] if step > 1 else members):

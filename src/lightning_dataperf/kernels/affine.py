@@ -30,11 +30,14 @@ def transform(
     if image.mode != "RGB" or not pictures.fits(size) or image.width * image.height > _MAX_SHRINK * size[0] * size[1]:
         return None
     background = pictures.pixels(Image.new("RGB", (1, 1), fillcolor).im)[0, 0]
+    info = image.info.copy()  # As Pillow does, before loading adds to it.
     if (core := pictures.core_of(image)) is None:
         return None
     result = pictures.blank(size)
     _transform(pictures.pixels(core), tuple(map(float, data)), resample == _BICUBIC, background, result)
-    return image._new(pictures.as_core(result))
+    transformed = image._new(pictures.as_core(result))
+    transformed.info = info
+    return transformed
 
 
 def examples() -> Iterator[tuple[Any, ...]]:

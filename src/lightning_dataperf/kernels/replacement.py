@@ -6,6 +6,7 @@ import importlib
 import inspect
 import logging
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -16,7 +17,7 @@ from lightning_dataperf.kernels.status import Status
 from lightning_dataperf.kernels.table import TABLE, LibraryError
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.imports import when_imported
-from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.process.patches import Patches, unpatched
 from lightning_dataperf.util.log import say, warn_fallback
 
 CHECK_EVERY = 1000
@@ -59,6 +60,7 @@ class _Replacement:
         self._status, self._number, self._off, self._ended = status, number, status.off, status.ended
         self._run: Callable[..., Any] | None = None
         self._calls, self._is_eager = 0, _always
+        self._skipped = [(module, operator.attrgetter(name)) for module, name in TABLE[number].skips]
         if TABLE[number].module.startswith("torchvision"):
             from lightning_dataperf.compat.torch import is_plain_eager
 
@@ -88,7 +90,7 @@ class _Replacement:
     def _try_kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._run is None:
             self.load()
-        if self._run is None or self._is_off():
+        if self._run is None or self._is_off() or not all(_is_the_librarys(*each) for each in self._skipped):
             return None
         try:
             return self._run(*args, **kwargs)
@@ -138,6 +140,12 @@ class _Replacement:
             else:
                 _turn_off(self._status, self._number, "it gave another result than the library, which this call got")
         return expected
+
+
+def _is_the_librarys(module_name: str, find: Callable[[ModuleType], Any]) -> bool:
+    """A wrapper of ours, such as the decode cache's, changes no result."""
+    module = sys.modules[module_name]
+    return getattr(unpatched(find(module)), "__globals__", None) is vars(module)
 
 
 def _always() -> bool:

@@ -23,22 +23,28 @@ class Row(NamedTuple):
     function: str
     kernel: str
     """A module of this package, and a function of that."""
+    skips: tuple[tuple[str, str], ...] = ()
+    """The public functions that the library would call on the way. If other code replaces one, it must be called."""
 
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2.functional"
+_CONVERT = ("PIL.Image", "Image.convert")
+_BLEND = (_CONVERT, ("PIL.Image", "blend"))
+_CROP = (("PIL.Image", "Image.crop"), ("PIL.Image", "Image.resize"))
+_V1_CROP = (*_CROP, (f"{_V1}.functional", "crop"), (f"{_V1}.functional", "resize"))
 TABLE = (
     Row("resize", "PIL.Image", "Image.resize", "resize.resize"),
     Row("affine transform", "PIL.Image", "Image.transform", "affine.transform"),
     Row("Gaussian blur", "PIL.ImageFilter", "GaussianBlur.filter", "blur.blur"),
     Row("3x3 filter", "PIL.ImageFilter", "BuiltinFilter.filter", "convolve.convolve"),
-    Row("adjust_brightness", f"{_V1}._functional_pil", "adjust_brightness", "enhance.brightness"),
-    Row("adjust_contrast", f"{_V1}._functional_pil", "adjust_contrast", "enhance.contrast"),
-    Row("adjust_saturation", f"{_V1}._functional_pil", "adjust_saturation", "enhance.saturation"),
-    Row("adjust_hue", f"{_V1}._functional_pil", "adjust_hue", "hue.adjust_hue"),
-    Row("resized_crop", f"{_V1}.functional", "resized_crop", "resized_crop.version_1"),
+    Row("adjust_brightness", f"{_V1}._functional_pil", "adjust_brightness", "enhance.brightness", _BLEND),
+    Row("adjust_contrast", f"{_V1}._functional_pil", "adjust_contrast", "enhance.contrast", _BLEND),
+    Row("adjust_saturation", f"{_V1}._functional_pil", "adjust_saturation", "enhance.saturation", _BLEND),
+    Row("adjust_hue", f"{_V1}._functional_pil", "adjust_hue", "hue.adjust_hue", (_CONVERT,)),
+    Row("resized_crop", f"{_V1}.functional", "resized_crop", "resized_crop.version_1", _V1_CROP),
     Row("to_tensor", f"{_V1}.functional", "to_tensor", "to_tensor.to_tensor"),
     Row("pil_to_tensor", f"{_V1}.functional", "pil_to_tensor", "to_tensor.pil_to_tensor"),
     Row("normalize", f"{_V1}._functional_tensor", "normalize", "normalize.normalize"),
-    Row("v2 resized_crop", f"{_V2}._geometry", "_resized_crop_image_pil", "resized_crop.version_2"),
+    Row("v2 resized_crop", f"{_V2}._geometry", "_resized_crop_image_pil", "resized_crop.version_2", _CROP),
     Row("v2 normalize", f"{_V2}._misc", "normalize_image", "normalize.normalize"),
 )

@@ -47,6 +47,9 @@ class Fetcher:
         """Whether it only copies rows of tensors, and so needs no seeds and no check."""
         return self.scan.only_indexes and self.batched
 
+    def holds(self, value: object) -> bool:
+        return id(value) in self.scan.own_objects
+
     def note(self, changes: list[Change]) -> list[Change]:
         """The scan's cells show a change once, so whoever sees one says so here."""
         self.change = self.change or next(iter(changes), None)

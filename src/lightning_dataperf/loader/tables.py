@@ -113,4 +113,4 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, allocate: Allocate) -> to
     room = allocate(size) if size >= SMALL_BYTES else None
     if room is None:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(room, dtype=dtype).view(shape)
+    return torch.frombuffer(room, dtype=dtype).view(shape).detach()

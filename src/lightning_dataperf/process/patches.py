@@ -51,6 +51,11 @@ class Patches:
             self._undo.pop()()
 
 
+def unpatched(function: Any) -> Any:
+    """What lies beneath our own wrappers."""
+    return function.__wrapped__ if isinstance(function, _WrapperChain) else function
+
+
 class _WrapperChain(partial[Any]):
     """Stands in for a patched function. It is a `partial`, so that calling it adds no Python frame to each step."""
 

@@ -25,6 +25,8 @@ _STARTING = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spa
 _NOT_FILES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/", "/dev/urandom", "/proc/", "/sys/")
 _KEEP_THEIR_OWN_CACHES = ("lightning_dataperf.cache", "numba")
 _SIGNAL_BYTES = 8  # A write this short wakes a thread, or sizes the shared memory of a tensor.
+_LISTING = frozenset({"os.listdir", "os.scandir"})
+_stat = os.stat
 _LOADER = "lightning_dataperf.loader"
 
 
@@ -42,7 +44,7 @@ class FileState(NamedTuple):
     @classmethod
     def of(cls, path: str) -> "FileState":
         try:
-            status = os.stat(path)
+            status = _stat(path)
         except (OSError, ValueError):
             return cls(path, None)
         return cls(path, (status.st_mtime_ns, status.st_ino, status.st_size))
@@ -65,6 +67,7 @@ class SideEffectGuard:
         sys.addaudithook(self._on_event)
         patches = Patches()
         patches.wrap(torch.cuda, CUDA_INIT, self._on_cuda)
+        patches.wrap(os, "stat", self._on_stat)
         patches.wrap(os, "pwrite", self._on_pwrite)  # How our caches write to files that were open already.
 
     def __enter__(self) -> None:
@@ -83,7 +86,12 @@ class SideEffectGuard:
         if (by_this_thread > 0 and not self._other_writes) or (to_storage > 0 and self._starts_programs):
             self.forbidden = self.forbidden or "writes to a file"
         for path, version in self.files_read:
-            if version and self._starts_programs and self._began_ns <= version[0] <= time.time_ns():
+            if (
+                version
+                and self._starts_programs
+                and os.path.isfile(path)
+                and self._began_ns <= version[0] <= time.time_ns()
+            ):
                 self.forbidden = self.forbidden or f"runs a program that writes `{path}`"
 
     def _release_streams(self) -> int:
@@ -103,16 +111,26 @@ class SideEffectGuard:
         if event in _STARTING or event.startswith("socket."):  # Pipes and TLS count as writes too.
             self._other_writes = True
             self._starts_programs |= event in _STARTING
-        elif (event == "open" or event in _CHANGING) and not isinstance(arguments[0], int):
-            path, writes = os.fsdecode(arguments[0]), event != "open" or arguments[2] & _WRITING
-            if path.startswith(_NOT_FILES):
-                return
-            if _is_for_a_cache(sys._getframe(1)):
-                self._other_writes = True
-            elif writes:
-                self._stop(f"{'deletes' if event in ('os.remove', 'shutil.rmtree') else 'writes'} `{path}`")
-            else:
-                self.files_read.append(FileState.of(path))
+        elif event in _CHANGING or (event == "open" and arguments[2] & _WRITING):
+            self._on_file(arguments[0], "deletes" if event in ("os.remove", "shutil.rmtree") else "writes")
+        elif event == "open" or event in _LISTING:
+            self._on_file(arguments[0] or ".", None)
+
+    def _on_stat(self, inner: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
+        """As in `os.path.exists`, which has no audit event."""
+        if self._active:
+            self._on_file(path, None)
+        return inner(path, *arguments, **options)
+
+    def _on_file(self, file: Any, change: str | None) -> None:
+        if not isinstance(file, (str, bytes, os.PathLike)) or (path := os.fsdecode(file)).startswith(_NOT_FILES):
+            return
+        if _is_for_a_cache(sys._getframe(2)):
+            self._other_writes |= change is not None
+        elif change:
+            self._stop(f"{change} `{path}`")
+        else:
+            self.files_read.append(FileState.of(path))
 
     def _on_pwrite(self, inner: Callable[..., int], *arguments: Any) -> int:
         self._other_writes |= _is_for_a_cache(sys._getframe(1))

@@ -68,8 +68,9 @@ class _Server:
         self._in_place |= self._copy.loads == 1 and not self._copy.has_changed
         if loaded.error is not None:
             return Reply(None, Failure.of(loaded.error), loaded.cost, drew_from, effects)
+        fetcher = self._copy.fetcher
         try:
-            batch = pack(loaded.batch, writer, self._copy.fetcher.with_workers)
+            batch = pack(loaded.batch, writer, fetcher.with_workers, None if fetcher.with_workers else fetcher.holds)
         except Exception as error:
             return Reply(None, cannot_leave(error))
         # Packing a small batch costs as much as loading it, and the main process would not have to pack.

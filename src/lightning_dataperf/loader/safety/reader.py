@@ -5,6 +5,7 @@ That is the same only if workers give what the main process gives, loading has n
 reads has changed since the copy was made.
 """
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_dataperf.introspect.arrays import array_cells
-from lightning_dataperf.introspect.watch import Watch
+from lightning_dataperf.introspect.watch import Cell, Watch
 from lightning_dataperf.loader.executors.base import Result, Task
 from lightning_dataperf.loader.executors.launchers import start_context
 from lightning_dataperf.loader.fetch import Fetcher, OnSample
@@ -39,7 +40,10 @@ class PureReader:
         evidence: Evidence,
         seeds: LoaderSeeds,
         warn: Callable[[str], None],
+        upcoming: Callable[[], list[Any]],
     ) -> None:
+        """`upcoming` gives the indices of batches that are yet to be loaded, and so are in no memo."""
+        self._upcoming = upcoming
         self._loader, self._named, self._evidence, self._seeds, self._warn = loader, named, evidence, seeds, warn
         self.fetcher = fetcher
         """With a scan of the dataset as workers would get it."""
@@ -103,7 +107,14 @@ class PureReader:
 
     def workers_started(self) -> None:
         scan = self.fetcher.scan
-        self._watch = Watch([*scan.cells, *array_cells(scan.arrays, self._forks)], _SAVED_UP_S)
+        self._watch = Watch(
+            [
+                Cell("torch's mode or the working directory", True, _context),
+                *scan.cells,
+                *array_cells(scan.arrays, self._forks),
+            ],
+            _SAVED_UP_S,
+        )
 
     def accepts(self, result: Result) -> bool:
         """Whether a worker's batch is what the main process would load now."""
@@ -146,7 +157,7 @@ class PureReader:
     def _finish_check(self, may_be_rounding: bool = False) -> None:
         assert self._check is not None
         (check, reference), self._check = self._check, None
-        check.run([reference.indices], reference)
+        check.run([*self._upcoming(), reference.indices], reference)
         if check.change:
             self.objection = _changed_by_loading(check.change)
         elif check.differs_from_main and may_be_rounding:
@@ -169,6 +180,10 @@ class PureReader:
         self.fetcher.note(changes)
         if self.fetcher.change is not None:
             self.objection = f"`{self.fetcher.change.label}` changed during the epoch"
+
+
+def _context() -> tuple[object, ...]:
+    return torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), os.getcwd()
 
 
 def _changed_by_loading(label: str) -> str:

@@ -110,6 +110,11 @@ class IndexStream(Iterator[Any]):
             self._unguessed = max(self._unguessed - len(news), 0)
         return self._guesses[ahead] if ahead < len(self._guesses) else UNKNOWN
 
+    def next_batch(self, before: float) -> list[Any]:
+        """Its indices, if they can be had without a fork and its index is below `before`. Else the list is empty."""
+        known = self.batch_index + 1 < before and forecast.can_be_repeated(self._sampler)
+        return [each for each in [self.peek(self.batch_index + 1) if known else UNKNOWN] if each is not UNKNOWN]
+
     def hand_over(self) -> Iterator[Any]:
         """For a stock loader, which asks ahead by itself."""
         self.close()

@@ -34,6 +34,7 @@ class NoWorkersSource(ElasticSource):
     def _begin(self, indices: Any) -> PassSeeding:
         loader, tuner = self._loader, self._tuner
         self._name_generators(loader.refresh())
+        seeding = super()._begin(indices)
         self._begin_epoch()
         if not tuner.batches and tuner.max_workers != 0:
             self._reader.check_before_loading(indices)
@@ -41,12 +42,15 @@ class NoWorkersSource(ElasticSource):
             loader.refresh()
         if not tuner.left_alone and not tuner.evidence.obstacle:
             tuner.place(ELASTIC)
-        return super()._begin(indices)
+        return seeding
 
     def _begin_epoch(self) -> None:
         loader, tuner = self._loader, self._tuner
         warn = partial(tuner.tell_once, "late change")
-        self._reader = PureReader(loader.settings, loader.fetcher, self._named, tuner.evidence, tuner.seeds, warn)
+        upcoming = partial(self._indices.next_batch, before=self._horizon)
+        self._reader = PureReader(
+            loader.settings, loader.fetcher, self._named, tuner.evidence, tuner.seeds, warn, upcoming
+        )
         self._loaded_by_workers = False
         # Each try costs a fork and a batch, so one that keeps failing is made ever more rarely.
         self._gave_up = loader.failed_passes.bit_count() > 1

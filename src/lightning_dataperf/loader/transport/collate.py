@@ -65,7 +65,7 @@ def _stack(samples: Any, allocate: Allocate, had_workers: bool) -> torch.Tensor:
     if size >= SMALL_BYTES and stacks_as_plain(first) and all(_plain(each, first, had_workers) for each in samples):
         room = allocate(size)
         if room is not None:
-            return torch.stack(samples, out=torch.frombuffer(room, dtype=first.dtype).view(shape))
+            return torch.stack(samples, out=torch.frombuffer(room, dtype=first.dtype).view(shape).detach())
     if had_workers and stacks_as_plain(first) and not first.is_quantized:
         return torch.stack(samples, out=first.new_empty(shape))
     return torch.stack(samples)

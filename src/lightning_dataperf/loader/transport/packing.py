@@ -109,7 +109,8 @@ def _view(block: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: 
     if isinstance(dtype, np.dtype):
         return np.ndarray(shape, dtype, block, offset, strides)
     flat = torch.frombuffer(block, dtype=dtype, offset=offset, count=(len(block) - offset) // dtype.itemsize)
-    return (flat.clone() if clone else flat).as_strided(shape, strides)  # torch's own memory can be resized.
+    # torch's own memory can be resized. The stock loader's tensors are no views, and autograd tells the difference.
+    return (flat.clone() if clone else flat).as_strided(shape, strides).detach()
 
 
 class _Pickler(pickle.Pickler):
