@@ -29,15 +29,14 @@ def transform(
         return None
     if image.mode != "RGB" or not pictures.fits(size) or image.width * image.height > _MAX_SHRINK * size[0] * size[1]:
         return None
+    if type(image) is not Image.Image:  # Pillow copies a file's `info` before it loads it, and loading may add to that.
+        return None
     background = pictures.pixels(Image.new("RGB", (1, 1), fillcolor).im)[0, 0]
-    info = image.info.copy()  # As Pillow does, before loading adds to it.
     if (core := pictures.core_of(image)) is None:
         return None
     result = pictures.blank(size)
     _transform(pictures.pixels(core), tuple(map(float, data)), resample == _BICUBIC, background, result)
-    transformed = image._new(pictures.as_core(result))
-    transformed.info = info
-    return transformed
+    return image._new(pictures.as_core(result))
 
 
 def examples() -> Iterator[tuple[Any, ...]]:

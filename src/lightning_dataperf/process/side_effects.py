@@ -5,6 +5,7 @@ native code afterwards. The hook cannot be removed, so this is never used in the
 """
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -46,6 +47,8 @@ class FileState(NamedTuple):
         try:
             status = _stat(path)
         except (OSError, ValueError):
+            return cls(path, None)
+        if status.st_dev == _procfs():  # Reached through a link, such as /etc/mtab. It is new at each look.
             return cls(path, None)
         return cls(path, (status.st_mtime_ns, status.st_ino, status.st_size))
 
@@ -155,6 +158,11 @@ def _is_for_a_cache(frame: FrameType | None) -> bool:
         nearest = nearest or (None if name.partition(".")[0] in sys.stdlib_module_names else name)
         frame = frame.f_back
     return nearest is not None and nearest.startswith(_KEEP_THEIR_OWN_CACHES)
+
+
+@functools.cache
+def _procfs() -> int | None:
+    return _stat("/proc/self").st_dev if sys.platform == "linux" else None
 
 
 def _write_counts() -> tuple[int, int, int]:
