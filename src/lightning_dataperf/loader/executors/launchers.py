@@ -150,7 +150,7 @@ class _Spawning:
         if script and script.endswith(".py") and not _guards_its_main(Path(script)):
             raise NoWorkers(f'{self._method} workers would run the script again: add `if __name__ == "__main__":`')
         self._pickled = handover.PickledFile(setup, shares_tensors=setup.users_workers > 0 and arena is not None)
-        self._slots = handover.Inherited(arena.descriptor) if arena and arena.mapping else None
+        self._slots = handover.Inherited(arena.mapping.descriptor) if arena and arena.mapping else None
         self._running: dict[ChildProcess, Any] = {}
 
     def start(self, target: template.Target, worker_id: int) -> ChildProcess:

@@ -92,13 +92,12 @@ class Arena:
         self._taken = 0
         self._lent = LentSlots[tuple[Slot, int]]()
         self._dropped: deque[tuple[Slot, int]] = deque()
-        self.descriptor = -1
         self.mapping: Mapping | None = None
         self._span = max(_FILE_BYTES, 2 * max_bytes)
-        with contextlib.suppress(OSError):  # Batches then go through the sockets.
-            self.descriptor = memory_files.create("dataperf")
-            os.ftruncate(self.descriptor, self._span)
-            self.mapping = Mapping(self.descriptor)
+        # Without it, batches go through the sockets.
+        with contextlib.suppress(OSError), open(memory_files.create("dataperf"), "r+b", buffering=0) as file:
+            file.truncate(self._span)
+            self.mapping = Mapping(file.fileno())
 
     def expect(self, batch_bytes: int) -> None:
         self.batch_bytes = max(self.batch_bytes, batch_bytes)
@@ -159,9 +158,6 @@ class Arena:
         """A slot stays mapped for as long as the user keeps its batch."""
         self.trim()
         self.mapping = None
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-            self.descriptor = -1
 
     def _collect(self) -> None:
         while self._dropped:
