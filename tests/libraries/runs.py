@@ -1,6 +1,7 @@
 """Runs a case for two epochs, stock or tuned, and records what can be seen of it from outside."""
 
 import logging
+import time
 from dataclasses import dataclass, field
 
 import lightning.pytorch as pl
@@ -76,7 +77,7 @@ def _record(case, loop, data, workers, call_limit):
             run.batches.append(leaves.describe(batch))
             if case.sample_ids:
                 run.sample_ids.append(leaves.describe(case.sample_ids(batch)))
-            run.children.append(sum(not each.children() for each in process.children(recursive=True)))
+            run.children.append(_count_workers(process, workers or 0))
             run.torch_shared.append(any(torch.is_tensor(part) and part.is_shared() for _, part in leaves.walk(batch)))
 
     pl.seed_everything(0, verbose=False)
@@ -98,6 +99,16 @@ def _record_fast(*arguments):
         run = _record(*arguments)
     run.kernels_turned_off = loading.stats().turned_off
     return run
+
+
+def _count_workers(process, asked_for):
+    """A template forks its workers one by one, and the first may load a whole small epoch before the last exists."""
+    for _ in range(500):
+        forked = sum(len(each.children()) for each in process.children())
+        if not 0 < forked < asked_for:
+            break
+        time.sleep(0.01)
+    return forked or len(process.children())
 
 
 def _plain_loop(case, loader, workers, step):
