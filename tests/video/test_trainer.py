@@ -1,6 +1,7 @@
 import json
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -93,7 +94,10 @@ def test_a_crash_leaves_no_thread_and_its_step_is_taken_again(data, at):
     trainer = support.trainer(OnExceptionCheckpoint("."), max_epochs=2, enable_checkpointing=True)
     with pytest.raises(MemoryError) as raised:
         trainer.fit(model, data(transform=fn.flip))
-    assert raised.traceback and (psutil.Process().num_threads(), threading.active_count()) <= threads
+    assert raised.traceback and threading.active_count() <= threads[1]
+    for _ in range(200):  # `join` returns a moment before the system has ended the thread.
+        time.sleep(0.01 * (psutil.Process().num_threads() > threads[0]))
+    assert psutil.Process().num_threads() <= threads[0]
     assert fit(data(), resume="on_exception.ckpt", max_epochs=2).seen == sum(epochs(data, 2), [])[at:]
 
 
