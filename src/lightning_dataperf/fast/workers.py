@@ -36,13 +36,9 @@ def equip(process: Any, status: Status) -> Rings | None:
 
 
 def _set_up(users: Callable[[int], None] | None, worker_id: int) -> None:
-    """Nothing here may change a result, so the thread counts stay as the stock worker has them."""
-    gc.freeze()  # A collection would walk the parent's objects, and copy their pages.
-    child.keep_large_allocations()
     if COUNTS_REFERENCES and fetches_as_stock():
         Patches().wrap(MapFetcher, "fetch", _fetch)
-    if users is not None:
-        users(worker_id)
+    child.set_up_stock_worker(users, gc.isenabled(), worker_id)
 
 
 def _fetch(inner: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from lightning_dataperf.introspect.watch import Cell, Change, Contents
-from lightning_dataperf.util.batch import bytes_of
+from lightning_dataperf.util.batch import bytes_of, storage_bytes
 
 _MAX_HASHED_BYTES = 256 << 20  # Of all the arrays together. Any beyond it go unwatched.
 _MIN_PAGES = 8
@@ -82,7 +82,7 @@ class _Pages(Cell):
         """Viewed anew each time: a tensor's storage can move."""
         array: Any = self._array
         if isinstance(array, torch.Tensor):
-            return bytes_of(torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.untyped_storage()))
+            return storage_bytes(array.untyped_storage())
         while not array.flags.forc and isinstance(array.base, np.ndarray):
             array = array.base
         if not array.flags.forc:

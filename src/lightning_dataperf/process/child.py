@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,6 +107,14 @@ def keep_large_allocations() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, _KEEP_BYTES)
+
+
+def set_up_stock_worker(users: Callable[[int], None] | None, collects: bool, worker_id: int) -> None:
+    """Around the user's `worker_init_fn`. Nothing here may change a result, so the thread counts stay as they are."""
+    spare_inherited_objects(collects)
+    keep_large_allocations()
+    if users is not None:
+        users(worker_id)
 
 
 def use_one_thread() -> None:

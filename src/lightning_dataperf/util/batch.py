@@ -102,6 +102,11 @@ def bytes_of(array: np.ndarray | torch.Tensor) -> np.ndarray:
     return np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
 
 
+def storage_bytes(storage: torch.UntypedStorage) -> np.ndarray:
+    """A view of all of a CPU storage."""
+    return bytes_of(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+
+
 def slot_names(kind: type) -> list[str]:
     """The attributes that instances keep in `__slots__` rather than in a `__dict__`."""
     return [

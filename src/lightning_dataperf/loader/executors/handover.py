@@ -20,7 +20,7 @@ from torch.multiprocessing import get_sharing_strategy
 
 from lightning_dataperf.loader.transport.arena import ALIGNMENT
 from lightning_dataperf.util import memory_files
-from lightning_dataperf.util.batch import bytes_of
+from lightning_dataperf.util.batch import storage_bytes
 
 _OFFSET = struct.Struct("<Q")
 _loading: list[mmap.mmap] = []
@@ -94,7 +94,7 @@ def _write_storage(file: BinaryIO, stock: Callable[[Any], Any], storage: torch.U
     if storage.device.type != "cpu" or storage.is_shared() or not storage.nbytes():
         return stock(storage)
     start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
-    file.write(bytes_of(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)).data)
+    file.write(storage_bytes(storage).data)
     return _mapped_storage, (start, storage.nbytes())
 
 

@@ -89,7 +89,6 @@ class PureReader:
             return result
         digests = LoadDigests(TIME_LIMIT_S)
         result = load(task, self._seeds.one_thread, digests.add_sample)
-        self._evidence.draws |= bool(result.drew_from)
         changes = self.fetcher.note(self.fetcher.scan.watch.changes(libraries=True, thorough=True))
         # A change that the first batch makes may be set-up, so the next batch decides.
         if changed := next((each.label for each in changes if each.own and not each.opened), None):

@@ -39,7 +39,8 @@ class NoWorkersSource(ElasticSource):
         if not tuner.batches and tuner.max_workers != 0:
             self._reader.check_before_loading(indices)
             tuner.refused_at_once = tuner.evidence.repeats
-            loader.refresh()
+            if tuner.refused_at_once:
+                loader.refresh()  # It steps down.
         if not tuner.left_alone and not tuner.evidence.obstacle:
             tuner.place(ELASTIC)
         return seeding

@@ -41,7 +41,7 @@ def with_our_transport(loader: DataLoader[Any], make_stock: Callable[[], Any], t
         return make_stock()
     users = loader.collate_fn, loader.worker_init_fn
     loader.collate_fn = partial(rings.collate, users[0])
-    loader.worker_init_fn = partial(_set_up_worker, users[1], gc.isenabled())
+    loader.worker_init_fn = partial(child.set_up_stock_worker, users[1], gc.isenabled())
     try:
         with garbage.paused():
             iterator = make_stock()
@@ -53,14 +53,6 @@ def with_our_transport(loader: DataLoader[Any], make_stock: Callable[[], Any], t
         _HangWatch(iterator, workers, tuner)
     tuner.passes += 1
     return iterator
-
-
-def _set_up_worker(users: Callable[[int], None] | None, collects: bool, worker_id: int) -> None:
-    """Nothing here may change a result, so the thread counts stay as the stock worker has them."""
-    child.spare_inherited_objects(collects)
-    child.keep_large_allocations()
-    if users is not None:
-        users(worker_id)
 
 
 class _HangWatch(threading.Thread):

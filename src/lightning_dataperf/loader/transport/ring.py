@@ -40,7 +40,7 @@ class Rings:
     """One file of slots. Slot 0 holds a busy flag for each other slot: a worker sets it, the main process clears it."""
 
     def __init__(self, workers: int, prefetch: int) -> None:
-        self.shape = (workers, prefetch)
+        self._workers = workers
         self._name, self._pid, self._length = uuid.uuid4().hex, os.getpid(), prefetch + _KEPT_BATCHES
         self._open(memory_files.create("dataperf"), is_new=True)
         _rings[self._name] = self
@@ -48,7 +48,7 @@ class Rings:
         weakref.finalize(self, _discard, self._pid, self._mapping, len(self._busy), self._lent).atexit = False
 
     def _open(self, descriptor: int, is_new: bool) -> None:
-        slots = 1 + self.shape[0] * self._length
+        slots = 1 + self._workers * self._length
         try:
             if is_new:
                 os.ftruncate(descriptor, slots * _MAX_SLOT_BYTES)
@@ -62,10 +62,10 @@ class Rings:
 
     def __getstate__(self) -> tuple[Any, ...]:
         file = multiprocessing.reduction.DupFd(self._mapping.descriptor)
-        return self.shape, self._name, self._pid, self._length, file
+        return self._workers, self._name, self._pid, self._length, file
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.shape, self._name, self._pid, self._length, file = state
+        self._workers, self._name, self._pid, self._length, file = state
         self._open(file.detach(), is_new=False)
 
     def free_pages(self) -> None:
@@ -77,7 +77,7 @@ class Rings:
         info, size = get_worker_info(), slot_bytes(self._batch_bytes)
         if info is None or size > _MAX_SLOT_BYTES:
             return None
-        first = 1 + info.id % self.shape[0] * self._length
+        first = 1 + info.id % self._workers * self._length
         for number in range(len(self._busy))[first : first + self._length]:
             if not self._busy[number] and number not in self._in_use:
                 slot = Slot(number * _MAX_SLOT_BYTES, size)
