@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from lightning_dataperf import DecodeCache
-from lightning_dataperf.cache.decoding.payoff import Payoff
+from lightning_dataperf.cache.decoders.payoff import Payoff
 
 SIZE = (400, 300)
 WHOLE_BYTES = 4 * SIZE[0] * SIZE[1]

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_dataperf.cache.decoding import store
-from lightning_dataperf.cache.decoding.payoff import Payoff
+from lightning_dataperf.cache.decoders import store
+from lightning_dataperf.cache.decoders.payoff import Payoff
 from lightning_dataperf.process import host
 from tests.decoding.support import WHOLE_BYTES, counts, entries, job, opened, write
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from lightning_dataperf import DecodeCache
-from lightning_dataperf.cache.decoding.adapters import pillow
+from lightning_dataperf.cache.decoders.adapters import pillow
 from tests.decoding.support import SIZE, WHOLE_BYTES, counts, entries, job, opened, picture, write
 
 pytestmark = pytest.mark.usefixtures("everything_pays")

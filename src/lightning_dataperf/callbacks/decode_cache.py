@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from lightning_dataperf.cache.decoding.job import Job
-from lightning_dataperf.cache.decoding.session import Session
+from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.decoders.session import Session
 from lightning_dataperf.callbacks.base import RunCallback
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure.records import DecodeCacheStats

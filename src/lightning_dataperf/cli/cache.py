@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_dataperf.cache import catalogue, disk, job, store
-from lightning_dataperf.cache.decoding import folder as decoded
+from lightning_dataperf.cache.decoders import folder as decoded
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput, count, describe, printable, size, table

@@ -48,8 +48,8 @@ def boot() -> None:
 
 def _start_decode_cache(root: Path, own_process: bool) -> None:
     """Every Python program that the script starts comes here, so those that decode nothing say nothing."""
-    from lightning_dataperf.cache.decoding.job import Job
-    from lightning_dataperf.cache.decoding.session import Session
+    from lightning_dataperf.cache.decoders.job import Job
+    from lightning_dataperf.cache.decoders.session import Session
 
     session = Session(Job(root, max_bytes=None), os.getpid())
     session.start(quiet=not own_process)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dataperf.cache.decoding import arrays, keys
+from lightning_dataperf.cache.decoders import arrays, keys
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.c_functions import wrap_builtin
 from lightning_dataperf.process.patches import Patches

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageFile
 
 from lightning_dataperf.cache import pictures
-from lightning_dataperf.cache.decoding import active, keys
-from lightning_dataperf.cache.decoding.adapters.pillow_stream import Stream
-from lightning_dataperf.cache.decoding.client import Lookup
+from lightning_dataperf.cache.decoders import active, keys
+from lightning_dataperf.cache.decoders.adapters.pillow_stream import Stream
+from lightning_dataperf.cache.decoders.client import Lookup
 from lightning_dataperf.cache.entry import Body, Entry
 from lightning_dataperf.measure import labels
 

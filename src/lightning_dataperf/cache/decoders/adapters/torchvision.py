@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_dataperf.cache.decoding import arrays, keys
+from lightning_dataperf.cache.decoders import arrays, keys
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
 

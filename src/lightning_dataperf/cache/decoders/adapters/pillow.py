@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from lightning_dataperf.cache.decoding.adapters import pillow_pixels
-from lightning_dataperf.cache.decoding.adapters.pillow_pixels import Pixels, Resize
+from lightning_dataperf.cache.decoders.adapters import pillow_pixels
+from lightning_dataperf.cache.decoders.adapters.pillow_pixels import Pixels, Resize
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.call_sites import ignores_result

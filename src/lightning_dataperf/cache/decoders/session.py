@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.cache import disk
-from lightning_dataperf.cache.decoding import active
-from lightning_dataperf.cache.decoding.folder import CacheFolder
-from lightning_dataperf.cache.decoding.job import Job
+from lightning_dataperf.cache.decoders import active
+from lightning_dataperf.cache.decoders.folder import CacheFolder
+from lightning_dataperf.cache.decoders.job import Job
 from lightning_dataperf.measure.records import DecodeCacheStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.imports import when_imported
@@ -21,7 +21,7 @@ from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util.log import duration, say, size, warn_fallback
 
 if TYPE_CHECKING:
-    from lightning_dataperf.cache.decoding.client import Client
+    from lightning_dataperf.cache.decoders.client import Client
 
 _ADAPTERS = {
     "PIL.ImageFile": "pillow",
@@ -44,7 +44,7 @@ class Session:
 
     @functools.cached_property
     def client(self) -> "Client":
-        from lightning_dataperf.cache.decoding.client import Client
+        from lightning_dataperf.cache.decoders.client import Client
 
         assert self._folder is not None
         return Client(self._folder, self.job)

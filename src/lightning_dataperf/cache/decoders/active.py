@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from lightning_dataperf.cache.decoding.client import Client
+    from lightning_dataperf.cache.decoders.client import Client
 
 
 class HasClient(Protocol):

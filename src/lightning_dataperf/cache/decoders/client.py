@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from lightning_dataperf.cache.decoding.folder import CacheFolder
-from lightning_dataperf.cache.decoding.job import Job
-from lightning_dataperf.cache.decoding.payoff import Payoff
-from lightning_dataperf.cache.decoding.resizes import Resizes
-from lightning_dataperf.cache.decoding.store import DecodeStore
+from lightning_dataperf.cache.decoders.folder import CacheFolder
+from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.decoders.payoff import Payoff
+from lightning_dataperf.cache.decoders.resizes import Resizes
+from lightning_dataperf.cache.decoders.store import DecodeStore
 from lightning_dataperf.cache.entry import Body, Entry, PendingEntry
 from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
 from lightning_dataperf.measure import labels

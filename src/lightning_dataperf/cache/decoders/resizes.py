@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 
-from lightning_dataperf.cache.decoding.job import Job
+from lightning_dataperf.cache.decoders.job import Job
 
 _RECENT, _MAX_DISTINCT, _MAX_SHAPES = 6, 2, 4096
 _WHOLE = 128

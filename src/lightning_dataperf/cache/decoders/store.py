@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_dataperf.cache import disk, entry, mapping
-from lightning_dataperf.cache.decoding.folder import CacheFolder
-from lightning_dataperf.cache.decoding.job import CLOCK_BITS, Job, clock_ns
+from lightning_dataperf.cache.decoders.folder import CacheFolder
+from lightning_dataperf.cache.decoders.job import CLOCK_BITS, Job, clock_ns
 from lightning_dataperf.cache.entry import Entry, PendingEntry
 from lightning_dataperf.cache.store import LARGE_BYTES
 from lightning_dataperf.process import checking, host

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lightning_dataperf.cache.decoding import arrays, keys
+from lightning_dataperf.cache.decoders import arrays, keys
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
 

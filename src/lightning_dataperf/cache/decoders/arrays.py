@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.cache.decoding import active
+from lightning_dataperf.cache.decoders import active
 from lightning_dataperf.cache.entry import Body, Entry
 
 
