@@ -31,12 +31,14 @@ SEEDS = range(3)
 class Killing(pl.Callback):
     def __init__(self, seed):
         self.draw, self.killed = random.Random(seed), 0
-        self.steps = self.draw.sample(range(1, 11, 3), 2)  # An epoch's first and last steps may have no workers.
+        self.steps = self.draw.sample(range(1, 11, 3), 2)
 
     def on_train_batch_start(self, trainer, *args):
-        if trainer.global_step in self.steps:
-            self.draw.choice(support.children()).kill()
-            self.killed += 1
+        """If the last one killed has no successor yet, a later step does it."""
+        if self.killed < sum(trainer.global_step >= step for step in self.steps) and (running := support.children()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.draw.choice(running).kill()
+                self.killed += 1
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
 from lightning_dataperf.compat.torch import collates_tensors_as_stock
 from lightning_dataperf.compat.workers import COUNTS_REFERENCES, MapFetcher, fetches_as_stock, replace_worker_arguments
@@ -18,6 +18,7 @@ from lightning_dataperf.loader.transport.rows import Rows
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
 from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util import datasets
 from lightning_dataperf.util.log import warn_fallback
 
 _PREFETCH = 4  # A worker's arguments do not say. With a much deeper queue, some batches take the stock path.
@@ -66,11 +67,8 @@ class _Collator:
         """Whether the stock loader would load these samples one by one, and then only stack them."""
         if not self._writes_rows or self._status.ended[0] or not collates_tensors_as_stock():
             return False
-        if type(indices) is not list or any(isinstance(index, list) for index in indices):
-            return False
-        while type(dataset) is Subset:
-            dataset = dataset.dataset
-        return not getattr(dataset, "__getitems__", None)
+        flat = type(indices) is list and not any(isinstance(index, list) for index in indices)
+        return flat and datasets.loads_one_by_one(dataset)
 
     @labels.stage("dataset")
     def load(self, dataset: Any, indices: list[Any]) -> Any:

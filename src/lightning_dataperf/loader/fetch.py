@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from lightning_dataperf.introspect.scan import scan_dataset
 from lightning_dataperf.introspect.watch import Change
@@ -11,6 +11,7 @@ from lightning_dataperf.loader import tables
 from lightning_dataperf.loader.transport.collate import Allocate, CollatingInto
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.load_cost import BRIEF_S, LoadCost, LoadTimer
+from lightning_dataperf.util import datasets
 
 OnSample = Callable[[Any], None]
 
@@ -81,19 +82,15 @@ class Fetcher:
     @property
     def loads_one_by_one(self) -> bool:
         """Whether the first samples of a batch are what they would be without the rest."""
-        dataset = self.dataset
-        while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-            dataset = dataset.dataset
-        return self.batched and not getattr(dataset, "__getitems__", None)
+        return self.batched and datasets.loads_one_by_one(self.dataset)
 
     @labels.stage("dataset")
     def _samples(self, indices: Any, on_sample: OnSample | None) -> Any:
         dataset, samples = self.dataset, list[Any]()
         with labels.Fetch(indices) if self.batched else labels.Fetch(None, indices) as fetch:
             if on_sample and self.loads_one_by_one:
-                whole = getattr(dataset, "__getitems__", None)
                 for index in fetch.each(indices):
-                    samples.append(whole([index])[0] if whole else dataset[index])
+                    samples.append(dataset[index])
                     on_sample(samples[-1])
                 return samples
             if not self.batched:

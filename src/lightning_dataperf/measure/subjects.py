@@ -12,6 +12,7 @@ import torch
 
 from lightning_dataperf.measure.records import BatchFacts, LoaderFacts
 from lightning_dataperf.measure.sampling.frames import variable
+from lightning_dataperf.util import datasets
 from lightning_dataperf.util.batch import map_tensors
 
 _SHARDING_LIBRARIES = frozenset({"datasets", "litdata", "webdataset", "streaming", "timm"})
@@ -23,9 +24,7 @@ def of_loader(loader: Any) -> LoaderFacts:
     """Each fact is left at its default if the loader cannot give it."""
     facts = LoaderFacts()
     with contextlib.suppress(Exception):
-        layers = [loader.dataset]
-        while len(layers) < _MAX_WRAPPERS and (inner := getattr(layers[-1], "__dict__", {}).get("dataset")) is not None:
-            layers.append(inner)
+        layers = datasets.layers(loader.dataset, through_joins=False)
         dataset = layers[-1]
         facts = replace(
             facts,

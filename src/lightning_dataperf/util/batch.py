@@ -3,7 +3,7 @@
 import copy
 import enum
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -28,18 +28,19 @@ def _length(batch: Any, depth: int) -> int:
         return batch.size(0) if batch.ndim else 1
     if isinstance(batch, np.ndarray):
         return len(batch) if batch.ndim else 1
-    if depth > 8:
+    if depth > 8 or isinstance(batch, _LEAVES):
         return 0
-    if isinstance(batch, (list, tuple)):
-        children: Any = batch
-    elif isinstance(batch, _LEAVES):
-        return 0
-    else:
-        children = batch.values() if isinstance(batch, Mapping) else attributes(batch).values()
-    for child in children:
-        if size := _length(child, depth + 1):
+    for _, member in _members(batch, Mapping):
+        if size := _length(member, depth + 1):
             return size
     return len(batch) if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)) else 0
+
+
+def _members(value: Any, keyed: type) -> Iterable[tuple[Any, Any]]:
+    """Each with its position, its key if `value` is of the class `keyed`, or else its attribute's name."""
+    if isinstance(value, (list, tuple)):
+        return enumerate(value)
+    return (value if isinstance(value, keyed) else attributes(value)).items()
 
 
 def map_tensors(batch: Any, function: Callable[[Any], Any], whole: Callable[[Any], bool] | None = None) -> Any:
@@ -68,23 +69,16 @@ class _Mapper:
         return self._done[id(value)][1]
 
     def _rebuild(self, value: Any, depth: int) -> Any:
-        if isinstance(value, (list, tuple)):
-            items = [self.visit(item, depth) for item in value]
-            if all(new is old for new, old in zip(items, value, strict=True)):
-                return value
-            if isinstance(value, list):
-                clone = copy.copy(value)
-                clone[:] = items
-                return clone
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        keyed = isinstance(value, MutableMapping)
-        fields = value if keyed else attributes(value)
-        changed = {key: new for key, old in fields.items() if (new := self.visit(old, depth)) is not old}
+        members = _members(value, MutableMapping)  # A read-only mapping can change through its attributes alone.
+        changed = {key: new for key, old in members if (new := self.visit(old, depth)) is not old}
         if not changed:
             return value
+        if isinstance(value, tuple):
+            items = [changed.get(position, item) for position, item in enumerate(value)]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         clone = copy.copy(value)
         for key, new in changed.items():
-            if keyed:
+            if isinstance(value, (list, MutableMapping)):
                 clone[key] = new
             else:
                 object.__setattr__(clone, key, new)  # Frozen data classes too.

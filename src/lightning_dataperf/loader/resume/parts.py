@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset
+from torch.utils.data import Dataset, IterableDataset, Sampler, Subset
 
 from lightning_dataperf.compat import accelerate, lightning
 from lightning_dataperf.introspect.scan import find_generators
@@ -20,6 +20,7 @@ from lightning_dataperf.loader.resume import encoding
 from lightning_dataperf.loader.resume.random_state import Named
 from lightning_dataperf.loader.sharding import samplers_of
 from lightning_dataperf.loader.sources.indices import index_sampler
+from lightning_dataperf.util import datasets
 
 _MAX_OWNERS = 64
 
@@ -33,7 +34,8 @@ class LoaderParts:
         self.inner = wrappers.inner_loaders(loader)
         self._plain = [each for each in self.inner if not isinstance(each, PlannedLoader)]
         self._dataset_generators: Named | None = None
-        self.split = _split([each.dataset for each in self._plain])
+        layers = [layer for each in self._plain for layer in datasets.layers(each.dataset)]
+        self.split = [zlib.crc32(np.asarray(each.indices).tobytes()) for each in layers if isinstance(each, Subset)]
         """A digest of the samples that each `Subset` had when we first saw it."""
         self._first_seen = {name: _digest(pickled) for name, pickled in self._attributes().items()}
 
@@ -128,15 +130,6 @@ def encoded_attributes(pickles: Mapping[str, bytes]) -> dict[str, str]:
 def _encoded(pickled: bytes) -> str:
     """A shuffled list of a million indices takes half a second, and each state of an epoch has it."""
     return encoding.encode(pickle.loads(pickled))
-
-
-def _split(datasets: list[Any]) -> list[int]:
-    found = []
-    for each in datasets:
-        if isinstance(each, Subset):
-            found.append(zlib.crc32(np.asarray(each.indices).tobytes()))
-        datasets += [each.dataset] if isinstance(each, Subset) else each.datasets if type(each) is ConcatDataset else []
-    return found
 
 
 def _digest(pickled: bytes) -> bytes:
