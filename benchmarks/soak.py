@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from workloads import Repeated, quiet_trainer, table
 
 from lightning_dataperf import AutoPinMemory, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.loader.tuning.model import Setting
-from lightning_dataperf.loader.tuning.policy import Adjustment, Policy
+from lightning_dataperf.loader.tuning.model import Adjustment, Setting
+from lightning_dataperf.loader.tuning.policy import Policy
 
 RETUNES, STEPS_A_RETUNE, BATCH, EPOCH_STEPS = 1000, 100, 4, 5000
 SETTINGS = [Setting(2, 2), Setting(0, 2), Setting(4, 1), Setting(1, 8), Setting(3, 4)]

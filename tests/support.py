@@ -17,8 +17,8 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_dataperf import TunedLoader, WorkerTuner
-from lightning_dataperf.loader.tuning.model import Setting
-from lightning_dataperf.loader.tuning.policy import Adjustment, Policy, within
+from lightning_dataperf.loader.tuning.model import Adjustment, Setting, within
+from lightning_dataperf.loader.tuning.policy import Policy
 from lightning_dataperf.measure.load_cost import LoadCost
 from tests import interpreter
 

@@ -74,7 +74,7 @@ class Rank:
         return LoadCost(load.cpu_s * factor, load.blocked_s * factor, load.cpu_s * factor * (self.node.crowding() - 1))
 
     def dispatch(self, step):
-        workers, prefetch = self.policy.setting
+        workers, prefetch, _ = self.policy.setting
         del self.free_at[workers:]
         self.free_at += [self.clock.now + START_S * (1 + number) for number in range(workers - len(self.free_at))]
         while len(self.ahead) < workers * prefetch:

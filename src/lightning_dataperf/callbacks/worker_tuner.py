@@ -41,15 +41,24 @@ class WorkerTuner(RunCallback):
         min_workers: Never use fewer workers for a loader than this, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
         seed: For random augmentation. By default it follows the random state, as the stock loader's does.
+        ray_address: "auto", or the "host:port" of a running Ray cluster, whose other nodes then load too whenever this
+            one cannot keep up. The dataset and its code are sent there. `max_workers` counts only the local workers.
     """
 
     _LIVE = ("_run", "_seeds")
     _make_policy: MakePolicy = Policy
 
-    def __init__(self, min_workers: int = 0, max_workers: int | None = None, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        min_workers: int = 0,
+        max_workers: int | None = None,
+        seed: int | None = None,
+        ray_address: str | None = None,
+    ) -> None:
         super().__init__()
         self.min_workers, self.max_workers = arguments.worker_range(min_workers, max_workers)
         self.seed = arguments.optional_whole_number("seed", seed)
+        self.ray_address = arguments.ray_address("ray_address", ray_address, max_workers)
         self._decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
         self._learned: dict[str, Setting] = {}
         self._placed: dict[str, LoaderPlacement] = {}
@@ -59,7 +68,7 @@ class WorkerTuner(RunCallback):
 
     @property
     def decisions(self) -> list[Decision]:
-        """Each change of settings on this rank, with its `.step`, `.workers`, `.reason` and `.loader`."""
+        """Each change of settings on this rank, with its `.step`, `.workers`, `.remote_workers`, `.reason` and `.loader`."""
         return list(self._decisions)
 
     @property
@@ -131,7 +140,7 @@ class _Run:
     def __init__(self, callback: WorkerTuner, trainer: Any, seeds: RunSeeds) -> None:
         self._callback, self._trainer, self._seeds = callback, trainer, seeds
         worker_range = (callback.min_workers, callback.max_workers)
-        self.tuners = TunerRegistry(worker_range, callback._make_policy, seeds.of, callback._decisions, self._set_up)
+        self.tuners = TunerRegistry(worker_range, callback._make_policy, seeds.of, callback._decisions, self._set_up, callback.ray_address)
         self._loaders: dict[str, ManagedLoader] = {}
 
     def manage(self, loop: str, index: int, loader: Any) -> ManagedLoader | None:

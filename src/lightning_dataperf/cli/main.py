@@ -41,10 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 
-    usage = "dataperf run [--fast] [--tune] [--cache] [--cache-dir DIR] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = "dataperf run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     run = command("run", "Run a training script unedited, and say what it waits for.", usage=usage)
     run.add_argument("--fast", action="store_true", help="also load the same bytes in less CPU time")
     run.add_argument("--tune", action="store_true", help="also tune each loader's workers, with or without a Trainer")
+    run.add_argument("--ray", metavar="ADDRESS", help="let --tune load on a running Ray cluster: auto, or HOST:PORT")
     run.add_argument("--cache", action="store_true", help="also keep decoded pictures, for later epochs and runs")
     run.add_argument("--cache-dir", metavar="DIR", help="where --cache writes (default: ~/.cache/lightning-dataperf)")
     run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")
@@ -92,7 +93,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         # argparse ends the words of `-m` at a `--`, which belongs to the module.
         words = options.script if options.module is None else ["-m", *options.module, *options.script]
         words = words[1:] if words[:1] == ["--"] else words
-        launch(words, options.tune, options.dirpath, options.cache, options.cache_dir, options.fast)
+        launch(words, options.tune, options.dirpath, options.cache, options.cache_dir, options.fast, options.ray)
     if options.command == "cache":
         from lightning_dataperf.cli import cache
 

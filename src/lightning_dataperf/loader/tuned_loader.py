@@ -57,6 +57,8 @@ class TunedLoader(ManagedLoader):
         max_workers: Never use more. By default the limit is this rank's share of the machine.
         seed: For random augmentation. By default it follows the random state, as the stock loader's does.
         sharded: `True` says that this rank's loader is meant to be as it is, where we cannot see any sharding.
+        ray_address: "auto", or the "host:port" of a running Ray cluster, whose other nodes then load too whenever this
+            one cannot keep up. The dataset and its code are sent there. `max_workers` counts only the local workers.
     """
 
     _make_policy: MakePolicy = Policy
@@ -69,6 +71,7 @@ class TunedLoader(ManagedLoader):
         seed: int | None = None,
         *,
         sharded: bool = False,
+        ray_address: str | None = None,
     ) -> None:
         is_dataset = isinstance(loader, Dataset) and not wrappers.inner_loaders(loader)
         if is_dataset or isinstance(loader, (str, bytes)) or not isinstance(loader, Iterable):
@@ -80,6 +83,7 @@ class TunedLoader(ManagedLoader):
             raise TypeError("`loader` is already tuned. Pass the DataLoader itself.")
         self._range = arguments.worker_range(min_workers, max_workers)
         self._seed = arguments.optional_whole_number("seed", seed)
+        self._ray_address = arguments.ray_address("ray_address", ray_address, max_workers)
         self._sharded = sharded
         self._fabric = lightning.unwrap_fabric(loader)
         self._counters: dict[str, Any] = {"epoch": None, "passes": 0}
@@ -88,7 +92,8 @@ class TunedLoader(ManagedLoader):
 
     def _reset(self, loader: Any) -> None:
         super().__init__(loader)
-        self._tuners = TunerRegistry(self._range, self._make_policy, partial(_new_seeds, self._seed))
+        seeds_of = partial(_new_seeds, self._seed)
+        self._tuners = TunerRegistry(self._range, self._make_policy, seeds_of, ray_address=self._ray_address)
         self._thread, self._timer = threading.get_ident(), LoopTimer()
         self._position: list[EpochPosition] = []
         """Of the current pass. The attachments hold this list, and not us, so that dropping us stops the workers."""
@@ -107,7 +112,7 @@ class TunedLoader(ManagedLoader):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and none of the workers."""
-        kept = ("loader", "_range", "_seed", "_sharded", "_fabric")
+        kept = ("loader", "_range", "_seed", "_ray_address", "_sharded", "_fabric")
         return {name: vars(self)[name] for name in kept} | {"_counters": dict(self._counters)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -116,7 +121,7 @@ class TunedLoader(ManagedLoader):
 
     @property
     def decisions(self) -> list[Decision]:
-        """Each change of settings, with its `.step` (batches so far), `.workers` and `.reason`."""
+        """Each change of settings, with its `.step` (batches so far), `.workers`, `.remote_workers` and `.reason`."""
         return self._tuners.decisions
 
     @property

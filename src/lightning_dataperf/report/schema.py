@@ -27,6 +27,8 @@ class Decision:
     reason: str
     prefetch_factor: int
     loader: str
+    remote_workers: int = 0
+    """Those asked of a Ray cluster, beside `workers`."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -79,6 +80,22 @@ def worker_range(min_workers: object, max_workers: object) -> tuple[int, int | N
     if high is not None and high < low:
         raise ValueError(f"`max_workers` ({high}) is below `min_workers` ({low}). Raise the one or lower the other.")
     return low, high
+
+
+def ray_address(name: str, value: object, max_workers: int | None = None) -> str | None:
+    """Only forms that join a running cluster. With "local", Ray would start one."""
+    if value is None:
+        return None
+    wanted = f'`{name}` must be "auto", or the "host:port" of a running Ray cluster, as in "10.0.0.1:6379"; got {value!r}.'
+    if not isinstance(value, str):
+        raise TypeError(wanted)
+    if not re.fullmatch(r"auto|([\w.-]+|\[[\w:%]+\]):\d{1,5}", value):
+        raise ValueError(wanted)
+    if max_workers == 0:
+        raise ValueError(f"`{name}` needs a local worker to compare remote ones with. Raise `max_workers` to 1.")
+    for module in ("ray", "cloudpickle"):
+        require_extra(f"`{name}`", module, "ray")
+    return value
 
 
 def resolve_seed(seed: int | None) -> int:

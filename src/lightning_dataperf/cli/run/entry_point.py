@@ -20,7 +20,10 @@ def callbacks() -> list[Any]:
         monitor = DataTimeMonitor(options.dirpath)
         monitor._by_command = True
         present = lightning.callbacks_of_trainer_being_built()
-        wanted = [monitor, WorkerTuner(), AutoPinMemory()] if options.tune else [monitor]
+        for own in present:
+            if isinstance(own, WorkerTuner):
+                own.ray_address = own.ray_address or options.ray_address
+        wanted = [monitor, WorkerTuner(ray_address=options.ray_address), AutoPinMemory()] if options.tune else [monitor]
         return [callback for callback in wanted if not any(isinstance(other, type(callback)) for other in present)]
     except Exception as error:
         warn_fallback("`dataperf run` could not add its callbacks, and the run goes on without them", error)

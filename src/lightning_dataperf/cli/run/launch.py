@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from lightning_dataperf.cli.run import settings
-from lightning_dataperf.util import folders
+from lightning_dataperf.util import arguments, folders
 from lightning_dataperf.util.log import BadInput
 
 _SITE = str(Path(__file__).parent / "site")
 
 
 def launch(
-    words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None, fast: bool
+    words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None, fast: bool, ray: str | None
 ) -> NoReturn:
     """`words` are what would follow `python`."""
     if words in ([], ["-m"]):
@@ -36,7 +36,13 @@ def launch(
         cache_dir = str(folders.cache_root(cache_dir)) if cache else None
     except (TypeError, ValueError) as error:
         raise BadInput(f"--cache-dir: {error}") from error
-    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir, fast)
+    if ray is not None and not tune:
+        raise BadInput("--ray needs --tune. Write `dataperf run --tune --ray ADDRESS train.py`.")
+    try:
+        arguments.ray_address("--ray", ray)
+    except (ImportError, ValueError) as error:
+        raise BadInput(str(error)) from error
+    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir, fast, ray)
     # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}

@@ -56,7 +56,7 @@ class PlainRun:
         base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         base = replace(base, by_command=True)
         self._recording = Recording(self._history, self._clocks, lambda: self._loop, base, "plain")
-        self._tuner, self._caches = PlainTuner(), CacheUsage()
+        self._tuner, self._caches = PlainTuner(options.ray_address), CacheUsage()
         self._recording.sample_caches = self._caches.stats
         patches.on_remove(self._tuner.close)
         self._recording.tuners = self._always_tuners = [self._tuner] if options.tune else []

@@ -22,8 +22,8 @@ from lightning_dataperf.report.schema import Decision, LoaderPlacement
 class PlainTuner:
     """Attaches to each DataLoader as it first starts. One that is built anew takes a finished one's name."""
 
-    def __init__(self) -> None:
-        self.tuners = TunerRegistry((0, None), Policy, lambda name: LoaderSeeds(None))
+    def __init__(self, ray_address: str | None) -> None:
+        self.tuners = TunerRegistry((0, None), Policy, lambda name: LoaderSeeds(None), ray_address=ray_address)
         self._in_use: weakref.WeakValueDictionary[str, Attachment] = weakref.WeakValueDictionary()
         self._attached: dict[int, tuple[weakref.ref[Any], Attachment]] = {}
         self._iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

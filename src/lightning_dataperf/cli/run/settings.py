@@ -21,6 +21,7 @@ class RunSettings(NamedTuple):
     cache_dir: str | None = None
     """`None` without `--cache`."""
     fast: bool = False
+    ray_address: str | None = None
 
 
 def current() -> RunSettings | None:

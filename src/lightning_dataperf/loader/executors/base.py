@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from lightning_dataperf.loader.executors.messages import Effects
 from lightning_dataperf.loader.seeds import BatchSeed
+from lightning_dataperf.loader.tuning.model import Setting
 from lightning_dataperf.measure.load_cost import LoadCost
 
 
@@ -68,6 +69,8 @@ class WorkerFacts:
     """What executors have learned of one loader's workers, for the tuner's limits."""
 
     pids: list[int] = dataclasses.field(default_factory=list)
+    remote: int = 0
+    """The remote workers that are loading now."""
     batch_bytes: int = 0
     start_s: float = 0.03
     """Roughly what starting one costs the run."""
@@ -86,7 +89,7 @@ class Executor(Protocol):
     def poll(self, timeout_s: float) -> None:
         """Do what is due, and set the `result` of each finished task. Wait this long at most for one."""
 
-    def resize(self, workers: int) -> None: ...
+    def resize(self, setting: Setting) -> None: ...
 
     def worker_states(self) -> dict[str, str]:
         """The state of each generator that `worker_init_fn` seeded or made in worker 0. It waits for that worker."""

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_dataperf.loader.executors.base import Result, Task, WorkerFacts
 from lightning_dataperf.loader.fetch import Fetcher, OnSample
 from lightning_dataperf.loader.transport.arena import Arena, LazyWriter
+from lightning_dataperf.loader.tuning.model import Setting
 from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.process.child import one_thread_here
 from lightning_dataperf.util import generators
@@ -48,9 +49,9 @@ class InlineExecutor:
         result.into_new_memory = fresh_slots != self._arena.fresh_slots
         return result
 
-    def resize(self, workers: int) -> None:
+    def resize(self, setting: Setting) -> None:
         """It has none. While others load, it needs no memory for batches."""
-        if workers:
+        if setting.workers:
             self._arena.trim()
 
     def worker_states(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ from lightning_dataperf.loader.executors.worker import run_worker
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.arena import LARGE_BYTES, Arena, Slot
 from lightning_dataperf.loader.transport.packing import Packed, pack, unpack
+from lightning_dataperf.loader.tuning.model import Setting
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
 
@@ -32,7 +33,7 @@ class InitFailed(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class _Worker:
+class LocalWorker:
     """The main process's record of one worker."""
 
     id: int
@@ -69,7 +70,7 @@ class ProcessExecutor:
         # A worker that does not fork spends seconds of a core on imports, so only so many start at a time.
         self._max_starting = math.inf if self.forks else max(math.ceil(cores), setup.users_workers)
         self._starts_at_once = self.forks and setup.worker_init_fn is None
-        self._workers: list[_Worker] = []
+        self._workers: list[LocalWorker] = []
         self._waiting: deque[Task] = deque()
         self._states: dict[str, str] | None = None if setup.worker_init_fn else {}
         self._wanted = self._failed_starts = self._trim_in = 0
@@ -92,11 +93,11 @@ class ProcessExecutor:
         self._dispatch()
         self._left_at = time.monotonic()
 
-    def resize(self, workers: int) -> None:
-        if workers < self._wanted:  # Give memory back once what was loaded ahead has been used up.
+    def resize(self, setting: Setting) -> None:
+        if setting.workers < self._wanted:  # Give memory back once what was loaded ahead has been used up.
             self._trim_in = 4 * self._wanted
-        if workers != self._wanted:
-            self._wanted = workers
+        if setting.workers != self._wanted:
+            self._wanted = setting.workers
             self._adjust_workers()
 
     def worker_states(self) -> dict[str, str]:
@@ -119,6 +120,15 @@ class ProcessExecutor:
         """Workers with an id below this take tasks. Any others leave once they have finished theirs."""
         return min(self._wanted, self._facts.ceiling[0]) if self._facts.ceiling else self._wanted
 
+    @property
+    def _requests_per_worker(self) -> float:
+        """Enough to stay busy until we are back. More would queue behind a slow batch."""
+        return max(2, self._absence_s / self._load_s + 1)
+
+    def _channels(self) -> list[channel.Channel]:
+        """Those on which a message ends a wait."""
+        return [each.process.channel for each in self._workers]
+
     def _adjust_workers(self) -> None:
         for worker in [worker for worker in self._workers if worker.id >= self._allowed and not worker.requests]:
             self._workers.remove(worker)
@@ -128,7 +138,7 @@ class ProcessExecutor:
             taken = {worker.id for worker in self._workers}
             worker_id = next(number for number in itertools.count() if number not in taken)
             try:
-                self._workers.append(_Worker(worker_id, self._launcher.start(run_worker, worker_id)))
+                self._workers.append(LocalWorker(worker_id, self._launcher.start(run_worker, worker_id)))
             except NoWorkers as error:
                 self._limit(worker_id, str(error))
             self._facts.start_s = self._launcher.start_s
@@ -142,8 +152,7 @@ class ProcessExecutor:
         self._facts.ceiling = min(self._facts.ceiling or (workers, reason), (workers, reason))
 
     def _dispatch(self) -> None:
-        """A worker gets enough to stay busy until we are back. More would queue behind a slow batch."""
-        allowed, most = self._allowed, max(2, self._absence_s / self._load_s + 1)
+        allowed, most = self._allowed, self._requests_per_worker
         usable = [each for each in self._workers if each.id < allowed and (each.ready or self._starts_at_once)]
         if self.forks and len(usable) < allowed and not self._delivered:
             most = 1  # Leave the next task for a worker that is about to be ready.
@@ -157,8 +166,7 @@ class ProcessExecutor:
                 worker.process.channel.send(Request(pack(task.indices), task.seed, slot))
 
     def _collect(self, timeout_s: float) -> None:
-        open_ends = [each.process.channel for each in self._workers if not each.process.channel.closed]
-        readable = channel.wait(open_ends, timeout_s)
+        readable = channel.wait([each for each in self._channels() if not each.closed], timeout_s)
         silent = timeout_s >= POLL_S and not readable
         if silent:
             self._launcher.poll()
@@ -175,7 +183,7 @@ class ProcessExecutor:
                     raise WorkersHang(child.HANG_REASON)
                 self._launcher.kill(worker.process)
 
-    def _on_message(self, worker: _Worker, message: Ready | Reply | Failure | Unsupported) -> None:
+    def _on_message(self, worker: LocalWorker, message: Ready | Reply | Failure | Unsupported) -> None:
         if isinstance(message, Reply):
             self._on_reply(worker, message)
         elif isinstance(message, Ready):
@@ -190,10 +198,10 @@ class ProcessExecutor:
                 raise InitFailed from message.exception()
             self._limit(worker.id, f"`worker_init_fn` failed in worker {worker.id} ({message.summary})")
 
-    def _on_reply(self, worker: _Worker, reply: Reply) -> None:
+    def _on_reply(self, worker: LocalWorker, reply: Reply) -> None:
         task, slot, is_new = worker.requests.popleft()
         arena, failure, users_workers = self._arena, reply.failure, self._setup.users_workers
-        delivery = _Delivery(arena, slot, worker.id, reply.batch)
+        delivery = Delivery(arena, slot, worker.id, reply.batch)
         arena.expect(reply.needed_bytes)
         self._facts.batch_bytes, self._delivered, self._failed_starts = arena.batch_bytes, True, 0
         wall_s = max(reply.cost.wall_s, 1e-5)
@@ -216,13 +224,13 @@ class ProcessExecutor:
             if delivery.slot is None and not failure:
                 _ = task.result.batch  # After a step the caches are cold, and the second batch opens far faster.
 
-    def _hangs(self, worker: _Worker) -> bool:
+    def _hangs(self, worker: LocalWorker) -> bool:
         if worker.process.pid is None or (worker.ready and not worker.requests):
             return False
         worker.hang_detector = worker.hang_detector or child.HangDetector(worker.process.pid)
         return worker.hang_detector.hangs()
 
-    def _on_death(self, worker: _Worker) -> None:
+    def _on_death(self, worker: LocalWorker) -> None:
         task = worker.requests[0][0] if worker.requests and worker.ready else None
         self._remove(worker, kill=False)
         cause = _cause(worker.process.exit_code)
@@ -241,7 +249,7 @@ class ProcessExecutor:
                 )
         self._tell(f"worker {worker.process.pid} died ({cause}); loading its batches again", logging.WARNING)
 
-    def _remove(self, worker: _Worker, kill: bool) -> None:
+    def _remove(self, worker: LocalWorker, kill: bool) -> None:
         """Put its tasks back in line. Their slots are free only once it is surely gone."""
         self._workers.remove(worker)
         self._facts.pids = []
@@ -258,7 +266,7 @@ class ProcessExecutor:
                 self._arena.give_back(slot, worker.id)
 
 
-class _Delivery:
+class Delivery:
     """A batch as a worker sent it. Its slot is the batch's for as long as any view of it lives."""
 
     def __init__(self, arena: Arena, slot: Slot | None, worker_id: int, packed: Packed | None) -> None:

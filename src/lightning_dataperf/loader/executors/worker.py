@@ -25,7 +25,7 @@ Arrive = Callable[[], tuple[WorkerSetup, Mapping | None, bool]]
 @labels.stage("start")
 def run_worker(channel: Channel, arrive: Arrive, worker_id: int) -> None:
     if started := start(channel, arrive, worker_id, probing=False):
-        _Server(channel, *started).serve()
+        Server(channel, *started).serve()
 
 
 def start(channel: Channel, arrive: Arrive, worker_id: int, probing: bool) -> tuple[DatasetCopy, Mapping | None] | None:
@@ -40,7 +40,7 @@ def start(channel: Channel, arrive: Arrive, worker_id: int, probing: bool) -> tu
     return (copy, mapping) if isinstance(outcome, Ready) else None
 
 
-class _Server:
+class Server:
     """The worker's loop."""
 
     def __init__(self, channel: Channel, copy: DatasetCopy, mapping: Mapping | None) -> None:
@@ -56,10 +56,10 @@ class _Server:
             requests += self._channel.receive(block=not requests)
             if self._channel.closed:
                 return
-            self._channel.send(self._answer(requests.popleft()), block=True)
+            self._channel.send(self.answer(requests.popleft()), block=True)
 
     @labels.stage("transport")
-    def _answer(self, request: Request) -> Reply:
+    def answer(self, request: Request) -> Reply:
         timer, mapping, writer = LoadTimer(), self._mapping, SlotWriter(None)
         if mapping and request.slot:
             writer = SlotWriter(mapping.view(request.slot), partial(mapping.prepare, request.slot))

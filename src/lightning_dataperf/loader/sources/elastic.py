@@ -79,6 +79,8 @@ class ElasticLoader:
             limits = limits._replace(min_workers=min(least, most), max_workers=most, bound_by="an earlier failure")
         if 0 < self.longest_pass < limits.max_workers:
             limits = limits._replace(max_workers=int(self.longest_pass), bound_by="the batches in an epoch")
+        if tuner.cluster is not None:
+            limits = tuner.cluster.add_limits(limits, tuner.name, facts.batch_bytes)
         return limits
 
 
@@ -168,7 +170,7 @@ class ElasticSource(abc.ABC):
         if ceiling := self._loader.facts.ceiling:
             self._tuner.cap(*ceiling)
         if result.error is None:
-            self._timer.end_fetch(result.cost, self._running_workers(), result.into_new_memory)
+            self._timer.end_fetch(result.cost, self._running_workers(), self._loader.facts.remote, result.into_new_memory)
         self._tuner.batches += 1
 
     def _running_workers(self) -> int | None:
@@ -182,12 +184,17 @@ class ElasticSource(abc.ABC):
         return InlineExecutor(fetcher, self._named, self._loader.budget.shared_bytes, self._loader.facts)
 
     def _new_process_executor(self, fetcher: Fetcher, named: dict[str, Any], base_seed: int) -> ProcessExecutor:
-        loader, budget = self._loader, self._loader.budget
+        loader, budget, tuner = self._loader, self._loader.budget, self._tuner
         setup, context = (
             WorkerSetup.of(loader.settings, fetcher, named, base_seed),
             loader.settings.multiprocessing_context,
         )
-        return ProcessExecutor(context, setup, budget.shared_bytes, budget.cores, loader.facts, self._tuner.tell)
+        arguments = (context, setup, budget.shared_bytes, budget.cores, loader.facts, tuner.tell)
+        if tuner.cluster is None:
+            return ProcessExecutor(*arguments)
+        from lightning_dataperf.loader.executors.ray import RayExecutor
+
+        return RayExecutor(tuner.cluster, tuner.name, tuner.evidence, *arguments)
 
     def _note_refusal(self, error: NoWorkers) -> None:
         self._tuner.evidence.obstacle, self._tuner.evidence.hangs = str(error), isinstance(error, WorkersHang)

@@ -86,7 +86,7 @@ class NoWorkersSource(ElasticSource):
             if not self._loaded_here and tuner.evidence.draws and self._prefetcher is None:
                 return None  # The first batch sets the seed keys that workers need.
             prefetcher = self._prefetcher or self._start_workers(seeding)
-            prefetcher.executor.resize(tuner.setting.workers)
+            prefetcher.executor.resize(tuner.setting)
             if not prefetcher.executor.ready_workers:
                 prefetcher.executor.poll(0.0)
                 if not (prefetcher.executor.ready_workers or tuner.waits_for_workers):
@@ -139,10 +139,10 @@ class NoWorkersSource(ElasticSource):
         fetcher = self._reader.fetcher
         executor = self._new_process_executor(fetcher, name_generators(fetcher.scan.generators, self._named), 0)
         self._prefetcher = Prefetcher(executor, self._indices, seeding, timeout_s=0)
-        executor.resize(self._tuner.setting.workers)
+        executor.resize(self._tuner.setting)
         self._reader.workers_started()
         if self._inline is not None:
-            self._inline.resize(self._tuner.setting.workers)
+            self._inline.resize(self._tuner.setting)
         return self._prefetcher
 
     def _say_why_no_workers(self) -> None:

@@ -26,7 +26,7 @@ class Prefetcher:
 
     def take(self, indices: object, setting: Setting, horizon: float, patience_s: float = math.inf) -> Result | None:
         """The current batch, or `None` if it has not come within `patience_s`. None is asked for from `horizon` on."""
-        current, depth, began = self._indices.batch_index, setting.workers * setting.prefetch, time.monotonic()
+        current, depth, began = self._indices.batch_index, setting.depth, time.monotonic()
         if (task := self._tasks.get(current)) is None or not same_indices(task.indices, indices):
             self.cancel()
             task = self._submit(current, indices)

@@ -97,10 +97,10 @@ class WithWorkers(ElasticSource):
             self._executor = self._new_inline_executor(self._fetcher)
         elif self._executor is None:
             self._executor = executor = self._new_process_executor(self._fetcher, self._named, self._base_seed)
-            executor.resize(self._tuner.setting.workers)
+            executor.resize(self._tuner.setting)
             if self._loader.kept is self:
                 self._arrays = Watch(array_cells(self._fetcher.scan.arrays, executor.forks))
-        self._executor.resize(self._tuner.setting.workers)
+        self._executor.resize(self._tuner.setting)
         return self._executor
 
     def _take_over_persistent_workers(self) -> None:

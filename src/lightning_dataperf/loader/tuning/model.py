@@ -16,6 +16,8 @@ WORTH_FIXING = 0.03
 DEFAULT_PREFETCH = 2
 BULK_PREFETCH = 8
 """Batches that load quickly are handed over several at a time, which takes this much prefetch."""
+REMOTE_PREFETCH = 3
+"""A remote worker has one batch more in flight than a local one, since one is on the network."""
 
 
 class Setting(NamedTuple):
@@ -24,6 +26,20 @@ class Setting(NamedTuple):
     workers: int
     prefetch: int = DEFAULT_PREFETCH
     """Batches in flight for each worker, as `prefetch_factor` is."""
+    remote: int = 0
+    """The workers to ask a Ray cluster for, beside the local ones."""
+
+    @property
+    def depth(self) -> int:
+        """Batches in flight at most."""
+        return self.workers * self.prefetch + self.remote * max(self.prefetch, REMOTE_PREFETCH)
+
+
+class Adjustment(NamedTuple):
+    """A new setting, and why."""
+
+    setting: Setting
+    reason: str
 
 
 class Limits(NamedTuple):
@@ -38,6 +54,11 @@ class Limits(NamedTuple):
     small_batches: bool = True
     restart_s: float = 0.0
     """For each worker and batch, if workers must start afresh in every pass."""
+    remote_cpus: int | None = None
+    """This rank's share of a Ray cluster: 0 until that has answered, and `None` with none that this loader can use."""
+    receive_s: float = 0.0
+    """The CPU time that it takes here to receive a remote worker's batch."""
+    ranks: int = 1
 
 
 class Observation(NamedTuple):
@@ -54,6 +75,8 @@ class Observation(NamedTuple):
     """If not 0, `wait_s` is what it cost to start a pass of this many batches."""
     burst: int = 1
     """How many batches the loop takes at once, as Hugging Face's `Trainer` does for an optimiser step."""
+    remote: int = 0
+    """The remote workers that were loading."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +95,7 @@ class Averages:
     load_noise_s: float = 0.0
     """That of `load_s`."""
     burst: int = 1
+    remote: float = 0.0
 
     @property
     def period_s(self) -> float:
@@ -113,6 +137,7 @@ def average(observations: list[Observation]) -> Averages:
         noise_s=_standard_error([step for step, _ in steps]),
         load_noise_s=_standard_error([seen.load.cpu_s + seen.load.blocked_s for seen in observations]),
         burst=max(seen.burst for seen in observations),
+        remote=_mean([seen.remote for seen in observations]),
     )
 
 
@@ -146,6 +171,15 @@ def workers_needed(seen: Averages, limits: Limits, have_workers: bool) -> int:
 def least_prefetch(seen: Averages, limits: Limits, workers: int) -> int:
     in_bulk = limits.small_batches and seen.load_s < QUICK_LOAD_S / 1.5
     return max(BULK_PREFETCH if in_bulk else DEFAULT_PREFETCH, math.ceil(seen.burst / max(workers, 1)))
+
+
+def within(setting: Setting, limits: Limits) -> Setting:
+    workers = max(min(setting.workers, limits.max_workers, limits.max_batches), limits.min_workers)
+    if workers == 0:
+        return Setting(0, setting.prefetch)
+    local = Setting(workers, max(min(setting.prefetch, limits.max_batches // workers), 1))
+    room = max(limits.max_batches - local.depth, 0) // max(local.prefetch, REMOTE_PREFETCH)
+    return local._replace(remote=min(setting.remote, room))
 
 
 def _standard_error(values: list[float]) -> float:

@@ -4,29 +4,23 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from lightning_dataperf.loader.tuning import model
-from lightning_dataperf.loader.tuning.model import Averages, Limits, Observation, Setting
+from lightning_dataperf.loader.tuning.model import Adjustment, Averages, Limits, Observation, Setting, within
+from lightning_dataperf.loader.tuning.rejections import DRIFT, DRIFT_FLOOR_S, Rejections
+from lightning_dataperf.loader.tuning.remote_policy import RemotePolicy
 from lightning_dataperf.util.log import count, duration
 
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.15, 2.0
 _MAX_WINDOW_BATCHES = 512
 _MAX_PREFETCH = 16
 _RETRY_AFTER_S = 30.0
-_DRIFT, _DRIFT_FLOOR_S = 1.5, 0.001
+_REMOTE_ROUNDS, _REMOTE_WINDOW_S = 4, 1.0
 _WINDOWS_BEFORE_SHRINKING = 3
 _MARGIN = 0.03
 _MAX_ON_ONE_BATCH = 4
 """The most workers that a single measurement may start."""
 _SUDDEN_BATCHES, _SECOND_LOOK_BATCHES = 6, 12
-
-
-class Adjustment(NamedTuple):
-    """A new setting, and why."""
-
-    setting: Setting
-    reason: str
 
 
 @dataclass
@@ -36,14 +30,6 @@ class _Trial:
     previous: Setting
     before: Averages
     grows: bool
-
-
-@dataclass
-class _Rejected:
-    """A move that was tried and lost. It is tried again after a while, or once the costs have changed."""
-
-    seen: Averages
-    until_s: float
 
 
 class Policy:
@@ -65,8 +51,7 @@ class Policy:
         self._skip = 0
         self._elapsed_s = 0.0
         self._history: deque[Averages] = deque(maxlen=_WINDOWS_BEFORE_SHRINKING)
-        self._rejected: dict[str, _Rejected] = {}
-        self._losses = 0
+        self._rejections, self._remote = Rejections(_RETRY_AFTER_S), RemotePolicy()
         self._stalls_s: deque[float] = deque(maxlen=3)
         self._pass_length = math.inf
 
@@ -117,7 +102,11 @@ class Policy:
         self._window_target_s = min(2 * self._window_target_s, _LONGEST_WINDOW_S)
         self._history.append(now)
         limits = self._limits()
-        change = self._enforce(limits) or self._judge(now, limits) or self._propose(now, limits)
+        change = self._enforce(limits) or self._judge(now, limits)
+        if not (change or self.setting.remote):
+            change = self._propose(now, limits)
+        if not change and (self.setting.remote or len(self._history) > 1):
+            change = self._remote.decide(self.setting, now, self._unhindered(now), limits, self._elapsed_s)
         if change:
             self._move(change.setting)
         return change
@@ -125,9 +114,9 @@ class Policy:
     def _slowed_suddenly(self) -> bool:
         """Whether the latest batches all took far longer than before, and were waited for. A full window is slow."""
         recent, before = self._window[-_SUDDEN_BATCHES:], self._history[-1] if self._history else None
-        if before is None or self._trial or len(recent) < _SUDDEN_BATCHES:
+        if before is None or self._trial or self.setting.remote or len(recent) < _SUDDEN_BATCHES:
             return False
-        least_s = max(_DRIFT * before.load_s, before.load_s + _DRIFT_FLOOR_S)
+        least_s = max(DRIFT * before.load_s, before.load_s + DRIFT_FLOOR_S)
         slower = all(seen.load.cpu_s + seen.load.blocked_s > least_s for seen in reversed(recent))
         return slower and sum(seen.wait_s for seen in recent) > max(before.period_s, _SHORTEST_WINDOW_S)
 
@@ -135,6 +124,9 @@ class Policy:
         size, workers = len(self._window), self.setting.workers
         if size >= _MAX_WINDOW_BATCHES:
             return True
+        if self.setting.remote:  # They differ in speed, so their batches come in no regular rounds.
+            rounds = size / (workers + self._window[-1].remote)
+            return rounds >= _REMOTE_ROUNDS and size >= _SECOND_LOOK_BATCHES and self._window_s >= _REMOTE_WINDOW_S
         if workers == 0:  # A wait that dwarfs the step needs no second look.
             last = self._window[-1]
             obvious = last.wait_s > max(4 * (last.step_s or 0.0), _SHORTEST_WINDOW_S)
@@ -164,7 +156,7 @@ class Policy:
     def _move(self, setting: Setting) -> None:
         # Batches that were loaded ahead under the old setting say nothing about the new one, nor do first batches.
         old = self.setting
-        self._skip = setting.workers + (old.workers * old.prefetch if setting < old else old.workers)
+        self._skip = setting.workers + (old.depth if setting < old else old.workers)
         self.setting = setting
         self._window, self._window_s, self._window_target_s = [], 0.0, 2 * _SHORTEST_WINDOW_S
         self._history.clear()
@@ -192,18 +184,19 @@ class Policy:
             keep = not extra_wait or lost_s < margin_s
         if keep:
             return self._trim_saturated(trial, now, limits)
-        self._reject(_direction(trial.previous, self.setting), before)
+        self._rejections.add(_direction(trial.previous, self.setting), before, self._elapsed_s)
         times = f"{duration(now.period_s)} a step against {duration(before.period_s)} before"
         return Adjustment(trial.previous, f"reverted: {times}")
 
     def _trim_saturated(self, trial: _Trial, now: Averages, limits: Limits) -> Adjustment | None:
         """If more workers mostly made each read slower, the storage is the limit, and fewer keep it as busy."""
-        if not trial.grows or now.wait_share < model.WORTH_FIXING or now.blocked_s < _DRIFT * trial.before.load_s:
+        if not trial.grows or now.wait_share < model.WORTH_FIXING or now.blocked_s < DRIFT * trial.before.load_s:
             return None
         fewer = max(math.ceil(model.HEADROOM * trial.before.load_s / now.period_s), trial.previous.workers, 1)
         if fewer >= self.setting.workers:
             return None
-        self._reject("more", replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers))
+        expected = replace(now, blocked_s=now.blocked_s * fewer / self.setting.workers)
+        self._rejections.add("more", expected, self._elapsed_s)
         reason = f"the storage is saturated: a batch now waits {duration(now.blocked_s)} for it"
         return self._try(self.setting._replace(workers=fewer), now, reason, limits)
 
@@ -219,7 +212,7 @@ class Policy:
             if now.step_s + now.load_s < (1 - _MARGIN) * (now.period_s + stall_s) and stall_s > now.wait_s:
                 reason = f"starting workers for each short epoch costs more than they save; {costs}"
                 if change := self._try(self.setting._replace(workers=0), now, reason, limits):
-                    self._reject("more", now)
+                    self._rejections.add("more", now, self._elapsed_s)
                     assert self._trial is not None
                     self._trial.before = replace(now, wait_s=now.wait_s + stall_s)
                     return change
@@ -248,7 +241,7 @@ class Policy:
         return replace(seen, step_s=self._unhindered_s, step_cpu_s=seen.step_cpu_s * share, noise_s=0.0)
 
     def _shrink(self, now: Averages, limits: Limits, costs: str, waiting: bool) -> Adjustment | None:
-        workers, prefetch = self.setting
+        workers, prefetch, _ = self.setting
         needed = max(model.workers_needed(self._unhindered(seen), limits, True) for seen in self._history)
         sure = len(self._history) == _WINDOWS_BEFORE_SHRINKING
         if needed < 0.9 * workers and (sure or needed <= workers / 3):
@@ -269,7 +262,7 @@ class Policy:
 
     def _smooth(self, now: Averages, limits: Limits) -> Adjustment | None:
         """There are enough workers on average, and still a wait: one slow batch holds up those behind it."""
-        workers, prefetch = self.setting
+        workers, prefetch, _ = self.setting
         if workers and prefetch < model.least_prefetch(now, limits, workers):
             quick = "batches load so quickly that handing them over one at a time is the wait"
             reason = f"the loop takes {now.burst} batches at once" if now.burst > 1 else quick
@@ -292,33 +285,13 @@ class Policy:
             return None
         if setting.workers < wanted.workers:
             reason += f"; {wanted.workers} would help, but the count is limited by {limits.bound_by}"
-        rejected = self._rejected.get(_direction(self.setting, setting))
-        if rejected and self._elapsed_s < rejected.until_s and not _drifted(rejected.seen, now):
+        if self._rejections.forbid(_direction(self.setting, setting), now, self._elapsed_s):
             return None
         self._trial = _Trial(self.setting, now, grows=setting > self.setting)
         return Adjustment(setting, reason)
-
-    def _reject(self, direction: str, seen: Averages) -> None:
-        self._rejected[direction] = _Rejected(seen, self._elapsed_s + _RETRY_AFTER_S * 2 ** min(self._losses, 7))
-        self._losses += 1
-
-
-def within(setting: Setting, limits: Limits) -> Setting:
-    workers = max(min(setting.workers, limits.max_workers, limits.max_batches), limits.min_workers)
-    if workers == 0:
-        return Setting(0, setting.prefetch)
-    return Setting(workers, max(min(setting.prefetch, limits.max_batches // workers), 1))
 
 
 def _direction(old: Setting, new: Setting) -> str:
     if new.workers != old.workers:
         return "more" if new.workers > old.workers else "fewer"
     return "deeper" if new.prefetch > old.prefetch else "shallower"
-
-
-def _drifted(old: Averages, new: Averages) -> bool:
-    pairs = ((old.load_s, new.load_s), (old.step_s, new.step_s))
-    return any(
-        max(pair) > _DRIFT * min(pair) and abs(pair[0] - pair[1]) > max(0.1 * new.period_s, _DRIFT_FLOOR_S)
-        for pair in pairs
-    )

@@ -46,8 +46,8 @@ class StepTimer:
         if self._on_device:
             self._on_device.begin_fetch()
 
-    def end_fetch(self, cost: LoadCost, workers: int | None, into_new_memory: bool) -> None:
-        """`workers` loaded this batch. With `None`, it says nothing about the tuner's setting."""
+    def end_fetch(self, cost: LoadCost, workers: int | None, remote: int, into_new_memory: bool) -> None:
+        """`workers` were loading, beside `remote` ones. With `None`, it says nothing about the tuner's setting."""
         tuner, (asked, asked_cpu), returned = self._tuner, self._asked, self._returned
         seen = Observation(time.perf_counter() - asked, cost, None)
         if returned is not None and returned[2] == tuner.pauses:
@@ -62,7 +62,7 @@ class StepTimer:
             self._start = (self._start[0], self._start[1] + seen.wait_s)
             if seen.steady:
                 seen, self._start = seen._replace(wait_s=self._start[1], step_s=None, pass_length=self._start[0]), None
-        self._observe(seen)
+        self._observe(seen._replace(remote=remote))
         self._returned = (time.perf_counter(), time.process_time(), tuner.pauses)
 
     def _observe(self, seen: Observation) -> None:

@@ -3,7 +3,7 @@
 import logging
 import multiprocessing
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,13 +14,16 @@ from lightning_dataperf.loader.placement import ELASTIC, Kind, Placement
 from lightning_dataperf.loader.planned import PlannedSampler
 from lightning_dataperf.loader.safety.evidence import Evidence
 from lightning_dataperf.loader.seeds import LoaderSeeds
-from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting
-from lightning_dataperf.loader.tuning.policy import Policy, within
+from lightning_dataperf.loader.tuning.model import DEFAULT_PREFETCH, Limits, Observation, Setting, within
+from lightning_dataperf.loader.tuning.policy import Policy
 from lightning_dataperf.loader.tuning.shared_step import SharedStep
 from lightning_dataperf.process import host
 from lightning_dataperf.process.rank_store import RankStore
 from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from lightning_dataperf.util.log import count, describe, say, warn_fallback
+
+if TYPE_CHECKING:
+    from lightning_dataperf.loader.remote.cluster import Cluster
 
 _MAX_HELD_LINES = 20
 _WORKERS_BEFORE_A_STEP, _BATCHES_BEFORE_A_STEP = 4, 64
@@ -38,9 +41,10 @@ class Tuner:
         seeds: LoaderSeeds,
         keep: Callable[[Decision], None],
         make_policy: MakePolicy,
+        cluster: "Cluster | None",
     ) -> None:
         self.name, (self.min_workers, self.max_workers) = name, worker_range
-        self.seeds, self._make_policy = seeds, make_policy
+        self.seeds, self._make_policy, self.cluster = seeds, make_policy, cluster
         self.evidence = Evidence()
         self.refused_at_once = False
         """The evidence came before the first batch, so a loader with no workers can be left wholly to the stock one."""
@@ -61,7 +65,7 @@ class Tuner:
         self.left_alone: str | None = None
         self.failed = False
         """Our own code raised, so the stock loader has taken over."""
-        self._concluded_at = 0
+        self._concluded_at = self._most_remote = 0
         self._told: set[str] = set()
         self._limits: Callable[[], Callable[[], Limits] | None] = lambda: None
         self._code: set[Any] = set()
@@ -132,7 +136,7 @@ class Tuner:
         """Go down to `workers`, because more would fail or change the data."""
         assert self.policy is not None
         if self.setting.workers > workers:
-            self.policy.impose(self.setting._replace(workers=workers))
+            self.policy.impose(Setting(workers, self.setting.prefetch))
             self._keep(Decision(self.step(), workers, reason, self.setting.prefetch, self.name))
         if workers:
             self.tell_once(reason, f"staying at {count(workers, 'worker')}, because {reason}.")
@@ -157,7 +161,7 @@ class Tuner:
 
     def observe(self, seen: Observation) -> None:
         assert self.policy is not None
-        before = self.setting
+        before, self._most_remote = self.setting, max(self._most_remote, seen.remote)
         if change := self.policy.observe(seen):
             self._record(before, change.reason)
 
@@ -175,7 +179,9 @@ class Tuner:
         self.placement = LoaderPlacement(self.name, kind.value, reason, fix)
         if kind is not Kind.ELASTIC:
             self.left_alone, self._held = reason, []
-            self.tell_once("placement", f"{kind.value} placement: not tuned, because {reason}. {outcome}".rstrip())
+            nor = " and not loaded on the Ray cluster" if self.cluster else ""
+            line = f"{kind.value} placement: not tuned{nor}, because {reason}. {outcome}"
+            self.tell_once("placement", line.rstrip())
         else:
             self.tell_once("elastic", f"elastic placement, because {reason}. {outcome}", logging.INFO)
 
@@ -197,13 +203,14 @@ class Tuner:
         if self.policy is None or self.left_alone or self._concluded_at == self.batches:
             return
         self._concluded_at = self.batches
-        workers, prefetch = self.policy.settled
+        workers, prefetch, _ = self.policy.settled
         arguments = [f"num_workers={workers}", *[f"prefetch_factor={prefetch}"] * bool(workers)]
         arguments += [each for each in self._arguments or () if workers or each.startswith("pin")]
         lead = "to start here next time, use" if self.policy.latest else "too few batches to tune, so it ran as"
         planned = self._arguments is None
         call = f"the datamodule with `{arguments[0]}`" if planned else f"DataLoader(..., {', '.join(arguments)})"
-        self.tell(f"{lead} {call}")
+        remote = f". It also had up to {count(self._most_remote, 'remote worker')}" if self._most_remote else ""
+        self.tell(f"{lead} {call}{remote}")
 
     def _current_limits(self) -> Limits:
         of_the_loader = self._limits()
@@ -216,9 +223,13 @@ class Tuner:
 
     def _record(self, before: Setting, reason: str) -> None:
         now = self.setting
-        decision = Decision(self.step(), now.workers, reason, now.prefetch, self.name)
+        decision = Decision(self.step(), now.workers, reason, now.prefetch, self.name, now.remote)
         self._keep(decision)
+        if before.remote and self.cluster and self.cluster.cpus_for(self.name) is None:
+            return  # A warning has said why.
         moves = [f"{before.workers} -> {count(now.workers, 'worker')}"] if now.workers != before.workers else []
+        if now.remote != before.remote:
+            moves.append(f"{before.remote} -> {count(now.remote, 'remote worker')}")
         if now.workers and now.prefetch != before.prefetch:
             moves.append(f"prefetch {before.prefetch} -> {now.prefetch}")
         line = f"step {decision.step}, {', '.join(moves)}: {reason}"

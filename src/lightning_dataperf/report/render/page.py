@@ -127,16 +127,19 @@ def _chart(name: str, loop: LoopReport, decisions: Sequence[Decision], first_ste
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{about}">{"".join(shapes)}</svg>'
 
 
+def _workers(decision: Decision) -> str:
+    remote = f" and {decision.remote_workers} remote" if decision.remote_workers else ""
+    return f"{count(decision.workers, 'worker')}{remote}"
+
+
 def _marks(places: dict[int, list[Decision]], bottom: float) -> list[str]:
     marks, labelled = [], math.inf
     for left in sorted(places, reverse=True):  # Where labels would collide, the later decision keeps its own.
-        tooltip = "&#10;".join(
-            text(f"step {each.step}: {count(each.workers, 'worker')}; {each.reason}") for each in places[left]
-        )
+        tooltip = "&#10;".join(text(f"step {each.step}: {_workers(each)}; {each.reason}") for each in places[left])
         label = ""
         if labelled - left >= _LABEL_GAP:
-            labelled = left
-            label = f'<circle cx="{left}" cy="14" r="11"/>{_label(left, 18, str(places[left][-1].workers), "middle")}'
+            labelled, last = left, places[left][-1]
+            label = f'<circle cx="{left}" cy="14" r="11"/>{_label(left, 18, str(last.workers + last.remote_workers), "middle")}'
         line = f'<line x1="{left}" x2="{left}" y1="25" y2="{bottom:.1f}"/>'
         marks.append(f'<g class="decision"><title>{tooltip}</title>{line}{label}</g>')
     return marks

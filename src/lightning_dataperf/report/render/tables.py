@@ -128,7 +128,8 @@ def _placements(report: Report) -> Section:
 def _decisions(report: Report) -> Section:
     rows = [["step", "loader", "workers", "prefetch", "reason"]]
     for each in report.decisions:
-        rows.append([str(each.step), each.loader, str(each.workers), str(each.prefetch_factor), each.reason])
+        workers = f"{each.workers} + {each.remote_workers} remote" if each.remote_workers else str(each.workers)
+        rows.append([str(each.step), each.loader, workers, str(each.prefetch_factor), each.reason])
     return Section("decisions", "The tuner's decisions", rows, (1, 4))
 
 
