@@ -59,7 +59,8 @@ class Rank:
         job, connected = self.job, self.connected_at is not None and self.cluster.now >= self.connected_at
         share = len(self.cluster.free) * job.cpus // job.ranks if connected else 0
         cpus = share if self.cluster.answers else None
-        return Limits(job.cores, 1, 4 * job.cores, remote_cpus=cpus, receive_s=job.receive_s, ranks=job.ranks)
+        remote = {"remote_cpus": cpus, "remote_is_full": not any(self.cluster.free.values())}
+        return Limits(job.cores, 1, 4 * job.cores, **remote, receive_s=job.receive_s, ranks=job.ranks)
 
     def loading(self):
         return [worker for worker in self.remote if worker.ready_at <= self.cluster.now]

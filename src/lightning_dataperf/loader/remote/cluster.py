@@ -31,7 +31,7 @@ class Cluster:
         self._started_at = 0.0
         self._cpus: int | None = None
         """`None` until the cluster has answered."""
-        self._has_failed = False
+        self._has_failed = self._is_full = False
         self._refused: set[str] = set()
         """The names of loaders that cannot use it."""
         self._told: set[object] = set()
@@ -45,7 +45,8 @@ class Cluster:
     def add_limits(self, limits: Limits, loader: str, batch_bytes: int) -> Limits:
         self.poll()
         receive_s, ranks = _RECEIVE_S + _RECEIVE_S_PER_BYTE * batch_bytes, host.rank_and_world_size()[1]
-        return limits._replace(remote_cpus=self.cpus_for(loader), receive_s=receive_s, ranks=ranks)
+        cpus = self.cpus_for(loader)
+        return limits._replace(remote_cpus=cpus, remote_is_full=self._is_full, receive_s=receive_s, ranks=ranks)
 
     def connect(self) -> bool:
         """Whether it has answered. This never waits."""
@@ -73,7 +74,7 @@ class Cluster:
             return
         for message in bridge.receive():
             if isinstance(message, Capacity):
-                self._cpus = message.cpus
+                self._cpus, self._is_full = message
             elif isinstance(message, Failed):
                 return self._fail(message.reason)
             else:

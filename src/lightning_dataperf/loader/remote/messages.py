@@ -22,6 +22,7 @@ class Capacity(NamedTuple):
     """From the bridge: the CPUs of the nodes that we may use, whoever holds them now."""
 
     cpus: int
+    is_full: bool
 
 
 class Failed(NamedTuple):

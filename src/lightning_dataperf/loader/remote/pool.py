@@ -48,6 +48,7 @@ class ActorPool:
         self._left_out: set[str] = set()
         self._own_node = ray.get_runtime_context().get_node_id()
         self._cpus: dict[str, int] = {}
+        self._free_cpus = 0.0
         self.start_task(self._follow_capacity())
 
     def want(self, key: int, loader: str, actors: int) -> None:
@@ -143,12 +144,14 @@ class ActorPool:
 
     async def _read_capacity(self) -> None:
         nodes = await asyncio.to_thread(self._ray.nodes)
+        self._free_cpus = (await asyncio.to_thread(self._ray.available_resources)).get("CPU", 0.0)
         self._cpus = {each["NodeID"]: int(each["Resources"].get("CPU", 0)) for each in nodes if each["Alive"]}
         self._tell_capacity()
 
     def _tell_capacity(self) -> None:
         unusable = self._unusable
-        self._tell(Capacity(sum(cpus for node, cpus in self._cpus.items() if node not in unusable)))
+        usable = sum(cpus for node, cpus in self._cpus.items() if node not in unusable)
+        self._tell(Capacity(usable, is_full=self._free_cpus - (sum(self._cpus.values()) - usable) < 1))
 
 
 def _actor_class() -> type:

@@ -56,6 +56,7 @@ class Limits(NamedTuple):
     """For each worker and batch, if workers must start afresh in every pass."""
     remote_cpus: int | None = None
     """This rank's share of a Ray cluster: 0 until that has answered, and `None` with none that this loader can use."""
+    remote_is_full: bool = False
     receive_s: float = 0.0
     """The CPU time that it takes here to receive a remote worker's batch."""
     ranks: int = 1
