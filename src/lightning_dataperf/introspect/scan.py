@@ -38,6 +38,7 @@ from lightning_dataperf.util.batch import slot_names
 MAX_OBJECTS = 5000
 MAX_CPU_S = 0.5  # A backstop. The limits on size come first, so that the result does not depend on the machine.
 _SAMPLED_MEMBERS, _MAX_MEMBERS = 16, 200_000
+_SPARSER = 6  # For the types in a longer list. Members that lie apart take several times as long to read.
 _SELDOM = 1000  # The cost of a cell that is checked between passes, and otherwise only when there is time.
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _NOT_LOADING = frozenset({"__init__", "__post_init__", "__new__", "__repr__", "__del__", "__annotate_func__"})
@@ -372,7 +373,7 @@ class _Scanner:
     def _members(self, members: list[Any], label: str, own: bool) -> None:
         self._found.members += len(members)
         step = len(members) // _MAX_MEMBERS + 1
-        if kinds.is_flat(members[::step] if step > 1 else members):
+        if kinds.is_flat(members[:: _SPARSER * step + 1] if step > 1 else members):
             return
         if len(members) > _SAMPLED_MEMBERS and not self._worth_walking(members, f"{label}[…]", own):
             self._left_out()
