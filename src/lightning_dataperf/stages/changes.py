@@ -10,7 +10,7 @@ from lightning_dataperf.stages.correlation import Correlations, OutputCorrelatio
 from lightning_dataperf.stages.rows import OUTSIDE, TOTAL, Attempt, StageRow, total
 from lightning_dataperf.util.log import count
 
-_MIN_SHARE_OF_PASS, _MIN_CHANGE_ON_CPU_S = 0.02, 100e-6
+_MIN_SHARE_OF_PASS, _MIN_CHANGE_ON_CPU_S = 0.02, 100e-6  # A smaller change is too little of a pass to matter.
 _MAX_OPS, _MIN_SHARE_OF_CHANGE = 3, 0.1
 
 

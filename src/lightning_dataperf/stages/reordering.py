@@ -10,7 +10,7 @@ from lightning_dataperf.stages.attribution import STAGE, ProfilerEvent
 from lightning_dataperf.stages.rows import StageRow
 
 _SELECTING_OP = re.compile(r"::_?(topk|(arg|m)?sort|\w*nms\w*)$")
-_TOLERANCE, _LEAST_SHARED = 0.01, 0.5
+_TOLERANCE, _LEAST_SHARED = 0.01, 0.5  # Rounding moves a row by about 1%, and leaves most rows selected.
 
 
 class SharedRows(NamedTuple):

@@ -10,7 +10,7 @@ from lightning_dataperf.stages.rows import TensorSample
 from lightning_dataperf.util.batch import map_tensors
 
 MAX_VALUES, MAX_TENSORS = 4096, 32
-MAX_ROWS, MAX_COLUMNS = 2048, 8
+MAX_ROWS, MAX_COLUMNS = 2048, 8  # For pairing rows after a selection, which compares each with every other.
 
 
 def extend(samples: list[TensorSample], nested: Any, turn: int = 0) -> list[TensorSample]:

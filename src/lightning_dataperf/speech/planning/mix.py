@@ -16,7 +16,7 @@ from lightning_dataperf.speech.input.streams import StreamReader
 from lightning_dataperf.speech.options import MixOptions
 from lightning_dataperf.speech.planning.groups import ONE_GROUP, Groups, normalised
 
-_SHUFFLED_CUTS, _MIN_SHUFFLED = 2000, 8
+_SHUFFLED_CUTS, _MIN_SHUFFLED = 2000, 8  # The groups share one shuffle buffer's worth of cuts in memory.
 _PLACES_AT_ONCE = 64
 
 
