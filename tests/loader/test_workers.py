@@ -376,3 +376,21 @@ def test_a_loop_that_takes_a_whole_steps_batches_at_once_is_timed_by_that_step(m
                 clock.sleep(8)
                 optimiser.step()
     assert {(each.step_s, each.burst) for each in seen[9:]} == {(1, 8)} and len(seen) == 41
+
+
+@pytest.mark.slow
+def test_a_pass_that_is_open_as_the_interpreter_ends_says_nothing():
+    code = """
+import logging, os
+from torch.utils.data import DataLoader
+from lightning_dataperf import TunedLoader
+logging.getLogger("lightning_dataperf").setLevel(logging.ERROR)
+class Own:
+    def __iter__(self):
+        return iter(range(99))
+batches = iter(TunedLoader(DataLoader(range(99), 2, sampler=Own()), min_workers=1))
+print(len([next(batches) for _ in range(9)]))
+os.register_at_fork(after_in_child=lambda: None)  # Keeps these globals until the modules have lost theirs.
+"""
+    done = support.run([sys.executable, "-c", code])
+    assert (done.stdout, done.stderr) == ("9\n", "")

@@ -1,7 +1,7 @@
 """Noticing a write to a dataset's arrays, without reading them where that can be helped.
 
 While a fork of this process lives, the two share each page until one of them writes to it. Linux shows which pages are
-no longer shared, and reading that takes about a millisecond for a gigabyte. Elsewhere, arrays are hashed.
+no longer shared, and reading that takes 1 to 15 ms for a gigabyte. Elsewhere, arrays are hashed.
 """
 
 import contextlib

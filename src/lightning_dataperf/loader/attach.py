@@ -4,6 +4,7 @@ A wrapper's or subclass's own code thus runs as it is, around our iterator.
 """
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -184,8 +185,9 @@ class _SourceIterator(Iterator[Any]):
     def step_down(self, reason: StepDown) -> None:
         self.source = self._attachment.step_down(reason, self.source)
 
-    def __del__(self) -> None:
-        self.source.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then modules have lost their globals, and our processes end with this one.
+            self.source.close()
 
 
 class LoaderIterator(torch_api.LikeAStockIterator):

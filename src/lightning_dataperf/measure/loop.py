@@ -1,5 +1,6 @@
 """Timing a loop that has no Trainer, for `TunedLoader` and `dataperf run`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -109,5 +110,6 @@ class TimedPass(Iterator[Any]):
     def __bool__(self) -> bool:
         return True
 
-    def __del__(self) -> None:
-        self._timer.end_step()  # The loop was left early, and its last step ends here.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._timer.end_step()  # The loop was left early, and its last step ends here.

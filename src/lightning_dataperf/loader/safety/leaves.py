@@ -5,11 +5,12 @@ import math
 import pickle
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from lightning_dataperf.compat.torch import without_subclass_hooks
 from lightning_dataperf.introspect import kinds
@@ -25,7 +26,8 @@ _MIN_SAMPLES = 2
 
 
 def digests(batch: Any) -> Leaves:
-    walk = _Walk(tensor_attributes=True)
+    """Checkpoints hold these, so the checksum cannot change."""
+    walk = _Walk(zlib.crc32, tensor_attributes=True)
     walk.visit(batch, "batch", 0)
     return walk.leaves
 
@@ -42,7 +44,8 @@ class LoadDigests:
 
     def __init__(self, time_limit_s: float = math.inf) -> None:
         """It takes no more samples than load within `time_limit_s`, but two at least."""
-        self._walk, self._deadline = _Walk(tensor_attributes=False), time.monotonic() + time_limit_s
+        self._walk = _Walk(xxhash.xxh3_64_intdigest, tensor_attributes=False)
+        self._deadline = time.monotonic() + time_limit_s
         self.leaves, self.samples, self.whole = self._walk.leaves, 0, True
         self.mutable: dict[int, tuple[str, Any]] = {}
         """What the loop could write to in the batch, by address, with its path."""
@@ -62,10 +65,10 @@ class LoadDigests:
 class _Walk:
     """Goes where pickle would, but sees values alone: a pickle also records which equal objects are the same one."""
 
-    def __init__(self, tensor_attributes: bool) -> None:
+    def __init__(self, checksum: Callable[[Any, int], int], tensor_attributes: bool) -> None:
         self.leaves: Leaves = {}
         self.mutable: dict[int, tuple[str, Any]] | None = None
-        self._tensor_attributes = tensor_attributes
+        self._checksum, self._tensor_attributes = checksum, tensor_attributes
         self._open: set[int] = set()
 
     def visit(self, value: Any, path: str, depth: int) -> None:
@@ -116,7 +119,7 @@ class _Walk:
         self._add(path, bytes_of(array).data)
 
     def _add(self, path: str, data: bytes | memoryview) -> None:
-        self.leaves[path] = zlib.crc32(data, self.leaves.get(path, 0))
+        self.leaves[path] = self._checksum(data, self.leaves.get(path, 0))
 
     def _note_mutable(self, address: int, path: str, value: Any) -> None:
         """The value is kept, so that no later one gets its address."""

@@ -10,8 +10,9 @@ import itertools
 import os
 import random
 import signal
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -123,7 +124,9 @@ class ForkedSampler:
                 os.waitpid(self._pid, 0)
             self._pid = 0
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()
 
 
 @labels.stage("sampler")
