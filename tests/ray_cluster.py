@@ -39,7 +39,7 @@ class Cluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes the loopback address.
             "RAY_AUTH_MODE": "token",
         }
-        command = ["setsid", "--fork", "unshare", "--net", sys.executable, "-m", "tests.ray_cluster", "--serve"]
+        command = ["setsid", "--fork", "unshare", "--net", sys.executable, "-m", "tests.ray_cluster", "--serve", self.home]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._server = subprocess.Popen(command, env=environment | self.environment, cwd=_ROOT, **pipes)
@@ -77,7 +77,6 @@ class Cluster:
         self._ask("stop")
         self._server.stdin.close()
         self._server.stdout.close()
-        shutil.rmtree(self.home, ignore_errors=True)
 
     def _ask(self, *words):
         print(json.dumps(words), file=self._server.stdin, flush=True)
@@ -96,7 +95,8 @@ def _move_to(namespace):
 
 
 class _Server:
-    def __init__(self):
+    def __init__(self, home):
+        self.home = home
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
         from ray.cluster_utils import Cluster
 
@@ -126,12 +126,13 @@ class _Server:
 
     def stop(self):
         self.cluster.shutdown()
+        shutil.rmtree(self.home, ignore_errors=True)
 
 
-def _serve():
+def _serve(home):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    server = _Server()
+    server = _Server(home)
     try:
         for method, *arguments in map(json.loads, sys.stdin):
             print(json.dumps(getattr(server, method)(*arguments)), file=replies, flush=True)
@@ -142,8 +143,8 @@ def _serve():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--serve"]:
-        sys.exit(_serve())
+    if sys.argv[1:2] == ["--serve"]:
+        sys.exit(_serve(sys.argv[2]))
     if not sys.argv[1:]:
         sys.exit(__doc__)
     with running() as started:
