@@ -35,6 +35,7 @@ if __name__ == "__main__":
 SHOWS = {
     "demo": "same samples in the same order",
     "fast": "these kernels ran, with the libraries' exact results: resize",
+    "ray": "elastic placement",
     "speech": r"step {.*'audio': 2",
     "video": "48 videos with 1,152 frames",
     "video-cuda12": r"step {.*'frames': 5",
@@ -95,6 +96,8 @@ def write_inputs(extra):
         Path("train.txt").write_text("".join(f"{path} 0\n" for path in sorted(Path().glob("made_up/*/train/*/*.mp4"))))
     elif extra == "fast":
         Path("train.py").write_text("from PIL import Image\nImage.new('RGB', (90, 70)).resize((40, 40))")
+    elif extra == "ray":  # Too short a loop to ask for remote workers, so it joins no cluster.
+        Path("train.py").write_text("import ray, torch\nlist(torch.utils.data.DataLoader(range(3), num_workers=1))")
     elif extra == "benchmarks":
         for name in ("benchmarks", "tests"):
             os.symlink(support.ROOT / name, name)

@@ -21,7 +21,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_dataperf import DecodeCache, ExactResume, FastLoading, TunedLoader, WorkerTuner
 from lightning_dataperf.loader.remote import cluster as cluster_module
@@ -40,8 +40,7 @@ QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "gcs_rpc_server_reconnect
 @pytest.fixture(scope="module")
 def two_nodes():
     with contextlib.closing(ray_cluster.Cluster()) as started:
-        for name in "ab":
-            started.add_node(name, 1)
+        started.ids = {name: started.add_node(name, 1) for name in "ab"}
         yield started
 
 
@@ -93,7 +92,7 @@ class Sample(NamedTuple):
 class Augmented(Dataset):
     """Draws from every kind of generator, and reads a global, an attribute and a variable that the tests set."""
 
-    def __init__(self, delay_s=0.01, fault=None):
+    def __init__(self, delay_s=0.02, fault=None):
         self.delay_s, self.fault, self.scale, self.generator = delay_s, fault, 1, np.random.default_rng(0)
 
     def __len__(self):
@@ -177,49 +176,38 @@ def test_a_late_worker_sees_the_dataset_as_it_was_at_iter_and_workers_are_given_
     assert reader.equals_a_local_run() and not warnings_of(caplog)
 
 
-def differs_on_b(index):
-    return os.environ.get("NODE") == "b"
+def differs_on_a_and_lacks_a_file_on_b(index):
+    return len(Path("missing.txt").read_text()) if os.environ.get("NODE") == "b" else "NODE" in os.environ
 
 
-def lacks_a_file_on_b(index):
-    return len(Path("missing.txt").read_text()) if os.environ.get("NODE") == "b" else 0
-
-
-def writes_on_b(index):
-    return Path("written.txt").write_text("") if os.environ.get("NODE") == "b" else 0
-
-
-class NeedsAPackageOnB:
+class WritesOnAAndLacksAPackageOnB:
     def __call__(self, index):
-        return 0
+        return Path("written.txt").write_text("") if "NODE" in os.environ else 0
 
-    def __reduce__(self):
-        return NeedsAPackageOnB.rebuild, ()
+    def __getstate__(self):
+        return True
 
-    @staticmethod
-    def rebuild():
+    def __setstate__(self, state):
         if os.environ.get("NODE") == "b":
             import a_package_that_b_lacks  # noqa: F401
-        return NeedsAPackageOnB()
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("fault", "causes"),
     [
-        (differs_on_b, "its `batch[0]` differs from a local worker's."),
-        (lacks_a_file_on_b, "FileNotFoundError: [Errno 2] No such file or directory: 'missing.txt'"),
-        (writes_on_b, "loading there writes `written.txt`"),
-        (NeedsAPackageOnB(), "No module named 'a_package_that_b_lacks'"),
+        (differs_on_a_and_lacks_a_file_on_b, ["its `batch[0]` differs from a local worker's.", "'missing.txt'"]),
+        (WritesOnAAndLacksAPackageOnB(), ["writes `written.txt`", "No module named 'a_package_that_b_lacks'"]),
     ],
-    ids=["differs", "lacks a file", "writes", "lacks a package"],
 )
-def test_a_node_that_cannot_give_the_same_batch_delivers_none(cluster, remote, caplog, fault, cause):
+def test_a_node_that_cannot_give_the_same_batch_delivers_none(cluster, remote, caplog, fault, causes):
     with tuned(Augmented(fault=fault), cluster.address) as loader:
-        reader = Reader(loader).read_until(lambda: warnings_of(caplog)).read_from("a")
-        reader.read_until(lambda: "b" not in dict(cluster.actors()))
-    (line,) = warnings_of(caplog)
-    assert f"node {socket.gethostname()} (" in line and "is left out" in line and cause in line
-    assert "b" not in reader.nodes and reader.equals_a_local_run() and not Path("written.txt").exists()
+        reader = Reader(loader).read_until(lambda: len(warnings_of(caplog)) >= 2)
+        reader.read_until(lambda: not any(node for node, _ in cluster.actors()))
+    assert len(lines := warnings_of(caplog)) == 2
+    for node, cause in zip("ab", causes, strict=True):
+        named = f"node {socket.gethostname()} ({cluster.ids[node][:8]}) of the Ray cluster is left out"
+        assert any(named in line and cause in line for line in lines)
+    assert not any(reader.nodes) and reader.equals_a_local_run() and not Path("written.txt").exists()
 
 
 def turns_bad(index):
@@ -253,9 +241,11 @@ def raises_late(index):
 
 
 def test_the_users_exception_comes_in_its_turn(cluster, remote, caplog):
+    remote[0] = 1
     Path("first bad index").write_text("1000000")
     with TunedLoader(DataLoader(Augmented(fault=raises_late), 2, num_workers=1), ray_address="auto") as loader:
-        reader = Reader(loader).read_from("ab")
+        reader = Reader(loader)
+        reader.read_until(lambda: any(reader.nodes))
         Path("next").write_text(str(bad := 2 * len(reader.nodes) + 40))
         Path("next").replace("first bad index")
         reader.read(20)
@@ -318,6 +308,27 @@ def test_a_cluster_that_cannot_be_used_costs_one_line(cluster, remote, caplog, m
     assert causes[fault.split()[0]] in line and not any(reader.nodes) and reader.equals_a_local_run()
 
 
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+class SharesAValue(Augmented):
+    def __init__(self):
+        super().__init__()
+        self.epoch = torch.multiprocessing.Value("i", 0)
+
+
+def test_a_loader_that_cannot_use_the_cluster_says_why(cluster, remote, caplog):
+    with TunedLoader(DataLoader(Stream()), ray_address="auto") as loader:
+        assert len(list(loader)) == 4
+    with tuned(SharesAValue(), "auto") as loader:
+        Reader(loader).read(10)
+    stream, shared = warnings_of(caplog)
+    assert "not loaded on the Ray cluster, because its dataset is an IterableDataset" in stream
+    assert "not on the Ray cluster, because `SharesAValue.epoch`" in shared
+
+
 class Photographs(Dataset):
     def __len__(self):
         return 200_000
@@ -373,11 +384,21 @@ class SavesAtTheEnd(support.pl.Callback):
             trainer.save_checkpoint("last.ckpt")
 
 
+TYPES = """
+import collections, torch
+Sample = collections.namedtuple("Sample", "value index origin")
+def as_tensor(index): return torch.tensor([float(index)])
+"""
+
+
 def command(mode):
     """The script is in a folder of its own, which no node has on its path."""
     os.mkdir("project")
     shutil.copy(support.ROOT / "tests/scripts/on_ray.py", "project/train.py")
-    Path("project/on_ray_helper.py").write_text("import torch\ndef value(index): return torch.tensor([float(index)])")
+    Path("project/on_ray_helper.py").write_text("from on_ray_types import as_tensor as value")
+    Path("project/on_ray_types.py").write_text(TYPES)
+    with open("large.bin", "wb") as file:
+        file.truncate(2 << 30)
     words = ["run", "--tune", "--ray", "auto", "--dirpath", "report", "project/train.py", mode, "3"]
     return [DATAPERF, *words]
 

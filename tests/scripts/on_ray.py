@@ -1,24 +1,28 @@
-"""An unedited script with a module of its own, for `dataperf run --tune --ray`. It trains until every rank has had
+"""An unedited script with modules of its own, for `dataperf run --tune --ray`. It trains until every rank has had
 batches from another node, and writes what it saw."""
 
+import functools
 import json
 import os
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import torch
+from on_ray_types import Sample
 from torch.utils.data import DataLoader, Dataset
 
 
-class Sample(NamedTuple):
-    value: torch.Tensor
-    index: int
-    origin: int
+@functools.cache
+def scale():
+    return SCALE
 
 
 class Slow(Dataset):
+    def __init__(self):
+        self.bytes = np.memmap("large.bin", np.uint8, "r")  # More than could be sent.
+
     def __len__(self):
         return 1_000_000
 
@@ -26,7 +30,8 @@ class Slow(Dataset):
         import on_ray_helper  # Nothing else imports it.
 
         time.sleep(0.25)
-        return Sample(on_ray_helper.value(index) * SCALE, index, os.getpid() * 2 + ("NODE" in os.environ))
+        value = on_ray_helper.value(index) * scale() + int(self.bytes[index])
+        return Sample(value, index, os.getpid() * 2 + ("NODE" in os.environ))
 
 
 def note(batch, seen):
@@ -65,6 +70,7 @@ def two_ranks(seen):
 
 
 SCALE = int(sys.argv[2])
+scale()
 result = {"indices": [], "remote": 0}
 rank = {"plain": plain_loop, "ddp": two_ranks}[sys.argv[1]](result)
 assert "ray" not in sys.modules

@@ -74,6 +74,22 @@ class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
+        """Pickle imports a module only to find a class that it has already, so such a one waits for another need."""
+
+        def run_first(name: str) -> object:
+            if name.startswith("__") and name != "__all__":
+                raise AttributeError(name)
+            del vars(module)["__getattr__"]
+            self._run(module)
+            return getattr(module, name)
+
+        if any(f"{each.__module__}.".startswith(f"{module.__name__}.") for each in self._classes):
+            vars(module)["__getattr__"] = run_first
+            self._put_classes(module.__name__)
+        else:
+            self._run(module)
+
+    def _run(self, module: ModuleType) -> None:
         source = self._sources[module.__name__]
         exec(compile(source.text, source.file or "", "exec", dont_inherit=True), vars(module))
         self._put_classes(module.__name__)
