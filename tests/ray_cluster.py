@@ -39,7 +39,17 @@ class Cluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes the loopback address.
             "RAY_AUTH_MODE": "token",
         }
-        command = ["setsid", "--fork", "unshare", "--net", sys.executable, "-m", "tests.ray_cluster", "--serve", self.home]
+        command = [
+            "setsid",
+            "--fork",
+            "unshare",
+            "--net",
+            sys.executable,
+            "-m",
+            "tests.ray_cluster",
+            "--serve",
+            self.home,
+        ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._server = subprocess.Popen(command, env=environment | self.environment, cwd=_ROOT, **pipes)

@@ -335,7 +335,9 @@ class Photographs(Dataset):
 
     def __getitem__(self, index):
         time.sleep(0.01)
-        picture = Image.open(f"{index % 4}.jpg").convert("RGB").resize((random.randint(50, 60), 50)).crop((0, 0, 48, 48))
+        picture = (
+            Image.open(f"{index % 4}.jpg").convert("RGB").resize((random.randint(50, 60), 50)).crop((0, 0, 48, 48))
+        )
         kernels, cache = ("lightning_dataperf.kernels.resize", "lightning_dataperf.cache.decoders.adapters.pillow")
         if "NODE" in os.environ and not {kernels, cache} <= sys.modules.keys():
             raise RuntimeError("this node has no kernels, or no cache")

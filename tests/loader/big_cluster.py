@@ -94,7 +94,9 @@ class Rank:
     def lose(self, node):
         self.remote = [worker for worker in self.remote if worker.node != node]
         lost = [worker.node == node and done_at > self.cluster.now for worker, done_at, _ in self.ahead]
-        self.ahead = collections.deque(self.load() if gone else each for each, gone in zip(self.ahead, lost, strict=True))
+        self.ahead = collections.deque(
+            self.load() if gone else each for each, gone in zip(self.ahead, lost, strict=True)
+        )
 
     def fetch(self):
         """When its batch arrives. A worker holds two at most, so the rest wait for whichever is free first."""

@@ -32,7 +32,9 @@ def test_no_rank_is_starved_when_cpus_are_scarce(short_of):
     cluster = Cluster(Job(preempt_every_s=20, **short_of))
     cluster.wait(400)
     for _ in cluster.run(200):
-        assert min(len(rank.remote) for rank in cluster.ranks) >= 3  # An equal share is 7 or 8, of the 16 that it needs.
+        assert (
+            min(len(rank.remote) for rank in cluster.ranks) >= 3
+        )  # An equal share is 7 or 8, of the 16 that it needs.
     assert cluster.wait(100) <= 1.25 * 2.4 / 16
 
 

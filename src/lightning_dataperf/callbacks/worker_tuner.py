@@ -68,7 +68,7 @@ class WorkerTuner(RunCallback):
 
     @property
     def decisions(self) -> list[Decision]:
-        """Each change of settings on this rank, with its `.step`, `.workers`, `.remote_workers`, `.reason` and `.loader`."""
+        """Each change on this rank, with its `.step`, `.workers`, `.remote_workers`, `.reason` and `.loader`."""
         return list(self._decisions)
 
     @property
@@ -140,7 +140,9 @@ class _Run:
     def __init__(self, callback: WorkerTuner, trainer: Any, seeds: RunSeeds) -> None:
         self._callback, self._trainer, self._seeds = callback, trainer, seeds
         worker_range = (callback.min_workers, callback.max_workers)
-        self.tuners = TunerRegistry(worker_range, callback._make_policy, seeds.of, callback._decisions, self._set_up, callback.ray_address)
+        self.tuners = TunerRegistry(
+            worker_range, callback._make_policy, seeds.of, callback._decisions, self._set_up, callback.ray_address
+        )
         self._loaders: dict[str, ManagedLoader] = {}
 
     def manage(self, loop: str, index: int, loader: Any) -> ManagedLoader | None:

@@ -86,7 +86,9 @@ def ray_address(name: str, value: object, max_workers: int | None = None) -> str
     """Only forms that join a running cluster. With "local", Ray would start one."""
     if value is None:
         return None
-    wanted = f'`{name}` must be "auto", or the "host:port" of a running Ray cluster, as in "10.0.0.1:6379"; got {value!r}.'
+    wanted = (
+        f'`{name}` must be "auto", or the "host:port" of a running Ray cluster, as in "10.0.0.1:6379"; got {value!r}.'
+    )
     if not isinstance(value, str):
         raise TypeError(wanted)
     if not re.fullmatch(r"auto|([\w.-]+|\[[\w:%]+\]):\d{1,5}", value):

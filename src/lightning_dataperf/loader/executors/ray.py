@@ -16,7 +16,7 @@ from lightning_dataperf.loader.executors.base import NoWorkers, Result, Task
 from lightning_dataperf.loader.executors.failure import Failure
 from lightning_dataperf.loader.executors.launchers import ChildProcess
 from lightning_dataperf.loader.executors.messages import Effects, Reply, Request
-from lightning_dataperf.loader.executors.processes import Delivery, ProcessExecutor, LocalWorker
+from lightning_dataperf.loader.executors.processes import Delivery, LocalWorker, ProcessExecutor
 from lightning_dataperf.loader.remote import snapshot
 from lightning_dataperf.loader.remote.cluster import Cluster
 from lightning_dataperf.loader.remote.comparisons import Comparisons, LocalBatch
@@ -122,7 +122,8 @@ class RayExecutor(ProcessExecutor):
             self._snapshot_taker = taker = self._launcher.start(snapshot.send, 0)
             self._bridge, theirs = channel.pair()
         except (NoWorkers, OSError) as error:
-            return self._cluster.refuse(self._loader, str(error))
+            self._cluster.refuse(self._loader, str(error))
+            return
         slots = [self._arena.mapping.descriptor] if self._arena.mapping else []
         with contextlib.closing(theirs), contextlib.closing(taker.channel):
             self._cluster.open_pass([theirs.fileno(), taker.channel.fileno(), *slots])

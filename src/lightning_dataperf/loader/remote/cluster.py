@@ -71,12 +71,13 @@ class Cluster:
 
     def poll(self) -> None:
         if (bridge := self._bridge) is None:
-            return
+            return None
         for message in bridge.receive():
             if isinstance(message, Capacity):
                 self._cpus, self._is_full = message
             elif isinstance(message, Failed):
-                return self._fail(message.reason)
+                self._fail(message.reason)
+                return
             else:
                 self.tell(message)
         if bridge.closed:

@@ -32,9 +32,10 @@ def _serve(actor: Channel) -> None:
 
 def _work(channel: Channel, mapping: Mapping, snapshot: Any, number: int, template: int) -> None:
     """Its first message is why it cannot load, or nothing. It may write no file, since the script expects none here."""
-    try:
+    try:  # The node may lack a package that these import.
         from lightning_dataperf.loader.executors.dataset_copy import DatasetCopy
-        from lightning_dataperf.loader.executors.messages import Ready
+        from lightning_dataperf.loader.executors.failure import Failure
+        from lightning_dataperf.loader.executors.messages import Unsupported
         from lightning_dataperf.loader.executors.worker import Server
         from lightning_dataperf.loader.remote.snapshot import restore
         from lightning_dataperf.process import child
@@ -47,11 +48,11 @@ def _work(channel: Channel, mapping: Mapping, snapshot: Any, number: int, templa
         copy = DatasetCopy(setup, number % max(setup.users_workers, 1), forked=False, probing=True)
         outcome = copy.initialise()
     except Exception as error:
-        return channel.send(f"the dataset could not be rebuilt there ({describe(error)})", block=True)
-    if not isinstance(outcome, Ready):
-        reason = getattr(outcome, "reason", None) or f"`worker_init_fn` raised {outcome[1]}"
-        return channel.send(reason, block=True)
-    channel.send("", block=True)
+        channel.send(f"the dataset could not be rebuilt there ({describe(error)})", block=True)
+        return
+    if isinstance(outcome, Failure):
+        outcome = Unsupported(f"`worker_init_fn` raised {outcome.summary}")
+    channel.send(outcome.reason if isinstance(outcome, Unsupported) else "", block=True)
     server = Server(channel, copy, mapping)
     while messages := channel.receive(block=True):
         request, slot_bytes = messages[0]

@@ -170,7 +170,9 @@ class ElasticSource(abc.ABC):
         if ceiling := self._loader.facts.ceiling:
             self._tuner.cap(*ceiling)
         if result.error is None:
-            self._timer.end_fetch(result.cost, self._running_workers(), self._loader.facts.remote, result.into_new_memory)
+            self._timer.end_fetch(
+                result.cost, self._running_workers(), self._loader.facts.remote, result.into_new_memory
+            )
         self._tuner.batches += 1
 
     def _running_workers(self) -> int | None:

@@ -77,7 +77,9 @@ class RemotePolicy:
             rate = 1 / before.period_s + (now.remote - before.remote) / now.load_s
             promised_s = before.period_s - max(1 / rate, _fastest_s(before, limits))
             first_are_here = not before.remote and now.remote >= max(setting.remote - 1, 1)
-            if promised_s < (WORTH_FIXING if first_are_here else _MEASURABLE) * before.period_s or _hindered(now, unhindered):
+            if promised_s < (WORTH_FIXING if first_are_here else _MEASURABLE) * before.period_s or _hindered(
+                now, unhindered
+            ):
                 return None  # The gain is too small to measure, or cannot show until other ranks have caught up.
             lost_s = now.period_s - before.period_s
             # Under DDP a rank that stops waiting for data may wait for other ranks instead. That is still progress.

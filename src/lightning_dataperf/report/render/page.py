@@ -139,7 +139,8 @@ def _marks(places: dict[int, list[Decision]], bottom: float) -> list[str]:
         label = ""
         if labelled - left >= _LABEL_GAP:
             labelled, last = left, places[left][-1]
-            label = f'<circle cx="{left}" cy="14" r="11"/>{_label(left, 18, str(last.workers + last.remote_workers), "middle")}'
+            number = _label(left, 18, str(last.workers + last.remote_workers), "middle")
+            label = f'<circle cx="{left}" cy="14" r="11"/>{number}'
         line = f'<line x1="{left}" x2="{left}" y1="25" y2="{bottom:.1f}"/>'
         marks.append(f'<g class="decision"><title>{tooltip}</title>{line}{label}</g>')
     return marks
