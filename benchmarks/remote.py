@@ -121,7 +121,7 @@ def heavy(cluster, seconds):
     alone, (remote, start_s, _) = apart(ours, heavy_sample, seconds)[0], apart(ours, heavy_sample, seconds, "auto", 1)
     yield row("25 ms of CPU, against no cluster", remote, alone, 1.7, f"first remote batch after {start_s:.0f} s")
     cluster.add_node("here", 1, HERE)  # So that Ray Data has both cores too.
-    peers = {f"tasks of {rows} rows": apart(ray_data, seconds, cluster.address, rows) for rows in (8, 32)}
+    peers = {f"tasks of {rows} rows": apart(ray_data, seconds, cluster.address, rows) for rows in (32, 128)}
     note = ", ".join(f"{name}: {result:.1f}" for name, result in peers.items())
     yield row("The same, against Ray Data's best", remote, max(peers.values()), 1.0, note)
 

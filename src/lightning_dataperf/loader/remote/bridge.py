@@ -9,7 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_dataperf.loader.remote import programs
 from lightning_dataperf.loader.remote.messages import Answer, Failed, Gone, Joined, LeftOut, Load, Want
@@ -18,7 +18,7 @@ from lightning_dataperf.loader.transport.arena import Mapping, Slot
 from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.util.log import describe
 
-_KNOCK_TIMEOUT_S = 30.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _MAX_REASON = 400
 _keys = itertools.count()
 
@@ -103,10 +103,17 @@ def _read_snapshot(channel: Channel) -> Any:
     return next(iter(channel.receive(block=True)), Failed("the process that pickles its dataset died"))
 
 
+def _wait_for_an_answer(address: str) -> None:
+    """Importing Ray takes CPU time from a node that has none to spare, and Ray would try a closed port for minutes."""
+    host, _, port = address.rpartition(":")
+    with socket.create_connection((host.strip("[]"), int(port))) as head, contextlib.suppress(ConnectionError):
+        head.sendall(_HTTP2_GREETING)
+        head.recv(1)  # With TLS it hangs up, which is an answer too.
+
+
 def _join(address: str) -> Any:
-    if address != "auto":  # Ray would try a closed port for minutes.
-        host, _, port = address.rpartition(":")
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_TIMEOUT_S).close()
+    if address != "auto":
+        _wait_for_an_answer(address)
     if os.environ.get("RAY_ADDRESS") == "local":  # Ray would take it for "auto", and start a cluster.
         del os.environ["RAY_ADDRESS"]
     import ray
@@ -122,7 +129,7 @@ def _listen(trainer: Channel, loop: asyncio.AbstractEventLoop, passes: "asyncio.
     os._exit(0)
 
 
-def _fail(trainer: Channel, when: str, error: BaseException) -> None:
+def _fail(trainer: Channel, when: str, error: BaseException) -> NoReturn:
     reason = " ".join(describe(error).split())[:_MAX_REASON].rstrip(".")
     trainer.send(Failed(f"{when} ({reason})"), block=True)
     os._exit(1)
@@ -134,7 +141,7 @@ async def _serve(trainer: Channel, address: str) -> None:
     try:
         ray = _join(address)
     except Exception as error:
-        return _fail(trainer, "it could not be joined", error)
+        _fail(trainer, "it could not be joined", error)
     loop.set_exception_handler(
         lambda _, context: "exception" in context and _fail(trainer, "using it failed", context["exception"])
     )

@@ -71,7 +71,7 @@ class Cluster:
 
     def poll(self) -> None:
         if (bridge := self._bridge) is None:
-            return None
+            return
         for message in bridge.receive():
             if isinstance(message, Capacity):
                 self._cpus, self._is_full = message
