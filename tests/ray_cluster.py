@@ -132,7 +132,7 @@ class _Server:
     def actors(self):
         names = {node.node_id: name for name, node in self.nodes.items()}
         living = [each for each in self.cluster.global_state.actor_table(None).values() if each["State"] != "DEAD"]
-        return [(names.get(each["Address"]["NodeID"]), each["Pid"] or None) for each in living]
+        return [(names.get(each["Address"]["NodeID"]), each["Pid"]) if each["Pid"] else (None, None) for each in living]
 
     def stop(self):
         self.cluster.shutdown()

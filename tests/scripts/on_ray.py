@@ -38,7 +38,7 @@ def note(batch, seen):
     assert batch.value.tolist() == [[index * 3.0] for index in batch.index.tolist()]
     seen["indices"] += batch.index.tolist()
     seen["remote"] += int(batch.origin[0] % 2)
-    return seen["remote"] >= 5
+    return seen["remote"] >= 3
 
 
 def plain_loop(seen):

@@ -176,7 +176,8 @@ class RayExecutor(ProcessExecutor):
             return f"loading there {effects.forbidden}"
         if failure is not None:
             return f"loading there raised {failure.summary}" if isinstance(failure, Failure) else failure.reason
-        if changed := effects.changed or effects.made_generator:
+        changed = effects.made_generator or effects.changed
+        if changed and not changed.endswith(".cache_info()"):  # An `lru_cache` arrives there empty.
             return f"loading there changes `{changed}`"
         stale = next((each.path for each in self._files_to_watch(reply) if not self._has_the_same(each)), None)
         return stale and f"its `{stale}` is not the file that this node has"
