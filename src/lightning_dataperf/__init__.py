@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_dataperf.cache.dataset import CachedDataset
+    from lightning_dataperf.cache.samples.dataset import CachedDataset
     from lightning_dataperf.callbacks.auto_pin_memory import AutoPinMemory
     from lightning_dataperf.callbacks.data_time_monitor import DataTimeMonitor
     from lightning_dataperf.callbacks.decode_cache import DecodeCache
@@ -40,7 +40,7 @@ __all__ = [
 
 _MODULES = {
     "AutoPinMemory": "callbacks.auto_pin_memory",
-    "CachedDataset": "cache.dataset",
+    "CachedDataset": "cache.samples.dataset",
     "DALIVideoDataModule": "video.datamodule",
     "DataTimeMonitor": "callbacks.data_time_monitor",
     "DecodeCache": "callbacks.decode_cache",

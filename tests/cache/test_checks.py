@@ -18,8 +18,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import CachedDataset
-from lightning_dataperf.cache import compare, job
-from lightning_dataperf.cache.variants import MAX_VARIANTS
+from lightning_dataperf.cache.samples import compare, job
+from lightning_dataperf.cache.samples.variants import MAX_VARIANTS
 from lightning_dataperf.cli.main import main
 from tests.cache.support import Made, loads, note_load, stored_files
 

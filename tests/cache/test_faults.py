@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 from lightning_dataperf import CachedDataset
-from lightning_dataperf.cache import cache as cache_module
-from lightning_dataperf.cache import entry
+from lightning_dataperf.cache.samples import cache as cache_module
+from lightning_dataperf.cache.storage import entry
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.util.log import FallbackWarning
 from tests.cache.support import LARGE, SMALL, Arrays, Made, all_right, cached, loads, stored_files, write_arrays

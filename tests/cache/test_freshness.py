@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader, Subset
 
 from lightning_dataperf import CachedDataset
-from lightning_dataperf.introspect.fingerprint import fingerprint
+from lightning_dataperf.cache.samples.fingerprint import fingerprint
 from tests import support
 from tests.cache.support import LARGE, SMALL, Arrays, Made, all_right, cached, expected, loads, write_arrays
 

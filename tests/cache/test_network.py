@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import DecodeCache
-from lightning_dataperf.cache import disk
+from lightning_dataperf.cache.storage import disk
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.util.log import FallbackWarning
 from tests.cache.support import LARGE, SMALL, all_right, cached, write_arrays

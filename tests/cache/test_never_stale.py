@@ -23,7 +23,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
 from lightning_dataperf import CachedDataset
-from lightning_dataperf.cache import cache
+from lightning_dataperf.cache.samples import cache
 from lightning_dataperf.introspect import watch
 from tests.cache.support import LARGE, SMALL, Made
 

@@ -19,8 +19,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image, TiffImagePlugin
 
 from lightning_dataperf import CachedDataset
-from lightning_dataperf.cache import entry, mapping
-from lightning_dataperf.cache.codec import SampleCodec
+from lightning_dataperf.cache.samples.codec import SampleCodec
+from lightning_dataperf.cache.storage import entry, mapping
 from tests.cache.support import LARGE, SMALL, Made
 
 

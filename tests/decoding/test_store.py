@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from lightning_dataperf import DecodeCache
-from lightning_dataperf.cache import entry
 from lightning_dataperf.cache.decoders.folder import CacheFolder
 from lightning_dataperf.cache.decoders.job import Job
 from lightning_dataperf.cache.decoders.store import DecodeStore
+from lightning_dataperf.cache.storage import entry
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.util.log import FallbackWarning
 from tests.decoding.support import WHOLE_BYTES, counts, entries, job, pixels, write

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_dataperf import FastLoading, TunedLoader
-from lightning_dataperf.cache import mapping
+from lightning_dataperf.cache.storage import mapping
 from lightning_dataperf.compat.workers import COUNTS_REFERENCES
 from lightning_dataperf.loader.transport import arena, rows
 from lightning_dataperf.loader.transport.packing import pack, unpack

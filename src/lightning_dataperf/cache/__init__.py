@@ -1,1 +1,1 @@
-"""CachedDataset: one decoded copy of each sample for a whole node."""
+"""The two caches, and the storage beneath both."""

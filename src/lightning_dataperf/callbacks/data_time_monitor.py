@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning_dataperf.cache.decoders import session
-from lightning_dataperf.cache.usage import CacheUsage
+from lightning_dataperf.cache.samples.savings import CacheUsage
 from lightning_dataperf.callbacks.base import RunCallback, never_fatal
 from lightning_dataperf.callbacks.decode_cache import DecodeCache
 from lightning_dataperf.callbacks.fast_loading import FastLoading

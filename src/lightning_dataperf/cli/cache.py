@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_dataperf.cache import catalogue, disk, job, store
 from lightning_dataperf.cache.decoders import folder as decoded
+from lightning_dataperf.cache.samples import catalogue, job, store
+from lightning_dataperf.cache.storage import disk
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput, count, describe, printable, size, table

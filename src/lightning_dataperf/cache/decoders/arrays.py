@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_dataperf.cache.decoders import active
-from lightning_dataperf.cache.entry import Body, Entry
+from lightning_dataperf.cache.storage.entry import Body, Entry
 
 
 class ArrayType(NamedTuple):

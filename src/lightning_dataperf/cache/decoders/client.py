@@ -11,8 +11,8 @@ from lightning_dataperf.cache.decoders.job import Job
 from lightning_dataperf.cache.decoders.payoff import Payoff
 from lightning_dataperf.cache.decoders.resizes import Resizes
 from lightning_dataperf.cache.decoders.store import DecodeStore
-from lightning_dataperf.cache.entry import Body, Entry, PendingEntry
 from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
+from lightning_dataperf.cache.storage.entry import Body, Entry, PendingEntry
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import checking, host
 from lightning_dataperf.util.log import say, size, warn_fallback

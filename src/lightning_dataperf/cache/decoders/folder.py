@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_dataperf.cache import disk
-from lightning_dataperf.cache.catalogue import INDEX
+from lightning_dataperf.cache.samples.catalogue import INDEX
+from lightning_dataperf.cache.storage import disk
 from lightning_dataperf.util import folders, locks
 
 NAME = "decoded-v1"

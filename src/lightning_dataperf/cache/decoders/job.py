@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from lightning_dataperf.cache.shared_memory import Origin, SharedMemory
+from lightning_dataperf.cache.storage.counts import Origin, SharedMemory
 
 Count = Literal["hits", "misses", "saved_ns", "fill_ns", "used_bytes"]
 Flag = Literal["running", "full", "out_of_room", "no_space", "failed"]

@@ -10,10 +10,10 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from lightning_dataperf.cache import disk
 from lightning_dataperf.cache.decoders import active
 from lightning_dataperf.cache.decoders.folder import CacheFolder
 from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.storage import disk
 from lightning_dataperf.measure.records import DecodeCacheStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.imports import when_imported

@@ -11,11 +11,11 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lightning_dataperf.cache import disk, entry, mapping
 from lightning_dataperf.cache.decoders.folder import CacheFolder
 from lightning_dataperf.cache.decoders.job import CLOCK_BITS, Job, clock_ns
-from lightning_dataperf.cache.entry import Entry, PendingEntry
-from lightning_dataperf.cache.store import LARGE_BYTES
+from lightning_dataperf.cache.samples.store import LARGE_BYTES
+from lightning_dataperf.cache.storage import disk, entry, mapping
+from lightning_dataperf.cache.storage.entry import Entry, PendingEntry
 from lightning_dataperf.process import checking, host
 
 _NO_WAIT = getattr(os, "RWF_NOWAIT", None)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
 from lightning_dataperf.cache.decoders import session
-from lightning_dataperf.cache.usage import CacheUsage
+from lightning_dataperf.cache.samples.savings import CacheUsage
 from lightning_dataperf.cli.run.plain_tuner import PlainTuner
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.compat import cuda as cuda_api

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.cache import mapping
+from lightning_dataperf.cache.storage import mapping
 from lightning_dataperf.loader.transport.forks import LentSlots
 from lightning_dataperf.util import memory_files
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from lightning_dataperf.cache import mapping
+from lightning_dataperf.cache.storage import mapping
 from lightning_dataperf.compat.workers import has_process_reducer
 from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter, slot_bytes
 from lightning_dataperf.loader.transport.collate import CollatingInto

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageFile
 
-from lightning_dataperf.cache import pictures
 from lightning_dataperf.cache.decoders import active, keys
 from lightning_dataperf.cache.decoders.adapters.pillow_stream import Stream
 from lightning_dataperf.cache.decoders.client import Lookup
-from lightning_dataperf.cache.entry import Body, Entry
+from lightning_dataperf.cache.storage import pictures
+from lightning_dataperf.cache.storage.entry import Body, Entry
 from lightning_dataperf.measure import labels
 
 _CODECS = {

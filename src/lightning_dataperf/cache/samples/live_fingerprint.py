@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dataperf.introspect.fingerprint import Fingerprint, fingerprint
+from lightning_dataperf.cache.samples.fingerprint import Fingerprint, fingerprint
 from lightning_dataperf.introspect.watch import Contents, Digest, Watch
 
 _THOROUGH_LOADS = 2

@@ -5,7 +5,7 @@ import math
 import multiprocessing
 from typing import NamedTuple
 
-from lightning_dataperf.cache.cache import Cache, FillResult
+from lightning_dataperf.cache.samples.cache import Cache, FillResult
 from lightning_dataperf.process import child, host, pool
 from lightning_dataperf.process.descriptors import OpenFiles
 from lightning_dataperf.util.log import say

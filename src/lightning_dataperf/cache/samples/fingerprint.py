@@ -22,9 +22,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_dataperf.cache.samples import hints, name_uses
+from lightning_dataperf.cache.samples.usage import LeftOut, Usage
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.introspect import bytecode, hints, kinds
-from lightning_dataperf.introspect.usage import LeftOut, Usage
+from lightning_dataperf.introspect import bytecode, kinds
 from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
 from lightning_dataperf.process.c_functions import owner_of
 from lightning_dataperf.util import generators
@@ -325,7 +326,7 @@ class _Hasher:
         ]
         if not own:
             return [kinds.full_name(function), *parts]
-        used, (global_names, _, imports) = bytecode.uses(code), bytecode.names(code)
+        used, (global_names, _, imports) = name_uses.uses(code), bytecode.names(code)
         self._usage.add_function(function)
         if used.read & {"environ", "getenv", "expandvars"}:
             self.found.hints.append(hints.environment)

@@ -11,18 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_dataperf.cache import disk, opening, sources
-from lightning_dataperf.cache.background import writer
-from lightning_dataperf.cache.codec import SampleCodec, UnknownClass
-from lightning_dataperf.cache.counters import Counters
-from lightning_dataperf.cache.entry import PendingEntry
 from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
-from lightning_dataperf.cache.live_fingerprint import LiveFingerprint, confirm_all
-from lightning_dataperf.cache.randomness import RandomnessCheck, generators_restored
-from lightning_dataperf.cache.sources import Sources
-from lightning_dataperf.cache.store import SampleStore
-from lightning_dataperf.cache.variants import ABSENT, Comparison, NoVariant, Trust, Variants
-from lightning_dataperf.introspect.fingerprint import NoSetting
+from lightning_dataperf.cache.samples import opening, sources
+from lightning_dataperf.cache.samples.background import writer
+from lightning_dataperf.cache.samples.codec import SampleCodec, UnknownClass
+from lightning_dataperf.cache.samples.counters import Counters
+from lightning_dataperf.cache.samples.fingerprint import NoSetting
+from lightning_dataperf.cache.samples.live_fingerprint import LiveFingerprint, confirm_all
+from lightning_dataperf.cache.samples.randomness import RandomnessCheck, generators_restored
+from lightning_dataperf.cache.samples.sources import Sources
+from lightning_dataperf.cache.samples.store import SampleStore
+from lightning_dataperf.cache.samples.variants import ABSENT, Comparison, NoVariant, Trust, Variants
+from lightning_dataperf.cache.storage import disk
+from lightning_dataperf.cache.storage.entry import PendingEntry
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import checking
 from lightning_dataperf.util.log import describe, say, size, warn_fallback

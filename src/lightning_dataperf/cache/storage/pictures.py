@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dataperf.cache.entry import CHUNK_BYTES, Body
+from lightning_dataperf.cache.storage.entry import CHUNK_BYTES, Body
 
 _BYTES_PER_PIXEL = {"L": 1, "P": 1, "I;16": 2, "I;16L": 2, "I;16B": 2, "I;16N": 2}
 

@@ -9,10 +9,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_dataperf.cache.counters import Counters
-from lightning_dataperf.cache.entry import PendingEntry
-from lightning_dataperf.cache.live_fingerprint import LiveFingerprint
-from lightning_dataperf.introspect.fingerprint import Fingerprint
+from lightning_dataperf.cache.samples.counters import Counters
+from lightning_dataperf.cache.samples.fingerprint import Fingerprint
+from lightning_dataperf.cache.samples.live_fingerprint import LiveFingerprint
+from lightning_dataperf.cache.storage.entry import PendingEntry
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.log import say

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from lightning_dataperf.cache.samples import name_uses
 from lightning_dataperf.introspect import bytecode, kinds
 
 _COMPUTES_NAMES = frozenset({"vars", "__dict__", "globals", "eval", "asdict", "astuple"})
@@ -51,8 +52,8 @@ class Usage:
         self._instances: dict[type, dict[int, Any]] = {}
 
     def add_library_method(self, code: types.CodeType) -> None:
-        self._library_reads |= bytecode.uses(code).read
-        self.read |= bytecode.uses(code).read
+        self._library_reads |= name_uses.uses(code).read
+        self.read |= name_uses.uses(code).read
 
     def add_reference(self, function: types.FunctionType, label: str) -> None:
         """`label` is the name of a method, global or closure variable, or else a path such as `Photos.transform`."""
@@ -60,14 +61,14 @@ class Usage:
 
     def add_function(self, function: types.FunctionType) -> None:
         self._functions.add(function)
-        self.read |= bytecode.uses(function.__code__).read
-        self.called_bare |= bytecode.uses(function.__code__).called_bare
+        self.read |= name_uses.uses(function.__code__).read
+        self.called_bare |= name_uses.uses(function.__code__).called_bare
 
     def add_instance(self, instance: Any) -> None:
         self._instances.setdefault(type(instance), {})[id(instance)] = instance
 
     def left_out(self) -> LeftOut:
-        uses = {function: bytecode.uses(function.__code__) for function in self._functions}
+        uses = {function: name_uses.uses(function.__code__) for function in self._functions}
         written = _union(used.written for used in uses.values())
         counted = _union(used.counted for used in uses.values())
         names = _union(used.counted for function, used in uses.items() if function.__code__.co_name == "__getitem__")
@@ -95,11 +96,11 @@ class Usage:
         ]:
             found.update(more)
             codes = [function.__code__ for function in more]
-            names = names | _union(bytecode.names(code).all | bytecode.uses(code).read for code in codes)
+            names = names | _union(bytecode.names(code).all | name_uses.uses(code).read for code in codes)
         return found
 
     def _counted_by(self, function: types.FunctionType) -> Iterator[tuple[int, str]]:
-        for variable, *steps, name in bytecode.uses(function.__code__).counted_paths:
+        for variable, *steps, name in name_uses.uses(function.__code__).counted_paths:
             for owner in self._values_of(variable, function):
                 for step in steps:
                     owner = inspect.getattr_static(owner, step, None)

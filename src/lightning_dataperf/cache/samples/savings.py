@@ -3,8 +3,8 @@
 import contextlib
 from typing import Any
 
-from lightning_dataperf.cache.counters import Counters
-from lightning_dataperf.cache.dataset import CachedDataset
+from lightning_dataperf.cache.samples.counters import Counters
+from lightning_dataperf.cache.samples.dataset import CachedDataset
 from lightning_dataperf.measure.records import SampleCacheStats
 
 _MAX_DATASETS = 64

@@ -18,9 +18,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from lightning_dataperf.cache import catalogue, compare, disk
-from lightning_dataperf.cache.counters import Counters
-from lightning_dataperf.cache.store import SampleStore
+from lightning_dataperf.cache.samples import catalogue, compare
+from lightning_dataperf.cache.samples.counters import Counters
+from lightning_dataperf.cache.samples.store import SampleStore
+from lightning_dataperf.cache.storage import disk
 
 MAX_VARIANTS = 4
 """A dataset that differs in every run would otherwise fill the disk."""

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_dataperf.cache import pictures
-from lightning_dataperf.cache.entry import Body
+from lightning_dataperf.cache.storage import pictures
+from lightning_dataperf.cache.storage.entry import Body
 from lightning_dataperf.introspect import kinds
 from lightning_dataperf.introspect.kinds import is_picture
 from lightning_dataperf.util.batch import attributes, bytes_of

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from lightning_dataperf.cache import entry, mapping
-from lightning_dataperf.cache.entry import Entry, PendingEntry
+from lightning_dataperf.cache.storage import entry, mapping
+from lightning_dataperf.cache.storage.entry import Entry, PendingEntry
 from lightning_dataperf.process import host
 from lightning_dataperf.util import memory_files
 

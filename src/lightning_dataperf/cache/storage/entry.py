@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from lightning_dataperf.cache import mapping
+from lightning_dataperf.cache.storage import mapping
 
 _MAGIC = b"dperf-s1"
 _HEADER = struct.Struct("<8s16sQQ")  # Magic, stamp, the whole entry's size, the outline's size.

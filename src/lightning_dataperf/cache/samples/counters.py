@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from lightning_dataperf.cache.shared_memory import Origin, SharedMemory
+from lightning_dataperf.cache.storage.counts import Origin, SharedMemory
 
 _ROWS = 4096
 _TOPICS = ("full", "fault", "missing", "changed", "no space", "unchecked", "uncached")

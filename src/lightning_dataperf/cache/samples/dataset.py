@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from lightning_dataperf.cache.cache import Cache
-from lightning_dataperf.cache.sources import Sources
+from lightning_dataperf.cache.samples.cache import Cache
+from lightning_dataperf.cache.samples.sources import Sources
 from lightning_dataperf.util import arguments, folders
 from lightning_dataperf.util.log import say
 
@@ -111,7 +111,7 @@ class CachedDataset(Dataset[Any]):
             workers: Processes to load with, or 0 for this one. By default this rank's share of the cores.
             progress: Whether a node's first rank shows a progress bar.
         """
-        from lightning_dataperf.cache.warm import warm
+        from lightning_dataperf.cache.samples.warm import warm
 
         workers = arguments.optional_whole_number("workers", workers)
         if self._cache.usable:

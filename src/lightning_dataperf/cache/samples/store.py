@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.cache import catalogue, disk, entry, mapping
-from lightning_dataperf.cache.entry import Entry, PendingEntry
+from lightning_dataperf.cache.samples import catalogue
+from lightning_dataperf.cache.storage import disk, entry, mapping
+from lightning_dataperf.cache.storage.entry import Entry, PendingEntry
 from lightning_dataperf.process import host
 from lightning_dataperf.util import locks
 

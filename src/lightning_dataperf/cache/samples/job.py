@@ -9,7 +9,7 @@ import socket
 import uuid
 from pathlib import Path
 
-from lightning_dataperf.cache import catalogue
+from lightning_dataperf.cache.samples import catalogue
 
 _LAUNCH_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "JSM_NAMESPACE_SIZE")

@@ -7,12 +7,13 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from lightning_dataperf.cache import catalogue, disk, job
-from lightning_dataperf.cache.catalogue import Manifest
-from lightning_dataperf.cache.sources import Sources
-from lightning_dataperf.cache.store import SampleStore
+from lightning_dataperf.cache.samples import catalogue, job
+from lightning_dataperf.cache.samples.catalogue import Manifest
+from lightning_dataperf.cache.samples.fingerprint import Fingerprint
+from lightning_dataperf.cache.samples.sources import Sources
+from lightning_dataperf.cache.samples.store import SampleStore
+from lightning_dataperf.cache.storage import disk
 from lightning_dataperf.introspect import kinds
-from lightning_dataperf.introspect.fingerprint import Fingerprint
 from lightning_dataperf.process import host
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import say

@@ -1,0 +1,1 @@
+"""CachedDataset: one copy of each loaded sample for a whole node."""

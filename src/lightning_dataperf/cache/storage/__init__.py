@@ -1,0 +1,1 @@
+"""What both caches are built on: entries, their files and mappings, locks, limits and counts."""
