@@ -37,22 +37,25 @@ class Case:
     """How many later epochs each side runs, in turn. A ratio near 1 needs many, since the machine's speed drifts."""
     share_cached: float | None = None
     peers: tuple[str, ...] = ()
+    suffix: str = ".jpg"
 
     def files(self, folder):
         folder = folder / f"{self.size[0]}"
         for number, name in enumerate(("images",) if self.transform else ("sharp", "blurred")):
-            suffix = ".jpg" if self.transform else ".png"
-            datasets.write(folder / "data" / name, self.size, suffix, self.count, number * self.count)
+            datasets.write(folder / "data" / name, self.size, self.suffix, self.count, number * self.count)
         return folder / "data"
 
     def dataset(self, files):
+        if self.transform == "flip in place":
+            return datasets.FlippedInPlace(files)
         return datasets.image_folder(files, self.transform) if self.transform else datasets.pairs(files)
 
 
 CASES = {
     "crop": Case("9 MP JPEGs, `RandomCrop`", CAMERA_SIZE, 80, "crop", 25, peers=("MONAI", "DALI")),
     "resize": Case("9 MP JPEGs, `Resize(256)` first", CAMERA_SIZE, 80, "resize", 30, peers=("MONAI", "DALI")),
-    "pairs": Case("BasicSR, 720p PNG pairs", (1280, 720), 40, None, 5),
+    "pairs": Case("BasicSR, 720p PNG pairs", (1280, 720), 40, None, 5, suffix=".png"),
+    "written": Case("12 MP PNGs, flipped in place, cropped", (4000, 3000), 16, "flip in place", 25, 2, suffix=".png"),
     "small": Case("500×375 JPEGs, `RandomResizedCrop`", (500, 375), 160, "resized crop", 1.1, 10, peers=("DALI",)),
     "tenth": Case("The same, with room for a tenth", (500, 375), 160, "resized crop", 0.97, 10, share_cached=0.1),
     "tiny": Case("32×32 JPEGs", (32, 32), 800, "flip", 0.97, 10),

@@ -4,8 +4,10 @@ import os
 import sys
 from pathlib import Path
 
+import cv2
 import monai
 import numpy as np
+import torch
 from basicsr.data.paired_image_dataset import PairedImageDataset
 from PIL import Image, ImageChops
 from torchvision import transforms
@@ -44,6 +46,22 @@ def pairs(folder):
     roots = {"dataroot_gt": str(folder / "sharp"), "dataroot_lq": str(folder / "blurred")}
     options = {"phase": "train", "scale": 1, "gt_size": 256, "use_hflip": True, "use_rot": True}
     return PairedImageDataset({**roots, **options, "io_backend": {"type": "disk"}})
+
+
+class FlippedInPlace(torch.utils.data.Dataset):
+    """The order of mmagic's restoration pipelines: `imdecode`, a flip that overwrites the picture, and then a crop."""
+
+    def __init__(self, folder):
+        self.paths = sorted(Path(folder).rglob("*.png"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        image = cv2.imdecode(np.frombuffer(self.paths[index].read_bytes(), np.uint8), cv2.IMREAD_COLOR)
+        cv2.flip(image, int(torch.randint(2, ())), image)
+        top, left = (int(torch.randint(side - 256, ())) for side in image.shape[:2])
+        return image[top : top + 256, left : left + 256].copy()
 
 
 def yolo(images, cache):

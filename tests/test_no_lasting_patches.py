@@ -77,7 +77,7 @@ def test_caching_huge_samples_never_calls_mallopt_in_the_training_process(monkey
     dataset = CachedDataset(Huge(2))
     monkeypatch.setattr(ctypes, "CDLL", Library)
     assert [dataset[index % 2][0] for index in range(20)] == [0, 1] * 10
-    assert "malloc_trim" in asked and "mallopt" not in asked
+    assert dataset.stats().hits and "mallopt" not in asked
 
 
 SCRIPT = """

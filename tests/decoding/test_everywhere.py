@@ -18,8 +18,9 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, TiffImagePlugin
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_dataperf import DataTimeMonitor, DecodeCache, WorkerTuner
 from lightning_dataperf.cli.main import main
@@ -32,7 +33,7 @@ pytestmark = pytest.mark.usefixtures("everything_pays")
 
 
 def library_state():
-    owners = (Image.Image, ImageFile.ImageFile, BaseProcess)
+    owners = (Image.Image, ImageFile.ImageFile, TiffImagePlugin.TiffImageFile, BaseProcess, _BaseDataLoaderIter)
     found = {(owner, name): inspect.getattr_static(owner, name) for owner in owners for name in dir(owner)}
     attributes = {key: value for key, value in found.items() if key[1] != "__slotnames__"}
     return attributes, [name for name in Image.DECODERS if "dataperf" in name], [*sys.meta_path]
@@ -143,6 +144,32 @@ def test_a_run_that_fails_leaves_every_library_as_it_was(hook, monkeypatch):
     assert library_state() == before and cache.stats().misses == 2
 
 
+@pytest.mark.parametrize("covered", [True, False])
+def test_a_block_says_once_and_early_that_it_covers_nothing(covered, said):
+    dataset, lines = Crops(write(8)) if covered else support.Numbers(8), []
+    with DecodeCache("cache"):
+        for _ in DataLoader(dataset, 1):
+            lines.append(len(said("nothing that it covers")))
+    assert lines[0] == 0 and lines[-2] == len(said("nothing that it covers")) == (not covered)
+    assert len(said("decode cache")) == 2
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_the_callback_says_so_too(tuned, said):
+    lines, before = [], library_state()
+    model = support.Recorder(lambda: lines.append(len(said("nothing that it covers"))))
+    support.trainer(DecodeCache("cache"), *[WorkerTuner()] * tuned).fit(model, DataLoader(support.Numbers(8), 1))
+    assert lines[0] == 0 and lines[-2] == len(said("nothing that it covers")) == 1 and library_state() == before
+
+
+@pytest.mark.slow
+def test_the_command_says_so_too():
+    script = "import sys, torch\nlist(torch.utils.data.DataLoader(range(9)))\nprint('looped', file=sys.stderr)"
+    Path("train.py").write_text(script)
+    during, _, after = support.succeeded(run("--cache", "--cache-dir", "cache", "train.py")).stderr.partition("looped")
+    assert during.count("nothing that it covers") == 1 and "decode cache" not in after
+
+
 def test_caches_nest_and_the_inner_one_serves():
     first, second = write(1), write(1, 1)
     before = library_state()
@@ -193,16 +220,24 @@ if __name__ == "__main__":
 def test_the_command_caches_an_unedited_script():
     write(4)
     Path("train.py").write_text(SCRIPT)
-    first, second = (run("--cache", "--cache-dir", "cache", "--dirpath", name, "train.py") for name in "ab")
+    first, second = (
+        run("--cache", "--cache-dir", "cache", "--cache-size", "1.5GB", "--dirpath", name, "train.py") for name in "ab"
+    )
     assert support.succeeded(first).stdout == second.stdout != ""
+    assert "up to 1.5 GB." in first.stderr
     assert "had 0 hits in 8 decodes" in first.stderr and "had 8 hits in 8 decodes" in second.stderr
     assert second.stderr.count("decode cache") == 2 and report_files.load("b/dataperf.json").decode_cache.hits == 8
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["--cache-dir", "here"], "needs --cache"), (["--cache", "--cache-dir", "train.py"], "a file")],
+    [
+        (["--cache-dir", "here"], "needs --cache"),
+        (["--cache", "--cache-dir", "train.py"], "a file"),
+        (["--cache-size", "50GB"], "--cache-size needs --cache"),
+        *((["--cache", f"--cache-size={size}"], "--cache-size must") for size in ("50", "0GB", "-1GB", "lots", "5 XB")),
+    ],
 )
-def test_the_command_refuses_a_bad_folder(words, message, capsys):
+def test_the_command_refuses_a_bad_folder_or_size(words, message, capsys):
     Path("train.py").touch()
     assert main(["run", *words, "train.py"]) == 2 and message in capsys.readouterr().err

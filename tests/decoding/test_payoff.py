@@ -1,5 +1,8 @@
 """What the cache looks up, reads and stores, given the times that it has measured."""
 
+import errno
+import os
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_dataperf.cache.decoders import store
 from lightning_dataperf.cache.decoders.payoff import Payoff
-from lightning_dataperf.process import host
-from tests.decoding.support import WHOLE_BYTES, counts, entries, job, opened, write
+from tests.decoding.support import counts, entries, job, opened, write
 
 MB = 1 << 20
 
@@ -25,24 +27,20 @@ MB = 1 << 20
     ids=["photograph", "small photograph", "icon", "uncompressed"],
 )
 def test_it_stores_what_decodes_slower_than_it_would_be_read(decode_s, key_s, size, stored):
-    assert (Payoff().gain_of_storing(decode_s, key_s, size, fits_in_memory=True) > 0) == stored
+    assert (Payoff().gain_of_storing(decode_s, key_s, size) > 0) == stored
 
 
-def test_on_a_slow_machine_a_hit_takes_longer_too():
-    payoff = Payoff()
-    assert payoff.gain_of_storing(3e-4, 1e-5, 4096, fits_in_memory=True) > 0
-    for own_s in (0.01, 2e-4, 3e-4):
-        payoff.note_miss(own_s)
-    assert [payoff.gain_of_storing(decode_s, 1e-5, 4096, True) > 0 for decode_s in (3e-4, 1e-3)] == [False, True]
-
-
-@pytest.mark.parametrize(("disk_s", "pays"), [(0.02, True), (0.4, False)])
-def test_past_memory_the_disk_must_beat_the_decoder(disk_s, pays):
-    payoff = Payoff()
-    payoff.note_entry(0.1, 36 * MB, disk_s)
-    assert payoff.gain_of_storing(0.1, 5e-4, 36 * MB, fits_in_memory=True) > 0
-    assert (payoff.gain_of_storing(0.1, 5e-4, 36 * MB, fits_in_memory=False) > 0) == pays
-    assert sum(payoff.worth_reading_from_disk(fits_in_memory=False) for _ in range(640)) == (640 if pays else 10)
+@pytest.mark.parametrize(("disk_s", "pays"), [(0.02, True), (0.11, False), (0.4, False)])
+def test_a_disk_that_loses_to_the_decoder_costs_a_twentieth_of_the_time(disk_s, pays):
+    payoff, now, reads = Payoff(), 0.0, 0
+    for _ in range(2000):
+        if payoff.worth_reading_from_disk(now):
+            now, reads = now + disk_s, reads + 1
+            payoff.note_read_from_disk(now, disk_s, decode_s=0.1)
+            assert payoff.may_write(now) == pays
+        else:
+            now += 0.1
+    assert (reads == 2000) == pays and reads > 20 and now < 1.055 * 2000 * 0.1
 
 
 @given(st.floats(1e-5, 0.1), st.floats(1e-6, 0.01))
@@ -81,25 +79,20 @@ def test_a_preload_that_stores_nothing_until_later_is_not_taken_for_a_loss(monke
     assert len(entries()) == 10
 
 
-@pytest.fixture
-def slow_disk(monkeypatch):
-    """Every decode takes a second, and reading an entry from the disk takes 100."""
-    stock_gain = Payoff.gain_of_storing
-    monkeypatch.setattr(Payoff, "gain_of_storing", lambda self, _, key_s, *rest: stock_gain(self, 1.0, 0.0, *rest))
+@pytest.mark.parametrize("kernel_tells", [True, False], ids=["ext4", "overlayfs"])
+def test_a_slow_disk_is_neither_read_nor_filled(monkeypatch, kernel_tells):
+    monkeypatch.setattr(Payoff, "gain_of_storing", lambda *arguments: 1.0)
     monkeypatch.setattr(Payoff, "worth_looking_up", lambda *arguments: True)
-    monkeypatch.setattr(Payoff, "may_write", lambda *arguments: True)
-    monkeypatch.setattr(store, "_time_to_read", lambda *arguments: 100.0)
+    monkeypatch.setattr(Payoff, "note_write", lambda *arguments: None)
+    job((paths := write(12))[:10])
+    clock, preadv = SimpleNamespace(now=0.0), os.preadv
 
+    def slow_read(descriptor, buffers, offset, flags=0):
+        if flags:
+            raise OSError(errno.EAGAIN if kernel_tells else errno.EOPNOTSUPP, "no")
+        clock.now += 100
+        return preadv(descriptor, buffers, offset)
 
-@pytest.mark.usefixtures("slow_disk")
-def test_on_a_slow_disk_it_stops_growing_where_memory_ends(monkeypatch):
-    monkeypatch.setattr(host, "Host", lambda **options: SimpleNamespace(free_memory_bytes=lambda: 3.5 * WHOLE_BYTES))
-    job(write(10))
-    assert len(entries()) == 4  # Three fit, and the fourth measures the disk.
-
-
-@pytest.mark.usefixtures("slow_disk")
-def test_entries_that_left_memory_are_not_read_from_a_slow_disk(monkeypatch):
-    job(paths := write(10))
-    monkeypatch.setattr(store, "_is_in_memory", lambda *arguments: False)
-    assert counts(job(paths)) == (1, 9) and len(entries()) == 10
+    monkeypatch.setattr(os, "preadv", slow_read)
+    monkeypatch.setattr(store, "time", SimpleNamespace(perf_counter=lambda: clock.now, monotonic=time.monotonic))
+    assert counts(job(paths)) == (1, 11) and len(entries()) == 10

@@ -90,12 +90,34 @@ def test_a_picture_outlives_the_cache_with_all_its_pixels():
     assert counts(cache.stats()) == (1, 1) and cache.stats().bytes < WHOLE_BYTES / 10
 
 
-def test_a_picture_that_nobody_looked_at_is_stored():
-    (path,) = write(1)
+def test_a_picture_that_nobody_looked_at_is_stored_at_the_next_decode_or_at_the_end():
+    first, second = write(2)
     with DecodeCache("cache") as cache:
-        opened(path)
-        opened(path)
-    assert counts(cache.stats()) == (1, 1)
+        opened(first)
+        assert not entries()
+        opened(first)
+        opened(second)
+    assert counts(cache.stats()) == (1, 2) and len(entries()) == 2
+
+
+def test_keeping_what_load_returns_changes_nothing():
+    def read(paths):
+        images = list(map(Image.open, paths))
+        return [image.resize((40, 30)).tobytes() for image in images if image.load() is not None]
+
+    stats = job(write(3), 2, read)
+    assert counts(stats) == (3, 3) and stats.bytes < WHOLE_BYTES / 10
+
+
+@pytest.mark.parametrize("then", [Image.Image.close, lambda image: image.thumbnail((40, 40)), Image.Image.copy])
+def test_what_load_returns_keeps_the_pixels_that_the_image_had(then):
+    def read(paths):
+        access, dropped = (image := Image.open(paths[0])).load(), Image.open(paths[0]).load()
+        made = then(image)
+        access[1, 1] = (1, 2, 3)
+        return access[1, 1], access[399, 299], dropped[1, 1], made and (made.tobytes(), image.tobytes())
+
+    job(write(1, suffix=".png"), 3, read)
 
 
 @pytest.mark.parametrize("replace", [Image.Image.close, lambda image: image.thumbnail((40, 40))])

@@ -1,17 +1,21 @@
 """OpenCV's decoders, however they were imported."""
 
+import copyreg
 import functools
 import os
 import pickle
 import sys
 import tempfile
 import threading
+import types
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 from cv2 import imread
+from cv2 import imread as renamed
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -62,17 +66,24 @@ def test_a_codecs_own_warning_is_printed_every_time(capfd):
     assert capfd.readouterr().err.count("Premature end") == 3 and counts(cache.stats()) == (0, 3)
 
 
-def test_every_kind_of_reference_is_covered_and_keeps_its_identity(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("transformers")]:
-        monkeypatch.delitem(sys.modules, name)  # `pickle` asks each module for `imread`, and these import when asked.
+def test_every_modules_reference_is_covered_and_then_put_back(monkeypatch):
     (path,) = write(1)
-    readers = [imread, functools.partial(imread, flags=1), lambda path, read=imread: read(path), cv2.imread]
-    before = imread(path), repr(imread), imread.__doc__, hash(imread), imread.__self__
+    stock, expected, reducers = imread, imread(path), dict(copyreg.dispatch_table)
     with DecodeCache("cache") as cache:
-        assert all(np.array_equal(read(path), before[0]) for read in readers)
-        assert pickle.loads(pickle.dumps(imread)) is cv2.imread and (repr(imread), imread.__doc__) == before[1:3]
-    imread(path)
-    assert counts(cache.stats()) == (3, 1) and (hash(imread), imread.__self__) == before[3:]
+        monkeypatch.setitem(sys.modules, "later", later := types.ModuleType("later"))
+        exec("from cv2 import imread\nclass Holder: read = imread", vars(later))
+        readers = [imread, renamed, cv2.imread, later.imread, held := later.Holder().read]
+        assert all(np.array_equal(read(path), expected) for read in readers) and imread.__doc__ == stock.__doc__
+    assert np.array_equal(held(path), expected) and counts(cache.stats()) == (4, 1)
+    assert stock is imread is renamed is cv2.imread is later.imread is pickle.loads(pickle.dumps(held))
+    assert copyreg.dispatch_table == reducers
+
+
+def test_a_reference_from_before_the_cache_can_be_sent_to_a_spawned_worker():
+    earlier = functools.partial(imread, flags=1)
+    with DecodeCache("cache"):
+        assert pickle.loads(ForkingPickler.dumps(earlier)).func is pickle.loads(pickle.dumps(imread)) is cv2.imread
+        assert pickle.loads(pickle.dumps([len, "a".upper]))[1]() == "A"
 
 
 def test_a_librarys_replacement_is_kept_and_still_reaches_the_cache(monkeypatch):

@@ -5,16 +5,19 @@ import functools
 import io
 import pickle
 import tempfile
+import types
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFile, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFile, ImageOps, ImageSequence, PngImagePlugin
 
 from lightning_dataperf import DecodeCache
+from lightning_dataperf.cache.decoders.adapters import pillow_webp
 from tests.decoding.support import counts, encoded, picture
 
 pytestmark = pytest.mark.usefixtures("everything_pays")
@@ -53,6 +56,39 @@ def files():
     return found
 
 
+def tiff_of(array, **options):
+    tifffile.imwrite(file := io.BytesIO(), array, **{"compression": "zlib", **options})
+    return file.getvalue()
+
+
+@functools.cache
+def tiffs():
+    colour, other, exif = picture(0, SIZE), picture(1, SIZE), Image.Exif()
+    exif[0x0112] = 6
+    grey, planes = (
+        np.asarray(colour)[..., 0],
+        np.stack([np.transpose(np.asarray(each), (2, 0, 1)) for each in (colour, other)]),
+    )
+    lzw = functools.partial(encoded, file_format="TIFF", compression="tiff_lzw")
+    found = {
+        **{f"lzw {mode}": lzw(colour.convert(mode)) for mode in ("RGB", "RGBA", "L", "LA", "P", "CMYK", "1", "I")},
+        **{name: encoded(colour, "TIFF", compression=name) for name in ("jpeg", "packbits", "raw")},
+        "16 bits": tiff_of(grey.astype(np.uint16) * 200),
+        "16 bits, big end first": tiff_of(grey.astype(np.uint16) * 200, byteorder=">"),
+        "float": tiff_of(grey.astype(np.float32) / 7),
+        "tiled": tiff_of(np.asarray(colour), tile=(64, 64)),
+        "tiled, raw": tiff_of(np.asarray(colour), tile=(64, 64), compression=None),
+        "pages": lzw(colour, save_all=True, append_images=[other, other.resize((80, 60))]),
+        "pages with palettes": lzw(colour.quantize(), save_all=True, append_images=[other.quantize()]),
+        "pages of planes": tiff_of(planes, photometric="rgb", planarconfig="separate"),
+        "rotated": lzw(colour, exif=exif),
+    }
+    for name in ("lzw RGB", "tiled"):
+        data = found[name]
+        found[f"cut {name}"], found[f"damaged {name}"] = data[:-200], data[:3000] + bytes(500) + data[3500:]
+    return {f"tiff {name}": data for name, data in found.items()}
+
+
 def load(image):
     image.load()
 
@@ -60,7 +96,7 @@ def load(image):
 def write_through_load(image):
     access = image.load()
     access[3, 4] = access[0, 0]
-    return image, type(access)
+    return image, (type(access).__name__, access[3, 4], attempt(lambda: access[image.size]))
 
 
 OPERATIONS = {
@@ -152,13 +188,44 @@ LAZY = st.lists(st.sampled_from(UNEDITED), max_size=2)
 @example("jpeg RGB", "path", [("convert L", 0), ("convert RGB", 0)], [("resize", 0)], [("resize", 9)], False)
 @example("cut jpeg RGB", "path", [("convert RGB", 0)], [("resize", 0)], [("load", 9)], True)
 def test_any_operations_on_any_file(name, source, start, steps, other_steps, load_truncated):
+    assert_same_with_the_cache(files()[name], source, start + steps, start + other_steps, load_truncated)
+
+
+@settings(max_examples=100, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(sorted(tiffs())), st.sampled_from(["path", "file", "bytes"]), STEPS, STEPS, st.booleans())
+@example("tiff pages", "path", [("load", 0), ("seek", 0), ("paste", 0), ("rewind", 0)], [("seek", 0)], False)
+@example("tiff pages with palettes", "file", [("copy", 0), ("seek", 9), ("copy", 9)], [("seek", 0)], False)
+@example("tiff pages of planes", "file", [("draw", 0), ("seek", 0)], [("seek", 0)], False)
+@example("tiff damaged lzw RGB", "path", [("load", 0)], [], False)
+def test_any_operations_on_any_tiff(name, source, steps, other_steps, load_truncated):
+    assert_same_with_the_cache(tiffs()[name], source, steps, other_steps, load_truncated)
+
+
+def assert_same_with_the_cache(data, source, steps, other_steps, load_truncated):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", load_truncated)
-        (path := Path(folder, "picture")).write_bytes(files()[name])
-        programs = [start + steps, start + steps, start + other_steps, start + steps]
+        (path := Path(folder, "picture")).write_bytes(data)
+        programs = [steps, steps, other_steps, steps]
         expected = [observe(path, source, program) for program in programs]
         with DecodeCache(folder):
             assert [observe(path, source, program) for program in programs] == expected
+
+
+@pytest.mark.parametrize("source", ["path", "file", "bytes"])
+def test_each_page_of_a_compressed_tiff_is_a_hit_and_the_rest_are_left_alone(source):
+    def read():
+        return [page.tobytes() for page in ImageSequence.Iterator(Image.open(given_file))]
+
+    left_alone = {"tiff raw": 0, "tiff tiled, raw": 0, "tiff lzw 1": 0, "tiff pages of planes": 1}
+    for name, data in tiffs().items():
+        if not name.startswith(("tiff cut", "tiff damaged")):
+            (path := Path("picture")).write_bytes(data)
+            with open(path, "rb") as file:
+                given_file = {"path": path, "file": file, "bytes": io.BytesIO(data)}[source]
+                expected = read()
+                with DecodeCache("cache") as cache:
+                    assert read() == read() == expected
+            assert counts(cache.stats()) == (left_alone.get(name, len(expected)),) * 2, name
 
 
 COVERED = ["jpeg RGB", "jpeg L", "jpeg CMYK", "progressive", "mpo", "png RGBA", "png P", "16 bits", "late text", "WEBP"]
@@ -171,6 +238,15 @@ def test_the_second_decode_is_a_hit(name, source):
     with DecodeCache("cache") as cache:
         assert observe(path, source, []) == observe(path, source, [])
     assert counts(cache.stats()) == (1, 1)
+
+
+def test_webp_is_cached_with_the_decoder_of_pillow_11_0():
+    """It tells the width and the height apart, where later ones give a size."""
+    decoder = types.SimpleNamespace(get_info=lambda: (4, 4, 0, 0xFFFFFFFF, 1, "RGBX"), get_chunk=None, reset=None)
+    decoder.get_next = lambda: (bytes(range(64)), 0)
+    with DecodeCache("cache") as cache:
+        frames = [pillow_webp._open("11.0", lambda data: decoder, b"file").get_next() for _ in range(2)]
+    assert bytes(frames[1][0]) == frames[0][0] and counts(cache.stats()) == (1, 1)
 
 
 def test_text_after_the_pixels_arrives_as_they_load():

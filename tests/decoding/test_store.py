@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from lightning_dataperf import DecodeCache
-from lightning_dataperf.cache.decoders.folder import CacheFolder
-from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.decoders.job import DecodeJob
 from lightning_dataperf.cache.decoders.store import DecodeStore
 from lightning_dataperf.cache.storage import entry
 from lightning_dataperf.cli.main import main
@@ -53,7 +52,7 @@ def test_a_later_run_and_a_copy_of_a_file_are_hits(said):
 def test_a_full_cache_keeps_what_came_first(said):
     stats = job(write(10), 4, max_bytes=room_for(3))
     assert counts(stats) == (9, 31) and stats.full and bytes_on_disk() <= room_for(3)
-    assert len(said("full at 3 pictures")) == 1
+    assert len(said("full at 3 entries")) == 1
 
 
 def test_it_drops_what_earlier_jobs_have_not_used_for_longest():
@@ -122,6 +121,18 @@ def test_a_damaged_entry_is_replaced(damage, size):
     job(paths := write(2, size=size))
     DAMAGE[damage](entries()[0])
     assert counts(job(paths, 2)) == (3, 1)
+
+
+def test_where_times_are_whole_seconds_a_job_checks_an_entry_once_and_still_sees_damage(monkeypatch):
+    utime, has_checksum, checked = os.utime, entry.has_checksum, []
+    monkeypatch.setattr(os, "utime", lambda file, ns: utime(file, (ns[0] // 10**9 + 1000,) * 2))
+    monkeypatch.setattr(entry, "has_checksum", lambda *arguments: checked.append(1) or has_checksum(*arguments))
+    expected = pixels(paths := write(1))
+    with DecodeCache("cache") as cache:
+        assert pixels(paths * 5) == expected * 5 and len(checked) == 1
+        DAMAGE["pixel"](entries()[0])
+        assert pixels(paths) == expected
+    assert counts(cache.stats()) == (4, 2)
 
 
 def test_entries_that_were_deleted_by_hand_leave_room():
@@ -214,9 +225,8 @@ def test_a_bad_argument_is_named(options, error):
 def test_format_1_still_opens():
     """A key covers the library's version, so these entries are under fixed keys."""
     shutil.unpack_archive(ROOT / "tests/stored/decoded-v1.tar.gz", "cache")
-    folder = CacheFolder(Path("cache"), create=True)
-    store = DecodeStore(folder, Job(Path("cache"), None))
+    store = DecodeStore(Path("cache/decoded-v1"), DecodeJob(Path("cache"), None), create=True)
     for key, size in ((b"s" * 16, 100), (b"L" * 16, 300_000)):
-        found = store.get(key, lambda: True).entry
+        found = store.get(key, key)
         assert found.outline["array"] == ["|u1", [size], [1]] and found.body[:size].tolist() == [7] * size
-    assert folder.usage() == (sum(path.stat().st_size for path in entries()), 2)
+    assert store.size() == (sum(path.stat().st_size for path in entries()), 2)

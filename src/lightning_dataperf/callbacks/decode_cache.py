@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.decoders.job import DecodeJob
 from lightning_dataperf.cache.decoders.session import Session
 from lightning_dataperf.callbacks.base import RunCallback
 from lightning_dataperf.compat import lightning
@@ -81,7 +81,7 @@ class DecodeCache(RunCallback):
 
     def _update(self) -> None:
         if self._session is None or self._session.owner != os.getpid():  # A forked rank counts for itself.
-            self._session = Session(Job(self.cache_dir, self.max_bytes), os.getpid())
+            self._session = Session(DecodeJob(self.cache_dir, self.max_bytes), os.getpid())
         if not (self._blocks or self._in_trainer):
             self._session.stop()
         elif not self._session.is_on:

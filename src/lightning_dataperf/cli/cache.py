@@ -2,19 +2,21 @@
 
 import contextlib
 import datetime
-import os
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_dataperf.cache.decoders import folder as decoded
-from lightning_dataperf.cache.samples import catalogue, job, store
+from lightning_dataperf.cache.decoders import shards
+from lightning_dataperf.cache.decoders import store as decoded
+from lightning_dataperf.cache.samples import catalogue, job
+from lightning_dataperf.cache.samples.store import SampleStore
 from lightning_dataperf.cache.storage import disk
+from lightning_dataperf.cache.storage.store import INDEX, StoreSize
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput, count, describe, printable, size, table
 
 _INDEXES = {indexes.SPEECH: "WeightedLangDataModule", indexes.VIDEO: "DALIVideoDataModule"}
-_DELETE = {decoded.NAME: decoded.delete, **dict.fromkeys(_INDEXES, indexes.delete)}
+_DELETE = {decoded.NAME: shards.delete, **dict.fromkeys(_INDEXES, indexes.delete)}
 
 
 class _DiskUsage(NamedTuple):
@@ -81,7 +83,7 @@ def _find(cache_dir: str | None) -> tuple[list[Path], list[Path]]:
         roots = [root]
         with contextlib.suppress(OSError):
             roots += {disk.writable_root(root)} - {root}
-        found = [each / decoded.NAME for each in roots if (each / decoded.NAME / catalogue.INDEX).exists()]
+        found = [each / decoded.NAME for each in roots if (each / decoded.NAME / INDEX).exists()]
         found += [folder for each in roots for folder in catalogue.folders(each)]
         return roots, found + [root / name for name in _INDEXES if indexes.files(root / name)]
     except (TypeError, ValueError, OSError) as error:
@@ -98,10 +100,10 @@ def _usage(folder: Path) -> _DiskUsage:
             found = [path.stat() for path in indexes.files(folder)]
             used = max((max(each.st_atime, each.st_mtime) for each in found), default=None)
             return _DiskUsage(sum(each.st_size for each in found), used=used)
-        if folder.name == decoded.NAME:  # Each job adds and removes a file in it.
-            return _DiskUsage(*decoded.usage_in(folder.parent), folder.stat().st_mtime)
-        with open(folder / catalogue.INDEX, "rb") as file:
-            totals = store.read_totals(file.fileno()) or store.StoreTotals()
-            return _DiskUsage(totals.bytes, totals.entries, os.fstat(file.fileno()).st_mtime)
+        is_decoded = folder.name == decoded.NAME
+        with open(folder / INDEX, "rb") as file:
+            used = (decoded.DecodeStore if is_decoded else SampleStore).read_size(file.fileno()) or StoreSize()
+        # Each job adds and removes a file in the decode cache's folder, and touches a sample cache's index.
+        return _DiskUsage(*used, (folder if is_decoded else folder / INDEX).stat().st_mtime)
     except OSError:
         return _DiskUsage()

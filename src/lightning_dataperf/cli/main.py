@@ -41,12 +41,14 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 
-    usage = "dataperf run [--fast] [--tune] [--cache] [--cache-dir DIR] [--dirpath DIR] (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = "dataperf run [--fast] [--tune] [--cache] [--cache-dir DIR] [--cache-size SIZE] [--dirpath DIR]"
+    usage += " (SCRIPT | -m MODULE) [ARGS ...]"
     run = command("run", "Run a training script unedited, and say what it waits for.", usage=usage)
     run.add_argument("--fast", action="store_true", help="also load the same bytes in less CPU time")
     run.add_argument("--tune", action="store_true", help="also tune each loader's workers, with or without a Trainer")
-    run.add_argument("--cache", action="store_true", help="also keep decoded pictures, for later epochs and runs")
+    run.add_argument("--cache", action="store_true", help="also keep what is decoded, for later epochs and runs")
     run.add_argument("--cache-dir", metavar="DIR", help="where --cache writes (default: ~/.cache/lightning-dataperf)")
+    run.add_argument("--cache-size", metavar="SIZE", help="its limit, as in 50GB (default: half of the free space)")
     run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, then its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its arguments")
@@ -92,7 +94,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         # argparse ends the words of `-m` at a `--`, which belongs to the module.
         words = options.script if options.module is None else ["-m", *options.module, *options.script]
         words = words[1:] if words[:1] == ["--"] else words
-        launch(words, options.tune, options.dirpath, options.cache, options.cache_dir, options.fast)
+        launch(words, options.tune, options.dirpath, options.cache, options.cache_dir, options.fast, options.cache_size)
     if options.command == "cache":
         from lightning_dataperf.cli import cache
 

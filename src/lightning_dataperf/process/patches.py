@@ -1,9 +1,15 @@
 """Reversible patches of functions in the user's process. `docs/patches.md` lists them all."""
 
+import copyreg
+import operator
 import os
+import pkgutil
+import re
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial, update_wrapper
+from itertools import repeat
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -42,6 +48,31 @@ class Patches:
             chain.rebuild()
         self.on_remove(partial(chain.remove, (outermost, wrapper)))
 
+    def wrap_in_modules(self, path: str, wrapper: Wrapper) -> None:
+        """Wraps a C function in every loaded module that holds it, under any name. `path` is as in "cv2:imread".
+
+        A reference that is held anywhere else goes on calling the original.
+        """
+        function, owner = pkgutil.resolve_name(path), pkgutil.resolve_name(re.sub(r"[.:]\w+$", "", path))
+        stand_in = _ModulesFunction(wrapper, function)
+        update_wrapper(stand_in, function, updated=())
+        stand_in.path = path
+        # Pickle names a function by a module that holds it, and none will hold the original now.
+        before = copyreg.dispatch_table.get(kind := type(function))
+        otherwise = before or kind.__reduce__
+        copyreg.pickle(kind, lambda each: stand_in.__reduce__() if each is function else otherwise(each))
+        _replace_in_modules(owner, function, stand_in)
+
+        def restore() -> None:
+            _replace_in_modules(owner, stand_in, function)
+            stand_in.__setstate__((function, (), {}, vars(stand_in)))  # type: ignore[attr-defined]
+            if before is None:
+                copyreg.dispatch_table.pop(kind, None)
+            else:
+                copyreg.pickle(kind, before)
+
+        self.on_remove(restore)
+
     def on_remove(self, undo: Callable[[], object]) -> None:
         """For a change that is not a wrapper, such as a hook."""
         self._undo.append(undo)
@@ -53,7 +84,28 @@ class Patches:
 
 def unpatched(function: Any) -> Any:
     """What lies beneath our own wrappers."""
-    return function.__wrapped__ if isinstance(function, _WrapperChain) else function
+    return function.__wrapped__ if type(function) in (_WrapperChain, _ModulesFunction) else function
+
+
+def _replace_in_modules(owner: ModuleType, old: Any, new: Any) -> None:
+    for module in (owner, *sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = ModuleType.__getattribute__(module, "__dict__")  # A lazy module would load if it were asked.
+            if any(map(operator.is_, names.values(), repeat(old))):
+                names.update({name: new for name, value in list(names.items()) if value is old})
+
+
+class _ModulesFunction(partial[Any]):
+    """Stands in for a function in all modules. Once that has ended, one that is still held only passes calls on."""
+
+    path: str
+    __wrapped__: Any
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self  # Like a C function, it is no method in a class. From Python 3.14 on, a `partial` would be.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.path,)
 
 
 class _WrapperChain(partial[Any]):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 
-from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.decoders.job import DecodeJob
 
 _RECENT, _MAX_DISTINCT, _MAX_SHAPES = 6, 2, 4096
 _WHOLE = 128
@@ -12,7 +12,7 @@ _WHOLE = 128
 class Resizes:
     """A fixed resize gives pictures of one shape the same arguments, and gives one picture the same in each epoch."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: DecodeJob) -> None:
         self._taken = job.resized
         self._recent: dict[Hashable, deque[Hashable]] = {}
 

@@ -11,13 +11,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.cache.decoders import active
-from lightning_dataperf.cache.decoders.folder import CacheFolder
-from lightning_dataperf.cache.decoders.job import Job
+from lightning_dataperf.cache.decoders.batches import after_first_batches
+from lightning_dataperf.cache.decoders.job import DecodeJob
+from lightning_dataperf.cache.decoders.store import NAME, DecodeStore
 from lightning_dataperf.cache.storage import disk
 from lightning_dataperf.measure.records import DecodeCacheStats
 from lightning_dataperf.process import host
 from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import duration, say, size, warn_fallback
 
 if TYPE_CHECKING:
@@ -25,54 +27,57 @@ if TYPE_CHECKING:
 
 _ADAPTERS = {
     "PIL.ImageFile": "pillow",
+    "PIL.TiffImagePlugin": "pillow_tiff",
     "PIL._webp": "pillow_webp",
     "cv2": "opencv",
     "torchvision": "torchvision",
 }
 """Each is imported once the user's code has imported its library."""
+_NOTHING_COVERED = "the decode cache has met nothing that it covers{}. Workers that started before it take no part."
 _patches, _lock = Patches(), threading.RLock()
 
 
 class Session:
     """A job's use of the cache. It can be started again after it has stopped, and its counts add up."""
 
-    def __init__(self, job: Job, owner: int | None) -> None:
+    def __init__(self, job: DecodeJob, owner: int | None) -> None:
         """`owner` is the ID of the process that ends the job. Its workers only take part."""
         self.job, self.owner = job, owner
-        self._folder: CacheFolder | None = None
+        self._store: DecodeStore | None = None
+        self._said_nothing_is_covered = False
         self._until_stop = contextlib.ExitStack()
 
     @functools.cached_property
     def client(self) -> "Client":
         from lightning_dataperf.cache.decoders.client import Client
 
-        assert self._folder is not None
-        return Client(self._folder, self.job)
+        assert self._store is not None
+        return Client(self._store, self.job)
 
     @property
     def is_on(self) -> bool:
         return self in active.stack
 
     def start(self, quiet: bool = False) -> None:
-        """If the cache cannot be used, this warns, and pictures are decoded as before."""
+        """If the cache cannot be used, this warns, and everything is decoded as before."""
         try:
             self.job.root = disk.writable_root(self.job.root)
-            folder = self._open(create=True)
-            limit = folder.limit(self.job.max_bytes)
-            if folder.write_error is None:
-                with contextlib.suppress(OSError):  # The first write will report it, and what is stored can be read.
-                    self._until_stop.enter_context(folder.running_job(self.job.started_ns))
-                    folder.shrink_to(limit, self.job.started_ns)
+            folders.create(self.job.root)
+            store = self._open(create=True)
+            with contextlib.suppress(OSError):  # The first write will report it, and what is stored can be read.
+                self._until_stop.enter_context(store.running_job())
             if not quiet:
                 disk.warn_if_remote(self.job.root)
-                held = f" It holds {size(usage.bytes)}." if (usage := folder.usage()).entries else ""
-                say(f"the decode cache writes to {folder.path}, up to {size(limit)}.{held}", host.local_rank())
-            self.job.set("running", True)
+                held = f" It holds {size(used.bytes)}." if (used := store.size()).entries else ""
+                limit = size(store.limit(self.job.max_bytes))
+                say(f"the decode cache writes to {store.folder}, up to {limit}.{held}", host.local_rank())
+            self._until_stop.enter_context(after_first_batches(self._say_if_nothing_is_covered))
+            self.job.set("running")
             self.job.set("out_of_room", False)
             self._activate()
         except Exception as error:
             self._until_stop.close()
-            warn_fallback(f"pictures cannot be cached in {self.job.root}; pass another `cache_dir`", error)
+            warn_fallback(f"the decode cache cannot use {self.job.root}; pass another `cache_dir`", error)
 
     def stop(self) -> None:
         with _lock:
@@ -86,23 +91,33 @@ class Session:
     def end_job(self, quiet: bool = False) -> None:
         """Enough for a process that is exiting. Removing the patches would decode the pictures that it still holds."""
         if os.getpid() == self.owner:
+            if (client := vars(self).get("client")) is not None:
+                client.store_postponed()
+                client.release_memory()
             self.job.set("running", False)  # For workers that live on.
             with contextlib.suppress(OSError):
                 self._until_stop.close()
-            if not quiet:
-                say(summary(self.stats()), host.local_rank())
+            if not quiet and ((stats := self.stats()).hits or stats.misses):
+                say(_summary(stats), host.local_rank())
+            elif not quiet:
+                self._say_if_nothing_is_covered("")
 
     def stats(self) -> DecodeCacheStats:
-        job, stored = self.job, self._folder.usage().bytes if self._folder else 0
+        job, stored = self.job, self._store.size().bytes if self._store else 0
         counts = job.total("hits"), job.total("misses")
         return DecodeCacheStats(
             *counts, stored, job.total("saved_ns") / 1e9, job.total("fill_ns") / 1e9, job.is_set("full")
         )
 
-    def _open(self, create: bool) -> CacheFolder:
+    def _say_if_nothing_is_covered(self, when: str = " in the first batches") -> None:
+        if not (self._said_nothing_is_covered or self.job.total("hits") or self.job.total("misses")):
+            self._said_nothing_is_covered = True
+            say(_NOTHING_COVERED.format(when), host.local_rank())
+
+    def _open(self, create: bool) -> DecodeStore:
         vars(self).pop("client", None)
-        self._folder = CacheFolder(self.job.root, create)
-        return self._folder
+        self._store = DecodeStore(self.job.root / NAME, self.job, create)
+        return self._store
 
     def _activate(self) -> None:
         with _lock:
@@ -118,9 +133,7 @@ def current() -> Session | None:
     return next((each for each in active.stack[::-1] if isinstance(each, Session)), None)
 
 
-def summary(stats: DecodeCacheStats) -> str:
-    if not stats.hits + stats.misses:
-        return "the decode cache saw no picture that it covers. Workers that started before it take no part."
+def _summary(stats: DecodeCacheStats) -> str:
     filling = f" Filling it took {duration(stats.fill_s)}." if stats.fill_s else ""
     return (
         f"the decode cache had {stats.hits} hits in {stats.hits + stats.misses} decodes, which saved about "
@@ -136,14 +149,14 @@ def _install(adapter: str, library: ModuleType) -> None:
 class _JoinInChild:
     """Turns the cache on in the process that unpickles it. A forked child has it on already."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: DecodeJob) -> None:
         self._job = job
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _join, (self._job,)
 
 
-def _join(job: Job) -> None:
+def _join(job: DecodeJob) -> None:
     session = Session(job, owner=None)
     with contextlib.suppress(OSError):  # The cache was deleted, which the parent reports.
         session._open(create=False)

@@ -1,129 +1,138 @@
-"""Reading and writing the decode cache's entries, which have the same bytes as a `CachedDataset`'s.
+"""Where the decode cache's entries lie: each in a file named by its key. `docs/decode-cache.md` has the layout.
 
-An entry is written once and never changed. Its modification time holds when it was last used and, in its lowest bits, a
-mark that its checksum was right. Any write to the file clears the mark, and so does a reboot.
+An entry's modification time holds when it was last used and, in its lowest bits, a mark that its checksum was right.
+Any write to the file clears the mark, and so does a reboot. Where no mark can be kept or trusted, as on Lustre, which
+drops those bits, each job checks an entry once and remembers that.
 """
 
 import contextlib
 import os
 import time
+import uuid
 import zlib
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from lightning_dataperf.cache.decoders.folder import CacheFolder
-from lightning_dataperf.cache.decoders.job import CLOCK_BITS, Job, clock_ns
-from lightning_dataperf.cache.samples.store import LARGE_BYTES
-from lightning_dataperf.cache.storage import disk, entry, mapping
-from lightning_dataperf.cache.storage.entry import Entry, PendingEntry
+from lightning_dataperf.cache.decoders import shards
+from lightning_dataperf.cache.decoders.job import CLOCK_BITS, DecodeJob, clock_ns
+from lightning_dataperf.cache.decoders.payoff import Payoff
+from lightning_dataperf.cache.storage.store import Store, StoreSize
 from lightning_dataperf.process import checking, host
 
+if TYPE_CHECKING:
+    from lightning_dataperf.cache.storage.entry import Entry, PendingEntry
+
+NAME = "decoded-v1"
+"""It holds the format's version, so that releases with other formats can share one `cache_dir`."""
 _NO_WAIT = getattr(os, "RWF_NOWAIT", None)
 _COPIED_BYTES = 5 << 18
 """Up to a 640×480 picture, one read into reused memory is quicker than mapping it and faulting in its pages."""
+_IN_MEMORY_S, _READ_BYTES = 100e-6, 4 << 20
 
 
-class Found(NamedTuple):
-    """An entry and its size. If it was not in memory, also how long the disk took."""
+class DecodeStore(Store[bytes]):
+    """One job's access to the entries. A key is also its entry's stamp."""
 
-    entry: Entry
-    size: int
-    disk_s: float | None
+    def __init__(self, folder: Path, job: DecodeJob, create: bool) -> None:
+        self._job, self.payoff = job, Payoff()
+        super().__init__(folder, create)
 
+    @staticmethod
+    def read_size(index: int) -> StoreSize | None:
+        return shards.read_size(index)
 
-class DecodeStore:
-    """Entries by their key, for one job."""
-
-    def __init__(self, folder: CacheFolder, job: Job) -> None:
-        self._folder, self._job = folder, job
-
-    def get(self, key: bytes, may_read_from_disk: Callable[[], bool]) -> Found | None:
-        """`None` if it is missing or damaged, or if it is not in memory and may not be read from the disk."""
-        for in_twin in (False, True) if self._folder.twin else (False,):
+    def put(self, key: bytes, pending: "PendingEntry", max_bytes: int | None) -> bool:
+        """True too if another process has written it, or is writing it."""
+        path = self._shards.path_of(key)
+        with self._lock_entry(key) as locked:
+            if not locked or os.path.exists(path):
+                return True
+            with self._totals_locked():
+                descriptor = self._shards.create(key, pending.size, self.limit(max_bytes))
+            if descriptor is None:
+                return False
             try:
-                return self._read(key, in_twin, may_read_from_disk)
-            except OSError as error:
-                if error.errno not in disk.GONE:
-                    raise
-        return None
+                status = self.files.write(descriptor, pending)
+            except BaseException:
+                with contextlib.suppress(OSError), self._totals_locked():
+                    self._shards.remove(key)
+                raise
+            _note_use(path, status)
+            return True
 
-    def put(self, key: bytes, pending: PendingEntry) -> bool:
-        """False if there is no room. True too if another process has written it, or is writing it."""
+    @contextlib.contextmanager
+    def running_job(self) -> Iterator[None]:
+        """Shrinks the cache to this job's limit, and tells other jobs to keep what is used from now on.
+
+        On NFS a shared lock needs the file open for reading, and an exclusive one needs it open for writing.
+        """
+        import fcntl
+
+        path = self.folder / f"{self._job.started_ns}-{uuid.uuid4().hex}.job"
+        with self._totals_locked():
+            self._shards.make_room(self.limit(self._job.max_bytes))
+            file = open(path, "x+b")  # noqa: SIM115
+            fcntl.flock(file, fcntl.LOCK_SH)  # The kernel frees a killed job's lock.
+        with file:
+            yield
+            path.unlink(missing_ok=True)
+
+    def _read(self, key: bytes, stamp: bytes) -> "Entry | None":
+        descriptor = os.open(self._shards.path_of(key), os.O_RDONLY)
         try:
-            with self._folder.lock(key) as locked:
-                return not locked or os.path.exists(self._folder.path_of(key)) or self._write(key, pending)
-        except OSError as error:
-            if disk.is_out_of_space(error) and not self._job.is_set("no_space"):
-                self._job.set("no_space", True)  # No worker writes again, so the space that we give back stays free.
-                with contextlib.suppress(OSError):
-                    self._folder.give_space_back(error)
-            raise
-
-    def time_on_disk(self, key: bytes) -> float | None:
-        """How long this entry takes to read once memory no longer holds it."""
-        if not hasattr(os, "posix_fadvise"):
-            return None
-        with open(self._folder.path_of(key), "rb") as file:
-            os.fdatasync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return _time_to_read(file.fileno(), os.fstat(file.fileno()).st_size)
-
-    def _read(self, key: bytes, in_twin: bool, may_read_from_disk: Callable[[], bool]) -> Found | None:
-        descriptor = os.open(self._folder.path_of(key, in_twin), os.O_RDONLY)
-        try:
-            status, disk_s = os.fstat(descriptor), None
+            status, disk_s = os.fstat(descriptor), 0.0
             if not _is_in_memory(descriptor, status.st_size):
-                if not may_read_from_disk():
+                if not self.payoff.worth_reading_from_disk(time.monotonic()):
                     return None
                 disk_s = _time_to_read(descriptor, status.st_size)
-            remote = in_twin or self._folder.is_remote
-            unverified = not remote and status.st_mtime_ns % 2**CLOCK_BITS != _mark(status)
-            if status.st_size < LARGE_BYTES:
-                found = entry.unpack(mapping.read(descriptor, 0, status.st_size), key)
-            elif remote or status.st_size < _COPIED_BYTES:
-                found = entry.read_checked(descriptor, status.st_size, key, verify=remote or unverified)
-            else:
-                found = entry.open_mapped(descriptor, status.st_size, key, verify=unverified)
-            if found is None:
+            cell = int.from_bytes(key[:4], "little") % len(self._job.verified)
+            marked = not self.is_remote and status.st_mtime_ns % 2**CLOCK_BITS == _mark(status)
+            verify = not marked and self._job.verified[cell] != _signature(descriptor)
+            may_map = status.st_size >= _COPIED_BYTES and not self.is_remote
+            if (found := self.files.read(descriptor, status.st_size, stamp, verify, may_map)) is None:
                 self._discard(key)
                 return None
-            if status.st_mtime_ns < self._job.started_ns or unverified:
-                self._note_use(descriptor, status)
-            return Found(found, status.st_size, disk_s)
+            if status.st_mtime_ns < self._job.started_ns:
+                _note_use(descriptor, status)
+            if verify:
+                self._job.verified[cell] = _signature(descriptor)
+            if disk_s:
+                self.payoff.note_read_from_disk(time.monotonic(), disk_s, found.outline.get("cost_s", 0.0))
+                self._job.add("saved_ns", -round(disk_s * 1e9))
+            return found
         finally:
             os.close(descriptor)
 
-    def _write(self, key: bytes, pending: PendingEntry) -> bool:
-        folder, job = self._folder, self._job
-        if (descriptor := folder.create(key, pending.size, folder.limit(job.max_bytes), job.started_ns)) is None:
-            return False
-        try:
-            try:
-                if pending.size < LARGE_BYTES:
-                    entry.write_all(descriptor, pending.packed(), 0)
-                else:
-                    pending.write(descriptor)
-                status = os.fstat(descriptor)
-            finally:
-                os.close(descriptor)  # Only now do we know that the writes succeeded.
-        except BaseException:
-            with contextlib.suppress(OSError):
-                folder.remove(key)
-            raise
-        self._note_use(folder.path_of(key), status)
-        return True
+    def _open(self, flags: int) -> None:
+        super()._open(flags)
+        self._shards = shards.Shards(self.folder, self._index, self._job.started_ns)
 
-    def _note_use(self, file: int | str, status: os.stat_result) -> None:
-        now_ns = clock_ns()
-        with contextlib.suppress(OSError):  # Another user's entry, or a read-only disk.
-            os.utime(file, ns=(now_ns, now_ns | _mark(status)))
-            self._job.add("used_bytes", status.st_size)
+    def _open_twin(self, folder: Path) -> "DecodeStore":
+        return DecodeStore(folder, self._job, create=False)
+
+    def _repair(self) -> None:
+        self._shards.checked_bytes()
+
+    def _cut_to(self, limit: int) -> None:
+        self._shards.cut_to(limit)
+
+    def _lock_entry(self, key: bytes) -> contextlib.AbstractContextManager[bool]:
+        """Held while an entry is written, so that nobody takes it for a damaged one."""
+        return self.lock(int.from_bytes(key[:6], "little"), timeout_s=0.0)
 
     def _discard(self, key: bytes) -> None:
-        if not checking.active and self._folder.write_error is None:
-            with self._folder.lock(key) as no_writer:
+        if not checking.active and self.write_error is None:
+            with self._lock_entry(key) as no_writer:
                 if no_writer:
-                    self._folder.remove(key)
+                    with self._totals_locked():
+                        self._shards.remove(key)
+
+
+def _note_use(file: int | str, status: os.stat_result) -> None:
+    now_ns = clock_ns()
+    with contextlib.suppress(OSError):  # Another user's entry, or a read-only disk.
+        os.utime(file, ns=(now_ns, now_ns | _mark(status)))
 
 
 def _mark(status: os.stat_result) -> int:
@@ -131,17 +140,30 @@ def _mark(status: os.stat_result) -> int:
     return zlib.crc32(b"%d %d" % (status.st_ino, status.st_size), host.boot_id()) % (1 << CLOCK_BITS) | 1
 
 
+def _signature(descriptor: int) -> int:
+    """With the stored checksum, which is written last: a half-written file may reuse an inode and its times."""
+    status = os.fstat(descriptor)
+    checksum = int.from_bytes(os.pread(descriptor, 8, max(status.st_size - 8, 0)), "little")
+    return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, checksum)) % 2**64
+
+
 def _is_in_memory(descriptor: int, size: int) -> bool:
+    """Where the kernel will not say, as on overlayfs, the time to read one byte does."""
     if _NO_WAIT is not None:
         try:
             os.preadv(descriptor, [bytearray(1)], size // 2, _NO_WAIT)
-        except OSError as error:  # A file system that cannot tell, such as tmpfs, gives another error.
-            return not isinstance(error, BlockingIOError)
-    return True
+            return True
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+    began = time.perf_counter()
+    os.preadv(descriptor, [bytearray(1)], size // 2)
+    return time.perf_counter() - began < _IN_MEMORY_S
 
 
 def _time_to_read(descriptor: int, size: int) -> float:
-    began, buffer = time.perf_counter(), bytearray(min(size, entry.CHUNK_BYTES))
-    for offset in range(0, size, entry.CHUNK_BYTES):
+    began, buffer = time.perf_counter(), bytearray(min(size, _READ_BYTES))
+    for offset in range(0, size, _READ_BYTES):
         os.preadv(descriptor, [buffer], offset)
     return time.perf_counter() - began

@@ -11,9 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_dataperf.cache.heap import HUGE_BYTES, HeapReserve
 from lightning_dataperf.cache.samples import opening, sources
-from lightning_dataperf.cache.samples.background import writer
+from lightning_dataperf.cache.samples.background import HUGE_BYTES, writer
 from lightning_dataperf.cache.samples.codec import SampleCodec, UnknownClass
 from lightning_dataperf.cache.samples.counters import Counters
 from lightning_dataperf.cache.samples.fingerprint import NoSetting
@@ -22,14 +21,14 @@ from lightning_dataperf.cache.samples.randomness import RandomnessCheck, generat
 from lightning_dataperf.cache.samples.sources import Sources
 from lightning_dataperf.cache.samples.store import SampleStore
 from lightning_dataperf.cache.samples.variants import ABSENT, Comparison, NoVariant, Trust, Variants
-from lightning_dataperf.cache.storage import disk
+from lightning_dataperf.cache.storage.counts import Flag
 from lightning_dataperf.cache.storage.entry import PendingEntry
+from lightning_dataperf.cache.storage.guard import StoreGuard
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import checking
-from lightning_dataperf.util.log import describe, say, size, warn_fallback
+from lightning_dataperf.util.log import describe, say
 
 _LOCK_TIMEOUT_S = 5.0
-_RETRY_AFTER_FAULT_S = 30.0
 _COMPARED_AFTER_AN_EDIT = 8
 
 
@@ -43,10 +42,7 @@ class FillResult(enum.Enum):
 
 @labels.cache
 class Cache(NoSetting):
-    """What a `CachedDataset` reads through. If anything of ours fails, it warns once and loads from the dataset.
-
-    A pickled dataset names this class and the attributes in `__getstate__`, so those names must stay.
-    """
+    """What a `CachedDataset` reads through. If anything of ours fails, it warns once and loads from the dataset."""
 
     _variants: Variants | None
     _settings: LiveFingerprint | None
@@ -75,7 +71,7 @@ class Cache(NoSetting):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The store opens at the first read: a dataset that refers back to us may not be unpickled yet."""
-        vars(self).update({"_trust_key": False, **state})
+        vars(self).update(state)
         self._reset()
 
     @property
@@ -91,7 +87,7 @@ class Cache(NoSetting):
         with self._guard():
             if self._open() is not None:
                 self._trust()  # The workers may have moved to another variant.
-            return self._store.totals().bytes if self._store else 0
+            return self._store.size().bytes if self._store else 0
         return 0
 
     def expect_pass(self) -> None:
@@ -109,10 +105,10 @@ class Cache(NoSetting):
                 lock.enter_context(self._lock(index, stamp, _LOCK_TIMEOUT_S))
                 sample, stamp = self._hit(index)
                 if sample is ABSENT:
-                    self.counters.count(hit=False)
+                    self.counters.add("misses")
                     return self._miss(index, stamp, lock)
-        self.counters.count(hit=True)
-        self._heap.note_hit()
+        self.counters.add("hits")
+        writer.copies.clear()  # They are for while the cache fills.
         return sample
 
     def fill(self, index: int, wait: bool) -> FillResult:
@@ -129,12 +125,12 @@ class Cache(NoSetting):
 
     @property
     def _store(self) -> SampleStore | None:
-        return None if self._variants is None or self.counters.has_seen("uncached") else self._variants.current.store
+        return None if self._variants is None or self.counters.is_set("uncached") else self._variants.current.store
 
     def _reset(self) -> None:
         self._variants = self._settings = None
         self._codec, self._randomness = SampleCodec(), RandomnessCheck(self.name, self.counters)
-        self._full, self._retry_at, self._heap = False, 0.0, HeapReserve()
+        self._full, self._writes = False, StoreGuard(f"{self.name}'s cache", self.counters, self._max_bytes)
 
     def _open(self) -> SampleStore | None:
         if self._variants is None and self._place is not None:
@@ -162,7 +158,7 @@ class Cache(NoSetting):
         try:
             self._settings.refresh()
         except Exception as error:
-            self._fault(error)
+            self._writes.fail(error)
             self._variants = None  # We can no longer tell what is fresh.
             return None
         return hashlib.blake2b(ascii((index, state)).encode(), digest_size=16, key=self._settings.digest).digest()
@@ -188,14 +184,14 @@ class Cache(NoSetting):
         except UnknownClass:
             return ABSENT
         except Exception as error:
-            self._fault(error)
+            self._writes.fail(error)
             return ABSENT
 
     def _trust(self) -> Trust:
         try:
             return self._variants.trust(self._settings.state) if self._variants and self._settings else Trust.NONE
         except Exception as error:
-            self._fault(error)
+            self._writes.fail(error)
             self._variants = None
             return Trust.NONE
 
@@ -210,8 +206,8 @@ class Cache(NoSetting):
         except NoVariant as error:
             self._warn("uncached", f"{self.name} now loads with no cache, since it {error}")
         except Exception as error:
-            self._fault(error)
-            self.counters.first_time("uncached")
+            self._writes.fail(error)
+            self.counters.set("uncached")
         else:
             if comparison.new_difference is not None:
                 say(
@@ -249,7 +245,6 @@ class Cache(NoSetting):
         if pending is None:
             return sample
         if pending.size >= HUGE_BYTES and not self._full and self._trust() >= Trust.WRITE:
-            self._heap.note_huge_miss()
             lock.push(held := lock.pop_all())
             with self._guard():
                 if found := writer.write(pending, partial(self._put_and_release, self._store, index, held)):
@@ -301,36 +296,16 @@ class Cache(NoSetting):
 
     def _put(self, store: SampleStore | None, index: int, pending: PendingEntry) -> None:
         """Sets `_full` to whether the sample was left out."""
-        if store is None or time.monotonic() < self._retry_at or self.counters.has_seen("no space"):
-            self._full = True
-            return
-        with self._guard():
-            self._full = not store.put(index, pending, self._max_bytes)
-            if self._full:
-                totals = store.totals()
-                limit = "the free space, which it leaves half of" if self._max_bytes is None else "`max_bytes`"
-                self._warn(
-                    "full",
-                    f"{self.name}'s cache is full at {totals.entries} of {store.length} samples "
-                    f"({size(totals.bytes)}), by {limit}. The others load as before.",
-                )
-            return
-        self._full, self._retry_at = True, time.monotonic() + _RETRY_AFTER_FAULT_S
+        self._full = store is None or not (self._writes.may_write() and self._writes.put(store, index, pending))
 
     @contextlib.contextmanager
     def _guard(self, consequence: str | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._fault(error, consequence)
+            self._writes.fail(error, consequence)
 
-    def _fault(self, error: Exception, consequence: str | None = None) -> None:
-        if disk.is_out_of_space(error):
-            self.counters.first_time("no space")  # No worker writes again, so the space that we gave back stays free.
-        if self.counters.first_time("fault"):
-            warn_fallback(consequence or f"{self.name}'s cache failed, so uncached samples load as before", error)
-
-    def _warn(self, topic: str, message: str) -> None:
+    def _warn(self, topic: Flag, message: str) -> None:
         if self.counters.first_time(topic):
             say(message, level=logging.WARNING)
 

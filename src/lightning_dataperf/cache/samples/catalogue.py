@@ -10,10 +10,11 @@ from typing import Annotated
 
 import msgspec
 
+from lightning_dataperf.cache.storage.store import INDEX
 from lightning_dataperf.util.folders import children, delete_matching
 
 FORMAT = 1
-MANIFEST, INDEX, PACK, CHECKS = "dataperf-cache.json", "dataperf-index", "dataperf-pack", "dataperf-checks"
+MANIFEST, PACK, CHECKS = "dataperf-cache.json", "dataperf-pack", "dataperf-checks"
 _MAX_MANIFEST_BYTES = 1 << 20
 _FOLDER = re.compile(r"(samples|job-[0-9a-f]{12})-[0-9a-f]{20}")
 _SUBFOLDER, _ENTRY = re.compile(r"\d+k"), re.compile(r"\d+\.(sample|draft)")

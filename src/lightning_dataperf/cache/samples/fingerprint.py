@@ -23,11 +23,11 @@ import numpy as np
 import torch
 
 from lightning_dataperf.cache.samples import hints, name_uses
-from lightning_dataperf.cache.samples.usage import LeftOut, Usage
+from lightning_dataperf.cache.samples.usage import LeftOut, NameUsage
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.introspect import bytecode, kinds
 from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
-from lightning_dataperf.process.c_functions import owner_of
+from lightning_dataperf.process.patches import unpatched
 from lightning_dataperf.util import generators
 from lightning_dataperf.util.batch import bytes_of, slot_names
 
@@ -40,6 +40,8 @@ _MANAGED_STATE = ("ValueProxy", "NamespaceProxy", "DictProxy", "ListProxy", "Arr
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _BOOKKEEPING = ("__repr__", "__str__", "__del__", "__annotate_func__")
 _DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
+_STORED_NAMES = {f"{__package__}.dataset:CachedDataset": "lightning_dataperf.cache.dataset:CachedDataset"}
+"""Part of format 1: the digest of a dataset that holds a `CachedDataset` has this name for it."""
 
 
 class NoSetting:
@@ -69,7 +71,7 @@ class Fingerprint:
 
 def fingerprint(dataset: object) -> Fingerprint:
     """What to leave out, and what to follow, depends on all the code. So we walk again until that is settled."""
-    before, usage = Fingerprint(), Usage()
+    before, usage = Fingerprint(), NameUsage()
     while True:
         hasher = _Hasher(dataset, before, usage)
         found = hasher.run()
@@ -83,7 +85,7 @@ def fingerprint(dataset: object) -> Fingerprint:
 class _Hasher:
     """Depth first and with no limit, unlike the scan: leaving a part out could mean stale samples."""
 
-    def __init__(self, dataset: object, before: Fingerprint, usage: Usage) -> None:
+    def __init__(self, dataset: object, before: Fingerprint, usage: NameUsage) -> None:
         self.found = Fingerprint()
         self._followed, self._usage = sorted(before.read), usage
         self._known: dict[Any, tuple[bytes, Any]] = {}
@@ -110,6 +112,7 @@ class _Hasher:
     def _digest(self, value: Any, label: str) -> bytes:
         if type(value) in SCALARS:
             return _hash(type(value).__name__, value if type(value) is bytes else repr(value))
+        value = unpatched(value)  # As `imread` is while the decode cache is on.
         if type(value) is types.FunctionType:
             self._usage.add_reference(value, label)
         if id(value) not in self._known:
@@ -130,7 +133,7 @@ class _Hasher:
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, (types.MethodType, types.BuiltinFunctionType)):
-            return [value.__name__, *self._each([owner_of(value), getattr(value, "__func__", None)], label)]
+            return [value.__name__, *self._each([value.__self__, getattr(value, "__func__", None)], label)]
         if isinstance(value, (staticmethod, classmethod, property, functools.cached_property)):
             return self._each([getattr(value, name, None) for name in ("__func__", "fget", "func")], label)
         if hasattr(kind, "cache_info"):
@@ -295,7 +298,7 @@ class _Hasher:
         if (kind, constructed) not in self._known:
             self._known[kind, constructed] = (b"itself", None)
             self._own.adopt(kind)
-            parts: list[Any] = [kinds.full_name(kind)]
+            parts: list[Any] = [_STORED_NAMES.get(name := kinds.full_name(kind), name)]
             for base in kind.__mro__[:-1] if not issubclass(kind, self._hub_types) else ():
                 if own := self._own.has(base.__module__):
                     self._code_reads.append(vars(base).__len__)
@@ -372,7 +375,7 @@ class _Hasher:
 
     @classmethod
     def _digest_of(cls, part: Any, dataset: object, before: Fingerprint) -> bytes:
-        hasher = cls(dataset, before, Usage())
+        hasher = cls(dataset, before, NameUsage())
         hasher._watching = False
         if part is not dataset:
             hasher._known[id(dataset)] = (b"itself", dataset)

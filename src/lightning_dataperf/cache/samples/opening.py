@@ -13,6 +13,7 @@ from lightning_dataperf.cache.samples.fingerprint import Fingerprint
 from lightning_dataperf.cache.samples.sources import Sources
 from lightning_dataperf.cache.samples.store import SampleStore
 from lightning_dataperf.cache.storage import disk
+from lightning_dataperf.cache.storage.store import INDEX
 from lightning_dataperf.introspect import kinds
 from lightning_dataperf.process import host
 from lightning_dataperf.util import folders
@@ -43,7 +44,7 @@ def open_store(
         )
         say(message, host.local_rank(), logging.WARNING if files or key else logging.INFO)
     folder = catalogue.folder_for(root, hashlib.sha256(ascii(identity).encode()).digest(), owner)
-    new = not os.path.exists(folder / catalogue.INDEX)
+    new = not os.path.exists(folder / INDEX)
     store = SampleStore(folder, len(dataset), create=True)
     manifest = Manifest(catalogue.FORMAT, kinds.full_name(type(dataset)), len(dataset), bool(files), key, found.parts)
     if new and owner is None:
@@ -51,7 +52,7 @@ def open_store(
     if store.write_error is None:
         if catalogue.describe(folder) != manifest:
             catalogue.write_manifest(folder, manifest)
-        os.utime(folder / catalogue.INDEX)
+        os.utime(folder / INDEX)
     return store
 
 

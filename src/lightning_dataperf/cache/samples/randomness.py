@@ -60,7 +60,7 @@ class RandomnessCheck:
         """`moved` numbers the generators that the load advanced. `unseen` is for a source with no state to compare."""
         # Each combination of sources is compared once: a rare class may get a pipeline that the others do not.
         topic = zlib.crc32(repr((sorted(moved), unseen)).encode())
-        if not _global(moved) and self._counters.has_seen(topic):
+        if not _global(moved) and self._counters.knows_generators(topic):
             return
         with generators_restored(found) as after:
             self._compare(index, differs, 1)
@@ -76,7 +76,7 @@ class RandomnessCheck:
         probabilities = [[p for held, p in found.chances if held is generator] for generator in own]
         if rare := [p for each in probabilities for p in each if 0 < p < 1]:
             raise self._error(f"applies a step with p={rare[0]} as it loads index {index}")
-        if self._counters.first_time(topic) and (unseen or not all(probabilities)):
+        if self._counters.note_generators(topic) and (unseen or not all(probabilities)):
             say(
                 f"{self._name} draws from a generator of its own, though sample {index} came out the same each time. "
                 "If that is a rare augmentation, the cache freezes it: move it to `transform`.",

@@ -1,14 +1,8 @@
-"""One cache's entries on disk, shared by every process that opens its folder.
-
-Small entries share a pack, and are copied out and checked at each read. A large one is a file of its own, which is
-replaced and never changed, so it can be mapped from a local disk. Locks only save work and keep the totals: no read
-relies on one.
-"""
+"""Where a `CachedDataset`'s entries lie: small ones in one pack, large ones in files of their own, both by index."""
 
 import contextlib
 import os
 import struct
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,30 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_dataperf.cache.samples import catalogue
-from lightning_dataperf.cache.storage import disk, entry, mapping
+from lightning_dataperf.cache.storage import entry, mapping
+from lightning_dataperf.cache.storage.disk import LARGE_BYTES
 from lightning_dataperf.cache.storage.entry import Entry, PendingEntry
+from lightning_dataperf.cache.storage.store import Store, StoreSize
 from lightning_dataperf.process import host
-from lightning_dataperf.util import locks
 
-LARGE_BYTES = 256 << 10
 _MAGIC = b"dperf-i1"
 _TOTALS = struct.Struct("<8sQQQ")
 _SLOT = struct.Struct("<QQQ")
 _OWN_FILE = 2**64 - 1
-_TOTALS_LOCK, _TOTALS_TIMEOUT_S = 0, 2.0
 _SLOTS_PER_READ = 1 << 16
 
 
-class StoreTotals(NamedTuple):
+class _IndexHead(NamedTuple):
     """The head of the index file: the bytes and entries in use."""
 
     pack_bytes: int = 0
     file_bytes: int = 0
     entries: int = 0
-
-    @property
-    def bytes(self) -> int:
-        return self.pack_bytes + self.file_bytes
 
 
 class _IndexSlot(NamedTuple):
@@ -56,62 +45,54 @@ class _IndexSlot(NamedTuple):
         return 0 < self.capacity < LARGE_BYTES and self.offset < 2**62
 
 
-class SampleStore:
-    """Reads and writes the entries in one cache folder."""
+class SampleStore(Store[int]):
+    """Nothing is evicted: under a shuffle, that trades one miss for another."""
 
     def __init__(self, folder: Path, length: int, create: bool) -> None:
-        self.folder, self.length, self._path = folder, length, str(folder)
-        self.write_error: OSError | None = None
-        """Set if we can read this cache but not add to it."""
-        try:
-            self._open(os.O_RDWR | (os.O_CREAT if create else 0))
-        except OSError as error:
-            if not (folder / catalogue.INDEX).exists():
-                raise
-            self.write_error = error
-            self._open(os.O_RDONLY)
-        if create and self.write_error is None:
-            self._repair()
-        self._remote, self._bytes_at_start = disk.is_remote(folder), self.totals().bytes
-        self._twin: SampleStore | None = None
-        if twin := disk.remote_twin(folder):
-            with contextlib.suppress(OSError):
-                self._twin = SampleStore(twin, length, create=False)
+        self.length, self._path = length, str(folder)
+        super().__init__(folder, create)
 
-    def lock(self, index: int, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
-        """Held while a sample is loaded, so that others wait for it rather than load it too."""
-        return contextlib.nullcontext(True) if self.write_error else locks.lock(self._index, 1 + index, timeout_s)
+    @staticmethod
+    def read_size(index: int) -> StoreSize | None:
+        totals = _read_totals(index)
+        return None if totals is None else StoreSize(totals.pack_bytes + totals.file_bytes, totals.entries)
 
-    def totals(self) -> StoreTotals:
-        return (read_totals(self._index) if os.fstat(self._index).st_nlink else None) or StoreTotals()
-
-    def get(self, index: int, stamp: bytes) -> Entry | None:
-        try:
-            found = self._read(index, stamp)
-        except OSError as error:
-            if error.errno not in disk.GONE:
-                raise
-            found = None
-        return self._twin.get(index, stamp) if found is None and self._twin else found
+    def describe_entries(self) -> str:
+        return f"{self.size().entries} of {self.length} samples"
 
     def indices(self) -> Iterator[int]:
         """Of the samples that are stored, whether or not they are fresh."""
-        if self.totals().entries:
+        if self.size().entries:
             yield from (index for index, _ in self._used_slots())
-        if self._twin:
+        if isinstance(self._twin, SampleStore):
             yield from self._twin.indices()
 
     def put(self, index: int, pending: PendingEntry, max_bytes: int | None) -> bool:
-        """False if there is no room. Nothing is evicted: under a shuffle, that trades one miss for another."""
         if self.write_error is not None:
             raise self.write_error
+        slot = self._reserve(index, pending.size, max_bytes)
+        if slot is None:
+            return False
+        if slot.offset != _OWN_FILE:
+            entry.write_all(self._pack, pending.packed(), slot.offset)
+            if self.is_remote:  # NFS reports a full quota only when a descriptor is closed.
+                os.close(os.dup(self._pack))
+            return True
+        path = catalogue.entry_path(self._path, index, "draft")
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path))
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            return self._write(index, pending, max_bytes)
-        except OSError as error:
-            if disk.is_out_of_space(error):
-                with contextlib.suppress(OSError):
-                    self._shrink_to(disk.bytes_to_keep(error, self.totals().bytes, self._bytes_at_start))
+            signature = _signature(self.files.write(descriptor, pending))
+            os.replace(path, catalogue.entry_path(self._path, index))
+            self._mark_verified(index, signature)
+        except BaseException as error:
+            if isinstance(error, FileNotFoundError) and os.fstat(self._index).st_nlink:
+                return True  # We were suspended for so long that another writer has taken over.
+            with contextlib.suppress(OSError):
+                self._reserve(index, 0, None)
             raise
+        return True
 
     def drop(self, index: int) -> None:
         slot = self._slot(index)
@@ -127,65 +108,31 @@ class SampleStore:
         descriptor = os.open(catalogue.entry_path(self._path, index), os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
-            if self._remote:
-                return entry.read_checked(descriptor, status.st_size, stamp)
             signature = _signature(status)
-            found = entry.open_mapped(descriptor, status.st_size, stamp, verify=signature != slot.verified)
+            verify = self.is_remote or signature != slot.verified
+            found = self.files.read(descriptor, status.st_size, stamp, verify, may_map=not self.is_remote)
         finally:
             os.close(descriptor)
-        if found is not None and signature != slot.verified:
+        if found is not None and verify and not self.is_remote:
             with contextlib.suppress(OSError):
                 self._mark_verified(index, signature)
         return found
 
-    def _write(self, index: int, pending: PendingEntry, max_bytes: int | None) -> bool:
-        slot = self._reserve(index, pending.size, max_bytes)
-        if slot is None:
-            return False
-        if slot.offset != _OWN_FILE:
-            entry.write_all(self._pack, pending.packed(), slot.offset)
-            if self._remote:  # NFS reports a full quota only when a descriptor is closed.
-                os.close(os.dup(self._pack))
-            return True
-        path = catalogue.entry_path(self._path, index, "draft")
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path))
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            try:
-                pending.write(descriptor)
-                signature = _signature(os.fstat(descriptor))
-            finally:
-                os.close(descriptor)  # Only now do we know that the writes succeeded.
-            os.replace(path, catalogue.entry_path(self._path, index))
-            self._mark_verified(index, signature)
-        except BaseException as error:
-            if isinstance(error, FileNotFoundError) and os.fstat(self._index).st_nlink:
-                return True  # We were suspended for so long that another writer has taken over.
-            with contextlib.suppress(OSError):
-                self._reserve(index, 0, None)
-            raise
-        return True
-
     def _open(self, flags: int) -> None:
-        if flags & os.O_CREAT:
-            self.folder.mkdir(exist_ok=True)
-        self._index, self._pack = (self._descriptor(name, flags) for name in (catalogue.INDEX, catalogue.PACK))
+        super()._open(flags)
+        self._pack = self.open_file(catalogue.PACK, flags)
 
-    def _descriptor(self, name: str, flags: int) -> int:
-        descriptor = os.open(self.folder / name, flags, 0o666)
-        weakref.finalize(self, disk.close_quietly, descriptor).atexit = False
-        return descriptor
+    def _open_twin(self, folder: Path) -> "SampleStore":
+        return SampleStore(folder, self.length, create=False)
 
     def _repair(self) -> None:
-        """A new index, or a damaged one, starts empty."""
-        with locks.lock(self._index, _TOTALS_LOCK, _TOTALS_TIMEOUT_S) as locked:
-            size = _slot_offset(self.length)
-            if locked and (os.fstat(self._index).st_size != size or read_totals(self._index) is None):
-                catalogue.delete_entries(self.folder)
-                for descriptor, new_size in ((self._pack, 0), (self._index, 0), (self._index, size)):
-                    os.ftruncate(descriptor, new_size)
-                entry.write_all(self._index, _TOTALS.pack(_MAGIC, *StoreTotals()), 0)
+        """It starts empty."""
+        size = _slot_offset(self.length)
+        if os.fstat(self._index).st_size != size or _read_totals(self._index) is None:
+            catalogue.delete_entries(self.folder)
+            for descriptor, new_size in ((self._pack, 0), (self._index, 0), (self._index, size)):
+                os.ftruncate(descriptor, new_size)
+            entry.write_all(self._index, _TOTALS.pack(_MAGIC, *_IndexHead()), 0)
 
     def _slot(self, index: int) -> _IndexSlot:
         data = os.pread(self._index, _SLOT.size, _slot_offset(index))
@@ -209,13 +156,11 @@ class SampleStore:
         for suffix in ("sample", "draft") if size == 0 or size >= LARGE_BYTES or old.offset == _OWN_FILE else ():
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(catalogue.entry_path(self._path, index, suffix))
-        with self._locked_totals() as totals:
-            old = self._slot(index)
+        with self._totals_locked():
+            totals, old = self._totals(), self._slot(index)
             freed = old.capacity if old.offset == _OWN_FILE else 0
             pack_bytes, file_bytes = totals.pack_bytes, max(totals.file_bytes - freed, 0)
-            used = pack_bytes + file_bytes
-            limit = disk.default_limit(self._index, used) if max_bytes is None else max_bytes
-            if not size or used + size > limit:
+            if not size or pack_bytes + file_bytes + size > self.limit(max_bytes):
                 new = _IndexSlot() if freed else old
             elif size >= LARGE_BYTES:
                 new, file_bytes = _IndexSlot(_OWN_FILE, size), file_bytes + size
@@ -226,36 +171,32 @@ class SampleStore:
             entry.write_all(self._index, _TOTALS.pack(_MAGIC, pack_bytes, file_bytes, entries), 0)
         return new if new.capacity == size else None
 
-    def _shrink_to(self, limit: int) -> None:
+    def _cut_to(self, limit: int) -> None:
         """Deletes large entries first, and then cuts the pack, which is never mapped."""
-        with self._locked_totals() as (pack_bytes, file_bytes, entries):
-            pack_bytes = min(pack_bytes, limit)
-            os.ftruncate(self._pack, min(pack_bytes, os.fstat(self._pack).st_size))
-            for index, slot in self._used_slots():
-                if slot.offset == _OWN_FILE and pack_bytes + file_bytes > limit:
-                    Path(catalogue.entry_path(self._path, index)).unlink(missing_ok=True)
-                    file_bytes = max(file_bytes - slot.capacity, 0)
-                elif slot.offset == _OWN_FILE or slot.offset + slot.capacity <= pack_bytes:
-                    continue
-                entry.write_all(self._index, _SLOT.pack(*_IndexSlot()), _slot_offset(index))
-                entries = max(entries - 1, 0)
-            entry.write_all(self._index, _TOTALS.pack(_MAGIC, pack_bytes, file_bytes, entries), 0)
+        pack_bytes, file_bytes, entries = self._totals()
+        pack_bytes = min(pack_bytes, limit)
+        os.ftruncate(self._pack, min(pack_bytes, os.fstat(self._pack).st_size))
+        for index, slot in self._used_slots():
+            if slot.offset == _OWN_FILE and pack_bytes + file_bytes > limit:
+                Path(catalogue.entry_path(self._path, index)).unlink(missing_ok=True)
+                file_bytes = max(file_bytes - slot.capacity, 0)
+            elif slot.offset == _OWN_FILE or slot.offset + slot.capacity <= pack_bytes:
+                continue
+            entry.write_all(self._index, _SLOT.pack(*_IndexSlot()), _slot_offset(index))
+            entries = max(entries - 1, 0)
+        entry.write_all(self._index, _TOTALS.pack(_MAGIC, pack_bytes, file_bytes, entries), 0)
 
-    @contextlib.contextmanager
-    def _locked_totals(self) -> Iterator[StoreTotals]:
-        with locks.lock(self._index, _TOTALS_LOCK, _TOTALS_TIMEOUT_S) as locked:
-            if not locked:
-                raise TimeoutError("another process holds the cache's lock, and seems to be suspended")
-            if not os.fstat(self._index).st_nlink or (totals := read_totals(self._index)) is None:
-                raise FileNotFoundError("the cache was deleted or damaged while in use")
-            yield totals
+    def _totals(self) -> _IndexHead:
+        if (totals := _read_totals(self._index)) is None:
+            raise FileNotFoundError("the cache was damaged while in use")
+        return totals
 
 
-def read_totals(descriptor: int) -> StoreTotals | None:
+def _read_totals(descriptor: int) -> _IndexHead | None:
     data = os.pread(descriptor, _TOTALS.size, 0)
     if len(data) < _TOTALS.size or not data.startswith(_MAGIC):
         return None
-    totals = StoreTotals(*_TOTALS.unpack(data)[1:])
+    totals = _IndexHead(*_TOTALS.unpack(data)[1:])
     return totals if max(totals) < 2**62 else None
 
 

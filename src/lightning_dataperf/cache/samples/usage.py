@@ -40,7 +40,7 @@ class LeftOut(NamedTuple):
         return owner is None or (id(owner), name) in self.places or (is_dataset and self.datasets_in_view)
 
 
-class Usage:
+class NameUsage:
     """What a dataset's code does with names, gathered as its fingerprint is taken."""
 
     def __init__(self) -> None:

@@ -14,14 +14,12 @@ import hashlib
 import itertools
 import os
 import struct
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from lightning_dataperf.cache.samples import catalogue, compare
 from lightning_dataperf.cache.samples.counters import Counters
 from lightning_dataperf.cache.samples.store import SampleStore
-from lightning_dataperf.cache.storage import disk
 
 MAX_VARIANTS = 4
 """A dataset that differs in every run would otherwise fill the disk."""
@@ -49,8 +47,7 @@ class Variant:
         self.store, self._descriptor = store, None
         flags = os.O_RDONLY if store.write_error else os.O_RDWR | os.O_CREAT
         with contextlib.suppress(OSError):
-            self._descriptor = os.open(store.folder / catalogue.CHECKS, flags, 0o666)
-            weakref.finalize(self, disk.close_quietly, self._descriptor).atexit = False
+            self._descriptor = store.open_file(catalogue.CHECKS, flags)
 
     def differences(self) -> bytes:
         return self._read(_INDEX.size, _MAX_DIFFERENCES)

@@ -1,4 +1,4 @@
-"""One stored sample as bytes: a header, its outline in JSON, its arrays, and a checksum."""
+"""One entry as bytes: a header, its outline in JSON, its arrays, and a checksum."""
 
 import copy
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from lightning_dataperf.cache.storage import mapping
+from lightning_dataperf.cache.storage.disk import LARGE_BYTES
 
 _MAGIC = b"dperf-s1"
 _HEADER = struct.Struct("<8s16sQQ")  # Magic, stamp, the whole entry's size, the outline's size.
@@ -26,7 +26,7 @@ Chunks = Callable[[], Iterable[np.ndarray]]
 
 
 class Body:
-    """The arrays of a sample, laid end to end."""
+    """The arrays of an entry, laid end to end."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -91,7 +91,10 @@ class PendingEntry:
         return data + _CHECKSUM.pack(zlib.crc32(data))
 
     def write(self, descriptor: int) -> None:
-        """For a large entry. It gets a plain sum, since a CRC would take as long as the write."""
+        """To a file of its own. A large entry gets a plain sum, since a CRC would take as long as the write."""
+        if self.size < LARGE_BYTES:
+            write_all(descriptor, self.packed(), 0)
+            return
         total = offset = 0
         for chunk in self.chunks():
             if len(chunk):
@@ -101,7 +104,7 @@ class PendingEntry:
 
 
 class Entry(NamedTuple):
-    """A stored sample, as `SampleCodec.rebuild` takes it."""
+    """An entry that has been read. Its body is writable, and private to the reader."""
 
     outline: Any
     body: np.ndarray
@@ -116,23 +119,15 @@ def unpack(data: np.ndarray, stamp: bytes) -> Entry | None:
     return parse(data) if _CHECKSUM.unpack_from(data.data, end)[0] == zlib.crc32(data[:end].data) else None
 
 
-def open_mapped(descriptor: int, size: int, stamp: bytes, verify: bool) -> Entry | None:
-    """A large entry, mapped from its own file. `None` if it is stale or damaged."""
-    if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size or (
-        verify and not _checksum_matches(descriptor, size)
-    ):
-        return None
-    data = mapping.private_view(descriptor, size)
-    return parse(data) if len(data) == size else None
+def has_header(descriptor: int, size: int, stamp: bytes) -> bool:
+    return _size(os.pread(descriptor, _HEADER.size, 0), stamp) == size
 
 
-def read_checked(descriptor: int, size: int, stamp: bytes, verify: bool = True) -> Entry | None:
-    """A large entry, copied from its own file. `None` if it is stale or damaged."""
-    if _size(os.pread(descriptor, _HEADER.size, 0), stamp) != size:
-        return None
-    data, end = mapping.read(descriptor, 0, size), size - _CHECKSUM.size
-    is_right = data[end:].tobytes() == _CHECKSUM.pack(_sum(data[:end])) if verify else len(data) == size
-    return parse(data) if is_right else None
+def has_checksum(size: int, read: Callable[[int, int], np.ndarray]) -> bool:
+    """For a large entry. `read` takes an offset and a length."""
+    end = size - _CHECKSUM.size
+    total = sum(_sum(read(at, min(CHUNK_BYTES, end - at))) for at in range(0, end, CHUNK_BYTES))
+    return read(end, _CHECKSUM.size).tobytes() == _CHECKSUM.pack(total % 2**64)
 
 
 def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> int:
@@ -158,12 +153,6 @@ def parse(data: np.ndarray) -> Entry:
     except msgspec.DecodeError:  # It is several times quicker, but refuses NaN and lone surrogates.
         outline = json.loads(text)
     return Entry(outline, data[_padded(end) :])
-
-
-def _checksum_matches(descriptor: int, size: int) -> bool:
-    end = size - _CHECKSUM.size
-    total = sum(_sum(mapping.read(descriptor, at, min(CHUNK_BYTES, end - at))) for at in range(0, end, CHUNK_BYTES))
-    return os.pread(descriptor, _CHECKSUM.size, end) == _CHECKSUM.pack(total % 2**64)
 
 
 def _sum(chunk: np.ndarray) -> int:

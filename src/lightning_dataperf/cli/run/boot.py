@@ -38,7 +38,7 @@ def boot() -> None:
         if not any(word.startswith("from multiprocessing") for word in sys.orig_argv[1:]):
             process.sample_from_now(_failed)
             if options.cache_dir is not None:
-                _start_decode_cache(Path(options.cache_dir), options.pid == os.getpid())
+                _start_decode_cache(Path(options.cache_dir), options.cache_bytes, options.pid == os.getpid())
             if options.fast:
                 _start_fast_loading(options.pid == os.getpid())
         atexit.register(_ScriptHooks(options).at_exit)
@@ -46,12 +46,12 @@ def boot() -> None:
         _failed(error)
 
 
-def _start_decode_cache(root: Path, own_process: bool) -> None:
+def _start_decode_cache(root: Path, max_bytes: int | None, own_process: bool) -> None:
     """Every Python program that the script starts comes here, so those that decode nothing say nothing."""
-    from lightning_dataperf.cache.decoders.job import Job
+    from lightning_dataperf.cache.decoders.job import DecodeJob
     from lightning_dataperf.cache.decoders.session import Session
 
-    session = Session(Job(root, max_bytes=None), os.getpid())
+    session = Session(DecodeJob(root, max_bytes), os.getpid())
     session.start(quiet=not own_process)
 
     def stop() -> None:

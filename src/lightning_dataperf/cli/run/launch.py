@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,13 @@ _SITE = str(Path(__file__).parent / "site")
 
 
 def launch(
-    words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None, fast: bool
+    words: list[str],
+    tune: bool,
+    dirpath: str | None,
+    cache: bool,
+    cache_dir: str | None,
+    fast: bool,
+    cache_size: str | None,
 ) -> NoReturn:
     """`words` are what would follow `python`."""
     if words in ([], ["-m"]):
@@ -32,17 +39,28 @@ def launch(
             raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
     if cache_dir is not None and not cache:
         raise BadInput("--cache-dir needs --cache. Write `dataperf run --cache --cache-dir DIR train.py`.")
+    if cache_size is not None and not cache:
+        raise BadInput("--cache-size needs --cache. Write `dataperf run --cache --cache-size 50GB train.py`.")
+    limit = None if cache_size is None else _bytes(cache_size)
     try:
         cache_dir = str(folders.cache_root(cache_dir)) if cache else None
     except (TypeError, ValueError) as error:
         raise BadInput(f"--cache-dir: {error}") from error
-    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir, fast)
+    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir, fast, limit)
     # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}
     if sys.platform == "win32":  # There, `exec` returns to the shell at once.
         sys.exit(subprocess.call([sys.executable, *words], env=environment))
     os.execve(sys.executable, [sys.executable, *words], environment)
+
+
+def _bytes(size: str) -> int:
+    """In binary units, as we print sizes. A bare number is refused, since 50 is more likely to mean GB than bytes."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(?:I?B)?|B)", size.strip().upper())
+    if found is None or (number := int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))) < 1:
+        raise BadInput(f"--cache-size must be a size above 0 with its unit, as in 500MB, 50GB or 1.5TB; got {size!r}.")
+    return number
 
 
 def _script(name: str) -> str:

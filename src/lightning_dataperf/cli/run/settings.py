@@ -21,6 +21,7 @@ class RunSettings(NamedTuple):
     cache_dir: str | None = None
     """`None` without `--cache`."""
     fast: bool = False
+    cache_bytes: int | None = None
 
 
 def current() -> RunSettings | None:

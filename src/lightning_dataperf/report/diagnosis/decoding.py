@@ -9,7 +9,7 @@ from lightning_dataperf.util.log import size
 def despite_the_cache(cache: DecodeCacheStats) -> str:
     if cache.full:
         return (
-            "Raise `max_bytes`, with `cache_dir` on a disk that has room. "
+            "Raise `max_bytes` or `--cache-size`, with `cache_dir` on a disk that has room. "
             f"The decode cache is full at {size(cache.bytes)}."
         )
     if cache.bytes:

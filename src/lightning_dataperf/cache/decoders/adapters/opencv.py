@@ -4,14 +4,12 @@ import os
 import stat
 from collections.abc import Callable
 from functools import partial
-from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 
 from lightning_dataperf.cache.decoders import arrays, keys
 from lightning_dataperf.measure import labels
-from lightning_dataperf.process.c_functions import wrap_builtin
 from lightning_dataperf.process.patches import Patches
 
 _ARRAYS = arrays.ArrayType(lambda result: result if type(result) is np.ndarray else None, lambda array: array)
@@ -22,11 +20,10 @@ def install(patches: Patches, cv2: Any) -> None:
     # The build names its codecs' versions. OpenCV's variables set limits on size, and switch formats off.
     variables = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_IO_"))
     version = keys.of_bytes(variables, cv2.getBuildInformation().encode()).hex()
+    # The inner module has the C functions even if a library has replaced the public names, as Ultralytics does.
+    owner = "cv2:_native." if hasattr(cv2, "_native") else "cv2:"
     for name, wrapper in (("imread", _imread), ("imdecode", _imdecode)):
-        # A library may have replaced the public name, as Ultralytics does. The C function is then in the inner module.
-        found = (getattr(module, name, None) for module in (getattr(cv2, "_native", None), cv2))
-        function = next((each for each in found if type(each) is BuiltinFunctionType), None)
-        wrap_builtin(patches, function or getattr(cv2, name), partial(wrapper, version))
+        patches.wrap_in_modules(owner + name, partial(wrapper, version))
 
 
 @labels.hidden

@@ -5,13 +5,13 @@ The pixels are then kept out of the image until something asks for them. Until t
 a copy of the image costs nothing, and its `resize` depends on the file alone.
 """
 
+import functools
 import operator
-import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image
 
@@ -19,17 +19,46 @@ from lightning_dataperf.cache.decoders.adapters import pillow_pixels
 from lightning_dataperf.cache.decoders.adapters.pillow_pixels import Pixels, Resize
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.util.call_sites import ignores_result
 
 _CONVERTIBLE, _TARGETS = ("L", "RGB", "RGBA", "CMYK"), ("L", "RGB", "RGBA")
 
 
-class _Deferred(NamedTuple):
-    """An image whose pixels nobody has asked for yet."""
+@labels.hidden
+class _Deferred:
+    """An image's claim to pixels that nobody has asked for yet."""
 
-    image: "weakref.ref[Any]"
-    pixels: Pixels
-    mode: str
+    def __init__(self, image: Any, pixels: Pixels) -> None:
+        identity = id(image)
+        self.image, self.pixels, self.mode = weakref.ref(image, lambda _: _forget(identity)), pixels, image.mode
+        self._core: Any = None
+        pixels.holders.add(self)
+
+    def take(self) -> Any:
+        """The pixels. The image gets them too, unless it has been given others."""
+        with self.pixels.lock:
+            if self._core is None:
+                self._core = self.pixels.take(self.mode, shared=len(self.pixels.holders) > 1)
+                self.pixels.holders.discard(self)
+            if (image := self.image()) is not None and _deferred.get(id(image)) is self:
+                vars(image).setdefault("_im", self._core)
+                _forget(id(image))
+            return self._core
+
+
+@labels.hidden
+class PixelAccess:
+    """What `load` returns. Nearly every caller drops it, so it asks for the pixels only when it is first indexed."""
+
+    def __init__(self, deferred: _Deferred) -> None:
+        self._deferred = deferred
+
+    @functools.cached_property
+    def _real(self) -> Any:
+        return self._deferred.take().pixel_access(0)
+
+    # Properties, so that a loop over the pixels runs no Python code of ours.
+    __getitem__ = property(operator.attrgetter("_real.__getitem__"))
+    __setitem__ = property(operator.attrgetter("_real.__setitem__"))
 
 
 _deferred: dict[int, _Deferred] = {}
@@ -56,7 +85,7 @@ class _PixelsOnDemand:
         if image is None:
             return self
         if (deferred := _deferred.get(id(image))) is not None:
-            _give_pixels(image, deferred)
+            deferred.take()
         try:
             return vars(image)["_im"]
         except KeyError:
@@ -65,8 +94,8 @@ class _PixelsOnDemand:
 
 @labels.hidden
 def _load(inner: Callable[..., Any], image: Any) -> Any:
-    if vars(image).get("_im") is None and _unedited(image) and ignores_result(sys._getframe(1), "load"):
-        return None  # The result would give access to the pixels.
+    if vars(image).get("_im") is None and (deferred := _unedited(image)):
+        return PixelAccess(deferred)
     return inner(image)
 
 
@@ -131,6 +160,7 @@ def _shrinking(source: tuple[int, int], args: tuple[Any, ...], kwargs: dict[str,
 def _unedited(image: Any) -> _Deferred | None:
     """Loads the image if it is one that we cover. `None` unless its pixels are still the file's and nothing else."""
     if "_im" in vars(image):
+        _forget_replaced()
         pillow_pixels.load(image, _defer)
     deferred = _deferred.get(id(image))
     if deferred is None or "_im" in vars(image) or image.palette is not None or vars(image).get("tile"):
@@ -147,27 +177,17 @@ def _derive(image: Any, deferred: _Deferred, operation: Callable[[Any], Any]) ->
 
 
 def _defer(image: Any, pixels: Pixels) -> None:
-    _forget_replaced()
-    identity = id(image)
     del image._im  # First, or another thread would take it for a replaced one.
-    deferred = _deferred[identity] = _Deferred(weakref.ref(image, lambda _: _forget(identity)), pixels, image.mode)
-    pixels.holders.add(identity)
-    _latest.append(identity)
+    deferred = _deferred[id(image)] = _Deferred(image, pixels)
+    _latest.append(id(image))
     if not _deferring.is_set():  # Another thread has ended the cache meanwhile.
-        _give_pixels(image, deferred)
-
-
-def _give_pixels(image: Any, deferred: _Deferred) -> None:
-    with deferred.pixels.lock:
-        if "_im" not in vars(image):
-            shared = any(holder != id(image) for holder in deferred.pixels.holders.copy())
-            image._im = deferred.pixels.take(deferred.mode, shared)
-        _forget(id(image))
+        deferred.take()
 
 
 def _forget(identity: int) -> None:
-    if (deferred := _deferred.pop(identity, None)) is not None:
-        deferred.pixels.holders.discard(identity)
+    """The garbage collector may call this anywhere, so it writes nothing."""
+    if (deferred := _deferred.pop(identity, None)) is not None and len(deferred.pixels.holders) == 1:
+        deferred.pixels.store_later_if_unused()
 
 
 def _forget_replaced() -> None:
@@ -182,6 +202,6 @@ def _uninstall() -> None:
     for identity, deferred in _deferred.copy().items():
         if (image := deferred.image()) is not None and "_im" not in vars(image):
             deferred.pixels.is_only_kept = True
-            _give_pixels(image, deferred)
+            deferred.take()
         _forget(identity)
     delattr(Image.Image, "_im")

@@ -4,6 +4,7 @@ import io
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,8 +95,8 @@ class Pixels:
 
     def __init__(self, image: Any, lookup: Lookup, key: bytes) -> None:
         self.mode, self.size = image.mode, image.size
-        self.holders: set[int] = set()
-        """The IDs of the images that may still ask."""
+        self.holders: weakref.WeakSet[object] = weakref.WeakSet()
+        """The claims of the images that may still ask."""
         self.is_only_kept = False
         """Set as the cache ends, when the images get their pixels without having asked."""
         self._lookup, self._client, self._key = lookup, lookup.client, key
@@ -105,11 +106,6 @@ class Pixels:
         self.first: str | None = self._found.outline["what"] if self._found else None
         self._decode: dict[str, Any] = self._found.outline["decode"] if self._found else {}
         self._decoded = self._whole_is_settled = self._was_resized = self._may_be_stored = False
-
-    def __del__(self) -> None:
-        """A picture that was decoded and never used may be used next time."""
-        if vars(self).get("_decoded") and self._core is not None and not self._was_resized:
-            self._store_whole()
 
     @property
     def lock(self) -> threading.RLock:
@@ -180,6 +176,16 @@ class Pixels:
         else:
             self._store_whole()
         return result.im
+
+    def store_later_if_unused(self) -> None:
+        """A picture that was decoded and never looked at may be used next time."""
+        if self._decoded and not (self._whole_is_settled or self._was_resized):
+            self._client.postponed.append(self._store_unused)
+
+    def _store_unused(self) -> None:
+        with self.lock:
+            if self._core is not None and not self._was_resized:
+                self._store_whole()
 
     def _whole(self) -> Any:
         if self._core is None:

@@ -25,7 +25,8 @@ def install(patches: Patches, webp: Any) -> None:
 @labels.hidden
 def _open(version: object, inner: Callable[[bytes], Any], data: bytes) -> Any:
     decoder = inner(data)
-    is_still = type(data) is bytes and decoder.get_info()[3] == 1
+    frames = decoder.get_info()[-2]  # From the end, since Pillow 11.0 gives the size as two items.
+    is_still = type(data) is bytes and frames == 1
     return _StillDecoder(decoder, data, version) if is_still else decoder
 
 

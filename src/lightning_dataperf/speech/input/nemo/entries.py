@@ -10,14 +10,14 @@ from typing import Any
 from lightning_dataperf.speech.input import paths
 from lightning_dataperf.speech.input.cut_source import CutSource
 from lightning_dataperf.speech.input.nemo import input_cfg
-from lightning_dataperf.speech.input.nemo.input_cfg import Entry, is_list
+from lightning_dataperf.speech.input.nemo.input_cfg import InputEntry, is_list
 from lightning_dataperf.speech.input.nemo.tarred import shard_number
 
 _Group = tuple[str, list[CutSource]]
 """The path that names it, and its sources."""
 
 
-def sources(entries: list[Entry]) -> list[CutSource]:
+def sources(entries: list[InputEntry]) -> list[CutSource]:
     groups = [group for entry in entries for group in _groups(entry)]
     names = _names([path for path, _ in groups])
     return [replace(source, group=name) for name, (_, own) in zip(names, groups, strict=True) for source in own]
@@ -27,7 +27,7 @@ def is_weighted(source: CutSource) -> bool:
     return source.weight is not None and source.entry is not None and source.entry.weighted
 
 
-def _groups(entry: Entry) -> Iterator[_Group]:
+def _groups(entry: InputEntry) -> Iterator[_Group]:
     """A list of paths is one group, so that each counts by its size. A list of `[path, weight]` is a group each."""
     where, is_nemo = entry.options.where, entry.fields["type"].startswith("nemo")
     option = _one_of(entry, *(["manifest_filepath"] if is_nemo else ["cuts_path", "shar_path"]))
@@ -46,14 +46,14 @@ def _groups(entry: Entry) -> Iterator[_Group]:
         yield path, [replace(source.indexed(), entry=options, weight=entry.share * share) for source in part]
 
 
-def _one_of(entry: Entry, *options: str) -> str:
+def _one_of(entry: InputEntry, *options: str) -> str:
     if len(given := [option for option in options if option in entry.fields]) != 1:
         wanted = " or ".join(f"`{option}`" for option in options)
         raise ValueError(f"{entry.options.where}: a `{entry.fields['type']}` entry needs {wanted}, once.")
     return given[0]
 
 
-def _paths(entry: Entry, option: str, value: Any = None) -> tuple[list[str], list[Any]]:
+def _paths(entry: InputEntry, option: str, value: Any = None) -> tuple[list[str], list[Any]]:
     """From `path`, `[path, ...]`, `[[path], ...]` or `[[path, weight], ...]`."""
     value, where = entry.fields[option] if value is None else value, entry.options.where
     items = [list(item) if is_list(item) else [item] for item in (value if is_list(value) else [value])]
@@ -65,7 +65,7 @@ def _paths(entry: Entry, option: str, value: Any = None) -> tuple[list[str], lis
     return [input_cfg.located(path, entry.folder) for path in found], [(*item, None)[1] for item in items]
 
 
-def _shar_fields(entry: Entry, given: Mapping[str, Any]) -> list[CutSource]:
+def _shar_fields(entry: InputEntry, given: Mapping[str, Any]) -> list[CutSource]:
     if "cuts" not in given:
         raise ValueError(f"{entry.options.where}: a `shar_path` that maps fields to files needs the field `cuts`.")
     patterns = {field: _paths(entry, "shar_path", value)[0] for field, value in given.items()}
@@ -73,7 +73,7 @@ def _shar_fields(entry: Entry, given: Mapping[str, Any]) -> list[CutSource]:
     return paths.shar_sources(entry.options.where, "`shar_path`", fields)
 
 
-def _nemo_parts(entry: Entry, manifests: list[str]) -> list[list[CutSource]]:
+def _nemo_parts(entry: InputEntry, manifests: list[str]) -> list[list[CutSource]]:
     where, spellings = entry.options.where, ("tarred_audio_filepaths", "tarred_audio_filepath")
     is_tarred = entry.fields["type"] == "nemo_tarred" or any(option in entry.fields for option in spellings)
     tars = _paths(entry, _one_of(entry, *spellings))[0] if is_tarred else []
@@ -93,7 +93,7 @@ def _nemo_parts(entry: Entry, manifests: list[str]) -> list[list[CutSource]]:
     return [_paired(where, _files(entry, pattern), own) for pattern, own in zip(manifests, shards, strict=True)]
 
 
-def _files(entry: Entry, pattern: str) -> list[str]:
+def _files(entry: InputEntry, pattern: str) -> list[str]:
     files = paths.expand(pattern)
     if absent := next((file for file in files if not (paths.is_remote(file) or os.path.isfile(file))), None):
         raise FileNotFoundError(f"{entry.options.where}: there is no file {absent}. Check the path and its range.")

@@ -50,7 +50,7 @@ _REAL_OPTIONS = sorted({"weight", "tags", *_UNSUPPORTED}.union(*_OPTIONS.values(
 _NEAR_MISS = 0.8  # Any lower, and `task` would be taken for `tags`.
 
 
-class Entry(NamedTuple):
+class InputEntry(NamedTuple):
     """An entry that is not a group. `folder` is that of its YAML file, where relative paths are also looked for."""
 
     fields: Mapping[str, Any]
@@ -78,7 +78,7 @@ def is_list(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
 
-def read(path: str) -> list[Entry] | None:
+def read(path: str) -> list[InputEntry] | None:
     """`None` if it is not a YAML file, or is lhotse's list of cuts."""
     path = os.path.abspath(os.path.expanduser(path))
     if not (paths.is_yaml(path) and os.path.isfile(path)):
@@ -89,9 +89,9 @@ def read(path: str) -> list[Entry] | None:
     return parse(path, content, os.path.dirname(path))
 
 
-def parse(where: str, content: Any, folder: str = "") -> list[Entry]:
+def parse(where: str, content: Any, folder: str = "") -> list[InputEntry]:
     found = []
-    for entry in _level(content, Entry({}, EntryOptions(where), folder), 0):
+    for entry in _level(content, InputEntry({}, EntryOptions(where), folder), 0):
         found.append(entry)
         if len(found) > MAX_ENTRIES:
             raise ValueError(f"{where} has over {MAX_ENTRIES:,} entries. Name shards with a pattern, as in {{0..511}}.")
@@ -131,7 +131,7 @@ def _is_cut(item: Any) -> bool:
     return isinstance(item, Mapping) and "id" in item and str(item.get("type")) not in _OPTIONS
 
 
-def _level(content: Any, parent: Entry, depth: int) -> Iterator[Entry]:
+def _level(content: Any, parent: InputEntry, depth: int) -> Iterator[InputEntry]:
     where = parent.options.where
     if depth > MAX_DEPTH:
         raise ValueError(f"{where}: groups are nested more than {MAX_DEPTH} deep. Does one include itself?")
@@ -160,7 +160,7 @@ def _as_group(content: Mapping[str, Any]) -> Mapping[str, Any]:
     return group
 
 
-def _checked(item: Any, where: str, parent: Entry) -> Entry:
+def _checked(item: Any, where: str, parent: InputEntry) -> InputEntry:
     kind = item.get("type") if isinstance(item, Mapping) else None
     if not isinstance(kind, str) or kind not in _OPTIONS:
         fault = "the entry has no `type`" if kind is None else f"the type {kind!r:.100} is not supported"
@@ -177,7 +177,7 @@ def _checked(item: Any, where: str, parent: Entry) -> Entry:
     options = replace(parent.options, where=where, tags=merged, is_lhotse=kind.startswith("lhotse"), **names)
     if options.is_lhotse and (refusal := tags.lhotse_fault(merged)):
         raise ValueError(f"{where}: {refusal}")
-    return Entry(fields, options, parent.folder)
+    return InputEntry(fields, options, parent.folder)
 
 
 def _check_keys(fields: Mapping[Any, Any], where: str, may_describe: bool) -> None:
