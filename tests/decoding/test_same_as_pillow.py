@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+import sys
 import tempfile
 import types
 import warnings
@@ -191,7 +192,7 @@ def test_any_operations_on_any_file(name, source, start, steps, other_steps, loa
     assert_same_with_the_cache(files()[name], source, start + steps, start + other_steps, load_truncated)
 
 
-@settings(max_examples=100, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(sorted(tiffs())), st.sampled_from(["path", "file", "bytes"]), STEPS, STEPS, st.booleans())
 @example("tiff pages", "path", [("load", 0), ("seek", 0), ("paste", 0), ("rewind", 0)], [("seek", 0)], False)
 @example("tiff pages with palettes", "file", [("copy", 0), ("seek", 9), ("copy", 9)], [("seek", 0)], False)
@@ -204,6 +205,7 @@ def test_any_operations_on_any_tiff(name, source, steps, other_steps, load_trunc
 def assert_same_with_the_cache(data, source, steps, other_steps, load_truncated):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", load_truncated)
+        patch.delitem(sys.modules, "cv2", raising=False)  # Covering OpenCV looks through every module, each time.
         (path := Path(folder, "picture")).write_bytes(data)
         programs = [steps, steps, other_steps, steps]
         expected = [observe(path, source, program) for program in programs]

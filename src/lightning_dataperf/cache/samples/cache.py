@@ -42,7 +42,10 @@ class FillResult(enum.Enum):
 
 @labels.cache
 class Cache(NoSetting):
-    """What a `CachedDataset` reads through. If anything of ours fails, it warns once and loads from the dataset."""
+    """What a `CachedDataset` reads through. If anything of ours fails, it warns once and loads from the dataset.
+
+    A pickled dataset names this class and the attributes in `__getstate__`, so those names must stay.
+    """
 
     _variants: Variants | None
     _settings: LiveFingerprint | None
@@ -71,7 +74,7 @@ class Cache(NoSetting):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The store opens at the first read: a dataset that refers back to us may not be unpickled yet."""
-        vars(self).update(state)
+        vars(self).update({"_trust_key": False, **state})
         self._reset()
 
     @property
