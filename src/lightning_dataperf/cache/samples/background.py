@@ -19,6 +19,8 @@ _MAX_COPIES = 5
 class _BackgroundWriter:
     """Each write has a thread. They are no daemons, so a process finishes its writes before it exits."""
 
+    _cores: float
+
     def __init__(self) -> None:
         self._reset()
         if hasattr(os, "register_at_fork"):
