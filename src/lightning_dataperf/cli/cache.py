@@ -102,8 +102,8 @@ def _usage(folder: Path) -> _DiskUsage:
             return _DiskUsage(sum(each.st_size for each in found), used=used)
         is_decoded = folder.name == decoded.NAME
         with open(folder / INDEX, "rb") as file:
-            used = (decoded.DecodeStore if is_decoded else SampleStore).read_size(file.fileno()) or StoreSize()
+            stored = (decoded.DecodeStore if is_decoded else SampleStore).read_size(file.fileno()) or StoreSize()
         # Each job adds and removes a file in the decode cache's folder, and touches a sample cache's index.
-        return _DiskUsage(*used, (folder if is_decoded else folder / INDEX).stat().st_mtime)
+        return _DiskUsage(*stored, (folder if is_decoded else folder / INDEX).stat().st_mtime)
     except OSError:
         return _DiskUsage()

@@ -59,7 +59,7 @@ class Patches:
         stand_in.path = path
         # Pickle names a function by a module that holds it, and none will hold the original now.
         before = copyreg.dispatch_table.get(kind := type(function))
-        otherwise = before or kind.__reduce__
+        otherwise: Any = before or kind.__reduce__
         copyreg.pickle(kind, lambda each: stand_in.__reduce__() if each is function else otherwise(each))
         _replace_in_modules(owner, function, stand_in)
 
