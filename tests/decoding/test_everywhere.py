@@ -129,10 +129,10 @@ def test_a_datamodules_preload_is_cached_and_reported():
 
 def test_our_workers_take_part_and_their_checks_are_not_counted(monkeypatch, said):
     support.retune(monkeypatch)
-    loader, model, cache = DataLoader(Crops(write(24)), 2), support.Recorder(), DecodeCache("cache")
+    loader, model, cache = DataLoader(Crops(write(24)), 2, num_workers=1), support.Recorder(), DecodeCache("cache")
     support.trainer(WorkerTuner(), cache, max_epochs=2).fit(model, loader)
     assert torch.cat(model.batches).equal(epochs(loader)) and not said("not tuned")
-    assert cache.stats().hits >= 24 == cache.stats().misses == len(entries())
+    assert cache.stats().hits == 24 == cache.stats().misses == len(entries())
 
 
 @pytest.mark.parametrize("hook", ["prepare_data", "training_step"])

@@ -6,6 +6,7 @@ from typing import Any
 from lightning_dataperf.cache.samples.counters import Counters
 from lightning_dataperf.cache.samples.dataset import CachedDataset
 from lightning_dataperf.measure.records import SampleCacheStats
+from lightning_dataperf.util import datasets
 
 _MAX_DATASETS = 64
 
@@ -20,16 +21,10 @@ class CacheUsage:
     def note_loader(self, loader: Any) -> None:
         """Looks beneath wrappers such as `Subset` and `ConcatDataset`."""
         with contextlib.suppress(Exception):  # A loader may have no dataset.
-            datasets = [loader.dataset]
-            for _ in range(_MAX_DATASETS):
-                if isinstance(dataset := datasets.pop(), CachedDataset) and len(self._before) < _MAX_DATASETS:
+            for dataset in datasets.layers(loader.dataset):
+                if isinstance(dataset, CachedDataset) and len(self._before) < _MAX_DATASETS:
                     cache = dataset._cache
                     self._before.setdefault(cache.counters, (cache.name, *cache.counters.totals()))
-                attributes = getattr(dataset, "__dict__", {})
-                datasets += [attributes["dataset"]] if "dataset" in attributes else []
-                datasets += inner[::-1] if type(inner := attributes.get("datasets")) is list else []
-                if not datasets:
-                    return
 
     def stats(self) -> list[SampleCacheStats]:
         found = []
