@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from tests.decoding.conftest import everything_pays  # noqa: F401
 from tests.libraries.isolation import SharedResults
 
 # Several libraries read these as they are imported, which is during collection.

@@ -39,6 +39,11 @@ class SharedResults:
         return result
 
 
+def apart(test):
+    """Makes a test that takes no fixtures run in a forked process."""
+    return lambda shared: shared.once(f"{test.__module__} {test.__name__}", test)
+
+
 def _run_forked(path, function, arguments):
     sys.stdout.flush()
     sys.stderr.flush()

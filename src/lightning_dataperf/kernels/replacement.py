@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from lightning_dataperf.kernels import diversion
 from lightning_dataperf.kernels.status import Status
 from lightning_dataperf.kernels.table import TABLE, LibraryError
 from lightning_dataperf.measure import labels
+from lightning_dataperf.process import diversion
 from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches, unpatched
 from lightning_dataperf.util.log import say, warn_fallback
@@ -26,6 +26,7 @@ _LOAD_TIMEOUT_S = 120.0
 _loading = threading.Lock()
 _comparing: set[int] = set()
 """The threads that need the library's own result now, with no kernel beneath it."""
+labels.hidden(diversion.diverted)
 
 
 class Kernels:

@@ -28,6 +28,12 @@ _ADAPTERS = {
     "PIL._webp": "pillow_webp",
     "cv2": "opencv",
     "torchvision": "torchvision",
+    "torchcodec.decoders._image_decoders": "torchcodec_images",
+    "torchcodec": "torchcodec_audio",
+    "soundfile": "soundfile",
+    "librosa.core.audio": "librosa",
+    "lhotse": "lhotse",
+    "monai": "monai",
 }
 """Each is imported once the user's code has imported its library."""
 _patches, _lock = Patches(), threading.RLock()

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -39,7 +38,7 @@ def divert(patches: Patches, function: FunctionType, original: FunctionType, han
     vars(function).update(attributes)
     function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_dataperf_handler": handler}
     patches.on_remove(restore)
-    _set_code(function, _diverted.__code__)
+    _set_code(function, diverted.__code__)
 
 
 def _set_code(function: FunctionType, code: CodeType) -> None:
@@ -48,6 +47,6 @@ def _set_code(function: FunctionType, code: CodeType) -> None:
     getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
 
 
-@labels.hidden
-def _diverted(*args: Any, _dataperf_handler: Handler, **kwargs: Any) -> Any:
+def diverted(*args: Any, _dataperf_handler: Handler, **kwargs: Any) -> Any:
+    """The code that a diverted function runs."""
     return _dataperf_handler(args, kwargs)

@@ -1,0 +1,33 @@
+"""torchcodec's picture decoders on the CPU. All its public functions end in these operators, however they were imported."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_dataperf.cache.decoders import calls, sources, versions
+from lightning_dataperf.compat.torch import is_plain_eager
+from lightning_dataperf.measure import labels
+from lightning_dataperf.process.patches import Patches
+
+_FORMATS = ("jpeg", "png", "webp", "gif", "avif")
+
+
+def install(patches: Patches, module: Any) -> None:
+    version = versions.installed("torchcodec")
+    for name in _FORMATS:
+        if hasattr(module, f"_decode_{name}"):
+            patches.wrap(module, f"_decode_{name}", partial(_decode, ("torchcodec", name, version)))
+
+
+@labels.hidden
+def _decode(decoder: tuple[Any, ...], inner: Callable[..., Any], data: Any, /, *options: Any) -> Any:
+    if not (is_plain_eager() and _is_bytes(data) and all(type(option) is int for option in options)):
+        return inner(data, *options)
+    return calls.cached(decoder, (decoder, options), [sources.of_bytes(data.numpy())], partial(inner, data, *options))
+
+
+def _is_bytes(data: Any) -> bool:
+    is_plain = type(data) is torch.Tensor and data.is_cpu
+    return is_plain and data.dtype == torch.uint8 and data.ndim == 1 and data.is_contiguous()

@@ -1,0 +1,46 @@
+"""Noticing that a call warns, whatever the user's filters then do with the warning."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_dataperf.process.patches import Patches
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[list[object]]:
+    """Yields a list that gains this thread's warnings, which still take their usual course.
+
+    `catch_warnings` would swallow other threads' warnings, and make Python repeat those that it shows only once.
+    """
+    watcher, filters = _Watcher(), warnings.filters
+    rule = ("ignore", watcher, Warning, None, 0)
+    filters.insert(0, rule)  # type: ignore[attr-defined]
+    try:
+        with Patches() as patches:
+            patches.wrap(warnings, "warn", watcher.warn)
+            yield watcher.seen
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(rule)  # type: ignore[attr-defined]
+
+
+class _Watcher:
+    """Sees warnings from C code as a filter's pattern. Python's own repeats skip the filters, so it wraps `warn` too."""
+
+    def __init__(self) -> None:
+        self._thread, self.seen = threading.get_ident(), list[object]()
+
+    def match(self, message: object) -> bool:
+        if threading.get_ident() == self._thread:
+            self.seen.append(message)
+        return False
+
+    def warn(
+        self, inner: Callable[..., None], message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kw: Any
+    ) -> None:
+        self.match(message)
+        # One more level for this frame, unless it takes the place of a caller that is skipped by its prefix.
+        inner(message, category, max(stacklevel, 1) + (not kw.get("skip_file_prefixes")), *args, **kw)
