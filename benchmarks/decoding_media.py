@@ -1,4 +1,4 @@
-"""DecodeCache beneath MONAI, the audio libraries and torchcodec. Prints a table, and exits with 1 if a target is missed."""
+"""DecodeCache beneath MONAI, audio libraries and torchcodec. Prints a table, and exits with 1 on a missed target."""
 
 import argparse
 import os
@@ -36,7 +36,7 @@ class Case:
 def audio_cases(name, title, samples, target, suffixes):
     return {
         f"{name}-{suffix}": Case(f"{title}, {label}", partial(datasets.clips, suffix), samples, target)
-        for suffix, label in {"flac": "FLAC", "mp3": "MP3", "opus": "Opus"}.items()
+        for suffix, label in {"wav": "WAV", "flac": "FLAC", "mp3": "MP3", "opus": "Opus"}.items()
         if suffix in suffixes
     }
 
@@ -54,13 +54,15 @@ CASES = {
     **audio_cases("soundfile", "`soundfile.read`", datasets.soundfile_samples, 5, ("flac", "mp3", "opus")),
     **audio_cases("speech", "`WeightedLangDataModule` with `Fbank`", datasets.speech_batches, 2, ("mp3", "opus")),
     **audio_cases("hf", "Hugging Face's `Audio` at 16 kHz", datasets.hugging_face_samples, 1, ("mp3",)),
+    **audio_cases("plain", "`soundfile.read`", datasets.soundfile_samples, 0.97, ("wav",)),
+    **audio_cases("random", "`soundfile.read` of 2 s at a random offset", datasets.soundfile_crops, 0.97, ("flac",)),
     "torchcodec": Case("torchcodec, 9 MP JPEGs with a crop", datasets.photographs, datasets.torchcodec_crops, 15, 2),
 }
 
 
-def epoch(samples):
+def epoch(samples, seed=0):
     """Its seconds of CPU time and its hash, which is not timed."""
-    pl.seed_everything(0, verbose=False)
+    pl.seed_everything(seed, verbose=False)
     digest, seconds, began = xxhash.xxh3_64(), 0.0, time.process_time()
     for arrays in samples():
         seconds += time.process_time() - began
@@ -75,10 +77,10 @@ def one_round(case, files, cache):
     torch.set_num_threads(1), shutil.rmtree(cache, ignore_errors=True), os.sync()
     samples, runs = case.samples(files), []
     next(iter(samples()))  # Imports and compilation are not timed.
-    for _ in range(1 + case.turns):
-        runs.append(epoch(samples))
+    for seed in range(1 + case.turns):
+        runs.append(epoch(samples, seed))
         with DecodeCache(cache):
-            runs.append(epoch(samples))
+            runs.append(epoch(samples, seed))
     seconds, hashes = zip(*runs, strict=True)
     if hashes[::2] != hashes[1::2]:
         raise AssertionError(f"{case.title}: the cache changed the samples")

@@ -1,4 +1,4 @@
-"""The files and the libraries' own code that `decoding_media.py` measures. Each job returns a function for one epoch."""
+"""The files and the libraries' own code that `decoding_media.py` measures. A job returns a function for one epoch."""
 
 import datasets
 import decoding_datasets
@@ -99,6 +99,11 @@ def librosa_samples(paths):
 
 def soundfile_samples(paths):
     return each(lambda path: soundfile.read(path, dtype="float32")[0], paths)
+
+
+def soundfile_crops(paths):
+    starts = (CLIP_S - 2) * RATE
+    return each(lambda path: soundfile.read(path, 2 * RATE, np.random.randint(starts), dtype="float32")[0], paths * 4)
 
 
 def lhotse_samples(paths):

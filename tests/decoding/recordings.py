@@ -65,7 +65,9 @@ def outcome(call, capfd=None, describe=described):
             result = describe(call())
         except Exception as error:
             result = type(error), re.sub("0x[0-9a-f]+", "", f"{error} {error.__cause__}")
-    return result, [(each.category, str(each.message)) for each in warned], capfd and capfd.readouterr().err
+    # A ResourceWarning comes from whatever garbage happens to be collected.
+    messages = [(each.category, str(each.message)) for each in warned if each.category is not ResourceWarning]
+    return result, messages, capfd and capfd.readouterr().err
 
 
 def assert_same_off_empty_and_full(calls, capfd=None, describe=described):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from lhotse import AudioSource, CutSet, Fbank, Recording, SupervisionSegment
-from lhotse.audio.backend import LibsndfileBackend, audio_backend
+from lhotse.audio.backend import CompositeAudioBackend, LibsndfileBackend, audio_backend
 from lhotse.dataset import K2SpeechRecognitionDataset, OnTheFlyFeatures, PerturbSpeed
 
 from lightning_dataperf import DecodeCache, WeightedLangDataModule
@@ -16,7 +16,7 @@ from tests import support
 from tests.decoding.recordings import FRAMES, RATE, assert_same_off_empty_and_full, described, files, write
 from tests.decoding.support import counts, entries
 
-pytestmark = pytest.mark.usefixtures("everything_pays")
+pytestmark = pytest.mark.usefixtures("everything_pays", "no_garbage")
 STEPS = {
     "16 kHz": lambda recording: recording.resample(16000),
     "8 kHz": lambda recording: recording.resample(8000),
@@ -58,8 +58,9 @@ def test_any_loads_of_any_file(capfd, name, arguments):
     Path(name).write_bytes(files()[name])
     Path("other.flac").write_bytes(files()["1.flac"])
     calls = [functools.partial(load, name, *each) for each in arguments]
-    # Resampled channels lie end to end, where SciPy leaves a gap between them.
-    assert_same_off_empty_and_full(calls, capfd, functools.partial(described, strides=False))
+    with audio_backend(CompositeAudioBackend([LibsndfileBackend()])):  # The others would start FFmpeg on bad files.
+        # Resampled channels lie end to end, where SciPy leaves a gap between them.
+        assert_same_off_empty_and_full(calls, capfd, functools.partial(described, strides=False))
 
 
 def test_only_the_resampled_audio_is_stored_whatever_the_later_speed():

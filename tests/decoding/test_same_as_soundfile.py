@@ -21,7 +21,7 @@ from tests.decoding import recordings
 from tests.decoding.recordings import FRAMES, assert_same_off_empty_and_full, files, write
 from tests.decoding.support import counts, entries
 
-pytestmark = pytest.mark.usefixtures("everything_pays")
+pytestmark = pytest.mark.usefixtures("everything_pays", "no_garbage")
 OPTIONS = st.fixed_dictionaries(
     {},
     optional={

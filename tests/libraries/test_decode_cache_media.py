@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import datasets
+import lhotse
 import librosa
 import numpy as np
 import pytest
@@ -119,6 +120,17 @@ def test_any_pictures_by_torchcodec(name, arguments):
             for function, mode, dtype in arguments
         ]
     )
+
+
+@apart
+def test_what_lhotse_reads_through_another_library_is_left_to_that_librarys_adapter():
+    recording = lhotse.Recording.from_file(write()).resample(16000)
+    with lhotse.audio_backend("TorchcodecBackend"):
+        expected = recording.load_audio()
+        with DecodeCache("cache") as cache:
+            assert all(np.array_equal(recording.load_audio(), expected) for _ in range(4))
+    (entry,) = entries()
+    assert cache.stats().hits == 1 and entry.stat().st_size > 4 * recordings.FRAMES
 
 
 class Loaded:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from monai import data, transforms
 
 from lightning_dataperf import DecodeCache
+from lightning_dataperf.cache.decoders.adapters import monai_steps
 from tests.decoding import recordings, support
 from tests.decoding.recordings import assert_same_off_empty_and_full
 from tests.decoding.support import counts, entries
@@ -114,11 +115,66 @@ def cached_counts(compose, item):
 def test_new_steps_with_the_same_settings_hit_and_an_edit_shows_at_once():
     item, names = sample(), ("scale", "foreground", "orient", "space", "random")
     assert [cached_counts(pipeline(*names), {**item, "note": object}) for _ in range(2)] == [(0, 1), (1, 0)]
-    assert cached_counts(compose := pipeline(*names), {**item, "note": "another"}) == (1, 0)
+    compose = pipeline(*names)
+    assert cached_counts(compose, {**item, "note": "another"}) == (1, 0)
     compose.transforms[4].spacing_transform.pixdim[0] = 3
     assert cached_counts(compose, {**item, "note": object}) == (0, 1)
     write(item["label"], seed=5)
     assert cached_counts(compose, {**item, "note": object}) == (0, 1)
+
+
+ARGUMENTS = {
+    "EnsureChannelFirst": {"channel_dim": 0},
+    "Transpose": {"indices": (0, 2, 1, 3)},
+    "RepeatChannel": {"repeats": 2},
+    "RemoveRepeatedChannel": {"repeats": 2},
+    "ConcatItems": {"name": "both"},
+    "Orientation": {"axcodes": "RAS", "labels": None},
+    "Spacing": {"pixdim": 2},
+    "ResampleToMatch": {"key_dst": "image"},
+    "BorderPad": {"spatial_border": 1},
+    "DivisiblePad": {"k": 4},
+    "SpatialCrop": {"roi_start": (1, 1, 1), "roi_end": (5, 5, 5)},
+    "CenterSpatialCrop": {"roi_size": 4},
+    "CenterScaleCrop": {"roi_scale": 0.5},
+    "CropForeground": {"source_key": "image"},
+    "Pad": {"padder": transforms.BorderPad(1)},
+    "ShiftIntensity": {"offset": 1},
+    "ScaleIntensityRange": {"a_min": 0, "a_max": 9},
+    "ScaleIntensityRangePercentiles": {"lower": 1, "upper": 99, "b_min": 0, "b_max": 1},
+    "ThresholdIntensity": {"threshold": 9},
+    "MaskIntensity": {"mask_key": "image"},
+    "AsDiscrete": {"threshold": 9},
+    "LabelToMask": {"select_labels": 1},
+    "MapLabelValue": {"orig_labels": [1], "target_labels": [2]},
+    "ClassesToIndices": {"num_classes": 2},
+    "LabelFilter": {"applied_labels": [1]},
+    "FillHoles": {"applied_labels": [1]},
+    "KeepLargestConnectedComponent": {"applied_labels": [1]},
+    "Zoom": {"zoom": 1.2},
+    "Rotate": {"angle": (0.1, 0.2, 0.3)},
+    "AdjustContrast": {"gamma": 2},
+    "MedianSmooth": {"radius": 1},
+    "GaussianSmooth": {"sigma": 1},
+    **{name: {"factor": 0.5} for name in ("StdShiftIntensity", "ScaleIntensityFixedMean")},
+    **{name: {"spatial_size": (9, 9, 9)} for name in ("SpatialPad", "ResizeWithPadOrCrop", "Resize")},
+}
+
+
+@apart
+def test_every_step_that_counts_as_pure_is_stored_and_gives_the_same_sample():
+    item, left_out = sample(), []
+    for name in sorted(name for name in monai_steps._PURE - {"LoadImage"} if f"{name}d" in monai_steps._PURE):
+        if (kind := getattr(transforms, f"{name}d", None)) is None:
+            assert hasattr(transforms, name)
+            continue
+        before = [transforms.RepeatChanneld("label", 2)] * (name == "RemoveRepeatedChannel")
+        steps = [*pipeline().transforms, *before, kind("label", **ARGUMENTS.get(name, {}))]
+        compose = transforms.Compose(steps)
+        hits = [cached_counts(compose, item)[0] for _ in range(2)]
+        if hits != [0, 1] or monai_steps.Prefix(compose, item, None, None).length != len(steps):
+            left_out.append(name)
+    assert left_out == []
 
 
 @apart

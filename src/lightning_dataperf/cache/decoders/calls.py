@@ -8,10 +8,11 @@ Example::
 This is all that the adapters for audio, MONAI and torchcodec know of the cache.
 """
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from lightning_dataperf.cache.decoders import active, arrays, keys, values, warned
 from lightning_dataperf.cache.decoders.sources import Source
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _FORMAT = 1
 """Part of each key. It changes whenever `values` writes something else."""
-_unstorable_kinds: set[Hashable] = set()
-"""Those whose last result could not be stored. The adapters beneath them may store theirs instead."""
+_MAX_REFUSALS = 2
+_refusals = collections.Counter[Hashable]()
+"""For each kind, its unstorable results in a row. After a few, the adapters beneath it store theirs instead."""
 
 
 @labels.hidden
@@ -76,27 +78,25 @@ def cached(
         lookup.settle_miss(lookup.clock() - began)
         return result
 
-    with warned.watch() as warnings, _alone(kind not in _unstorable_kinds):
+    with warned.watch() as warnings, _alone(_refusals[kind] < _MAX_REFUSALS):
         writes, began = arrays._writes_by_this_thread(), lookup.clock()
         result = compute()
         cost_s, printed = lookup.clock() - began, arrays._writes_by_this_thread() != writes
     # A call that has warned must warn again, and bytes that changed meanwhile may have given either result.
     repeatable = not (warnings or printed) and lookup.key(key_of) == key
     lookup.settle_miss(cost_s)
-    if repeatable:
-        try:
-            if not may_store(result):
-                raise values.Unstorable
-            outline = {"cost_s": cost_s, "variant": variant}
-            outline["value"] = values.flatten(result, (body := Body()).add_bytes, ids)
-        except values.Unstorable:
-            _unstorable_kinds.add(kind)
-        except Exception as error:
-            client.fail(error)
-        else:
-            _unstorable_kinds.discard(kind)
+    outline, body = {"cost_s": cost_s, "variant": variant}, Body()
+    _refusals[kind] += 1
+    try:
+        if repeatable and may_store(result):
+            outline["value"] = values.flatten(result, body.add_bytes, ids)
+            _refusals[kind] = 0
             if lookup.store(key, outline, body):
                 client.payoff.note(kind, cost_s, hashed_once_s)
+    except values.Unstorable:
+        pass
+    except Exception as error:
+        client.fail(error)
     return result
 
 

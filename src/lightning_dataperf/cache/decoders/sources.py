@@ -113,6 +113,6 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _is_settled(status: os.stat_result) -> bool:
-    """Whether the file system's clock has ticked since the last change. Until then, another write may leave no trace."""
+    """Whether the file system's clock has ticked since the last change. Until then, a write may leave no trace."""
     wait_ns = _SETTLED_NS if status.st_ctime_ns % 1_000_000_000 else _SETTLED_IN_WHOLE_SECONDS_NS
     return time.time_ns() - status.st_ctime_ns > wait_ns

@@ -28,7 +28,7 @@ def watch() -> Iterator[list[object]]:
 
 
 class _Watcher:
-    """Sees warnings from C code as a filter's pattern. Python's own repeats skip the filters, so it wraps `warn` too."""
+    """Sees warnings from C code as a filter's pattern. Repeats skip the filters, so it wraps `warn` too."""
 
     def __init__(self) -> None:
         self._thread, self.seen = threading.get_ident(), list[object]()

@@ -30,7 +30,7 @@ _THREADED_STEPS = """
 _THREADED = frozenset(name + suffix for name in _THREADED_STEPS.split() for suffix in ("", "d"))
 """Their last bits may depend on the number of torch's threads."""
 _PURE = _THREADED | {name + suffix for name in _STEPS.split() for suffix in ("", "d")}
-"""Those that draw no random number, keep no state and have no effect. A step that MONAI adds later is not among them."""
+"""These draw no random number, keep no state and have no effect. Any other step ends the prefix."""
 _NOT_SETTINGS = frozenset({"_tracing", "filenames", "has_series", "R"})
 _PLAIN = frozenset({type(None), bool, int, float, bytes, slice, torch.dtype, torch.Size, pathlib.PosixPath})
 

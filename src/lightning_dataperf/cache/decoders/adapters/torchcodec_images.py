@@ -1,4 +1,4 @@
-"""torchcodec's picture decoders on the CPU. All its public functions end in these operators, however they were imported."""
+"""torchcodec's picture decoders on the CPU. Its public functions end in these operators, however they were imported."""
 
 from collections.abc import Callable
 from functools import partial
