@@ -156,7 +156,7 @@ ARGUMENTS = {
     "AdjustContrast": {"gamma": 2},
     "MedianSmooth": {"radius": 1},
     "GaussianSmooth": {"sigma": 1},
-    **{name: {"factor": 0.5} for name in ("StdShiftIntensity", "ScaleIntensityFixedMean")},
+    "StdShiftIntensity": {"factor": 0.5},
     **{name: {"spatial_size": (9, 9, 9)} for name in ("SpatialPad", "ResizeWithPadOrCrop", "Resize")},
 }
 
@@ -164,10 +164,11 @@ ARGUMENTS = {
 @apart
 def test_every_step_that_counts_as_pure_is_stored_and_gives_the_same_sample():
     item, left_out = sample(), []
-    for name in sorted(name for name in monai_steps._PURE - {"LoadImage"} if f"{name}d" in monai_steps._PURE):
-        if (kind := getattr(transforms, f"{name}d", None)) is None:
-            assert hasattr(transforms, name)
+    # `SpatialResample` is only ever a part of `Spacing`, since as a step it reads an array from the sample.
+    for name in sorted(monai_steps._PURE - {"LoadImage", "SpatialResample"}):
+        if f"{name}d" not in monai_steps._PURE:
             continue
+        kind = getattr(transforms, f"{name}d")
         before = [transforms.RepeatChanneld("label", 2)] * (name == "RemoveRepeatedChannel")
         steps = [*pipeline().transforms, *before, kind("label", **ARGUMENTS.get(name, {}))]
         compose = transforms.Compose(steps)

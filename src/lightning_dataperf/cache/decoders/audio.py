@@ -24,17 +24,15 @@ def replace(patches: Patches, module: Any, name: str, wrapper: Callable[..., Any
     function = inspect.unwrap(getattr(module, name))
     if getattr(function, "__globals__", None) is not vars(module):
         raise TypeError(f"other code has replaced {module.__name__}.{name}")
-    original, signature = diversion.copy(function), inspect.signature(function)
-    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    original, parameters = diversion.copy(function), inspect.signature(function).parameters.values()
+    defaults = {each.name: each.default for each in parameters}
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
     @labels.hidden
     def handler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = partial(original, *args, **kwargs)
-        try:
-            arguments = signature.bind(*args, **kwargs).arguments
-        except TypeError:
-            arguments = None
-        return call() if arguments is None else wrapper(call, **{**defaults, **arguments})
+        call, given = partial(original, *args, **kwargs), dict(zip(positional, args, strict=False)) | kwargs
+        is_valid = len(given) == len(args) + len(kwargs) and given.keys() <= defaults.keys()
+        return wrapper(call, **(defaults | given)) if is_valid else call()
 
     diversion.divert(patches, function, original, handler)
 

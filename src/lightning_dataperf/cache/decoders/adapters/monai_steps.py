@@ -24,7 +24,7 @@ _STEPS = """
     FillHoles LabelFilter KeepLargestConnectedComponent RemoveSmallObjects
 """
 _THREADED_STEPS = """
-    Resize Zoom Rotate NormalizeIntensity StdShiftIntensity ScaleIntensityFixedMean AdjustContrast HistogramNormalize
+    Resize Zoom Rotate NormalizeIntensity StdShiftIntensity AdjustContrast HistogramNormalize
     GaussianSmooth GaussianSharpen MedianSmooth
 """
 _THREADED = frozenset(name + suffix for name in _THREADED_STEPS.split() for suffix in ("", "d"))
