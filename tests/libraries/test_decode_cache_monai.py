@@ -146,7 +146,6 @@ ARGUMENTS = {
     "MaskIntensity": {"mask_key": "image"},
     "AsDiscrete": {"threshold": 9},
     "LabelToMask": {"select_labels": 1},
-    "MapLabelValue": {"orig_labels": [1], "target_labels": [2]},
     "ClassesToIndices": {"num_classes": 2},
     "LabelFilter": {"applied_labels": [1]},
     "FillHoles": {"applied_labels": [1]},

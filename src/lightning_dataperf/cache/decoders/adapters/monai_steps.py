@@ -20,8 +20,8 @@ _STEPS = """
     Pad SpatialPad BorderPad DivisiblePad SpatialCrop CenterSpatialCrop CenterScaleCrop CropForeground
     ResizeWithPadOrCrop BoundingRect
     ShiftIntensity ScaleIntensity ScaleIntensityRange ScaleIntensityRangePercentiles ThresholdIntensity MaskIntensity
-    AsDiscrete LabelToMask MapLabelValue ConvertToMultiChannelBasedOnBratsClasses FgBgToIndices ClassesToIndices
-    FillHoles LabelFilter KeepLargestConnectedComponent RemoveSmallObjects
+    AsDiscrete LabelToMask ConvertToMultiChannelBasedOnBratsClasses FgBgToIndices ClassesToIndices
+    FillHoles LabelFilter KeepLargestConnectedComponent
 """
 _THREADED_STEPS = """
     Resize Zoom Rotate NormalizeIntensity StdShiftIntensity AdjustContrast HistogramNormalize
