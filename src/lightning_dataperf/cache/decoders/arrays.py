@@ -1,12 +1,11 @@
 """Caching a decoder that takes the encoded bytes and returns an array, as OpenCV's and torchvision's do."""
 
-import os
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_dataperf.cache.decoders import active
+from lightning_dataperf.cache.decoders import active, warned
 from lightning_dataperf.cache.storage.entry import Body, Entry
 
 
@@ -33,12 +32,12 @@ def decode(kind: Hashable, key_of: Callable[[], bytes], decoder: Callable[[], An
             lookup.settle_hit(cost_s)
             return result
     client.count(misses=1)
-    writes, decode_began = _writes_by_this_thread(), lookup.clock()
+    writes, decode_began = warned.writes_by_this_thread(), lookup.clock()
     result = decoder()
     cost_s, array = lookup.clock() - decode_began, result_type.to_array(result)
     flattened = _flatten(array) if array is not None and client.may_store() else None
     # A decoder that has printed a warning must print it again, and bytes that changed may have given either picture.
-    storable = flattened is not None and _writes_by_this_thread() == writes and lookup.key(key_of) == key
+    storable = flattened is not None and warned.writes_by_this_thread() == writes and lookup.key(key_of) == key
     lookup.settle_miss(cost_s)
     if storable and flattened is not None:
         lookup.store(key, {"cost_s": cost_s, "array": flattened[0]}, flattened[1])
@@ -60,15 +59,3 @@ def _rebuild(found: Entry) -> np.ndarray:
     if (dtype := np.dtype(name)).kind not in "buif":
         raise ValueError("an entry holds no numbers")
     return np.ndarray(shape, dtype, found.body, strides=strides)
-
-
-def _writes_by_this_thread() -> bytes:
-    """libjpeg and libpng print their warnings straight to stderr. Linux counts each thread's writes; elsewhere b''."""
-    try:
-        descriptor = os.open("/proc/thread-self/io", os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, 512).partition(b"syscw:")[2].partition(b"\n")[0]
-    finally:
-        os.close(descriptor)

@@ -31,6 +31,12 @@ _ADAPTERS = {
     "PIL._webp": "pillow_webp",
     "cv2": "opencv",
     "torchvision": "torchvision",
+    "torchcodec.decoders._image_decoders": "torchcodec_images",
+    "torchcodec": "torchcodec_audio",
+    "soundfile": "soundfile",
+    "librosa.core.audio": "librosa",
+    "lhotse": "lhotse",
+    "monai": "monai",
 }
 """Each is imported once the user's code has imported its library."""
 _NOTHING_COVERED = "the decode cache has met nothing that it covers{}. Workers that started before it take no part."
