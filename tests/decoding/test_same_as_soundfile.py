@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import time
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,7 +77,7 @@ def test_fixed_parts_hit_and_random_parts_do_not_fill_the_cache():
 
 def set_clock(monkeypatch, path, seconds_after_its_change):
     now = os.stat(path).st_ctime_ns + round(seconds_after_its_change * 1e9)
-    monkeypatch.setattr(sources, "time", SimpleNamespace(time_ns=lambda: now))
+    monkeypatch.setattr(sources, "time", SimpleNamespace(time_ns=lambda: now, monotonic=time.monotonic))
 
 
 def test_a_long_recording_is_hashed_once_for_all_processes_and_again_when_it_changes(monkeypatch):
