@@ -13,20 +13,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import ImageFile
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lightning_dataperf import AutoPinMemory, CachedDataset, DataTimeMonitor, ExactResume, StageProfiler, WorkerTuner
+from lightning_dataperf.compat.workers import MapFetcher
 from tests import support
 from tests.cli.test_run import run
 
 
 def process_state():
-    owners = (random, BaseProcess, DataLoader, dataloader._BaseDataLoaderIter, SystemExit)
+    owners = (random, BaseProcess, DataLoader, dataloader._BaseDataLoaderIter, MapFetcher, ImageFile.ImageFile)
     # Functions only, since Python adds `__slotnames__` to a class when it is first pickled.
     found = {(each, name): inspect.getattr_static(each, name) for each in owners for name in dir(each)}
     state = {key: value for key, value in found.items() if callable(value)}
-    state |= {"exit": (sys.exit, SystemExit.code), "ctrl-c": signal.getsignal(signal.SIGINT), **default_collate_fn_map}
+    state |= {"ctrl-c": signal.getsignal(signal.SIGINT), **default_collate_fn_map}
     return state | {"settings": (round(sys.getswitchinterval(), 5), gc.isenabled(), torch.get_num_threads())}
 
 
@@ -86,8 +88,8 @@ from torch.utils.data import DataLoader
 from tests import support
 
 def patched():
-    functions = [DataLoader.__iter__, DataLoader._get_iterator, type(iter(DataLoader([0]))).__next__, sys.exit]
-    found = [*functions, vars(SystemExit)["code"], *sys.meta_path]
+    functions = [DataLoader.__iter__, DataLoader._get_iterator, type(iter(DataLoader([0]))).__next__]
+    found = [*functions, *sys.meta_path]
     return sum(type(each).__module__.startswith("lightning_dataperf") for each in found)
 
 before = patched()
@@ -100,4 +102,4 @@ print(json.dumps([before, patched()]))
 def test_dataperf_run_removes_its_patches_once_a_trainer_begins():
     Path("train.py").write_text(SCRIPT)
     before, after = json.loads(run("train.py").stdout)
-    assert before >= 5 and after == 0
+    assert before == 4 and after == 0

@@ -5,6 +5,7 @@ import json
 import pickle
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -12,7 +13,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate
 
 from lightning_dataperf import DataTimeMonitor
 from lightning_dataperf.measure.stats import LoopStats
@@ -269,6 +270,37 @@ def test_it_leaves_the_trainer_as_it_was_and_pickles(model, loader):
     run.fit(model, loader())
     assert not {"batch_to_device", "advance"} & {*vars(run.strategy), *vars(run.fit_loop.epoch_loop)}
     assert pickle.loads(pickle.dumps(monitor)).report() == monitor.report()
+
+
+def test_a_test_after_a_fit_adds_one_line(model, loader, capsys):
+    (run := trainer(DataTimeMonitor())).fit(model, loader())
+    assert "train waited for data" in capsys.readouterr().out
+    run.test(model, loader(), verbose=False)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "test spends 75% of its time waiting for data" in line
+
+
+@pytest.mark.parametrize(("step_s", "times"), [(STEP_S, 1), (100 * LOAD_S, 0)])
+def test_a_job_that_waits_hears_so_once_in_its_first_minute(clock, loader, said, monkeypatch, step_s, times):
+    def step():
+        clock.sleep(step_s)
+        heard.append((clock.now, len(said("waiting for data"))))
+
+    heard = []
+    monkeypatch.setattr("lightning_dataperf.report.recording.time", SimpleNamespace(monotonic=clock.perf_counter))
+    trainer(DataTimeMonitor()).fit(Recorder(step), loader(60))
+    assert {count for now, count in heard if now > 30} == {times}
+
+
+def test_samples_are_counted_by_the_loaders_batch_size():
+    class Detector(Recorder):
+        def training_step(self, batch, index):
+            return super().training_step(batch[1], index)
+
+    monitor = DataTimeMonitor()
+    boxes = DataLoader(Numbers(10), 4, collate_fn=lambda samples: (torch.zeros(200, 4), default_collate(samples)))
+    trainer(monitor).fit(Detector(), boxes)
+    assert monitor.report().loops["train"].samples == 10
 
 
 def test_a_healthy_run_is_told_so(clock, model, capsys):

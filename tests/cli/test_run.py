@@ -187,8 +187,6 @@ def test_a_script_that_loads_nothing_is_told_so():
         ([], "needs a script"),
         (["-m"], "needs a script"),
         (["trian.py"], "trian.py does not exist"),
-        (["python", "train.py"], "leave out `python`"),
-        (["sh", "train.sh"], "is not a Python script"),
         (["--dirpath", SCRIPT, SCRIPT], "--dirpath must be a folder"),
     ],
 )

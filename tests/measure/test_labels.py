@@ -6,11 +6,12 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from lightning_dataperf import TunedLoader
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.sampling import activity, frames, observer, source
+from lightning_dataperf.measure.sampling import activity, observer, publishing, source
 
 
 def stack():
@@ -50,17 +51,46 @@ def test_the_sampler_reads_the_index_that_a_loader_publishes():
     thread = threading.get_ident()
 
     def look():
-        return observer.sample_in(frames.of(thread), labels.fetch_of(thread), with_size=False)
+        return observer.sample_in(stack(), labels.fetch_of(thread))
 
     @labels.stage("dataset")
     def load(indices):
-        with labels.Fetch(indices) as fetch:
-            return [look()[:2] for _ in fetch.each(indices)]
+        with labels.Fetch(None, indices) as fetch:
+            return [look()[:2] for _ in fetch.each()]
 
     assert load([7, 3]) == [(7, 2), (3, 2)]
-    assert (look(), labels.fetch_of(thread)) == (None, None)
+    assert labels.fetch_of(thread) is None
 
 
+@pytest.fixture
+def published():
+    publishing.start(reader := object())
+    yield
+    publishing.stop(reader)
+
+
+@pytest.mark.usefixtures("published")
+def test_a_dataset_that_loads_whole_batches_gets_the_samplers_own_list():
+    class Batched(Dataset):
+        def __getitems__(self, indices):
+            return indices
+
+    assert next(iter(DataLoader(Batched(), batch_sampler=[indices := [2, 1]], collate_fn=lambda got: got))) is indices
+
+
+@pytest.mark.usefixtures("published")
+def test_both_pictures_of_a_sample_are_weighed():
+    class Pairs(Dataset):
+        def __getitem__(self, index):
+            for _ in range(2):
+                Image.open("one.png").convert("L")
+            return observer.sample_in(stack(), labels.fetch_of(threading.get_ident())).decoded_bytes
+
+    Image.new("RGB", (5, 4)).save("one.png")
+    assert next(iter(DataLoader(Pairs(), 2, sampler=range(2)))).tolist() == [2 * 5 * 4 * 3] * 2
+
+
+@pytest.mark.usefixtures("published")
 @pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.parametrize("in_a_subset", [False, True])
 def test_only_the_first_sample_of_a_batch_is_said_to_lead_it(ours, in_a_subset):
@@ -72,8 +102,7 @@ def test_only_the_first_sample_of_a_batch_is_said_to_lead_it(ours, in_a_subset):
             return 6
 
         def __getitem__(self, index):
-            thread = threading.get_ident()
-            sample = observer.sample_in(frames.of(thread), labels.fetch_of(thread), with_size=False)
+            sample = observer.sample_in(stack(), labels.fetch_of(threading.get_ident()))
             return sample.key, sample.leads
 
     loader = DataLoader(Subset(Watched(), range(6)) if in_a_subset else Watched(), 3, collate_fn=list)

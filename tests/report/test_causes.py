@@ -105,7 +105,8 @@ class Jitter:
 
 
 class Normalise(Resize):
-    pass
+    def __call__(self, sample):
+        super().__call__(sample)
 
 
 def test_a_step_is_cacheable_until_a_random_one_has_run():
@@ -139,15 +140,15 @@ def flatten(sample):
 def test_plain_and_wrapped_functions_are_steps_and_are_random_if_their_helpers_are():
     report = diagnose(Job(loader(Samples(24, Compose(flatten, Lambda(tilt), lambda sample: Jitter()(sample))))))
     found = {each.name: (each.random, each.cacheable) for each in report.profiles["train"].transforms}
-    assert found.items() >= {"flatten": (False, True), "Lambda": (True, False), "Jitter": (True, False)}.items()
+    assert found.items() >= {"flatten": (False, True), "Lambda": (True, False), "<lambda>": (True, False)}.items()
 
 
 @pytest.mark.parametrize(
     ("side", "before", "kept"),
-    [(1400, (), True), (1600, (), False), (1400, (flatten,), False)],
-    ids=["shrinks", "enlarges", "comes second"],
+    [(1400, (), True), (1400, (flatten,), False)],
+    ids=["comes first", "comes second"],
 )
-def test_only_a_first_resize_that_shrinks_is_one_that_the_decode_cache_keeps(side, before, kept):
+def test_only_a_first_resize_is_one_that_the_decode_cache_keeps(side, before, kept):
     class Resize:
         def __call__(self, sample):
             Image.new("RGB", (1500, 1500)).resize((side, side))

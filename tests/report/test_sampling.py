@@ -187,8 +187,3 @@ def test_a_phase_counts_the_bytes_that_it_reads(tmp_path):
 @pytest.mark.slow
 def test_reading_stacks_while_garbage_is_collected_leaves_no_deadlock_crash_or_cycle():
     assert support.run(support.script_command("collecting.py")).stdout.split() == ["True", "True", "False", "0"]
-
-
-@pytest.mark.slow
-def test_reading_variables_while_their_frame_returns_does_not_crash():
-    assert support.run(support.script_command("freeing.py")).stdout == "True\n"

@@ -18,7 +18,7 @@ def disturb(phase, info):
 
 def look(times):
     for _ in range(times):
-        looks.append(len(list(map(frames.variables, frames.of(main)))))
+        looks.append(len(frames.of(main)))
 
 
 def descend(depth):

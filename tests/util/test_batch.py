@@ -32,6 +32,14 @@ def test_batch_size(batch, expected):
     assert batch_size(batch) == expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "last", "expected"),
+    [((200, 8), 3, 8), ((200, 3), 3, 3), ((3, 8), 3, 8), ((200, 1), 3, 8), ((200, 5), None, 5), ((200,), None, 8)],
+)
+def test_batch_size_goes_by_the_loaders(rows, last, expected):
+    assert batch_size({number: torch.zeros(number) for number in rows}, full=8, last=last) == expected
+
+
 def test_map_tensors_reaches_into_any_object_and_leaves_the_original():
     one = torch.tensor(1)
     space = types.SimpleNamespace(value=one)

@@ -18,13 +18,14 @@ from lightning_dataperf.callbacks.worker_tuner import WorkerTuner
 from lightning_dataperf.compat import cuda as cuda_api
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.fast import session as fast
+from lightning_dataperf.measure import subjects
 from lightning_dataperf.measure.sampling.startup import ProcessUsage, StartupTimer, process
 from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.report.recording import Recording, RunHistory
-from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util import arguments
+from lightning_dataperf.util.batch import batch_size
 
 
 class DataTimeMonitor(RunCallback):
@@ -152,14 +153,18 @@ class DataTimeMonitor(RunCallback):
         if (kernels := fasts[-1] if fasts else fast.current()) is not None:
             self._recording.kernels = kernels.stats
         for name, loop in lightning.loops(trainer).items():
-            note_batch = history.samples.loops[name].note_batch
-            StepHooks(name, trainer, self._logs[name].clock, self._fail, note_batch).attach(patches, loop)
+            note_batch, count = history.samples.loops[name].note_batch, partial(self._count_samples, name)
+            StepHooks(name, trainer, self._logs[name].clock, self._fail, note_batch, count).attach(patches, loop)
         self._recording.sample_caches = (usage := CacheUsage()).stats
         lightning.wrap_loaders(patches, trainer, partial(self._note_loader, usage), outermost=False)
 
     def _note_loader(self, usage: CacheUsage, loop: str, index: int, loader: Any) -> None:
         usage.note_loader(loader)
         self._history.samples.loops[loop].note_loader(index, loader)
+        self._history.counters[loop] = batch_size if index else subjects.sample_counter(loader)
+
+    def _count_samples(self, loop: str, batch: Any) -> int:
+        return self._history.counters.get(loop, batch_size)(batch)
 
     def _save_if_due(self) -> None:
         if self._recording is not None and self._recording.save_is_due():
@@ -176,8 +181,7 @@ class DataTimeMonitor(RunCallback):
             log.stop(wait_for_device=status == "finished")
         report, path = recording.save(status)
         if trainer.is_global_zero:
-            recent = {name: stats.recent_fraction() for name, stats in self._history.stats.items()}
-            print(text.summary(report, path, recent), file=sys.stderr if self._by_command else None, flush=True)
+            print(self._history.summary(report, path), file=sys.stderr if self._by_command else None, flush=True)
 
     def _results(self) -> dict[str, Any]:
         return {"_history": self._history}

@@ -6,7 +6,6 @@ from typing import Any
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.util.batch import batch_size
 
 
 class StepHooks:
@@ -19,9 +18,10 @@ class StepHooks:
         clock: StepClock,
         fail: Callable[[Exception], None],
         on_first_batch: Callable[[Any], None],
+        count: Callable[[Any], int],
     ) -> None:
-        """`on_first_batch` gets each epoch's first batch, as it was before its transfer."""
-        self._on_first_batch = on_first_batch
+        """`on_first_batch` gets each epoch's first batch, as it was before its transfer. `count` gives its samples."""
+        self._on_first_batch, self._count = on_first_batch, count
         self._name, self._trainer, self._clock, self._fail = name, trainer, clock, fail
         self._logger_step = lightning.logger_step_reader(trainer)
         self._fetches_in_step = lightning.step_fetches_for_itself(trainer, name)
@@ -71,7 +71,7 @@ class StepHooks:
         batch = inner(*args, **kwargs)
         if self._measuring and self._in_step and self._samples is None:
             self._guarded(self._clock.end_wait)
-            self._samples = batch_size(batch)
+            self._samples = self._count(batch)
             if self._starts_epoch and args:
                 self._on_first_batch(args[0])
         return batch
@@ -101,7 +101,7 @@ class StepHooks:
 
     def _end_step(self) -> None:
         if self._fetches_in_step:
-            self._samples = batch_size(lightning.last_fetched(self._trainer, self._name))
+            self._samples = self._count(lightning.last_fetched(self._trainer, self._name))
         if self._samples is None:  # On resuming, Lightning can advance with no batch.
             self._clock.abandon_step()
         else:

@@ -49,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--cache-dir", metavar="DIR", help="where --cache writes (default: ~/.cache/lightning-dataperf)")
     run.add_argument("--dirpath", metavar="DIR", help="where the report goes (default: the trainer's log folder)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, then its arguments")
-    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its arguments")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script or any command, and arguments"
+    )
 
     saved = "a dataperf.json, a log folder that holds one, or a folder of saved stages"
     report = command("report", "Show a saved run.")

@@ -8,9 +8,12 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher as IterableFetcher
 from torch.utils.data._utils.fetch import _MapDatasetFetcher as MapFetcher
 
-__all__ = ["MapFetcher"]
+from lightning_dataperf.process.patches import unpatched
+
+__all__ = ["IterableFetcher", "MapFetcher"]
 
 COUNTS_REFERENCES = hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.Tensor, "_use_count")
 """Whether `references` works. It does not in torch 2.5 without CUDA."""
@@ -29,7 +32,7 @@ def replace_worker_arguments(process: Any, replace: Callable[[Any, Any], tuple[A
 
 def fetches_as_stock() -> bool:
     """False if other code has replaced the function that asks a dataset for a batch's samples."""
-    return bool(getattr(MapFetcher.fetch, "__globals__", {}).get("__name__") == MapFetcher.__module__)
+    return bool(getattr(unpatched(MapFetcher.fetch), "__globals__", {}).get("__name__") == MapFetcher.__module__)
 
 
 def has_process_reducer(kind: type) -> bool:

@@ -74,8 +74,8 @@ class _Collator:
     def load(self, dataset: Any, indices: list[Any]) -> Any:
         claim, samples = self._rings.claim(), []
         rows = None if claim is None else Rows(claim.writer.allocate, len(indices))
-        with labels.Fetch(indices) as fetch:
-            for index in fetch.each(indices):
+        with labels.Fetch(dataset, indices) as fetch:
+            for index in fetch.each():
                 samples.append(dataset[index])
                 if rows is not None and self._writes_rows and (len(samples) == 1 or not rows.is_empty):
                     fetch.index = None  # A slot's first use is slow, which is no fault of this sample.

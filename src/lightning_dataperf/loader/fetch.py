@@ -87,18 +87,18 @@ class Fetcher:
     @labels.stage("dataset")
     def _samples(self, indices: Any, on_sample: OnSample | None) -> Any:
         dataset, samples = self.dataset, list[Any]()
-        with labels.Fetch(indices) if self.batched else labels.Fetch(None, indices) as fetch:
+        with labels.Fetch(dataset, indices) if self.batched else labels.Fetch(dataset, None, indices) as fetch:
             if on_sample and self.loads_one_by_one:
-                for index in fetch.each(indices):
+                for index in fetch.each():
                     samples.append(dataset[index])
                     on_sample(samples[-1])
                 return samples
             if not self.batched:
                 samples = dataset[indices]
             elif getattr(dataset, "__getitems__", None):
-                samples = dataset.__getitems__(indices)
+                samples = dataset.__getitems__(fetch.each() if self.loads_one_by_one else indices)
             else:
-                samples = [dataset[index] for index in fetch.each(indices)]
+                samples = [dataset[index] for index in fetch.each()]
         if on_sample:
             on_sample(samples)
         return samples

@@ -4,15 +4,15 @@ Example::
 
     @labels.stage("dataset")
     def samples(dataset, indices):
-        with labels.Fetch(indices) as fetch:
-            return [dataset[index] for index in fetch.each(indices)]
+        with labels.Fetch(dataset, indices) as fetch:
+            return [dataset[index] for index in fetch.each()]
 
 A decorator records the code objects of a function, or of every method of a class, and returns it unchanged. So a label
 costs nothing at run time, and survives a rename. This module imports nothing heavy: `dataperf run` loads it first.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, Literal, TypeVar
 
@@ -41,6 +41,7 @@ user_modules: set[str] = set()
 """Our modules that count as the user's code, such as the demo. Each adds its `__name__`."""
 on_tuned_loader: list[Callable[[type], None]] = []
 """Called with each class that `tuned_loader` labels."""
+on_generator_loader: list[Callable[[type], None]] = []
 
 
 def stage(name: Stage) -> Callable[[_T], _T]:
@@ -87,15 +88,15 @@ plain_loop = Mark()
 
 
 class Fetch:
-    """While entered, publishes which sample this thread is loading. Enter it in a function of the stage "dataset".
+    """While entered, publishes which sample this thread is loading. The sampler reads no frame's variables."""
 
-    While `index` is `None`, as around a call of `__getitems__`, the sampler looks for it in the dataset's own frames.
-    """
+    __slots__ = ("_outer", "batch", "dataset", "decoded", "index")
 
-    __slots__ = ("_outer", "batch", "index", "position")
-
-    def __init__(self, batch: object, index: object = None) -> None:
-        self.batch, self.index, self.position = batch, index, 0
+    def __init__(self, dataset: object, batch: Any, index: object = None) -> None:
+        """`batch` has the indices, if samples are batched. `index` is `None` while it is not known."""
+        self.dataset, self.batch, self.index = dataset, batch, index
+        self.decoded: tuple[object, int] = (None, 0)
+        """An index, and the bytes of the pictures that have been decoded for it."""
 
     def __enter__(self) -> "Fetch":
         thread = threading.get_ident()
@@ -108,11 +109,12 @@ class Fetch:
         else:
             _fetches[threading.get_ident()] = self._outer
 
-    def each(self, indices: Iterable[_T]) -> Iterator[_T]:
-        """Publishes each index, and its position in the batch, as it yields it."""
-        for position, index in enumerate(indices):
-            self.index, self.position = index, position
+    def each(self) -> Iterator[Any]:
+        """Publishes each index of the batch as it yields it."""
+        for index in self.batch:
+            self.index = index
             yield index
+        self.index = None
 
 
 def fetch_of(thread: int) -> Fetch | None:
@@ -136,6 +138,13 @@ def datamodule_of(value: object) -> str | None:
 def tuned_loader(target: type[_T]) -> type[_T]:
     """For a loader class that is no DataLoader, and that `dataperf run` must time too. It must use `LoopTimer`."""
     for listener in on_tuned_loader:
+        listener(target)
+    return target
+
+
+def generator_loader(target: type[_T]) -> type[_T]:
+    """Likewise, for a loader class whose `__iter__` is a generator function."""
+    for listener in on_generator_loader:
         listener(target)
     return target
 

@@ -56,11 +56,15 @@ class LoopTimer:
         if device is not None and self.clock == "host":
             self._use(device)
 
-    def add_batch(self, batch: Any, starts_epoch: bool) -> None:
+    def begin_step_without_loader(self) -> None:
+        self.step_clock.begin_step()
+        self.open_step = (0, False)
+
+    def add_batch(self, batch: Any, starts_epoch: bool, count: Callable[[Any], int] = batch_size) -> None:
         """Ends a fetch. A step may take several batches, as from zipped loaders."""
         self.step_clock.end_wait()
         samples, started = self.open_step or (0, False)
-        self.open_step = (samples + batch_size(batch), started or starts_epoch)
+        self.open_step = (samples + count(batch), started or starts_epoch)
 
     def abandon_step(self) -> None:
         """Ends a fetch that gave no batch: the pass is over, or the user's code has raised."""
@@ -68,9 +72,10 @@ class LoopTimer:
         self.step_clock.abandon_step()
         self.open_step = None
 
-    def end_step(self) -> None:
+    def end_step(self, owner: "LoopTimer | None" = None) -> None:
+        """With `owner`, the step counts as one of that loop."""
         if self.open_step is not None:
-            note = (*self.open_step, self.optimised or not self._sees_optimiser)
+            note = ((owner or self)._steps, *self.open_step, self.optimised or not self._sees_optimiser)
             self.open_step, self.optimised = None, False
             self.step_clock.end_step(note)
 
@@ -81,8 +86,8 @@ class LoopTimer:
         return self.stats.report()
 
     def _use(self, device: Cuda | None) -> None:
-        steps, self.clock = self._steps, "cuda" if device else "host"
-        self.step_clock = StepClock(lambda data_s, step_s, note: steps.add(data_s, step_s, *note), device)
+        self.clock = "cuda" if device else "host"
+        self.step_clock = StepClock(lambda data_s, step_s, note: note[0].add(data_s, step_s, *note[1:]), device)
 
 
 class TimedPass(Iterator[Any]):

@@ -88,7 +88,7 @@ class Site:
     random: bool = False
     """Whether it draws random numbers, or comes after a transform that does. Its result then cannot be cached."""
     late_or_enlarging: bool = False
-    """Whether it is a resize that follows another transform or adds pixels. The decode cache keeps neither."""
+    """Whether it is a resize that follows another transform, which the decode cache does not keep."""
 
     @property
     def wall_s(self) -> float:

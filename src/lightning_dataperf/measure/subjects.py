@@ -3,17 +3,17 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 
 from lightning_dataperf.measure.records import BatchFacts, LoaderFacts
-from lightning_dataperf.measure.sampling.frames import variable
 from lightning_dataperf.util import datasets
-from lightning_dataperf.util.batch import map_tensors
+from lightning_dataperf.util.batch import batch_size, map_tensors
 
 _SHARDING_LIBRARIES = frozenset({"datasets", "litdata", "webdataset", "streaming", "timm"})
 _TRAINERS = {"transformers.trainer": "transformers", "ultralytics.engine": "ultralytics", "mmengine.runner": "mmengine"}
@@ -54,9 +54,24 @@ def lengths(loader: Any) -> tuple[int, int]:
             while len(samplers) < _MAX_WRAPPERS and (inner := vars(samplers[-1]).get("sampler")) is not None:
                 samplers.append(inner)
             sized = [each for each in samplers if isinstance(each, Sized)]  # Ultralytics' outermost one is endless.
-            if all(type(each).__len__.__module__.startswith("torch.") for each in sized):
+            if all(map(_has_torchs_length, sized)):
                 batches = len(sized[0])
     return batches, samples
+
+
+def sample_counter(loader: Any) -> Callable[[Any], int]:
+    """Counts the samples in a batch of this loader. Its first tensor may have a row for each box, node or token."""
+    full, last = 0, None
+    with contextlib.suppress(Exception):
+        full = int(loader.batch_size or loader.batch_sampler.batch_size)
+        if not isinstance(loader.dataset, torch.utils.data.IterableDataset) and _has_torchs_length(loader.sampler):
+            last = len(loader.sampler) % full or full
+    # With a batch size of 1, each of the dataset's items is often a whole batch.
+    return partial(batch_size, full=full, last=last) if full > 1 else batch_size
+
+
+def _has_torchs_length(sampler: Any) -> bool:
+    return bool(type(sampler).__len__.__module__.startswith("torch."))
 
 
 def _packages(kind: type) -> list[str]:
@@ -90,7 +105,7 @@ def calling_trainer(batches_an_epoch: int) -> tuple[str, int]:
         if module in _TRAINERS:
             name = _TRAINERS[module]
             with contextlib.suppress(Exception):  # Not the trainer's own method, or another version of it.
-                planned = _planned_batches(name, variable(frame, "self"), batches_an_epoch)
+                planned = _planned_batches(name, frame.f_locals["self"], batches_an_epoch)
         frame = frame.f_back
     return name, planned
 

@@ -19,10 +19,12 @@ from lightning_dataperf.process.rank_store import RankStore
 from lightning_dataperf.report import files, origin
 from lightning_dataperf.report.diagnosis import ranks, startup
 from lightning_dataperf.report.diagnosis.findings import findings
+from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import Origin, Rank, Report
-from lightning_dataperf.util.log import logger, say, warn_fallback
+from lightning_dataperf.util.log import logger, printable, say, warn_fallback
 
 _FIRST_SAVE_S, _SAVE_EVERY_S = 5.0, 60.0
+_TELL_AFTER_S = 10.0  # The first save comes too soon to tell a lasting wait from warming up.
 _OTHER_RANKS_TIMEOUT_S, _POLL_S = 3.0, 0.01
 
 
@@ -39,7 +41,19 @@ class RunHistory:
         self.origin: Origin | None = None
         self.final = Report()
         self.path: str | None = None
+        self.counters: dict[str, Callable[[Any], int]] = {}
+        """What counts the samples in a batch, by loop."""
+        self.has_told_of_wait = False
+        self._printed_steps: dict[str, int] = {}
         self._warned: set[str] = set()
+
+    def summary(self, report: Report, path: str | None) -> str:
+        """What to print as a call ends. One that only evaluates, as `test` after `fit`, adds a line for its loop."""
+        before, self._printed_steps = self._printed_steps, {name: loop.steps for name, loop in report.loops.items()}
+        new = [name for name, steps in self._printed_steps.items() if steps != before.get(name)]
+        if before and new and "train" not in new and report.status == "finished":
+            return "\n".join(f"[dataperf] {printable(_in_one_line(report, name, path))}" for name in new)
+        return text.summary(report, path, {name: stats.recent_fraction() for name, stats in self.stats.items()})
 
     def claim(self, folder: str) -> str | None:
         try:
@@ -81,6 +95,7 @@ class Recording:
         self._base = replace(base, cores=cores, machine_cores=host.machine_cores())
         self._sampler: RunSampler | None = None
         self._gap_s, self._save_due = _FIRST_SAVE_S, time.monotonic() + _FIRST_SAVE_S
+        self._tell_from = time.monotonic() + _TELL_AFTER_S
         has_ranks, fail = base.world_size > 1, history.diagnosis_failed
         try:
             history.origin = history.origin or origin.of_this_process()
@@ -114,10 +129,22 @@ class Recording:
         if path := self._history.path and files.for_rank(self._history.path, report.rank):
             try:
                 files.save(report, path)
-                return report, path
             except Exception as error:
                 self._history.warn_once("file", f"the report cannot be saved as {path}; pass another `dirpath`", error)
-        return report, None
+                path = None
+        if status == "running" and not (report.rank or self._history.has_told_of_wait):
+            self._tell_of_wait(report, path)
+        return report, path
+
+    def _tell_of_wait(self, report: Report, path: str | None) -> None:
+        """Not of a wait that is fading, as when the tuner has just added workers."""
+        loop, codes = report.main_loop, [finding.code for finding in report.findings]
+        if time.monotonic() < self._tell_from or loop is None or "compute_bound" in codes:
+            return
+        lasts = self._history.stats[loop].recent_fraction() > report.loops[loop].data_fraction / 2
+        if lasts and any(finding.loop == loop for finding in report.findings):
+            self._history.has_told_of_wait = True
+            say(_in_one_line(report, loop, path))
 
     def report(self, status: str) -> Report:
         """This rank's report so far."""
@@ -138,7 +165,8 @@ class Recording:
                 report = replace(report, profiles=self._sampler.profiles(loops))
             if first := next(iter(report.profiles.values()), None):
                 report = replace(report, startup=startup.with_workers(report.startup, first))
-            report = replace(report, findings=findings(report))
+            found = [each for each in findings(report) if each.code != "compute_bound" or not report.has_no_loader]
+            report = replace(report, findings=found)
             if report.world_size > 1:
                 summary = ranks.summarise(report, socket.gethostname(), history.samples.steps.copy())
                 report = replace(report, ranks=[summary])
@@ -157,7 +185,7 @@ class Recording:
                 return report
             names, deadline = list(map(str, range(1, report.world_size))), time.monotonic() + _OTHER_RANKS_TIMEOUT_S
             while True:
-                posted = [json.loads(text) for text in self.rank_store.read(names).values()]
+                posted = [json.loads(each) for each in self.rank_store.read(names).values()]
                 done = sum(status == "finished" for status, _ in posted) == len(names)
                 if done or report.status == "running" or time.monotonic() > deadline:
                     return ranks.across(report, [*report.ranks, *(msgspec.convert(rank, Rank) for _, rank in posted)])
@@ -165,6 +193,13 @@ class Recording:
         except Exception as error:
             logger.debug("the ranks could not compare their figures", exc_info=error)
             return report
+
+
+def _in_one_line(report: Report, loop: str, path: str | None) -> str:
+    parts = [f"So far, {loop} spends {report.loops[loop].data_fraction:.0%} of its time waiting for data."]
+    if finding := next((each for each in report.findings if each.loop == loop), None):
+        parts.append(f"Cause: {finding.code}" + (f", at {finding.where}." if finding.where else "."))
+    return " ".join([*parts, f"For more, run `dataperf report {path}`."] if path else parts)
 
 
 def _renamed(entry: Any) -> Any:

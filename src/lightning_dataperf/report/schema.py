@@ -137,6 +137,11 @@ class Report:
         return sum(loop.data_s for loop in self.loops.values())
 
     @property
+    def has_no_loader(self) -> bool:
+        """Whether the training steps are an optimiser's alone, so that their wait for data is unknown."""
+        return self.plain_loop and "train" in self.loops and not self.loops["train"].data_s
+
+    @property
     def main_loop(self) -> str | None:
         """The loop that lost the most time to data."""
         return max(self.loops, key=lambda name: self.loops[name].data_s, default=None)

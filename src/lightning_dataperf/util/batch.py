@@ -2,38 +2,47 @@
 
 import copy
 import enum
+import itertools
 import types
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 
-_MAX_DEPTH = 64
+_MAX_DEPTH, _MAX_COUNTED_MEMBERS = 64, 256
 _LEAVES = (str, bytes, int, float, np.ndarray, np.generic, type, enum.Enum, types.ModuleType, torch.nn.Module)
 
 
-def batch_size(batch: Any) -> int:
-    """The length of the first tensor, array or list of strings in the batch; 0 if it has none."""
+def batch_size(batch: Any, full: int = 0, last: int | None = None) -> int:
+    """The length of the first tensor, array or list of strings in the batch; 0 if it has none.
+
+    If its loader makes batches of `full` samples, it is that, unless the lengths show the `last`, shorter one.
+    """
     try:
-        if type(batch) in (list, tuple) and batch and type(first := batch[0]) is torch.Tensor and first.ndim:
+        first = batch[0] if type(batch) in (list, tuple) and batch else None
+        if type(first) is torch.Tensor and first.ndim and full in (0, first.size(0)):
             return first.size(0)  # The usual batch, without the walk.
-        return _length(batch, 0)
+        lengths = []
+        for length in filter(None, _lengths(batch, 0)):
+            if full in (0, length):
+                return length
+            lengths.append(length)
     except Exception:  # An object of the user's that cannot be walked is no reason to stop measuring.
-        return 0
+        return full
+    if last is None:
+        return max((length for length in lengths if length < full), default=full)
+    return last if last in lengths else full
 
 
-def _length(batch: Any, depth: int) -> int:
-    if isinstance(batch, torch.Tensor):
-        return batch.size(0) if batch.ndim else 1
-    if isinstance(batch, np.ndarray):
-        return len(batch) if batch.ndim else 1
-    if depth > 8 or isinstance(batch, _LEAVES):
-        return 0
-    for _, member in _members(batch, Mapping):
-        if size := _length(member, depth + 1):
-            return size
-    return len(batch) if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)) else 0
+def _lengths(batch: Any, depth: int) -> Iterator[int]:
+    if isinstance(batch, (torch.Tensor, np.ndarray)):
+        yield batch.shape[0] if batch.ndim else 1
+    elif depth <= 8 and not isinstance(batch, _LEAVES):
+        for _, member in itertools.islice(_members(batch, Mapping), _MAX_COUNTED_MEMBERS):
+            yield from _lengths(member, depth + 1)
+        if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)):
+            yield len(batch)
 
 
 def _members(value: Any, keyed: type) -> Iterable[tuple[Any, Any]]:

@@ -8,30 +8,32 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_dataperf.cli.run import settings
-from lightning_dataperf.cli.run.exit_code import ExitCode
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling.startup import process
 from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches
-from lightning_dataperf.util.log import say, warn_fallback
+from lightning_dataperf.util.log import logger, say, warn_fallback
 
 if TYPE_CHECKING:
     from lightning_dataperf.cli.run.plain_run import OnResult, PlainRun
 
 _T = TypeVar("_T")
 _LAUNCHER = "torch.distributed.launcher.api"
+exit_code: object = None
+"""What the command's own script gave to `sys.exit`. Any other process knows only of an uncaught exception."""
 
 
 def boot() -> None:
     options = settings.current()
     if options is None:
         return
+    logger.propagate = False  # Hydra and others send the root logger to standard output, which is the script's.
     try:
         # A spawned worker has no start-up of its own to report, and a spawned rank inherits its launcher's.
         # Both get the decode cache and fast loading from the process that starts them.
@@ -91,22 +93,27 @@ class _ScriptHooks:
         self._stopped = False
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._tuned_classes: list[type] = []
-        self._exit_code = ExitCode(self._patches)
         for module, patch in (
+            ("torch", self._watch_optimisers),
             ("torch.utils.data.dataloader", self._patch_torch),
             ("torchdata.stateful_dataloader.stateful_dataloader", lambda m: self._patch(m.StatefulDataLoader)),
         ):
             when_imported(self._patches, module, patch, _failed)
         labels.on_tuned_loader.append(self._patch_tuned)
+        labels.on_generator_loader.append(self._patch_generator)
         process.on_trainer_start = self._stop
 
     def at_exit(self) -> None:
         if self._stopped or os.getpid() != self._pid:
             return
         error = getattr(sys, "last_value", None)
-        failed = error is not None or self._exit_code.failed
+        failed = error is not None or exit_code not in (None, 0)
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed" if failed else "finished"
-        own_process, saw_a_loader = self._pid == self._options.pid, self._run is not None
+        own_process, run = self._pid == self._options.pid, self._run
+        if run is not None and not (own_process or run.has_steps or status != "finished"):
+            self._stop()  # A helper of the training job, which only looked at a batch.
+            return
+        saw_a_loader = run is not None
         # With no step, the report still says what start-up was doing. A launcher's ranks have their own reports.
         only_started = own_process and not (process.has_trainer or _LAUNCHER in sys.modules)
         if saw_a_loader or ((only_started or (own_process and status == "interrupted")) and "torch" in sys.modules):
@@ -125,6 +132,17 @@ class _ScriptHooks:
         self._patches.remove()
         if run is not None and os.getpid() == self._pid:
             run.discard()
+
+    def _watch_optimisers(self, torch: Any) -> None:
+        from lightning_dataperf.measure.optimiser import optimiser_steps
+
+        (listeners := optimiser_steps().listeners).append(self._on_optimiser_step)
+        self._patches.on_remove(partial(listeners.remove, self._on_optimiser_step))
+
+    def _on_optimiser_step(self, optimiser: object) -> None:
+        """An optimiser that steps within `backward` may do so on another thread."""
+        if self._is_the_loop() or (self._run is not None and self._inside is None and os.getpid() == self._pid):
+            self._guarded(lambda run: run.on_optimiser_step(optimiser))
 
     def _patch_torch(self, module: Any) -> None:
         if self._options.tune and not self._stopped:  # First, so that it lies beneath the timing.
@@ -148,6 +166,16 @@ class _ScriptHooks:
 
         self._tuned_classes.append(loader_class)
         self._patch(loader_class, TimedPass)
+
+    def _patch_generator(self, loader_class: type) -> None:
+        if not self._stopped:
+            self._patches.wrap(loader_class, "__iter__", self._each_timed)
+
+    def _each_timed(self, inner: Callable[[Any], Any], loader: Any) -> Iterator[Any]:
+        batches = self._timed(lambda run, it: run.begin_pass(it), inner, loader)
+        with contextlib.closing(batches), contextlib.suppress(StopIteration):
+            while True:
+                yield self._timed(lambda run, it: run.begin_fetch(it), next, batches)
 
     def _patch(self, loader_class: type, iterator_class: type | None = None) -> None:
         if self._stopped:

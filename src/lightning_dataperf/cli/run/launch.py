@@ -1,11 +1,13 @@
-"""Replacing this process by `python SCRIPT ARGS`, so that arguments, output, signals and exit code are the script's."""
+"""Replacing this process by the user's command, so that arguments, output, signals and exit code are its own."""
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,19 +15,17 @@ from lightning_dataperf.cli.run import settings
 from lightning_dataperf.util import folders
 from lightning_dataperf.util.log import BadInput
 
-_SITE = str(Path(__file__).parent / "site")
+_SITE, _INSIDE_TRY = str(Path(__file__).parent / "site"), str(Path(__file__).parent / "script.py")
+_SCRIPTS = sysconfig.get_path("scripts")
 
 
 def launch(
     words: list[str], tune: bool, dirpath: str | None, cache: bool, cache_dir: str | None, fast: bool
 ) -> NoReturn:
-    """`words` are what would follow `python`."""
+    """`words` are a command, or what would follow `python`."""
     if words in ([], ["-m"]):
         raise BadInput("run needs a script, as in `dataperf run train.py ARGS`, or a module, as in `-m package.train`.")
-    if words[0] == "torchrun" and not os.path.exists("torchrun"):
-        words = ["-m", "torch.distributed.run", *words[1:]]
-    elif words[0] != "-m":
-        words = [_script(words[0]), *words[1:]]
+    command = _command(words)
     if dirpath is not None:
         dirpath = folders.absolute(dirpath)
         if os.path.isfile(dirpath):
@@ -41,19 +41,52 @@ def launch(
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}
     if sys.platform == "win32":  # There, `exec` returns to the shell at once.
-        sys.exit(subprocess.call([sys.executable, *words], env=environment))
-    os.execve(sys.executable, [sys.executable, *words], environment)
+        sys.exit(subprocess.call(command, env=environment))
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell script would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        raise BadInput(f"cannot run {command[0]}: {error.strerror}. Check it, or its `#!` line.") from error
 
 
-def _script(name: str) -> str:
-    """A path, or a Python program that is installed."""
-    if os.path.exists(name):
-        return name
-    if os.path.basename(name).rstrip("0123456789.") == "python":
-        raise BadInput(f"leave out `{name}`: write `dataperf run train.py ARGS`.")
-    if found := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):  # PATH may have a shim.
-        with open(found, "rb") as file:
-            if (start := file.read(512)).startswith(b"#!") and b"python" in start:
-                return found
-        raise BadInput(f"{found} is not a Python script. Name its module with `-m`, or have it start `dataperf run`.")
-    raise BadInput(f"{name} does not exist. Name a Python script, or a module with `-m`.")
+def _command(words: list[str]) -> list[str]:
+    """Python code that names no other environment runs in ours. Anything else runs as a shell would run it."""
+    name, *rest = words
+    if name == "-m":
+        return [sys.executable, _INSIDE_TRY, *words]
+    if os.path.isfile(os.path.join(name, "__main__.py")):
+        return [sys.executable, *words]
+    if name == "torchrun" and not os.path.isfile(name):
+        return _command(["-m", "torch.distributed.run", *rest])
+    if os.path.basename(name).rstrip("0123456789.") == "python" and (python := shutil.which(name)):
+        is_ours = os.path.dirname(os.path.abspath(python)) == os.path.dirname(sys.executable)
+        is_plain = rest and ((rest[0] == "-m" and rest[1:]) or (rest[0].endswith(".py") and os.path.isfile(rest[0])))
+        return _command(rest) if is_ours and is_plain else words
+    # Our own folder comes first, since PATH may have a shim.
+    path = name if os.path.isfile(name) else shutil.which(name, path=_SCRIPTS) or shutil.which(name)
+    if path is None:
+        raise BadInput(f"{name} does not exist. Name a script, a program, or a module with `-m`.")
+    return [*_interpreter(path), path if os.sep in path or path.endswith(".py") else os.path.join(".", path), *rest]
+
+
+def _interpreter(path: str) -> list[str]:
+    """What must come before this file to run it."""
+    try:
+        with open(path, "rb") as file:
+            start = os.fsdecode(file.read(512))
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}.") from error
+    if path.endswith(".pyc") or (start.startswith(("#!", "PK")) and zipfile.is_zipfile(path)):
+        return [sys.executable]
+    if path.endswith(".py"):
+        return [sys.executable, _INSIDE_TRY]
+    if start.startswith("#!"):
+        line = start.partition("\n'''exec' ")[2] or start[2:]  # pip's form for a path that is long, or has spaces.
+        line = line.partition("\n")[0]
+        if "env python" in line or os.path.join(os.path.dirname(sys.executable), "python") in line:
+            return [sys.executable, _INSIDE_TRY]
+        return [] if os.access(path, os.X_OK) else start[2:].partition("\n")[0].strip().split(maxsplit=1)
+    if "\0" in start:
+        return []
+    return ["bash"] if path.endswith(".sh") else [sys.executable, _INSIDE_TRY]

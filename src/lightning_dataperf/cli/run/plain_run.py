@@ -3,12 +3,11 @@
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import SequentialSampler
 
 from lightning_dataperf.cache.decoders import session
@@ -36,6 +35,19 @@ _PREVIEW_STEPS = 2
 """A pass this short is a preview of the data, not training."""
 
 
+@dataclass
+class _Pass:
+    """One iterator of a loader."""
+
+    loop: str
+    dataset: int
+    """Its `id`."""
+    count_samples: Callable[[Any], int]
+    shuffles: bool
+    has_gradients: bool
+    unused: bool = True
+
+
 class PlainRun:
     """Sorts a script's loaders into "train" and "val", gives each of the two a `LoopTimer`, and saves their report."""
 
@@ -46,12 +58,12 @@ class PlainRun:
         self._clocks: dict[str, StepClock] = {}
         self._loop, self._timer = "train", LoopTimer()
         self._loop_of_dataset: dict[int, str] = {}
-        self._iterators: weakref.WeakKeyDictionary[Any, tuple[str, bool]] = weakref.WeakKeyDictionary()
-        """Each iterator's loop, and whether it is still unused."""
-        self._iterators_in_step: set[int] = set()
-        self._has_startup, self._has_trained = False, False
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._iterators_in_step: dict[int, _Pass] = {}
+        self._optimisers_in_step: set[int] = set()
+        """In a step that has no loader."""
+        self._has_startup = self._has_trained = self._trains_on_loader = self._trains_without_loader = False
         self._train_passes, self._steps_before_pass, self._latest_startup = 0, 0, Startup()
-        patches.on_remove(register_optimizer_step_post_hook(self._on_optimizer_step).remove)
         self._rank, world_size = host.rank_and_world_size()
         base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         base = replace(base, by_command=True)
@@ -66,7 +78,8 @@ class PlainRun:
     def begin_pass(self, loader: Any) -> OnResult:
         """Before `iter(loader)`. Returns what to call with the iterator."""
         self._end_step()
-        self._switch_to(self._loop_of(loader))
+        begun = self._new_pass(loader)
+        self._switch_to(begun.loop)
         self._look_for_device()
         self._note_speed_ups()
         self._caches.note_loader(loader)
@@ -78,7 +91,7 @@ class PlainRun:
         if issubclass(type(loader), tuple(self._tuned_classes)) and self._loop == "train":
             self._recording.tuners = [loader, *self._always_tuners]
         self._timer.step_clock.begin_wait()
-        return self._on_iterator
+        return partial(self._on_iterator, begun)
 
     def iterator_maker(self, loader: Any) -> Callable[[Callable[[], Any]], Any] | None:
         """Under `--tune`, within the `iter(loader)` that `begin_pass` was told of."""
@@ -90,27 +103,44 @@ class PlainRun:
 
     def begin_fetch(self, iterator: Any) -> OnResult | None:
         """Before `next(iterator)`. Returns what to call with the batch, or `None` if this iterator is not timed."""
-        if (known := self._iterators.get(iterator)) is None:
+        if (known := self._passes.get(iterator)) is None:
             return None
-        loop, starts_epoch = known
-        if loop != self._loop or id(iterator) in self._iterators_in_step:  # Else it joins the step, as with `zip`.
+        loop, starts_epoch, known.unused = known.loop, known.unused, False
+        # Else it joins the step, as with `zip`.
+        if loop != self._loop or id(iterator) in self._iterators_in_step or self._optimisers_in_step:
             self._end_step()
-        self._iterators_in_step.add(id(iterator))
+        self._iterators_in_step[id(iterator)] = known
         self._switch_to(loop)
         if starts_epoch:
-            self._iterators[iterator] = (loop, False)
             self._train_passes += loop == "train"  # An iterator that is never used is no pass.
             self._steps_before_pass = self._timer.steps
         if self._timer.open_step is None:
-            self._look_for_device()
-            if self._recording.save_is_due():
-                self._save("running")
+            self._between_steps()
         self._timer.step_clock.begin_fetch()
-        return partial(self._on_batch, starts_epoch)
+        return partial(self._on_batch, known, starts_epoch)
+
+    def on_optimiser_step(self, optimiser: object) -> None:
+        passes = self._iterators_in_step.values()
+        if self._timer.open_step and any(each.loop == "train" or each.has_gradients for each in passes):
+            self._trains_on_loader = True
+            for each in passes:  # A later fold that reads in order looked like validation until now.
+                each.loop = self._loop_of_dataset[each.dataset] = "train"
+        self._timer.optimised = True
+        if not self._trains_on_loader:
+            self._step_without_loader(id(optimiser))
+        if not self._has_trained and self._train_passes:
+            if self._loop == "train" and passes and self._train_passes > len(passes):
+                self._forget_steps(keep=self._timer.steps - self._steps_before_pass)
+            self._begin_training()
 
     def abandon_step(self) -> None:
         self._timer.abandon_step()
         self._iterators_in_step.clear()
+        self._optimisers_in_step.clear()
+
+    @property
+    def has_steps(self) -> bool:
+        return any(timer.steps for timer in self._timers.values())
 
     def discard(self) -> None:
         self._recording.stop()
@@ -131,51 +161,69 @@ class PlainRun:
         if not self._rank:
             print(text.summary(report, path, {}), file=sys.stderr, flush=True)
 
-    def _on_iterator(self, iterator: Any) -> None:
+    def _on_iterator(self, begun: _Pass, iterator: Any) -> None:
         self._timer.step_clock.end_wait()
-        self._iterators[iterator] = (self._loop, True)
+        self._passes[iterator] = begun
 
-    def _on_batch(self, starts_epoch: bool, batch: Any) -> None:
-        self._timer.add_batch(batch, starts_epoch)
+    def _on_batch(self, known: _Pass, starts_epoch: bool, batch: Any) -> None:
+        self._timer.add_batch(batch, starts_epoch, known.count_samples)
         if starts_epoch:
             self._history.samples.loops[self._loop].note_batch(batch)
             if not self._has_trained:
                 self._note_startup()
 
-    def _on_optimizer_step(self, *arguments: Any) -> None:
-        """Passes that ended before the first optimiser step, as for a dataset's mean, count as start-up."""
-        if torch.compiler.is_compiling():
-            return
-        self._timer.optimised = True
-        if self._has_trained:
-            return
+    def _step_without_loader(self, optimiser: int) -> None:
+        """A step lasts from one step of an optimiser to its next, so a GAN's two optimisers make one."""
+        if not self._optimisers_in_step:
+            self.abandon_step()
+            self._switch_to("train")
+            self._latest_startup = process.timer.result() if process.timer else self._latest_startup
+        elif optimiser in self._optimisers_in_step:
+            if not self._trains_without_loader:
+                self._trains_without_loader = True
+                self._forget_steps(keep=0)
+                self._begin_training()
+            self._timer.end_step()
+            self._optimisers_in_step.clear()
+        if not self._optimisers_in_step:
+            self._between_steps()
+            self._timer.begin_step_without_loader()
+        self._optimisers_in_step.add(optimiser)
+
+    def _forget_steps(self, keep: int) -> None:
+        """Passes that ended before training began, as for a dataset's mean, count as start-up."""
+        self._timer.forget(keep)
+        self._history.stats["train"] = self._timer.stats
+        self._history.samples.loops["train"].totals = StackTotals()
+        self._has_startup, self._history.startup = True, self._latest_startup
+
+    def _begin_training(self) -> None:
         self._has_trained = True
-        if self._loop == "train" and self._timer.open_step and self._train_passes > len(self._iterators_in_step):
-            self._timer.forget(keep=self._timer.steps - self._steps_before_pass)
-            self._history.stats["train"] = self._timer.stats
-            self._history.samples.loops["train"].totals = StackTotals()
-            self._history.startup = self._latest_startup
         if process.timer is not None and not lightning.hub_types():  # With Lightning imported, a Trainer may follow.
             process.timer.stop()
             process.timer = None
 
-    def _loop_of(self, loader: Any) -> str:
-        """A loader trains, unless gradients are off or it reads in order while another one already trains."""
-        if not torch.is_grad_enabled():
-            return "val"
-        in_order = isinstance(sampler := getattr(loader, "sampler", None), SequentialSampler)
-        in_order |= getattr(sampler, "shuffle", None) is False
+    def _new_pass(self, loader: Any) -> _Pass:
+        """A loader trains, unless gradients are off, or it reads in order while another trains or is about to."""
+        sampler, dataset = getattr(loader, "sampler", loader), id(getattr(loader, "dataset", loader))
+        in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", None) is False
         trains = self._has_trained or ("train" in self._timers and self._timers["train"].steps > _PREVIEW_STEPS)
-        dataset = getattr(loader, "dataset", loader)
-        return self._loop_of_dataset.setdefault(id(dataset), "val" if in_order and trains else "train")
+        trains = trains or any(each.unused and each.shuffles for each in self._passes.values())
+        loop = "val"
+        if has_gradients := torch.is_grad_enabled():
+            loop = self._loop_of_dataset.setdefault(dataset, "val" if in_order and trains else "train")
+        return _Pass(loop, dataset, subjects.sample_counter(loader), not in_order, has_gradients)
 
-    def _switch_to(self, loop: str) -> None:
+    def _timer_of(self, loop: str) -> LoopTimer:
         if loop not in self._timers:
             timer = self._timers[loop] = LoopTimer(self._cuda, sees_optimiser=loop == "train")
             self._history.stats[loop], self._clocks[loop] = timer.stats, timer.step_clock
+        return self._timers[loop]
+
+    def _switch_to(self, loop: str) -> None:
         if loop != self._loop:
             self._tuner.tuners.note_pause()
-        self._loop, self._timer = loop, self._timers[loop]
+        self._loop, self._timer = loop, self._timer_of(loop)
 
     def _look_for_device(self) -> None:
         if self._cuda is None and (device := cuda_api.in_use()) is not None:
@@ -186,8 +234,16 @@ class PlainRun:
                 self._clocks[loop] = timer.step_clock
 
     def _end_step(self) -> None:
+        if self._optimisers_in_step:  # It began with no loader, and no optimiser has ended it.
+            self.abandon_step()
+        loop = next((each.loop for each in self._iterators_in_step.values()), self._loop)
         self._iterators_in_step.clear()
-        self._timer.end_step()
+        self._timer.end_step(self._timer_of(loop) if self._timer.open_step else None)
+
+    def _between_steps(self) -> None:
+        self._look_for_device()
+        if self._recording.save_is_due():
+            self._save("running")
 
     def _note_speed_ups(self) -> None:
         if (cache := session.current()) is not None:

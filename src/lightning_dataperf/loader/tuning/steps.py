@@ -1,17 +1,14 @@
 """Timing the waits and steps of one pass, for the tuner."""
 
-import functools
 import time
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_dataperf.loader.tuning.device_times import DeviceTimes
 from lightning_dataperf.loader.tuning.model import Observation
 from lightning_dataperf.loader.tuning.tuner import Tuner
 from lightning_dataperf.measure.load_cost import LoadCost
+from lightning_dataperf.measure.optimiser import OptimiserSteps, optimiser_steps
 
 _MAX_BATCHES_IN_A_STEP = 256
 
@@ -26,7 +23,7 @@ class StepTimer:
         self._on_device: DeviceTimes | None = None
         self._start: tuple[float, float] | None = None
         """While the pass is starting: its length, and what starting has cost so far."""
-        self._optimiser_steps: Callable[[], int] = int
+        self._optimiser_steps = OptimiserSteps()
         self._steps_seen = 0
         self._in_this_step: list[Observation] = []
 
@@ -35,8 +32,8 @@ class StepTimer:
         self._start = (length, overhead_s)
         tuner.passes += 1
         if tuner.counts_optimiser_steps and torch.is_grad_enabled():
-            self._optimiser_steps = _optimiser_steps()
-            self._steps_seen = self._optimiser_steps()
+            self._optimiser_steps = optimiser_steps()
+            self._steps_seen = self._optimiser_steps.count
         if device := tuner.device():
             self._on_device = DeviceTimes(device)
             self._on_device.begin_fetch()
@@ -67,7 +64,7 @@ class StepTimer:
 
     def _observe(self, seen: Observation) -> None:
         tuner, step = self._tuner, self._in_this_step
-        steps_before, self._steps_seen = self._steps_seen, self._optimiser_steps()
+        steps_before, self._steps_seen = self._steps_seen, self._optimiser_steps.count
         stepped = self._steps_seen != steps_before
         if seen.step_s is None or not seen.steady or not tuner.has_seen_a_step or (stepped and not step):
             tuner.has_seen_a_step |= stepped
@@ -93,16 +90,3 @@ def _evened_out(step: list[Observation]) -> list[Observation]:
     }
     burst = len(step) if max(gaps) > 0.75 * sum(gaps) else 1
     return [each._replace(burst=burst, **means) for each in step]  # type: ignore[arg-type]
-
-
-@functools.cache
-def _optimiser_steps() -> Callable[[], int]:
-    """Counts those of this process. The hook stays, since a finalizer could remove it while torch runs the hooks."""
-    steps = [0]
-
-    def count(*arguments: Any) -> None:
-        if not torch.compiler.is_compiling():
-            steps[0] += 1
-
-    register_optimizer_step_post_hook(count)
-    return lambda: steps[0]

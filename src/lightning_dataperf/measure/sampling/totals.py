@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -99,10 +98,8 @@ class StackTotals:
     iterable: bool = False
     cached: bool = False
     """Whether decoding was seen inside a `CachedDataset`."""
-    sizes: dict[str, list[int]] = field(default_factory=dict)
-    """The decoded bytes that the loading code held in some of the stacks, by stage."""
-    pictures: dict[int, list[int]] = field(default_factory=dict)
-    """The bytes of pictures that OpenCV had just decoded, by the line that asked for them."""
+    sizes: list[int] = field(default_factory=list)
+    """The bytes of the pictures that Pillow had decoded for the sample, in some of the stacks."""
     paths: dict[tuple[str, ...], float] = field(default_factory=dict)
 
     def merge(self, other: "StackTotals") -> None:
@@ -113,22 +110,14 @@ class StackTotals:
             self.by_duration[bucket] += seconds
         for sample in other.longest.values():
             self._keep_if_slowest(sample)
-        for stage, sizes in other.sizes.items():
-            self.add_sizes(stage, sizes)
-        for line, sizes in other.pictures.items():
-            self.add_pictures(line, sizes)
+        self.add_sizes(other.sizes)
         for path, seconds in other.paths.items():
             self.add_path(path, seconds)
         self.cached |= other.cached
         self.batch_size, self.iterable = max(self.batch_size, other.batch_size), self.iterable or other.iterable
 
-    def add_sizes(self, stage: str, sizes: list[int]) -> None:
-        known = self.sizes.setdefault(stage, [])
-        known += sizes[: _MAX_SIZES - len(known)]
-
-    def add_pictures(self, line: int, sizes: list[int]) -> None:
-        known = self.pictures.setdefault(line, [])
-        known += sizes[: _MAX_SIZES - len(known)]
+    def add_sizes(self, sizes: list[int]) -> None:
+        self.sizes += sizes[: _MAX_SIZES - len(self.sizes)]
 
     def add_path(self, path: tuple[str, ...], seconds: float) -> None:
         """With too many paths, a new one counts toward the nearest caller that is known."""
@@ -154,9 +143,7 @@ class StackTotals:
         slow = [sample for sample in self._slowest() if _bucket(sample.load_s) >= least]
         slow_s = min(sum(seconds for bucket, seconds in self.by_duration.items() if bucket >= least), in_dataset_s)
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0
-        # A C decoder's output is seen only after it returns. The upper quartile includes both images of a pair.
-        sizes = sorted(self.sizes.get("decode") or self.sizes.get("transform") or [0])
-        size = round(sum(map(statistics.fmean, self.pictures.values()))) or sizes[len(sizes) * 3 // 4]
+        size = sorted(self.sizes or [0])[len(self.sizes) * 3 // 4]  # The upper quartile has both pictures of a pair.
         sites = self.costs.sites()
         found = Profile(self.stacks, sites, sample_s, slow_s, slow, self.iterable, workers, self.cached, length, size)
         return replace(found, batch_size=self.batch_size, transforms=self.costs.transforms(), flame=self._flame())

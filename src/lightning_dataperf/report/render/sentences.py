@@ -16,6 +16,9 @@ def headline(report: Report) -> str:
     worst = report.main_loop
     if worst is None:
         return f"no step was completed{ending}."
+    if report.has_no_loader:
+        steps, wall = count(report.loops["train"].steps, "optimiser step"), duration(report.loops["train"].wall_s)
+        return f"train took {steps} in {wall}{ending}. Its wait for data is unknown: the main thread used no loader."
     loop, whose = report.loops[worst], f" on rank {report.rank}" if report.world_size > 1 else ""
     return (
         f"{worst} waited for data {loop.data_fraction:.0%} of the time{whose}, "

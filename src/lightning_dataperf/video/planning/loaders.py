@@ -17,9 +17,12 @@ _Load = Callable[[Iterator[BatchPlan], int], Generator[dict[str, Any], None, Non
 """Decodes batches, given their plans and the seed for `transform`."""
 
 
+@labels.generator_loader
 @labels.datamodule("video")
 class VideoEvaluationLoader:
     """Yields this rank's shard of the clips, in the same order in every pass."""
+
+    shuffle = False
 
     def __init__(self, clips: Clips, batch_size: int, ranks: tuple[int, int], load: _Load, key: int) -> None:
         self._clips, self._load, self._key, (self._rank, self._world_size) = clips, load, key, ranks
@@ -38,6 +41,7 @@ class VideoEvaluationLoader:
         check_has_batches(delivered, self._world_size)
 
 
+@labels.generator_loader
 @labels.datamodule("video")
 class VideoTrainingLoader(StatefulLoader):
     """Yields a new epoch in each pass, or the rest of a resumed one. A place is `epoch * (clips + 1) + done`."""
