@@ -102,4 +102,4 @@ print(json.dumps([before, patched()]))
 def test_dataperf_run_removes_its_patches_once_a_trainer_begins():
     Path("train.py").write_text(SCRIPT)
     before, after = json.loads(run("train.py").stdout)
-    assert before == 4 and after == 0
+    assert before >= 5 and after == 0

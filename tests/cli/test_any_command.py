@@ -54,6 +54,13 @@ def test_python_may_be_named():
     assert done.stdout == "['train.py', 'x']\n"
 
 
+def test_a_spawned_child_can_return_the_scripts_own_objects():
+    start = "import multiprocessing\nclass Mine: pass\nif __name__ == '__main__':\n"
+    pool = "    with multiprocessing.get_context('spawn').Pool(1) as pool: print(pool.apply_async(Mine).get(100))"
+    write("train.py", start + pool)
+    assert "Mine object" in run("--fast", "--cache", "train.py").stdout
+
+
 def test_a_program_that_cannot_start_is_refused():
     write("go", "#!/nowhere/sh\n")
     assert (done := run("go")).returncode == 2 and "`#!` line" in done.stderr

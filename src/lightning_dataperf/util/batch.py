@@ -49,7 +49,8 @@ def _members(value: Any, keyed: type) -> Iterable[tuple[Any, Any]]:
     """Each with its position, its key if `value` is of the class `keyed`, or else its attribute's name."""
     if isinstance(value, (list, tuple)):
         return enumerate(value)
-    return (value if isinstance(value, keyed) else attributes(value)).items()
+    named: Any = value if isinstance(value, keyed) else attributes(value)
+    return iter(named.items())
 
 
 def map_tensors(batch: Any, function: Callable[[Any], Any], whole: Callable[[Any], bool] | None = None) -> Any:

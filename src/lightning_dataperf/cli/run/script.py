@@ -12,14 +12,15 @@ from types import ModuleType, TracebackType
 
 
 def _run() -> None:
-    words = sys.orig_argv[sys.orig_argv.index(sys.argv[0]) + 1 :]
-    sys.orig_argv[-len(sys.argv) :] = words
+    words = sys.orig_argv[-len(sys.argv) :] = sys.argv[1:]
     is_module = words[0] == "-m"
     sys.argv[:] = ["-m", *words[2:]] if is_module else words
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
+    if "__mp_main__" in sys.modules:  # By this name, `multiprocessing` finds the classes of what a child sends back.
+        sys.modules["__mp_main__"] = main
     try:
         if is_module:
             runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]  # It is what `python -m` calls.

@@ -1,7 +1,7 @@
 """Which step of a dataset's transform pipelines a stack is in.
 
 A stack gives only code, and transforms share much of theirs. So we list the steps that the dataset can reach, each with
-the code of its class and of the calls that lead to it, and take the one that explains most of the stack from the outside in.
+the code of its class and of the calls that lead to it, and take the one that best explains the stack.
 """
 
 import functools
@@ -62,7 +62,7 @@ class Pipelines:
             self._seen.add(id(value))
             if transforms.is_container(value):
                 waiting.extendleft(self._add_container(value, route))
-            elif not route.calls and transforms.is_from_a_library(type(value)) and callable(value):
+            elif not route.calls and transforms.is_a_library(type(value).__module__) and callable(value):
                 waiting.extend(self._add_step(value, route))
             else:
                 waiting.extend((member, route) for member in _members(value))
@@ -82,7 +82,8 @@ class Pipelines:
         function = step.func if type(step) is functools.partial else step
         name = function.__name__ if type(function) in (FunctionType, MethodType) else type(function).__name__
         random, members = route.random or transforms.is_random(step), _members(step)
-        own = _methods(type(step)).union(each.__code__ for each in members if type(each) is FunctionType)
+        kind: type = type(step)
+        own = _methods(kind).union(each.__code__ for each in members if type(each) is FunctionType)
         route = route._replace(calls=(*route.calls, _entries(function)))
         found = Step(name, random, not (random or route.after_random), name == "Resize" and route.late)
         self._steps.append((found, route, own))
@@ -109,9 +110,9 @@ def _one_of(steps: list[Step]) -> Step | None:
 def _by_class_alone(stack: list[Frame]) -> Step | None:
     """For a library's transform that is made as the sample loads. In a container, what ran before it is unknown."""
     kind, contained = None, False
-    for frame in stack:
+    for frame in (each for each in stack if transforms.is_a_library(each.module)):
         classes = (each for each in list(frame.scope.values()) if issubclass(type(each), type))
-        owners = [each for each in classes if frame.code in _methods(each) and transforms.is_from_a_library(each)]
+        owners = [each for each in classes if frame.code in _methods(each)]
         if (owner := min(owners, key=lambda each: len(each.__mro__), default=None)) is None:
             continue
         if transforms.is_container_class(owner):

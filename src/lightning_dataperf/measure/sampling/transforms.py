@@ -5,7 +5,7 @@ It reads the objects' classes and `__dict__`s alone, so none of the user's code 
 
 import functools
 import re
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 _LIBRARIES = ("torchvision.transforms", "albumentations", "monai.transforms")
@@ -31,14 +31,14 @@ def draws(code: CodeType) -> bool:
     return any(map(_RANDOM_CALL.fullmatch, code.co_names))
 
 
-def is_from_a_library(kind: type) -> bool:
-    return str(kind.__module__).startswith(_LIBRARIES)
+def is_a_library(module: object) -> bool:
+    return str(module).startswith(_LIBRARIES)
 
 
 def attributes(value: object) -> dict[str, Any]:
     try:
         return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
+    except Exception:  # It has none, or is a proxy with its own idea of one.
         return {}
 
 
@@ -53,6 +53,8 @@ def is_random(step: object, depth: int = 0) -> bool:
         return chooses(step) or (depth < _MAX_NESTING and any(is_random(each, depth + 1) for each in steps_of(step)))
     if type(step) is functools.partial:
         return depth < _MAX_NESTING and is_random(step.func, depth + 1)
+    if type(step) is MethodType:
+        return is_random(step.__func__, depth)
     if type(step) is FunctionType:
         return _function_draws(step)
     kind: type = type(step)
@@ -62,7 +64,7 @@ def is_random(step: object, depth: int = 0) -> bool:
 
 def _function_draws(function: FunctionType) -> bool:
     """Outside the libraries, the global functions and classes that it calls count too."""
-    names = () if str(function.__module__).startswith(_LIBRARIES) else function.__code__.co_names
+    names = () if is_a_library(function.__module__) else function.__code__.co_names
     used = list(map(function.__globals__.get, names))
     methods = [vars(each).get("__call__") for each in used if issubclass(type(each), type)]
     return any(draws(each.__code__) for each in (function, *used, *methods) if type(each) is FunctionType)
