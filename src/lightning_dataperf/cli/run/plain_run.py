@@ -1,5 +1,6 @@
 """The report of a script that has no Trainer."""
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -205,14 +206,17 @@ class PlainRun:
 
     def _new_pass(self, loader: Any) -> _Pass:
         """A loader trains, unless gradients are off, or it reads in order while another trains or is about to."""
-        sampler, dataset = getattr(loader, "sampler", loader), id(getattr(loader, "dataset", loader))
+        sampler, dataset = getattr(loader, "sampler", loader), getattr(loader, "dataset", loader)
         in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", None) is False
         trains = self._has_trained or ("train" in self._timers and self._timers["train"].steps > _PREVIEW_STEPS)
         trains = trains or any(each.unused and each.shuffles for each in self._passes.values())
         loop = "val"
         if has_gradients := torch.is_grad_enabled():
-            loop = self._loop_of_dataset.setdefault(dataset, "val" if in_order and trains else "train")
-        return _Pass(loop, dataset, subjects.sample_counter(loader), not in_order, has_gradients)
+            if id(dataset) not in self._loop_of_dataset:
+                with contextlib.suppress(TypeError):  # Another dataset may get this one's `id`.
+                    weakref.finalize(dataset, self._loop_of_dataset.pop, id(dataset), None)
+            loop = self._loop_of_dataset.setdefault(id(dataset), "val" if in_order and trains else "train")
+        return _Pass(loop, id(dataset), subjects.sample_counter(loader), not in_order, has_gradients)
 
     def _timer_of(self, loop: str) -> LoopTimer:
         if loop not in self._timers:
