@@ -209,7 +209,9 @@ class PlainRun:
         sampler, dataset = getattr(loader, "sampler", loader), getattr(loader, "dataset", loader)
         in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", None) is False
         trains = self._has_trained or ("train" in self._timers and self._timers["train"].steps > _PREVIEW_STEPS)
-        trains = trains or any(each.unused and each.shuffles for each in self._passes.values())
+        if not trains:  # The dataset's own iterators, as in TorchIO's `Queue`, are not the loop's.
+            own = {id(value) for value in getattr(dataset, "__dict__", {}).values()}
+            trains = any(each.unused and each.shuffles and id(key) not in own for key, each in self._passes.items())
         loop = "val"
         if has_gradients := torch.is_grad_enabled():
             if id(dataset) not in self._loop_of_dataset:
