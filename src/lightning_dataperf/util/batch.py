@@ -5,7 +5,7 @@ import enum
 import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -49,8 +49,8 @@ def _members(value: Any, keyed: type) -> Iterable[tuple[Any, Any]]:
     """Each with its position, its key if `value` is of the class `keyed`, or else its attribute's name."""
     if isinstance(value, (list, tuple)):
         return enumerate(value)
-    named: Any = value if isinstance(value, keyed) else attributes(value)
-    return iter(named.items())
+    named = value if isinstance(value, keyed) else attributes(value)
+    return cast("Mapping[Any, Any]", named).items()
 
 
 def map_tensors(batch: Any, function: Callable[[Any], Any], whole: Callable[[Any], bool] | None = None) -> Any:
