@@ -11,8 +11,6 @@ import torch
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher as IterableFetcher
 from torch.utils.data._utils.fetch import _MapDatasetFetcher as MapFetcher
 
-from lightning_dataperf.process.patches import unpatched
-
 __all__ = ["IterableFetcher", "MapFetcher"]
 
 COUNTS_REFERENCES = hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.Tensor, "_use_count")
@@ -30,9 +28,9 @@ def replace_worker_arguments(process: Any, replace: Callable[[Any, Any], tuple[A
         process._args, process._kwargs = bound.args, bound.kwargs
 
 
-def fetches_as_stock() -> bool:
-    """False if other code has replaced the function that asks a dataset for a batch's samples."""
-    return bool(getattr(unpatched(MapFetcher.fetch), "__globals__", {}).get("__name__") == MapFetcher.__module__)
+def is_stock_fetch(function: object) -> bool:
+    """Whether this is torch's own function that asks a dataset for a batch's samples."""
+    return bool(getattr(function, "__globals__", {}).get("__name__") == MapFetcher.__module__)
 
 
 def has_process_reducer(kind: type) -> bool:

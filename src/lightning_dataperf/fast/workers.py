@@ -11,13 +11,13 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from lightning_dataperf.compat.torch import collates_tensors_as_stock
-from lightning_dataperf.compat.workers import COUNTS_REFERENCES, MapFetcher, fetches_as_stock, replace_worker_arguments
+from lightning_dataperf.compat.workers import COUNTS_REFERENCES, MapFetcher, is_stock_fetch, replace_worker_arguments
 from lightning_dataperf.kernels.status import Status
 from lightning_dataperf.loader.transport.ring import Rings, Sent
 from lightning_dataperf.loader.transport.rows import Rows
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
-from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.process.patches import Patches, unpatched
 from lightning_dataperf.util import datasets
 from lightning_dataperf.util.log import warn_fallback
 
@@ -37,7 +37,7 @@ def equip(process: Any, status: Status) -> Rings | None:
 
 
 def _set_up(users: Callable[[int], None] | None, worker_id: int) -> None:
-    if COUNTS_REFERENCES and fetches_as_stock():
+    if COUNTS_REFERENCES and is_stock_fetch(unpatched(MapFetcher.fetch)):
         Patches().wrap(MapFetcher, "fetch", _fetch)
     child.set_up_stock_worker(users, gc.isenabled(), worker_id)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_dataperf.compat.workers import IterableFetcher, MapFetcher, fetches_as_stock
+from lightning_dataperf.compat.workers import IterableFetcher, MapFetcher, is_stock_fetch
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.imports import when_imported
-from lightning_dataperf.process.patches import Patches
+from lightning_dataperf.process.patches import Patches, unpatched
 from lightning_dataperf.util import datasets
 
 _patches, _readers = Patches(), set[object]()
@@ -18,7 +18,7 @@ _patches, _readers = Patches(), set[object]()
 def start(reader: object) -> None:
     """All readers share one set of patches. A forked worker has its parent's already."""
     if not _readers:
-        _patches.wrap(MapFetcher, "fetch", partial(_fetch, fetches_as_stock()))
+        _patches.wrap(MapFetcher, "fetch", partial(_fetch, is_stock_fetch(unpatched(MapFetcher.fetch))))
         _patches.wrap(IterableFetcher, "fetch", _fetch_from_stream)
         when_imported(_patches, "PIL.ImageFile", _patch_pillow, lambda error: None)  # Sizes are then unknown.
     _readers.add(reader)
