@@ -230,6 +230,7 @@ class Case:
     stage: str | None = None
     call: str | None = None
     advice: str = ""
+    """How the advice begins. Without it, there must be none."""
 
     @property
     def where(self):
@@ -250,48 +251,64 @@ FEW = min(CORES, 2)
 CAUSES = {
     "PNG decoding in the main process": Case(
         lambda folder: Job(loader(Pictures(80, folder / "photo.png"))),
-        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "`pin_memory`"),
+        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "Raise `num_workers` from 0 to 2"),
     ),
     "JPEG decoding in stock workers": Case(
         lambda folder: Job(loader(Pictures(160, folder / "photo.jpg"), FEW)),
-        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "will not help"),
+        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert"),
     ),
     "JPEG decoding in our workers": Case(
         lambda folder: Job(loader(Pictures(240, folder / "photo.jpg")), callbacks=(WorkerTuner(FEW, FEW),)),
-        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "CachedDataset"),
+        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert"),
     ),
     "a Python transform in stock workers": Case(
         lambda folder: Job(loader(Samples(320, augment), FEW)), "cpu_bound", "busy", "transform"
     ),
     "a slow collate_fn": Case(
-        lambda folder: Job(loader(Samples(200), collate_fn=collate_slowly)), "cpu_bound", "busy", "collate"
+        lambda folder: Job(loader(Samples(200), collate_fn=collate_slowly)),
+        "cpu_bound",
+        "busy",
+        "collate",
+        advice="Raise `num_workers` from 0 to 2",
     ),
     "slow storage in the main process": Case(
         lambda folder: Job(loader(Samples(160, read_slowly))),
         *("io_bound", "sleep", "read", "time.sleep", "Raise `num_workers` from 0"),
     ),
     "a slow server, from stock workers": Case(
-        lambda folder: Job(loader(Remote(200), 2)), "io_bound", "recv", "read", "near.recv", "from 2 to"
+        lambda folder: Job(loader(Remote(200), 2)),
+        "io_bound",
+        "recv",
+        "read",
+        "near.recv",
+        "Raise `num_workers` from 2 to",
     ),
     "slow storage under an IterableDataset": Case(
-        lambda folder: Job(loader(Stream())), "io_bound", "sleep", "read", "time.sleep", "get_worker_info"
+        lambda folder: Job(loader(Stream())), "io_bound", "sleep", "read", "time.sleep"
     ),
     "slow storage in validation alone": Case(
-        lambda folder: Job(loader(Samples(200)), val=loader(Samples(160, read_slowly))), "io_bound", "sleep", "read"
+        lambda folder: Job(loader(Samples(200)), val=loader(Samples(160, read_slowly))),
+        "io_bound",
+        "sleep",
+        "read",
+        advice="Raise `num_workers` from 0",
     ),
     "a slow batch-transfer hook": Case(
         lambda folder: Job(loader(Samples(160)), Normalising()), "transfer_bound", "hook", "transfer", "time.sleep"
     ),
     "a hundred tensors a batch, from stock workers": Case(
-        lambda folder: Job(loader(Scattered(120), FEW)), "transfer_bound", stage="transport", advice="WorkerTuner"
+        lambda folder: Job(loader(Scattered(120), FEW)),
+        "transfer_bound",
+        stage="transport",
+        advice="Add `FastLoading()`",
     ),
     "workers that start again each epoch": Case(
         lambda folder: Job(loader(Samples(40), 2, worker_init_fn=connect), epochs=5),
-        *("epoch_start", "connect", "start", "time.sleep", "persistent_workers=True"),
+        *("epoch_start", "connect", "start", "time.sleep", "Pass `persistent_workers=True`"),
     ),
     "a sampler that is slow to start": Case(
         lambda folder: Job(loader(Samples(40), sampler=Balancing()), epochs=5),
-        *("epoch_start", "busy", "sampler", None, "sampler"),
+        *("epoch_start", "busy", "sampler"),
     ),
     "four slow samples, in the main process": Case(
         lambda folder: Job(loader(Samples(280, stall_rarely), shuffle=True)), "slow_samples", "stall", "read"
@@ -304,21 +321,20 @@ CAUSES = {
         "slowing_down",
         "growing",
         "read",
-        advice="throttles",
     ),
     "decoding everything in setup": Case(
         lambda folder: Job(Preloading(folder / "photo.jpg")),
-        *("slow_startup", "decode", "decode", "PIL.Image.Image.convert", "Faster storage will not help"),
+        *("slow_startup", "decode", "decode", "PIL.Image.Image.convert"),
     ),
     "workers confined to one core": Case(
         lambda folder: Job(loader(Samples(240, augment), 3, worker_init_fn=confine)), "one_core", "busy"
     ),
     "a BLAS thread pool in each worker": Case(
         lambda folder: Job(loader(Samples(16, multiply), 2, worker_init_fn=start_many_threads)),
-        *("thread_oversubscription", "multiply", None, None, "OMP_NUM_THREADS=1"),
+        *("thread_oversubscription", "multiply"),
     ),
     "a list that grows in each worker": Case(
-        lambda folder: Job(loader(Hoarding(200), 1), Model(0.06)), "worker_memory", advice="bound it"
+        lambda folder: Job(loader(Hoarding(200), 1), Model(0.06)), "worker_memory"
     ),
 }
 

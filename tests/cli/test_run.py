@@ -137,7 +137,7 @@ def test_a_peek_costs_no_step_accumulated_batches_share_their_compute_and_rebuil
 @pytest.mark.slow
 def test_a_new_iterator_in_each_step_is_named():
     assert run(SCRIPT, "restarting").returncode == 0
-    assert any("`iter(loader)` once" in each.advice for each in report_files.load("dataperf.json").findings)
+    assert any("`iter(loader)` for each batch" in each.detail for each in report_files.load("dataperf.json").findings)
 
 
 @pytest.mark.slow

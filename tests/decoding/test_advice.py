@@ -9,7 +9,7 @@ from PIL import Image
 
 from lightning_dataperf import DecodeCache
 from lightning_dataperf.measure.records import DecodeCacheStats, Phase, Site, Startup
-from lightning_dataperf.measure.sampling import activity, source
+from lightning_dataperf.measure.sampling import activity, covered, source
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.schema import Report
 from tests.decoding.support import encoded, picture
@@ -56,8 +56,8 @@ def first_finding(**changes):
 
 def test_the_cache_comes_first_with_its_size_and_gain():
     first = first_finding(by_command=True)
-    assert first.advice.startswith("Decode once: run with `dataperf run --cache`.") and first.speedup > 2
-    assert f"about {40 * 1280 * 720 * 4 / 2**20:.0f} MB of disk for 40 samples" in first.advice
+    assert first.advice.startswith("Run with `dataperf run --cache`.") and first.speedup > 2
+    assert f"up to {40 * 1280 * 720 * 4 / 2**20:.0f} MB" in first.advice
     assert "`DecodeCache()`" in first_finding().advice
 
 
@@ -65,17 +65,33 @@ def test_the_cache_comes_first_with_its_size_and_gain():
     ("stats", "words"),
     [
         (DecodeCacheStats(0, 40, 10**8), "still filling"),
-        (DecodeCacheStats(4, 36, 10**8, full=True), "Raise `max_bytes`"),
-        (DecodeCacheStats(0, 40), "stored none"),
+        (DecodeCacheStats(4, 36, 10**8, full=True), "Raise the decode cache's `max_bytes`"),
+        (DecodeCacheStats(0, 40), "served 0% of 40 reads"),
     ],
 )
 def test_with_the_cache_on_it_is_not_recommended_again(stats, words):
-    advice = first_finding(decode_cache=stats).advice
-    assert words in advice and "--cache`" not in advice
+    first = first_finding(decode_cache=stats)
+    assert words in f"{first.detail} {first.advice}" and "DecodeCache" not in first.advice
 
 
 def test_yolos_preload():
     site = Site("decode", "ultralytics/data/base.py:335 cache_images", "cv2.imdecode", cpu_s=60, decoder="cv2.imdecode")
     (finding,) = findings(Report(startup=Startup(64, {"dataset": 64}, {"dataset": Phase(60, 0, [site])})))
     assert "cache_images, in cv2.imdecode" in finding.message
-    assert "`dataperf run --cache`" in finding.advice and 'cache="ram"' in finding.advice
+    assert "Add `DecodeCache()`" in finding.advice
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "call", "expected"),
+    [
+        ("soundfile", "read", "sf.read(path, dtype='float32')", True),
+        ("soundfile", "read", "sf.read(path, start=first, frames=16000)", False),
+        ("librosa.core.audio", "load", "librosa.load(path, sr=16000)", True),
+        ("librosa.core.audio", "load", "librosa.load(path, offset=at)", False),
+        ("lhotse.audio.source", "load_audio", "source.load_audio(offset=offset)", True),
+        ("torchcodec.decoders._audio_decoder", "get_samples_played_in_range", "", False),
+        ("PIL.TiffImagePlugin", "load", "", True),
+    ],
+)
+def test_a_decoder_is_covered_unless_it_may_read_a_random_part(module, function, call, expected):
+    assert bool(covered.decoder(module, function, call)) == expected

@@ -53,12 +53,10 @@ class Setup:
 
     workers: int = 0
     tune: bool = False
+    fast: bool = False
     decode_cache: bool = False
-    own_cache: bool = False
-    """The library's own cache if it has one, and else `CachedDataset`."""
-    freeze: bool = False
+    cached_dataset: bool = False
     persistent: bool = False
-    threads: int | None = None
     epochs: int = 1
     length: float = 1.0
     step_s: float = 0.002
@@ -67,9 +65,12 @@ class Setup:
     def samples(self, usual):
         return max(round(usual * self.length / BATCH), 2) * BATCH
 
+    def loader(self, dataset, batch_size=BATCH, kind=DataLoader, **options):
+        """With the advice that concerns the dataset and the loader."""
+        dataset = CachedDataset(dataset) if self.cached_dataset else dataset
+        return kind(dataset, batch_size, num_workers=self.workers, persistent_workers=self.persistent, **options)
+
     def train(self, loader):
-        if self.freeze:
-            gc.freeze()
         for _ in range(self.epochs):
             for _ in loader:
                 time.sleep(self.step_s)
@@ -82,11 +83,10 @@ def diagnose(job, data, setup):
         os.chdir(folder)
         cache_dir = f"{folder}/cache" if setup.decode_cache else None
         os.environ["LIGHTNING_DATAPERF_CACHE_DIR"] = f"{folder}/cache"
-        os.environ[settings.VARIABLE] = json.dumps([setup.tune, folder, folder, os.getpid(), sys.prefix, cache_dir])
+        options = [setup.tune, folder, folder, os.getpid(), sys.prefix, cache_dir, setup.fast]
+        os.environ[settings.VARIABLE] = json.dumps(options)
         atexit._clear()
         boot.boot()
-        if setup.threads:
-            torch.set_num_threads(setup.threads)
         job(data, setup)
         atexit._run_exitfuncs()
         return report_files.load("dataperf.json")
@@ -145,7 +145,7 @@ def _folder(data, size, transform, samples):
 
 
 def _loader(dataset, setup, batch_size=BATCH):
-    return DataLoader(dataset, batch_size, shuffle=True, num_workers=setup.workers)
+    return setup.loader(dataset, batch_size, shuffle=True)
 
 
 def torchvision_photographs(data, setup):
@@ -212,7 +212,7 @@ def yolo_trainer(data, setup):
     model = YOLO("yolo11n.yaml")
     model.add_callback("on_train_epoch_end", lambda trainer: setup.epoch_ends.append(time.perf_counter()))
     options = {"pretrained": False, "amp": False, "plots": False, "val": False, "save": False, "device": "cpu"}
-    options |= {"cache": setup.own_cache and "ram", "workers": setup.workers, "fraction": min(setup.length, 1.0)}
+    options |= {"workers": setup.workers, "fraction": min(setup.length, 1.0)}
     model.train(data=data / "data.yaml", project=os.getcwd(), epochs=setup.epochs, batch=8, imgsz=64, **options)
 
 
@@ -232,9 +232,7 @@ def monai_volumes(data, setup):
         [*steps, monai.transforms.RandSpatialCrop(32), monai.transforms.NormalizeIntensity()]
     )
     paths = [str(data / "volumes/0.nii.gz")] * setup.samples(64)
-    dataset = (
-        monai.data.CacheDataset(paths, steps, progress=False) if setup.own_cache else monai.data.Dataset(paths, steps)
-    )
+    dataset = monai.data.Dataset(paths, steps)
     setup.train(monai.data.DataLoader(dataset, batch_size=4, shuffle=True, num_workers=setup.workers))
 
 
@@ -253,7 +251,7 @@ class Hdf5Pictures(Dataset):
 
 def gzipped_hdf5(data, setup):
     dataset = Hdf5Pictures(data / "pictures.h5", setup.samples(256))
-    setup.train(_loader(CachedDataset(dataset) if setup.own_cache else dataset, setup))
+    setup.train(_loader(dataset, setup))
 
 
 class LmdbPictures(Dataset):
@@ -286,7 +284,7 @@ def pyg_graphs(data, setup):
     edges = torch.randint(20, (2, 40))
     graphs = [torch_geometric.data.Data(torch.rand(20, 8), edges, y=torch.ones(1)) for _ in range(1024)]
     graphs *= setup.samples(64) // 2
-    setup.train(torch_geometric.loader.DataLoader(graphs, 512, shuffle=True, num_workers=setup.workers))
+    setup.train(setup.loader(graphs, 512, torch_geometric.loader.DataLoader, shuffle=True))
 
 
 def _augmented(picture):
@@ -302,7 +300,7 @@ def _picture_table(samples):
 def hugging_face_stream(data, setup):
     stream = _picture_table(setup.samples(192)).to_iterable_dataset(num_shards=4)
     stream = stream.map(lambda row: {"pixels": _augmented(row["image"])}, remove_columns="image")
-    setup.train(DataLoader(stream, BATCH, num_workers=setup.workers))
+    setup.train(setup.loader(stream))
 
 
 class Chunks(litdata.StreamingDataset):
@@ -367,4 +365,4 @@ class Annotations(Dataset):
 def python_objects(data, setup):
     gc.unfreeze()  # As in any script, the collector sees all that was imported.
     dataset = Annotations(setup.samples(1024))
-    setup.train(DataLoader(dataset, 64, collate_fn=len, num_workers=setup.workers))
+    setup.train(setup.loader(dataset, 64, collate_fn=len))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_dataperf.measure.records import BatchFacts, LoaderFacts, Phase, Site, Startup
+from lightning_dataperf.measure.records import KernelStats, LoaderFacts, Phase, Site, Startup
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import LoaderPlacement
@@ -32,40 +32,67 @@ def words(report):
 @pytest.mark.parametrize(
     ("name", "code", "said", "action", "never"),
     [
-        ("tokenizer", "cpu_bound", "PreTrainedTokenizerBase", "Raise `dataloader_num_workers` from 0", "local disk"),
+        ("tokenizer", "cpu_bound", "PreTrainedTokenizerBase", "", "local disk"),
         ("lmdb", "epoch_start", "importing", "Pass `persistent_workers=True`", "slow_samples"),
-        ("python objects", "gc_pauses", "garbage collector", "Call `gc.freeze()`", "slow_samples"),
-        ("gzipped hdf5", "cpu_bound", "decompressing", "Decode once: wrap the dataset in `CachedDataset", "fewer"),
-        ("simclr", "cpu_bound", "(random)", "Run `ColorJitter` on the device", "ahead of training"),
+        ("python objects", "gc_pauses", "garbage collector", "Raise `num_workers` from 0 to 2", "slow_samples"),
+        ("gzipped hdf5", "cpu_bound", "decompressing", "Wrap the dataset in `CachedDataset(dataset)`", "fewer"),
+        ("simclr", "cpu_bound", "ColorJitter", "Run with `dataperf run --fast`.", "on the device"),
         ("tensor dataset", "per_sample_overhead", "4096 samples", "Run with `dataperf run --tune`", "ahead of"),
-        (
-            "pyg",
-            "per_sample_overhead",
-            "collating",
-            "Run with `dataperf run --tune`, which adds workers",
-            "whole tensors",
-        ),
-        ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2, with `persist", "get_worker_info"),
+        ("pyg", "per_sample_overhead", "collating", "Run with `dataperf run --tune`. It adds workers", "whole tensors"),
+        ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream, tuned", "cpu_bound", "with 0 workers", "Raise `num_workers` from 0 to 2", "--tune"),
-        ("tv_tensors", "cpu_bound", "pil_loader", "Decode once: run with `dataperf run --cache`", "CachedDataset"),
-        ("torchvision", "cpu_bound", "Resize", "Decode once: run with `dataperf run --cache`", "CachedDataset"),
-        ("basicsr", "cpu_bound", "with 2 workers", "Decode once: run with `dataperf run --cache`", "Raise"),
-        ("yolo", "cpu_bound", "load_image", 'Pass `cache="ram"`', "num_workers"),
-        ("yolo preload", "slow_startup", "cache_images, in cv2.imdecode", "Decode once: run with", "Save the result"),
+        ("tv_tensors", "cpu_bound", "pil_loader", "Run with `dataperf run --fast --cache`", "CachedDataset"),
+        ("torchvision", "cpu_bound", "Resize", "Run with `dataperf run --cache`", "CachedDataset"),
+        ("basicsr", "cpu_bound", "with 2 workers", "Run with `dataperf run --cache`", "Raise"),
+        ("yolo", "cpu_bound", "load_image", "Run with `dataperf run --cache`", "num_workers"),
+        ("yolo preload", "slow_startup", "cache_images, in cv2.imdecode", "Run with `dataperf run --cache`", "Save"),
         ("albumentations", "cpu_bound", "down to albumentations.augmentations", "Raise `num_workers`", "Cache"),
-        ("monai", "cpu_bound", "LoadImage", "Use MONAI's `CacheDataset`", "CachedDataset"),
+        ("monai", "cpu_bound", "image_reader.py", "Run with `dataperf run --cache`", "CachedDataset"),
     ],
 )
 def test_the_first_finding_has_the_cause_and_an_action_that_suits_the_library(name, code, said, action, never):
     report = library(name)
     first = report.findings[0]
-    assert (first.code, first.advice[: len(action)]) == (code, action)
+    assert (first.code, first.advice[: len(action) or None]) == (code, action)
     assert said in first.message and never not in words(report)
 
 
+def test_only_our_own_switches_and_the_loaders_two_options_are_prescribed():
+    ours = (
+        r"Run with `dataperf run( --\w+)+`|Add `\w+\(\)`|Wrap the dataset in `CachedD|Raise `num_w|Pass `persistent_w"
+    )
+    for report in every_report():
+        advised = [each for each in report.findings if each.advice and each.code != "data_bound"]
+        assert len(advised) <= 1 and all(re.match(ours, each.advice) for each in advised), advised
+
+
+def test_a_flag_that_is_on_is_kept_and_is_not_the_advice():
+    report = library("tv_tensors")
+    first = changed(report, kernels=KernelStats()).findings[0]
+    assert first.advice.startswith("Run with `dataperf run --fast --cache`. `--cache` skips")
+    assert not changed(library("simclr"), kernels=KernelStats()).findings[0].advice
+
+
+def test_a_trainer_without_the_command_is_told_of_the_callbacks():
+    first = changed(library("tv_tensors"), by_command=False, plain_loop=False).findings[0]
+    assert first.advice.startswith("Add `FastLoading()` and `DecodeCache()`") and "--" not in first.advice
+
+
+def test_a_decode_that_is_as_quick_as_a_hit_gets_no_cache():
+    report = library("basicsr")
+    tiny = changed(report, {"batch_size": 4000}, loops={"train": replace(report.loops["train"], samples=64_000)})
+    assert not tiny.findings[0].advice
+
+
+def test_the_summary_has_the_cost_of_each_transform_or_else_of_each_line_if_there_is_no_advice():
+    assert re.search(r"What each train transform costs: .* ColorJitter [\d.]+ ms \d+% yes", words(library("simclr")))
+    assert "Where the train loader's time goes" in words(library("tokenizer"))
+    assert "time goes" not in words(library("basicsr")) + words(recorded("data in memory"))
+
+
 def test_the_caches_size_counts_both_pictures_of_a_pair():
-    megabytes = int(re.search(r"(\d+) MB of disk for 64 samples", library("basicsr").findings[0].advice)[1])
+    megabytes = int(re.search(r"up to (\d+) MB", library("basicsr").findings[0].advice)[1])
     assert megabytes == pytest.approx(64 * 3 * (1280 * 720 + 640 * 360) / 2**20, abs=1)
 
 
@@ -81,13 +108,6 @@ def test_a_wait_for_storage_gets_workers_even_if_an_epoch_has_few_batches():
     assert report.findings[0].advice.startswith("Raise `num_workers` from 2 to ")
 
 
-@pytest.mark.parametrize(("dtype", "advises_uint8"), [("float32", True), ("uint8", False)])
-def test_uint8_is_advised_only_for_a_batch_of_floats(dtype, advises_uint8):
-    report = recorded("a hundred tensors a batch, from stock workers")
-    first = changed(report, {"batch": BatchFacts(1, 1 << 24, dtype)}, tuned=True).findings[0]
-    assert (first.code, "as `uint8`" in first.advice) == ("transfer_bound", advises_uint8)
-
-
 def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
     refused = LoaderPlacement("train", "main process", "it holds an iterator", "Replace the iterator `rows`.")
     report = changed(recorded("slow storage in the main process"), tuned=True, placements=[refused])
@@ -97,9 +117,9 @@ def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
 @pytest.mark.parametrize(
     ("step_cores", "clock", "expected"), [(1.9, "host", True), (1.0, "host", False), (1.9, "cuda", False)]
 )
-def test_a_step_on_all_the_cores_must_give_threads_up_to_new_workers(step_cores, clock, expected):
+def test_a_step_on_all_the_cores_leaves_none_for_new_workers(step_cores, clock, expected):
     first = changed(library("tokenizer"), {"step_cores": step_cores}, clock=clock).findings[0]
-    assert first.advice.startswith("Raise") and ("`torch.set_num_threads(1)`" in first.advice) == expected
+    assert first.advice == ("" if expected else "Raise `dataloader_num_workers` from 0 to 2.")
 
 
 def test_ultralytics_is_told_of_its_own_option_for_workers():
@@ -126,13 +146,11 @@ def test_a_short_trial_of_a_long_job_leads_with_the_loss_over_the_whole_job():
     assert long.findings[0].code == "cpu_bound" and "Over the planned 100,000 steps" in words(long)
 
 
-@pytest.mark.parametrize(
-    ("seconds", "expected"), [(5, []), (25, ["Look for an option of `ultralytics.YOLO.__init__`"])]
-)
+@pytest.mark.parametrize(("seconds", "expected"), [(5, []), (25, ["ultralytics.YOLO.__init__"])])
 def test_a_librarys_own_set_up_counts_only_when_it_is_long(seconds, expected):
     building = Site("transform", "train.py:3 <module>", "ultralytics.YOLO.__init__", cpu_s=seconds)
     found = with_startup(library("yolo"), building, "script").findings
-    assert [each.advice[:50].strip() for each in found if each.code == "slow_startup"] == expected
+    assert [each.call for each in found if each.code == "slow_startup"] == expected
 
 
 def test_stacks_of_one_off_work_do_not_support_a_verdict():

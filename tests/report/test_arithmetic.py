@@ -64,7 +64,10 @@ def test_noise_alone_is_rarely_a_regression_and_a_threefold_step_nearly_always_i
     ids=["steady", "one buffer", "comes and goes", "small", "unread"],
 )
 def test_only_steady_growth_of_memory_counts(megabytes, growth):
-    assert steady_growth([MemoryReading(size << 20, size << 20) for size in megabytes]) == (growth << 20, 0)
+    assert steady_growth([MemoryReading(size << 20, size << 20, work_s) for work_s, size in enumerate(megabytes)]) == (
+        growth << 20,
+        0,
+    )
 
 
 def test_a_line_that_queues_as_it_wakes_is_not_short_of_cpu():

@@ -21,7 +21,7 @@ def test_the_first_finding_is_the_planted_cause(name):
     case, report = planted.CAUSES[name], recorded(name)
     first = report.findings[0]
     assert (first.code, first.stage, first.call) == (case.code, case.stage or first.stage, case.call or first.call)
-    assert case.advice in first.advice and first.evidence
+    assert (first.advice[: len(case.advice) or None], bool(first.evidence)) == (case.advice, True)
     shown = text.summary(report, None, {})
     assert all(
         part in " ".join(shown.split()) for part in (first.verdict, first.detail, first.advice, first.where or "")
@@ -48,20 +48,18 @@ def test_two_causes_come_largest_first():
 
 
 @pytest.mark.parametrize(
-    ("name", "code", "advice"),
+    ("name", "code", "said"),
     [
         ("slow first reads", "io_bound", "Only the first epoch waits"),
-        ("a heavier second part", "slowing_down", "The rise is sudden"),
-        ("a subset, in stock workers", "slow_samples", "`dataset["),
-        ("a subset, in our workers", "slow_samples", "`dataset["),
-        ("40 PNGs", "cpu_bound", f"about {40 * 1280 * 720 * 3 / 2**20:.0f} MB of disk for 40 samples"),
-        ("40 PNGs", "cpu_bound", "`CachedDataset("),
-        ("40 PNGs in a cache", "cpu_bound", "inside a `CachedDataset`"),
+        ("a heavier second part", "slowing_down", "in the first quarter"),
+        ("a subset, in stock workers", "slow_samples", "Indices: "),
+        ("a subset, in our workers", "slow_samples", "Indices: "),
+        ("40 PNGs in a cache", "cpu_bound", "A cache was still filling"),
     ],
 )
-def test_the_advice_fits_the_run(name, code, advice):
+def test_with_nothing_of_ours_to_offer_there_is_evidence_and_no_advice(name, code, said):
     first = recorded(name).findings[0]
-    assert first.code == code and advice in first.advice
+    assert (first.code, first.advice, first.speedup) == (code, "", None) and said in first.detail
 
 
 def test_growth_over_a_worker_s_first_few_batches_is_no_finding():
@@ -74,7 +72,7 @@ def test_growth_over_a_worker_s_first_few_batches_is_no_finding():
 
 def test_a_list_that_workers_copy_is_told_from_one_that_grows():
     findings = recorded("a list that workers copy").findings
-    assert "NumPy or Arrow" in next(each.advice for each in findings if each.code == "worker_memory")
+    assert "pages of the main process" in next(each.detail for each in findings if each.code == "worker_memory")
 
 
 @pytest.mark.parametrize("phase", PHASES)

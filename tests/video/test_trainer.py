@@ -13,7 +13,6 @@ from lightning.pytorch.tuner import Tuner
 from nvidia.dali import fn
 
 from lightning_dataperf import AutoPinMemory, DALIVideoDataModule, DataTimeMonitor, WorkerTuner
-from lightning_dataperf.measure.records import Site
 from lightning_dataperf.report.diagnosis import advice
 from tests import support
 from tests.video.support import Watcher, clips, file_list, fit, module, videos
@@ -129,9 +128,7 @@ def test_our_callbacks_work_on_it(data, cuda):
     assert [profile.datamodule for profile in monitor.report().profiles.values()] == ["video"] * 2
     sites = monitor.report().profiles["train"].sites
     assert {site.stage for site in sites if site.call == "DALIVideoDataModule"} - {"read"} == {"decode"}
-    assert "`num_workers` does not apply" in advice.for_blocking(
-        advice.LoopCase("train", monitor.report()), Site("other")
-    )
+    assert advice.best(advice.LoopCase("train", monitor.report())) == advice.Action()
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

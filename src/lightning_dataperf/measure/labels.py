@@ -28,7 +28,7 @@ Stage = Literal[
     "transfer",  # Pinning, or copying to the device.
     "idle",  # Left out of the profile, as when a worker has no request.
     "other",
-    "cache_write",  # The decode cache storing a picture, which counts as part of decoding it.
+    "cache_write",  # The decode cache storing a picture.
     "video_read",
     "video_decode",
 ]

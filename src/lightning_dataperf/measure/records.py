@@ -89,6 +89,8 @@ class Site:
     """Whether it draws random numbers, or comes after a transform that does. Its result then cannot be cached."""
     late_or_enlarging: bool = False
     """Whether it is a resize that follows another transform or adds pixels. The decode cache keeps neither."""
+    kernel: str | None = None
+    """The kernel of `--fast` that would replace the running function."""
 
     @property
     def wall_s(self) -> float:
@@ -137,6 +139,17 @@ class LoaderFacts:
     iterable: bool = False
     splits_itself: bool = False
     shards: int = 0
+    persistent: bool = False
+    repeatable: bool = False
+    """Whether `CachedDataset` can wrap the dataset as it is."""
+
+
+@dataclass(frozen=True)
+class Competition:
+    """How many of this process's cores other programs took, on average, and some of those that were running."""
+
+    cores: float = 0.0
+    processes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -171,6 +184,9 @@ class Profile:
     transforms: list[TransformCost] = field(default_factory=list)
     flame: dict[str, float] = field(default_factory=dict)
     """Seconds by call path, with a `;` between its functions."""
+    parallel_cpu_s: float = 0.0
+    """The CPU time of the loading's threads and child processes beyond one core's, which `sites` do not hold."""
+    competition: Competition = field(default_factory=Competition)
 
     def samples_in(self, loop: LoopReport) -> int:
         """How many of the dataset's samples that loop took. A batch's own first dimension can be another count."""

@@ -1,5 +1,6 @@
 """What a stack is doing: which stage of loading, and in which line of the user's code."""
 
+import itertools
 import re
 import threading
 from collections.abc import Callable
@@ -10,13 +11,13 @@ from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling import source, transforms
 from lightning_dataperf.measure.sampling.sampler import THREAD_NAME
 from lightning_dataperf.measure.sampling.source import Frame, Location
-from lightning_dataperf.measure.sampling.thread_clock import is_running
+from lightning_dataperf.measure.sampling.thread_clock import Waiter, is_running
 from lightning_dataperf.util import locks
 
+DATASET_STAGES = ("read", "decode", "transform")
 _T = TypeVar("_T")
 _MAX_MEMOISED = 4096
 _IN_VIDEO = Location(call="DALIVideoDataModule")
-_IN_DECODE_CACHE = Location(call="DecodeCache", decoder="DecodeCache")
 
 # The stages of torch's functions. Ours have labels. The innermost frame that has a stage gives the stack's.
 _TORCH = {
@@ -94,12 +95,12 @@ def loading(stack: list[Frame]) -> Activity:
         if found := _stage_of(frame):
             stage, below, in_our_code = found, stack[number + 1 :], frame.is_ours
     parked = is_parked(stack)
+    if own := (stack and stack[-1].own_stage) or (stage != "idle" and _in_a_cache(stack, stage) and "cache"):
+        return Activity(own, path=(own,))
     if stage == "idle":
         return Activity("idle", parked=True)
     if stage == "receive" and parked:
         return Activity("workers", parked=True)
-    if stage == "cache_write":
-        return Activity("decode", _IN_DECODE_CACHE, path=("DecodeCache",))
     if stage in ("video_read", "video_decode"):
         stage = stage.removeprefix("video_")
         return Activity(stage, _IN_VIDEO, parked, computes_while_asleep=stage == "decode", path=(stage,))
@@ -113,9 +114,19 @@ def loading(stack: list[Frame]) -> Activity:
         stage, root = dataset_stage(below, location), "dataset"
     else:
         stage = root = "transport" if stage == "receive" else stage or "other"
+    if stage == "sampler" and not location.where:  # The outermost is always `BatchSampler`, which only groups.
+        inner = (frame.name for frame in reversed(below) if frame.module.startswith("torch.utils.data."))
+        location = Location(call=next(inner, location.call))
     tokenizes = stage != "read" and not parked and any(map(_TOKENIZERS.search, path[-2:]))
     draws = any(transforms.draws(below[number].code) for number in source.user_frames(below)[-1:])
     return Activity(stage, location, parked, None, tokenizes, draws, (root, *path))
+
+
+def _in_a_cache(stack: list[Frame], stage: str | None) -> bool:
+    """Whether one of our caches is serving or storing, and not asking the dataset for a sample."""
+    inside = list(itertools.dropwhile(lambda frame: frame.code not in labels.cache, stack))
+    loads = any(frame.is_users or (frame.function == "__getitem__" and not frame.is_ours) for frame in inside)
+    return stage == "cache_write" or (bool(inside) and not loads)
 
 
 def dataset_stage(stack: list[Frame], location: Location) -> str:
@@ -154,10 +165,12 @@ class HelperThreads:
         self._target, self._turn = target, 0
         self._loading = StackMemo(loading)
 
-    def working_for(self, waiting: Activity) -> tuple[Activity, int | None]:
-        """The activity and native ID of the thread that `waiting` waits for. With none, `waiting` itself."""
-        if not waiting.parked:
-            return waiting, None
+    def working_for(self, waiting: Activity) -> tuple[Activity, Waiter]:
+        """The activity of the thread that `waiting` waits for, and that thread. With none, `waiting` itself."""
+        doing, helper = self._find(waiting) if waiting.parked else (waiting, None)
+        return doing, Waiter(helper, doing.stage in (*DATASET_STAGES, "collate"))
+
+    def _find(self, waiting: Activity) -> tuple[Activity, int | None]:
         found: dict[int, list[tuple[Activity, int]]] = {}
         for thread in threading.enumerate():
             if thread.ident and thread.native_id and thread.ident != self._target and thread.name != THREAD_NAME:

@@ -11,9 +11,10 @@ from typing import Any
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure import labels, subjects
 from lightning_dataperf.measure.clock import StepClock
-from lightning_dataperf.measure.records import SYNCING, BatchFacts, LoaderFacts, LoopReport, Profile
-from lightning_dataperf.measure.sampling import sampler, source
+from lightning_dataperf.measure.records import SYNCING, BatchFacts, Competition, LoaderFacts, LoopReport, Profile
+from lightning_dataperf.measure.sampling import repeatable, sampler, source
 from lightning_dataperf.measure.sampling.activity import StackMemo
+from lightning_dataperf.measure.sampling.competition import CompetitionMeter
 from lightning_dataperf.measure.sampling.observer import Observer
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
 from lightning_dataperf.measure.sampling.source import Frame
@@ -41,11 +42,16 @@ class LoopSamples:
     step_s: float = 0.0
     step_cpu_s: float = 0.0
     """The wall time and the process's CPU time that were sampled inside steps."""
+    parallel_cpu_s: float = 0.0
+    competition: Competition = field(default_factory=Competition)
 
     def note_loader(self, number: int, loader: Any) -> None:
+        is_repeatable = not number and (self.loader.repeatable if self.lengths else repeatable.is_repeatable(loader))
         batches, self.lengths[number] = subjects.lengths(loader)
         if not number:
-            self.loader = replace(subjects.of_loader(loader), batches=batches)
+            persistent = getattr(loader, "persistent_workers", False) is True
+            self.loader = replace(subjects.of_loader(loader), batches=batches, persistent=persistent)
+        self.loader = replace(self.loader, repeatable=is_repeatable)
         with contextlib.suppress(Exception):
             self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
 
@@ -56,7 +62,8 @@ class LoopSamples:
     def profile(self, steps: int) -> Profile:
         profile = self.totals.profile(steps, self.workers.summary(), sum(self.lengths.values()))
         profile = replace(profile, datamodule=self.datamodule, step_cores=ratio(self.step_cpu_s, self.step_s))
-        return replace(profile, loader=self.loader, batch=self.batch or BatchFacts())
+        profile = replace(profile, parallel_cpu_s=self.parallel_cpu_s + self.workers.parallel_cpu_s)
+        return replace(profile, loader=self.loader, batch=self.batch or BatchFacts(), competition=self.competition)
 
 
 @dataclass
@@ -87,6 +94,7 @@ class RunSampler:
         self._lock = threading.Lock()
         self._last: StackTotals | None = None
         self._in_step = StackMemo(_in_step)
+        self._competition = None if has_ranks else CompetitionMeter(cores)  # It would count the other ranks.
         self._thread = SamplerThread(self._tick, fail)
         self._channel = SampleChannel(self._plan_for_worker) if hasattr(socket, "AF_UNIX") else None
         self._observer = Observer(self._thread, in_worker=False)
@@ -97,8 +105,11 @@ class RunSampler:
             raise
 
     def profiles(self, loops: dict[str, LoopReport]) -> dict[str, Profile]:
+        competition = self._competition.read() if self._competition else Competition()
         with self._lock:
             self._receive()
+            for name in loops.keys() & self._clocks.keys():
+                self._samples.loops[name].competition = competition
             return {name: self._samples.loops[name].profile(loop.steps) for name, loop in loops.items()}
 
     def stop(self) -> None:
@@ -127,6 +138,8 @@ class RunSampler:
             if name := next((name for name, clock in clocks.items() if clock.waiting), None):
                 self._add_to(totals := self._samples.loops[name].totals)
                 parked, sparse_s = self._observer.observe(totals, clocks[name].starting_epoch).parked, sampler.SPARSE_S
+                self._samples.loops[name].parallel_cpu_s += self._thread.clock.parallel_cpu_s
+                self._thread.clock.parallel_cpu_s = 0.0
             else:
                 name = next((name for name, clock in clocks.items() if clock.stepping), None)
                 self._sample_outside_a_wait(name)

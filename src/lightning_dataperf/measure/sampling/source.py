@@ -10,7 +10,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from lightning_dataperf.measure import labels
-from lightning_dataperf.measure.sampling import frames
+from lightning_dataperf.measure.sampling import covered, frames
 
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", sysconfig.get_path("purelib"))
@@ -21,7 +21,12 @@ _FRAMEWORKS = frozenset(
 _OUR_TOOLS = frozenset({"psutil", "threadpoolctl", "msgspec"})
 _PRIMITIVES = frozenset({"numpy", "PIL", "cv2", "scipy", "pandas", "pyarrow", "albucore"})
 _MAX_PATH = 24
-_OPENCV_DECODERS = ("cv2.imread", "cv2.imdecode", "imread", "imdecode")
+_OWN_WORK = {
+    f"{_OUR_PACKAGE}.loader.safety.check": ("dataperf", None),
+    f"{_OUR_PACKAGE}.kernels.replacement": ("dataperf", "_load"),
+    f"{_OUR_PACKAGE}.cache.decoders.store": ("cache", None),
+}
+"""By module: a stage, and the function that has it if not all do. Whatever those call is our cost too."""
 _STRINGS_AND_COMMENTS = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*""")
 _SPACE_AT_DOT = re.compile(r"\s*\.\s*")
 _CALLEE = re.compile(r"[\w.]+\Z")
@@ -65,6 +70,11 @@ class Frame(NamedTuple):
         return self.package == _OUR_PACKAGE and self.module not in labels.user_modules
 
     @property
+    def own_stage(self) -> str | None:
+        stage, function = _OWN_WORK.get(self.module, (None, None))
+        return stage if function in (None, self.function) else None
+
+    @property
     def imports(self) -> bool:
         return self.code.co_filename.startswith("<frozen importlib")
 
@@ -92,21 +102,24 @@ class Location(NamedTuple):
     call: str | None = None
     caller: str | None = None
     decoder: str | None = None
-    """The image decoder that is running, if `DecodeCache` covers it."""
+    """The decoder that is running, if `DecodeCache` covers it."""
     inside: str | None = None
     """The deepest library function that means something, if `call` only leads to it."""
     installed: bool = False
     """Whether `where` is in a library."""
+    kernel: str | None = None
 
 
 def snapshot(live: list[FrameType]) -> list[Frame]:
-    """Outermost first, without our hidden wrappers, and without the insides of the tools that we measure with."""
+    """Outermost first, without our hidden wrappers, and without the insides of our own work and its tools."""
     stack: list[Frame] = []
     hidden = False
     for each in reversed(live):
         frame = Frame(each.f_code, each.f_lasti, each.f_globals)
         if stack and frame.package in _OUR_TOOLS and stack[-1].is_ours:
             break
+        if frame.own_stage:
+            return [*stack, frame]
         hidden = frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)
         if not hidden or labels.stage_of(frame.code):
             stack.append(frame)
@@ -126,9 +139,10 @@ def user_frames(stack: list[Frame]) -> list[int]:
 
 
 def locate(stack: list[Frame]) -> Location:
-    found = user_frames(stack)
+    found, decoder = user_frames(stack), _decoder(stack)
+    kernel = None if decoder else next(filter(None, (covered.kernel(each.scope, each.code) for each in stack)), None)
     if not found:
-        return Location(call=_library_call(stack), decoder=_decoder(stack))
+        return Location(call=_library_call(stack), decoder=decoder, kernel=kernel)
     frame, below = stack[found[-1]], stack[found[-1] + 1 :]
     named = [number for number in found if not _is_expression(stack[number])] or found
     line = _where(frame, stack[named[-1]].function)
@@ -136,7 +150,7 @@ def locate(stack: list[Frame]) -> Location:
     call = _library_call(below) or (None if any(each.is_ours for each in below) else call_in(frame))
     deepest = next((each for each in reversed(below) if _means_something(each)), None)
     inside = deepest.name if deepest and deepest.name != call and not any(each.imports for each in below) else None
-    return Location(line, call, caller, _decoder(stack), inside, not frame.is_users)
+    return Location(line, call, caller, decoder, inside, not frame.is_users, kernel)
 
 
 def path(stack: list[Frame]) -> tuple[str, ...]:
@@ -160,13 +174,17 @@ def where(frame: Frame) -> str:
 
 
 def _decoder(stack: list[Frame]) -> str | None:
-    for frame in stack:
-        if frame.module == "torchvision.io.image" and frame.function.startswith("decode_"):
-            return f"torchvision.io.{frame.function}"
-        if frame.function == "load" and frame.package == "PIL":  # Other plugins with their own `load` are not covered.
-            return f"{frame.module}.load" if frame.module in ("PIL.ImageFile", "PIL.WebPImagePlugin") else None
+    for number, frame in enumerate(stack):
+        if frame.module in covered.DECODERS:
+            call_text = _running_text(stack[number - 1]) if number else ""
+            if name := covered.decoder(frame.module, frame.function, call_text):
+                return name
+        elif (
+            frame.function == "load" and frame.package == "PIL"
+        ):  # Other plugins with their own `load` are not covered.
+            return None
     call = call_in(stack[-1]) if stack else None
-    return f"cv2.{call.removeprefix('cv2.')}" if call in _OPENCV_DECODERS else None
+    return f"cv2.{call.removeprefix('cv2.')}" if call in covered.C_DECODERS else None
 
 
 def call_in(frame: Frame) -> str | None:

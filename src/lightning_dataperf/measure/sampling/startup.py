@@ -202,6 +202,8 @@ def phase_and_activity(stack: list[Frame]) -> tuple[str, Activity]:
     below = stack[inside:]
     if phase in ("worker_start", "first_batch"):
         return phase, activity.loading(below)
+    if below and (own := below[-1].own_stage):
+        return phase, Activity(own)
     location = source.locate(below)
     innermost = max((number for number, frame in enumerate(below) if frame.is_users), default=0)
     if any(frame.imports for frame in below[innermost:]):

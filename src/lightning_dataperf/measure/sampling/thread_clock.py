@@ -1,13 +1,29 @@
-"""Whether a thread of this process is computing, blocked, or waiting for a core."""
+"""Whether a thread of this process is computing, blocked, or waiting for a core.
+
+A thread that sleeps until other threads or child processes have computed for it counts as computing.
+"""
 
 import os
+import re
 import threading
 import time
+from typing import NamedTuple
 
 from lightning_dataperf.measure.load_cost import LoadCost
 
 _CARRY_S = 0.05
 _BUSY_SHARE = 0.9
+_FOR_A_CHILD = re.compile(rb"pipe|do_wait|poll|select|clone|vfork")
+"""The kernel's functions in which a thread may be waiting for a child process."""
+
+
+class Waiter(NamedTuple):
+    """The thread whose state counts for a stack."""
+
+    helper: int | None = None
+    """The native ID of a Python thread that the sampled one waits for."""
+    loads: bool = False
+    """Whether it is in the dataset or `collate_fn`. Only then are native threads and children looked at."""
 
 
 class ThreadClock:
@@ -30,7 +46,11 @@ class ThreadClock:
         self.elapsed_s = self.process_s = 0.0
         """The wall time and the whole process's CPU time between the last two readings."""
         self.running = True
+        self.parallel_cpu_s = 0.0
+        """The CPU time of threads and children that was not charged, since several computed at once."""
         self._process_busy = False
+        self._earlier_children = set(_children(self._native_id))
+        """These are not the loader's. They may be other ranks."""
 
     def read(self) -> None:
         """Call this straight after taking the stack."""
@@ -44,16 +64,17 @@ class ThreadClock:
         for number, seconds in enumerate((cpu_s, self.elapsed_s - cpu_s - queued_s, queued_s)):
             self._uncharged[number] += seconds
 
-    def cost(self, helper: int | None = None) -> LoadCost:
-        """The time to charge to this stack. `helper` is the native ID of a thread that the target is waiting for."""
+    def cost(self, waiter: Waiter | None = None) -> LoadCost:
+        """The time to charge to this stack."""
         # A library that blocks with the GIL held is never seen asleep, so time past `_CARRY_S` is charged anyway.
         carried = (0.0, _CARRY_S, 0.0) if self.running else (_CARRY_S, 0.0, _CARRY_S)
         charged = [max(due - kept, 0.0) for due, kept in zip(self._uncharged, carried, strict=True)]
         cpu_s, blocked_s, queued_s = charged
         self._uncharged = [due - seconds for due, seconds in zip(self._uncharged, charged, strict=True)]
-        if not self.running and ((helper and is_running(helper)) or self._others_compute(helper or self._native_id)):
-            return LoadCost(cpu_s + blocked_s, 0.0, queued_s)
-        return LoadCost(cpu_s, blocked_s, queued_s)
+        if self.running or waiter is None or not (cores := self._cores_working_for(waiter)):
+            return LoadCost(cpu_s, blocked_s, queued_s)
+        self.parallel_cpu_s += blocked_s * max(cores - 1, 0.0)
+        return LoadCost(cpu_s + blocked_s * min(cores, 1.0), 0.0, queued_s + blocked_s * max(1 - cores, 0.0))
 
     def cpu_s(self) -> float:
         return time.process_time() if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
@@ -68,13 +89,45 @@ class ThreadClock:
         words = _read(self._schedstat).split()
         return time.perf_counter(), self.cpu_s(), int(words[1]) / 1e9 if words else 0.0, time.process_time()
 
-    def _others_compute(self, native_id: int) -> bool:
-        """Asleep on a lock while the process is busy: it is waiting for the GIL, or for a native thread pool."""
-        return self._process_busy and b"futex" in _read_once(native_id, "wchan")
+    def _cores_working_for(self, waiter: Waiter) -> float:
+        """How many cores the threads and children get that a sleeping thread waits for. 0 if none is ready to run."""
+        if waiter.helper and (share := _core_share(waiter.helper)):
+            return share
+        thread = waiter.helper or self._native_id
+        place, others = _read_once(thread, "wchan"), []
+        if waiter.loads and b"futex" in place:
+            pythons = {each.native_id for each in threading.enumerate()}
+            others = [each for each in _threads(os.getpid()) if each not in pythons]
+        elif waiter.loads and _FOR_A_CHILD.search(place):
+            children = [each for each in _children(thread) if each not in self._earlier_children]
+            for child in children:
+                children += _children(child)
+                others += _threads(child)
+        # On a lock in a busy process, with no native thread to show for it, it waits for the GIL.
+        return sum(map(_core_share, others)) or float(self._process_busy and b"futex" in place)
 
 
 def is_running(native_id: int) -> bool:
     return bool(_parse_state(_read_once(native_id, "stat")))
+
+
+def _core_share(native_id: int) -> float:
+    """For a thread that is ready to run: the share of such time in which it has had a core. Otherwise 0."""
+    if not is_running(native_id):
+        return 0.0
+    ran, queued = map(int, _read_once(native_id, "schedstat").split()[:2] or (0, 0))
+    return ran / (ran + queued) if ran else 1.0
+
+
+def _threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def _children(native_id: int) -> list[int]:
+    return list(map(int, _read_once(native_id, "children", 4096).split()))
 
 
 def _parse_state(stat: bytes) -> bool | None:
@@ -83,24 +136,24 @@ def _parse_state(stat: bytes) -> bool | None:
 
 def _open(native_id: int, name: str) -> int | None:
     try:
-        return os.open(f"/proc/self/task/{native_id}/{name}", os.O_RDONLY)
+        return os.open(f"/proc/{native_id}/task/{native_id}/{name}", os.O_RDONLY)
     except OSError:
         return None
 
 
-def _read(descriptor: int | None) -> bytes:
+def _read(descriptor: int | None, most: int = 64) -> bytes:
     try:
-        text = b"" if descriptor is None else os.pread(descriptor, 64, 0)
+        text = b"" if descriptor is None else os.pread(descriptor, most, 0)
     except OSError:
         return b""
     ThreadClock.bytes_read += len(text)
     return text
 
 
-def _read_once(native_id: int, name: str) -> bytes:
+def _read_once(native_id: int, name: str, most: int = 64) -> bytes:
     descriptor = _open(native_id, name)
     try:
-        return _read(descriptor)
+        return _read(descriptor, most)
     finally:
         if descriptor is not None:
             os.close(descriptor)

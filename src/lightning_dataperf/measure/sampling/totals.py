@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import Profile, Site, SlowSample, TransformCost, Workers
-from lightning_dataperf.measure.sampling.activity import Activity
+from lightning_dataperf.measure.sampling.activity import DATASET_STAGES, Activity
 from lightning_dataperf.measure.sampling.source import Location
 from lightning_dataperf.measure.sampling.transforms import Step
 
-DATASET_STAGES = ("read", "decode", "transform")
 MAX_SLOW_SAMPLES = 50
 MAX_SITES = 80
 _MAX_PATHS, _MAX_SAVED_PATHS = 400, 150

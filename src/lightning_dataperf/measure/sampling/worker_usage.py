@@ -1,12 +1,15 @@
 """A worker's use of threads, cores and memory."""
 
+import ctypes
+import functools
 import itertools
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -17,6 +20,7 @@ _BUSY_SHARE = 0.15
 _FAULTS_WORTH_A_READING = 2048
 _FIRST_READING_S, _SPACING = 0.1, 1.4
 _MIN_RISES, _EARLY_GAP_FACTOR = 3, 10
+_MIN_LATE_SHARE = 0.25
 
 
 class WorkerUsage(NamedTuple):
@@ -28,6 +32,7 @@ class WorkerUsage(NamedTuple):
     cores: frozenset[int] = frozenset()
     growth_bytes: int = 0
     copied_bytes: int = 0
+    parallel_cpu_s: float = 0.0
 
 
 class MemoryReading(NamedTuple):
@@ -36,15 +41,30 @@ class MemoryReading(NamedTuple):
     private_bytes: int
     """Written, and shared with nobody. It grows too when an inherited page is copied."""
     allocated_bytes: int
+    work_s: float
+    """The loading thread's CPU time so far, which a busy machine does not stretch."""
+    free_bytes: int = 0
+    """What `malloc` keeps for reuse."""
 
 
 def steady_growth(readings: list[MemoryReading]) -> tuple[int, int]:
-    """The growth, and the part of it that is copies of the parent's pages. Zero for buffers that come and go."""
-    steps = [new.private_bytes - old.private_bytes for old, new in itertools.pairwise(readings)]
+    """The growth, and the part of it that is copies of the parent's pages.
+
+    It is zero for buffers that come and go, for freed memory, and for allocations that end once the worker is warm.
+    """
+    if not readings:
+        return 0, 0
+    first, last = readings[0], readings[-1]
+    held = [each.private_bytes - max(each.free_bytes - first.free_bytes, 0) for each in readings]
+    steps = [new - old for old, new in itertools.pairwise(held)]
     growth = sum(steps)
     if growth < MIN_GROWTH_BYTES or min(steps) < -growth / 10 or sum(step > growth / 20 for step in steps) < _MIN_RISES:
         return 0, 0
-    return growth, min(max(growth - (readings[-1].allocated_bytes - readings[0].allocated_bytes), 0), growth)
+    copied = min(
+        max(last.private_bytes - first.private_bytes - last.allocated_bytes + first.allocated_bytes, 0), growth
+    )
+    halfway = sum(each.work_s <= (first.work_s + last.work_s) / 2 for each in readings) - 1
+    return (growth, copied) if max(held[-1] - held[halfway], copied / 2) >= _MIN_LATE_SHARE * growth else (0, 0)
 
 
 class UsageReader:
@@ -70,9 +90,11 @@ class UsageReader:
         import resource  # Absent on Windows, where workers are not sampled.
 
         faults, began = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.thread_time()
-        if faults - self._faults >= _FAULTS_WORTH_A_READING and (memory := _memory()):
+        if faults - self._faults >= _FAULTS_WORTH_A_READING and (memory := _memory(self._clock.cpu_s())):
             self._faults = faults
             self._readings.append(memory)
+        elif self._readings:  # With so few new pages, it is as it was.
+            self._readings.append(self._readings[-1]._replace(work_s=self._clock.cpu_s()))
         if len(self._readings) <= _MIN_RISES + 1:  # Else a large process, slow to read, would get too few readings.
             gap_factor = min(gap_factor, _EARLY_GAP_FACTOR)
         self._due = now + max((now - self._began) * (_SPACING - 1), gap_factor * (time.thread_time() - began))
@@ -84,10 +106,11 @@ class UsageReader:
             others = [thread for thread in psutil.Process().threads() if thread.id not in pythons]
             self._threads = 1 + sum(thread.user_time + thread.system_time > _BUSY_SHARE * own_s for thread in others)
         cores = os.sched_getaffinity(self._native_id) if hasattr(os, "sched_getaffinity") else ()
-        return WorkerUsage(self.worker_count(), self._threads, frozenset(cores), *steady_growth(self._readings))
+        growth = steady_growth(self._readings)
+        return WorkerUsage(self.worker_count(), self._threads, frozenset(cores), *growth, self._clock.parallel_cpu_s)
 
 
-def _memory() -> MemoryReading | None:
+def _memory(work_s: float) -> MemoryReading | None:
     try:
         lines = (Path("/proc/self/smaps_rollup").read_bytes() + Path("/proc/self/status").read_bytes()).splitlines()
     except OSError:
@@ -95,4 +118,17 @@ def _memory() -> MemoryReading | None:
     sizes = {words[0]: int(words[1]) << 10 for words in map(bytes.split, lines) if words[2:] == [b"kB"]}
     # Batches on their way to the main process are private too, until it has read them.
     private_bytes = max(sizes.get(b"Private_Dirty:", 0) - sizes.get(b"RssShmem:", 0), 0)
-    return MemoryReading(private_bytes, sizes.get(b"RssAnon:", 0))
+    return MemoryReading(private_bytes, sizes.get(b"RssAnon:", 0), work_s, info().free if (info := _mallinfo()) else 0)
+
+
+class _Mallinfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+@functools.cache
+def _mallinfo() -> Callable[[], Any] | None:
+    if (function := getattr(ctypes.CDLL(None), "mallinfo2", None)) is not None:
+        function.restype = _Mallinfo
+    return function

@@ -56,26 +56,29 @@ class WorkerStats:
 
     started: int = 0
     latest: dict[int, tuple[WorkerUsage, float | None]] = field(default_factory=dict)
-    most_growth: WorkerUsage = field(default_factory=WorkerUsage)
+    parallel_cpu_s: float = 0.0
 
     def add(self, message: WorkerSamples) -> None:
         self.started += message.pid not in self.latest
+        before, _ = self.latest.get(message.pid, (WorkerUsage(), None))
+        self.parallel_cpu_s += message.usage.parallel_cpu_s - before.parallel_cpu_s
         self.latest[message.pid] = (message.usage, message.start_s)
-        self.most_growth = max(self.most_growth, message.usage, key=lambda usage: usage.growth_bytes)
         if len(self.latest) > _MAX_KEPT_WORKERS:
             del self.latest[next(iter(self.latest))]
 
     def summary(self) -> Workers:
         usages = [usage for usage, _ in self.latest.values()] or [WorkerUsage()]
         starts = [start_s for _, start_s in self.latest.values() if start_s is not None] or [0.0]
+        # Workers run the same code, so growth that only some of them show is chance.
+        usual = sorted(usages, key=lambda usage: usage.growth_bytes)[(len(usages) - 1) // 2]
         return Workers(
             count=max(each.workers for each in usages),
             started=self.started,
             start_s=statistics.median(starts),
             threads=statistics.median_high(each.threads for each in usages),
             on_one_core=len(frozenset().union(*(each.cores for each in usages))) == 1,
-            memory_growth_bytes=self.most_growth.growth_bytes,
-            copied_bytes=self.most_growth.copied_bytes,
+            memory_growth_bytes=usual.growth_bytes,
+            copied_bytes=usual.copied_bytes,
         )
 
 

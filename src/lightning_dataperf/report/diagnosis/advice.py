@@ -1,175 +1,191 @@
-"""The one action for each cause of a wait. `actions.py` has those that come with a forecast."""
+"""What we prescribe: our own flags and classes where they apply, a worker count, and `persistent_workers`.
 
-import re
-from collections.abc import Callable
+Each action is forecast from the time that this run spent in what the action removes. Any other cause gets no advice.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from lightning_dataperf.measure.records import Site
-from lightning_dataperf.report.diagnosis import actions, decoding, hotspots, terms, wording
-from lightning_dataperf.report.diagnosis.actions import Action
+from lightning_dataperf.measure.sampling import covered
+from lightning_dataperf.measure.sampling.activity import DATASET_STAGES
+from lightning_dataperf.report.diagnosis import forecast, hotspots
 from lightning_dataperf.report.diagnosis.case import HEALTHY_FRACTION, LoopCase
-from lightning_dataperf.util.log import count
+from lightning_dataperf.report.schema import Report
+from lightning_dataperf.util.log import count, size
 
-_TOO_QUICK_FOR_WORKERS_S = 0.001
-_LOCKS = ("acquire", "threading.", "filelock")
-_LARGE_TENSOR_BYTES = 1 << 16
+_MAX_WORKERS = 64
+_WORTHWHILE, _NEARLY_AS_GOOD, _ENOUGH_WORKERS = 1.15, 1.3, 1.05
+_MULTITHREADED_CORES = 1.4
+# What is left of the work that we replace, in round figures from docs/performance.md.
+_LEFT_BY_FAST, _LEFT_BY_GATHERING, _LEFT_BY_A_CACHE, _QUICKEST_HIT_S = 0.25, 0.1, 0.1, 2e-4
+_CALLBACKS = {"--tune": "WorkerTuner", "--fast": "FastLoading", "--cache": "DecodeCache"}
+_WORKER_OPTIONS = {
+    "transformers": "dataloader_num_workers",
+    "mmengine": "{loop}_dataloader.num_workers",
+    "ultralytics": "workers=",
+    "basicsr": "num_worker_per_gpu",
+}
 
 
-def choose(case: LoopCase, site: Site, otherwise: Callable[[LoopCase, Site], str]) -> Action:
-    """An action with a forecast where there is one that helps."""
-    if not _for_any_cause(case, site) and not _waits_for_a_lock(site) and (action := actions.best(case, site)):
-        return action
-    return Action(otherwise(case, site))
+class Action(NamedTuple):
+    """One thing to do. Its first sentence says what, and any others why."""
+
+    text: str = ""
+    step_s: float | None = None
+    """What a step should then take, if that can be forecast."""
+    later_epochs: bool = False
+    """Whether the gain comes only once a cache has filled."""
 
 
-def _for_any_cause(case: LoopCase, site: Site) -> str | None:
-    if case.profile.datamodule == "video" and site.stage == "read":
-        return "Raise `num_threads`, so that more videos are read at once."
-    if case.profile.datamodule == "video":
-        return (
-            "Store the videos at the size that you train on, with more keyframes. Its threads decode each clip from "
-            "the keyframe before it, and `num_workers` does not apply."
-        )
-    if case.only_first_epoch_waits and case.profile.cached:
-        return "Nothing: only the first epoch waits, as the cache fills. With `files` or `key`, later runs will not."
-    if site.stage == "decode" and case.profile.cached:
-        return (
-            "If the wait lasts past the first epoch, raise `max_bytes`. "
-            "It is inside a `CachedDataset`, so later epochs skip it for the samples that fit."
-        )
-    if site.decoder and site.stage == "decode" and case.report.decode_cache:
-        return decoding.despite_the_cache(case.report.decode_cache)
+def best(case: LoopCase) -> Action:
+    """The action with the largest gain. One that needs no disk and no edit wins if it does nearly as well."""
     if case.tuned and case.tuned_to and case.late_fraction < HEALTHY_FRACTION:
-        return (
-            f"Start with {terms.workers(case)} at {case.tuned_to}, to skip the tuner's search. "
-            f"It has since cut the wait to {case.late_fraction:.0%}."
-        )
-    if case.only_first_epoch_waits and not case.profile.datamodule:
-        return "Keep the samples for later runs, in a `CachedDataset` with `files`. Only the first epoch waits."
-    if site.stage == "sampler" and site.where:
-        return (
-            "Work the sampler's indices out once, in `__init__`. It runs in the main process, so workers cannot help."
-        )
-    return None
+        why = f"It has since cut the wait to {case.late_fraction:.0%}."
+        return Action(f"Start with {workers_option(case)} at {case.tuned_to}, to skip the tuner's search. {why}")
+    cache = case.report.decode_cache
+    if cache and cache.full and any(site.decoder for site in case.sites):
+        return Action(f"Raise the decode cache's `max_bytes`. It is full at {size(cache.bytes)}.")
+    if case.only_first_epoch_waits or case.cache_is_filling or case.profile.datamodule == "video":
+        return Action()
+    found = (_gather_rows(case), _more_workers(case), *_flags(case), _cached_dataset(case))
+    gains = [(each, case.step_s / each.step_s) for each in found if each and each.step_s]
+    # Workers that wait need no core and help in the first epoch, so they come first whatever a cache would gain.
+    cost = case.batch_cost()
+    most = max((gain for _, gain in gains), default=0.0) if cost.cpu_s >= cost.blocked_s else 0.0
+    return next((each for each, gain in gains if gain >= max(_WORTHWHILE, most / _NEARLY_AS_GOOD)), Action())
 
 
-def _waits_for_a_lock(site: Site) -> bool:
-    return site.blocked_s > site.cpu_s and any(lock in (site.call or "") for lock in _LOCKS)
+def persistent_workers(case: LoopCase, saved_s: float) -> Action:
+    """`saved_s` is the time that the run spent starting workers again."""
+    if case.tuned or case.profile.loader.persistent or case.profile.datamodule or not case.workers:
+        return Action()
+    option = f"{'dataloader_' * (case.report.framework == 'transformers')}persistent_workers=True"
+    return Action(f"Pass `{option}`, so that workers start once.", case.step_s - saved_s / case.loop.steps)
 
 
-def for_computing(case: LoopCase, site: Site) -> str:
-    if advice := _for_any_cause(case, site) or _for_known_work(case, site):
-        return advice
-    step = _for_less_work(case, site)
-    if case.workers < case.report.cores:
-        return f"{step}. Faster storage and `pin_memory` will not help."
-    full = f"{count(case.workers, 'worker')} on {wording.cores(case.report.cores)}"
-    return f"{step}. With {full}, more workers will not help, nor will faster storage or `pin_memory`."
+def turn_on(report: Report, *flags: str) -> str:
+    """As flags of the command, with those that are on already, or as callbacks."""
+    if not (report.by_command or report.plain_loop):
+        return f"Add {' and '.join(f'`{_CALLBACKS[flag]}()`' for flag in flags)} to the Trainer's callbacks."
+    is_on = {"--tune": report.tuned, "--fast": report.kernels, "--cache": report.decode_cache}
+    return f"Run with `dataperf run {' '.join(flag for flag in _CALLBACKS if flag in flags or is_on[flag])}`."
 
 
-def _for_known_work(case: LoopCase, site: Site) -> str | None:
-    if case.profile.datamodule == "speech":
-        return "Store the audio as WAV at the rate that you train on."
-    if case.load_s < _TOO_QUICK_FOR_WORKERS_S:
-        return "Use larger batches. One loads too quickly for workers to help, and the step is quicker still."
-    if (site.where or "").startswith("datasets/formatting/"):
-        return 'Call `with_format("torch")` on the dataset, so that it builds no Python objects.'
-    if "tokeniz" in f"{site.where} {site.call} {site.inside}".lower() and site.stage == "transform":
-        return "Tokenize the texts once, before training, as `dataset.map(tokenizer, batched=True)` does."
-    if site.stage == "collate" and not site.where and not case.has_tuner:
-        return f"{terms.add_tuner(case.report)}, which stacks batches straight into reused memory."
-    return None
+def workers_option(case: LoopCase) -> str:
+    names = (option for library, option in _WORKER_OPTIONS.items() if case.uses(library))
+    return f"`{next(names, 'num_workers').format(loop=case.name)}`"
 
 
-def _for_less_work(case: LoopCase, site: Site) -> str:
-    """For when neither more workers nor a cache would help."""
-    name = f"`{site.transform}`" if site.transform else wording.name(site)
-    if site.stage == "transform" and (site.transform or not hotspots.in_library(site)):
-        if not any(each.random for each in case.profile.sites):
-            return f"Compute {name} once for each sample, ahead of training, if it gives the same result every time"
-        if not site.random and not site.transform:  # That line prepares the sample, and a later step is random.
-            name = next((f"`{each.name}`" for each in case.profile.transforms if each.random), name)
-        hook = "" if case.report.plain_loop else ", in `on_after_batch_transfer`"
-        how = ""
-        if site.transform and not re.search("Crop|Resize", site.transform):
-            how = " Kornia has most transforms for batches. If a crop follows this one, cropping first is simpler."
-        return f"Run {name} on the device{hook}.{how} The loading is random, so a cache cannot keep it"
-    if site.stage == "collate" and site.where and not hotspots.in_library(site):
-        return f"Make {name} work on whole tensors, with no loop over samples"
-    return {
-        "decode": "Store the samples uncompressed, at the size that you train on",
-        "read": "Read fewer, larger files",
-        "start": f"Pass {terms.loader_option(case, 'persistent_workers=True')}: this is the cost of starting workers",
-        "other": "Use larger batches, since the loader pays this once for each",
-    }.get(site.stage, f"Give the job more than {wording.cores(case.report.cores)}")
-
-
-def for_per_sample_overhead(case: LoopCase, site: Site) -> str:
-    if advice := _for_any_cause(case, site) or _for_known_work(case, site):
-        return advice
-    if hotspots.in_library(site):
-        return f"{_for_less_work(case, site)}."
-    return (
-        "Load a whole batch at once: give the dataset a `__getitems__` that indexes its arrays by the list of indices."
-    )
-
-
-def for_blocking(case: LoopCase, site: Site) -> str:
-    if advice := _for_any_cause(case, site):
-        return advice
-    if _waits_for_a_lock(site):
-        return (
-            f"Give each worker its own copy of what {wording.name(site)} uses. It waits for a lock or another thread."
-        )
-    if hotspots.sleeps(site) and (case.tuned or not case.workers):
-        return f"Shorten the sleep in {wording.name(site)}, as in a retry or a rate limit."
-    if case.workers and not case.tuned:
-        option = terms.loader_option(case, "prefetch_factor=8")
-        return f"Pass {option}, to absorb the slow reads. There are enough workers on average."
-    return "Copy the data to a local disk."
-
-
-def for_transfer(case: LoopCase, site: Site) -> str:
-    batch = case.profile.batch
-    if site.stage == "transport":
-        if not case.has_tuner:
-            return f"{terms.add_tuner(case.report)}, which carries batches in reused shared memory."
-        if batch.dtype.startswith("float") and batch.bytes > _LARGE_TENSOR_BYTES * batch.tensors:
-            return (
-                f"Convert samples to `{batch.dtype}` on the device: as `uint8`, pictures are a fraction of the bytes."
-            )
-        if batch.bytes > _LARGE_TENSOR_BYTES * batch.tensors:
-            return f"Crop or resize the samples before they leave the dataset. They are `{batch.dtype}` already."
-        return "Put a few large tensors in a batch, in place of many small ones or Python objects."
-    if site.where:
-        return (
-            f"Move the work of {wording.name(site)} into the dataset or `collate_fn`, where workers do it ahead. "
-            "It runs in the main process, with nothing to overlap it."
-        )
-    if case.report.clock == "cuda":
-        return "Add `AutoPinMemory`, which pins batches and overlaps their copy with the step."
-    return "Put fewer, larger tensors in a batch: each object in it is visited on its way to the device."
-
-
-def for_epoch_start(case: LoopCase, site: Site | None) -> str:
-    if case.profile.datamodule and case.name != "train":
-        return "Evaluate less often, by `check_val_every_n_epoch`, so that the loader starts less often."
-    if case.profile.datamodule:
-        longer = "clips_per_video" if case.profile.datamodule == "video" else "batches_per_epoch"
-        return f"Make epochs longer, by `{longer}`, so that the loader starts less often."
-    if site is not None and site.stage == "sampler":
-        return f"Take the slow work out of the sampler's {wording.name(site)}: do it once, in `__init__`."
-    if site is not None and site.where and site.where.endswith("_dataloader"):
-        return f"Build the dataset once, in `setup`, and have {wording.name(site)} only wrap it."
-    if case.workers and not case.tuned and case.profile.workers.started > case.profile.workers.count:
-        return f"Pass {terms.loader_option(case, 'persistent_workers=True')}, so that workers start once."
-    later = (each for each in case.profile.sites if not each.starts_epoch)
+def _more_workers(case: LoopCase) -> Action | None:
+    cost, facts, cores = case.batch_cost(), case.profile.loader, case.free_cores
+    ignores_option = case.report.framework == "ultralytics" and case.report.clock != "cuda" and not case.workers
+    if case.tuned or ignores_option or (case.iterable and not facts.splits_itself):
+        return None
+    if case.report.clock == "host" and case.profile.step_cores >= _MULTITHREADED_CORES:
+        cores -= case.profile.step_cores  # A thread of the step that shares its core holds up all the others.
+    useful = math.floor(cores * cost.own_s / max(cost.cpu_s * case.parallelism, 1e-9) + 1e-6)
+    most = min(useful, facts.shards or _MAX_WORKERS, facts.batches or _MAX_WORKERS, _MAX_WORKERS)
+    if not (times := {workers: forecast.step_s(case, workers) for workers in range(case.workers + 1, most + 1)}):
+        return None
+    wanted = next(workers for workers, step_s in times.items() if step_s <= _ENOUGH_WORKERS * min(times.values()))
+    if case.placement and case.placement.fix:
+        return Action(case.placement.fix, times[wanted])
+    # A stock worker hands over each tensor by itself, and may first have to wait for its own GIL.
     if (
-        site
-        and site.where
-        and not hotspots.sleeps(site)
-        and not any(hotspots.same_function(site, each) for each in later)
+        not case.has_tuner
+        and case.profile.batch.tensors * sys.getswitchinterval() * cost.cpu_s > cost.own_s * times[wanted]
     ):
-        return f"Keep what {wording.name(site)} prepares from one epoch to the next."
-    return (
-        "Make epochs longer, by a sampler that goes over the data several times, so that the loader starts less often."
+        text = f"{turn_on(case.report, '--tune')} It adds workers, and carries each batch whole."
+        return None if case.iterable else Action(text, times[wanted])
+    why = " A worker that waits needs no core." * (cost.blocked_s > cost.cpu_s)
+    return Action(f"Raise {workers_option(case)} from {case.workers} to {wanted}.{why}", times[wanted])
+
+
+def _gather_rows(case: LoopCase) -> Action | None:
+    by_row = (*DATASET_STAGES, "collate", "gc")
+    if case.has_tuner or case.profile.loader.dataset != "torch.utils.data.dataset.TensorDataset":
+        return None
+    if any(site.where for site in case.sites if site.stage in by_row):  # A `collate_fn` or a wrapper of the user's.
+        return None
+    sites = _reduced(case.sites, lambda site: site.stage in by_row, _LEFT_BY_GATHERING)
+    text = f"{turn_on(case.report, '--tune')} It indexes each tensor once for a whole batch."
+    return Action(text, forecast.step_s(case, case.workers, sites))
+
+
+def _flags(case: LoopCase) -> Iterator[Action]:
+    """`--fast`, `--cache`, and then both."""
+    report, lines = case.report, {site.where for site in case.sites if str(site.decoder).startswith("PIL")}
+    composes = case.profile.loader.dataset == covered.COMPOSED_DATASET
+    composes &= any(str(site.transform).startswith("LoadImage") and not site.random for site in case.sites)
+
+    def is_fast(site: Site) -> bool:
+        carries = site.stage == "transport" or (site.stage == "collate" and site.in_worker and not site.where)
+        return report.kernels is None and (bool(site.kernel) or (carries and not case.has_tuner))
+
+    def is_cached(site: Site) -> bool:
+        """The rest of Pillow's line goes too, such as the copy in `convert`, and so does a first fixed resize."""
+        if report.decode_cache or site.stage not in ("decode", "transform"):
+            return False
+        in_pillow, fixed = str(site.call).startswith("PIL."), bool(site.transform) and not site.random
+        resizes = bool(lines) and site.transform == "Resize" and fixed and not site.late_or_enlarging
+        return bool(site.decoder) or (composes and fixed) or (in_pillow and (site.where in lines or resizes))
+
+    fast = f"`--fast` speeds up {_share(case, is_fast)} of the loading, with the same results."
+    fast += " Its kernels need Numba." * any(site.kernel for site in case.sites)
+    cache = f"`--cache` skips {_share(case, is_cached)} of the loading, if {_decoded(case)} fit on a local disk."
+    if not (report.by_command or report.plain_loop):
+        fast, cache = fast.replace("--fast", _CALLBACKS["--fast"]), cache.replace("--cache", _CALLBACKS["--cache"])
+    cached = _with_hits(case, is_cached)
+    versions = (_reduced(case.sites, is_fast, _LEFT_BY_FAST), cached, _reduced(cached, is_fast, _LEFT_BY_FAST))
+    fast_s, cache_s, both_s = (forecast.step_s(case, case.workers, sites) for sites in versions)
+    yield Action(f"{turn_on(report, '--fast')} {fast}", fast_s)
+    if min(fast_s, cache_s) >= _WORTHWHILE * both_s:
+        yield Action(f"{turn_on(report, '--fast', '--cache')} {fast} {cache}", both_s, later_epochs=True)
+    yield Action(f"{turn_on(report, '--cache')} {cache}", cache_s, later_epochs=True)
+
+
+def _cached_dataset(case: LoopCase) -> Action | None:
+    profile = case.profile
+    if (
+        not profile.loader.repeatable
+        or profile.cached
+        or any(site.random or hotspots.sleeps(site) for site in case.sites)
+    ):
+        return None
+    disk = size(profile.batch.bytes * case.loop.steps / profile.samples_in(case.loop) * profile.length)
+    text = (
+        f"Wrap the dataset in `CachedDataset(dataset)`. It needs {disk} of disk for {count(profile.length, 'sample')}."
     )
+    sites = _with_hits(case, lambda site: site.stage in DATASET_STAGES)
+    return Action(text, forecast.step_s(case, case.workers, sites), later_epochs=True)
+
+
+def _with_hits(case: LoopCase, is_cached: Callable[[Site], bool]) -> list[Site]:
+    """The loading, with a cache's hits in place of these sites."""
+    if not (cached_s := hotspots.cost(filter(is_cached, case.sites)).own_s):
+        return case.sites
+    hits_s = max(_LEFT_BY_A_CACHE * cached_s, _QUICKEST_HIT_S * case.profile.samples_in(case.loop))
+    return [site for site in case.sites if not is_cached(site)] + [Site("cache", cpu_s=hits_s)]
+
+
+def _reduced(sites: list[Site], which: Callable[[Site], bool], left: float) -> list[Site]:
+    return [
+        replace(each, cpu_s=each.cpu_s * left, blocked_s=each.blocked_s * left) if which(each) else each
+        for each in sites
+    ]
+
+
+def _share(case: LoopCase, which: Callable[[Site], bool]) -> str:
+    return f"{hotspots.cost(filter(which, case.sites)).own_s / (hotspots.cost(case.sites).own_s or 1.0):.0%}"
+
+
+def _decoded(case: LoopCase) -> str:
+    """Only Pillow's and OpenCV's pictures are weighed. Pillow keeps three channels in four bytes."""
+    profile, decoder = case.profile, next((site.decoder for site in case.sites if site.decoder), "")
+    if not (profile.decoded_bytes and profile.length and decoder.startswith(("PIL", "cv2"))):
+        return "the decoded samples"
+    return f"up to {size(profile.decoded_bytes * profile.length * (4 / 3 if decoder.startswith('PIL') else 1))}"

@@ -16,6 +16,10 @@ class LoopCase:
     def __init__(self, name: str, report: Report) -> None:
         self.name, self.report, self.loop = name, report, report.loops[name]
         self.profile = report.profiles.get(name, Profile())
+        self.sites = hotspots.loading_sites(self.profile)
+        self.free_cores = max(report.cores - self.profile.competition.cores, 1.0)
+        self.parallelism = 1 + self.profile.parallel_cpu_s / (hotspots.cost(self.sites).cpu_s or 1.0)
+        """The cores that loading one batch keeps busy as it computes."""
         self.load_s = self.batch_cost("sampler", "transfer").own_s
         """What one batch takes to load on a free core, as far as workers could take that over."""
         self.compute_s = max(self.loop.wall_s - self.loop.data_s, 0.0) / self.loop.steps
@@ -42,7 +46,7 @@ class LoopCase:
     def loading_stacks(self) -> int:
         """About how many of the stacks show lasting work, and not imports, worker starts or our own code."""
         all_s = hotspots.total(self.profile.sites)
-        return round(self.profile.stacks * hotspots.total(hotspots.loading_sites(self.profile)) / (all_s or 1.0))
+        return round(self.profile.stacks * hotspots.total(self.sites) / (all_s or 1.0))
 
     @property
     def late_fraction(self) -> float:
@@ -50,6 +54,14 @@ class LoopCase:
         timeline = self.loop.timeline
         late = -max(len(timeline.step_s) // 4, 1)
         return sum(timeline.data_s[late:]) / (sum(timeline.step_s[late:]) or 1.0)
+
+    @property
+    def cache_is_filling(self) -> bool:
+        """Then later epochs will not be like this run."""
+        cache, of_samples = self.report.decode_cache, self.report.sample_caches
+        if cache and cache.bytes and not cache.full and cache.misses > cache.hits:
+            return True
+        return any(each.misses > each.hits for each in of_samples) if of_samples else self.profile.cached
 
     @property
     def only_first_epoch_waits(self) -> bool:

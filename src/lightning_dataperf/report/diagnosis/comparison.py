@@ -12,6 +12,7 @@ from lightning_dataperf.report.schema import Report
 TOLERANCE = 0.1
 _SIGMAS = 3
 _BLOCKS = 20
+_PLAIN_FACTOR = 2
 _STARTUP_NOISE_S, _STARTUP_NOISE = 2.0, 0.25
 _P95_SIGMAS = 1.645
 
@@ -36,6 +37,8 @@ class _LoopMeans(NamedTuple):
     data_s: float
     data_error_s: float
     batch_size: float
+    least_step_s: float
+    """The mean step with the slowest one left out."""
 
 
 def compare(reports: Sequence[Report], tolerance: float = TOLERANCE) -> list[ComparedRow]:
@@ -58,6 +61,10 @@ def _loop_rows(name: str, runs: list[_LoopMeans | None], tolerance: float) -> li
             ratio = means.batch_size / base.batch_size if means.batch_size and base.batch_size else 1.0
             resized |= not math.isclose(ratio, 1, rel_tol=0.05)
             step_noise_s = _SIGMAS * math.hypot(base.step_error_s, means.step_error_s / ratio)
+            # Workers deliver in bursts, which in a short run look like more noise than any change could exceed.
+            for slow, quick, factor in ((means, base, ratio), (base, means, 1 / ratio)):
+                if slow.least_step_s > _PLAIN_FACTOR * factor * (quick.step_s + _SIGMAS * quick.step_error_s) > 0:
+                    step_noise_s = 0.0
             data_noise_s = _SIGMAS * math.hypot(base.data_error_s, means.data_error_s)
             step[number] = _verdict(means.step_s / ratio - base.step_s, max(step_noise_s, tolerance * base.step_s))
             data[number] = _verdict(means.data_s - base.data_s, max(data_noise_s, tolerance * base.step_s))
@@ -97,7 +104,9 @@ def _loop_means(loop: LoopReport) -> _LoopMeans:
         from_quantiles_s = max(spread.p95_s - spread.p50_s, 0.0) / _P95_SIGMAS / math.sqrt(loop.steps)
         errors.append(standard_error(bins) if len(bins) >= 4 else from_quantiles_s)
     step_s, data_s = (max(total_s - loop.startup_wait_s, 0.0) / loop.steps for total_s in (loop.wall_s, loop.data_s))
-    return _LoopMeans(step_s, errors[0], data_s, errors[1], loop.samples / loop.steps)
+    quicker = sorted(timeline.step_s[1 : loop.steps // timeline.steps_per_bin])[:-1]
+    least_s = statistics.fmean(quicker or [0.0]) / timeline.steps_per_bin
+    return _LoopMeans(step_s, errors[0], data_s, errors[1], loop.samples / loop.steps, least_s)
 
 
 def standard_error(values: Sequence[float]) -> float:

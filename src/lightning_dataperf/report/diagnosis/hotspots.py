@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from lightning_dataperf.measure.load_cost import LoadCost
 from lightning_dataperf.measure.records import Profile, Site
-from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
+from lightning_dataperf.measure.sampling.activity import DATASET_STAGES
 
 _T = TypeVar("_T")
 _ONE_OFF = ("start", "import")
@@ -86,16 +86,21 @@ def sleeps(site: Site) -> bool:
     return site.call == "time.sleep"
 
 
-def in_library(site: Site) -> bool:
-    """Whether the line is not the user's to edit."""
-    return not site.where or site.installed
+def stays_in_main(site: Site) -> bool:
+    """Whether no worker could take this work over."""
+    return site.stage in ("sampler", "transfer") or (site.stage == "transport" and not site.in_worker)
 
 
 def hotspot(sites: list[Site]) -> Hotspot | None:
-    """The function with the most time. Time at a known line counts double against time with no location."""
+    """The costliest line or transform. Time at a known line counts double against time with no location."""
     if not (functions := grouped(sites, _culprit).values()):
         return None
-    heaviest = max(functions, key=lambda lines: total(lines) * (1 + bool(lines[0].where)))
+
+    def weight(lines: list[Site]) -> float:
+        parts = grouped(lines, lambda site: site.transform or site.where).values()
+        return max(map(total, parts)) * (1 + bool(lines[0].where))
+
+    heaviest = max(functions, key=weight)
     line = max(grouped(heaviest, lambda site: (site.where, site.call, site.stage)).values(), key=total)
     line = max(grouped(line, lambda site: site.inside).values(), key=total)
     return Hotspot(max(line, key=lambda site: site.wall_s), total(heaviest))
@@ -106,10 +111,6 @@ def grouped(sites: Iterable[Site], key: Callable[[Site], _T]) -> dict[_T, list[S
     for site in sites:
         groups[key(site)].append(site)
     return groups
-
-
-def same_function(one: Site, other: Site) -> bool:
-    return _function(one.where or "") == _function(other.where or "")
 
 
 def _culprit(site: Site) -> object:

@@ -1,10 +1,9 @@
 """Findings about when the wait comes: at each epoch's start, at a few samples, or more as the run goes on."""
 
-import itertools
 import statistics
 
 from lightning_dataperf.measure.records import Site
-from lightning_dataperf.measure.sampling.totals import DATASET_STAGES
+from lightning_dataperf.measure.sampling.activity import DATASET_STAGES
 from lightning_dataperf.report.diagnosis import advice, hotspots, wording
 from lightning_dataperf.report.diagnosis.case import LoopCase
 from lightning_dataperf.report.diagnosis.comparison import block_means
@@ -15,7 +14,6 @@ from lightning_dataperf.util.log import count, duration
 _SLOW_SHARE, _ONCE_FACTOR = 0.4, 1.5
 _LISTED_SAMPLES = 5
 _SLOWING_FACTOR, _SLOWING_STEPS = 1.75, 16
-_JUMP_SHARE = 0.9
 
 
 def epoch_start(case: LoopCase, wait_s: float, sampled: bool) -> Finding | None:
@@ -31,13 +29,13 @@ def epoch_start(case: LoopCase, wait_s: float, sampled: bool) -> Finding | None:
     expected_s = max(usual_s, case.load_s / max(case.workers, 1) - case.compute_s)
     expected_s *= min(max(case.workers, 1), loop.steps / loop.epochs)
     lost_s = (each_s - expected_s) * (loop.epochs - 1)
-    if each_s < 2 * expected_s or lost_s <= 0:
-        return None
     waits = [site for site in profile.sites if site.starts_epoch and sampled]
     imports_s = hotspots.total(site for site in profile.sites if site.in_worker and site.stage == "import")
     starting = restarts and profile.workers.start_s + imports_s / profile.workers.started > each_s / 3
     sites = hotspots.attribute_to_workers(waits, profile, each_s, starting) if waits else []
     top = hotspots.hotspot([site for site in sites if site.stage != "dataperf"])
+    if each_s - (ours_s := hotspots.total(site for site in sites if site.stage == "dataperf")) <= 2 * expected_s:
+        return None
     verdict = f"Each {case.name} epoch waits {duration(each_s)} for its first batch"
     detail = f"The other batches wait {duration(usual_s)} each, and there were {loop.epochs} epochs."
     site, share = (top.site, top.seconds / each_s) if top else (None, None)
@@ -46,19 +44,22 @@ def epoch_start(case: LoopCase, wait_s: float, sampled: bool) -> Finding | None:
     if site and site.stage != "workers":
         verdict += f": {share:.0%} of that is {wording.doing(site)}"
     evidence = {"first_batch_s": each_s, "other_batches_s": usual_s, "epochs": loop.epochs}
-    step, lost_s = advice.for_epoch_start(case, site), min(lost_s, wait_s)
-    return in_loop(case, "epoch_start", verdict, site, detail, step, lost_s, share=share, evidence=evidence)
+    lost_s = min(lost_s - ours_s * (loop.epochs - 1), wait_s)
+    # A sampler, and a hook that builds a new loader, run in each epoch however long workers live.
+    helps = restarts and not (site and (site.stage == "sampler" or str(site.where).endswith("_dataloader")))
+    action = advice.persistent_workers(case, lost_s) if helps and starting else None
+    return in_loop(case, "epoch_start", verdict, site, detail, lost_s, action, share=share, evidence=evidence)
 
 
 def _start_in_each_step(case: LoopCase, wait_s: float) -> Finding:
     workers, steps = case.profile.workers, case.loop.steps
     verdict = f"Each {case.name} step starts a new pass over the loader, and new workers"
     detail = f"There were {workers.started} for {count(steps, 'step')}. What they load ahead is thrown away."
-    step = "Call `iter(loader)` once, outside the loop."
-    if case.profile.loader.batches == 1:
-        step = advice.for_epoch_start(case, None)
+    action = advice.persistent_workers(case, wait_s)._replace(step_s=None)
+    if case.profile.loader.batches != 1:
+        action, detail = advice.Action(), f"{detail} The loop calls `iter(loader)` for each batch."
     evidence = {"workers": workers.started, "epochs": steps}
-    return in_loop(case, "epoch_start", verdict, None, detail, step, wait_s, evidence=evidence)
+    return in_loop(case, "epoch_start", verdict, None, detail, wait_s, action, evidence=evidence)
 
 
 def slow_samples(case: LoopCase, sites: list[Site]) -> Finding | None:
@@ -77,13 +78,10 @@ def slow_samples(case: LoopCase, sites: list[Site]) -> Finding | None:
     more = f", and {len(slow) - _LISTED_SAMPLES} more in the report" if len(slow) > _LISTED_SAMPLES else ""
     verdict = f"A few {case.name} samples take {share:.0%} of the loading time, {wording.doing(top.site)}"
     detail = f"Indices: {listed}{more}. The others take {duration(profile.sample_s)} each."
-    remedy = {"read": ", and move them to where the others are", "decode": ", and shrink or re-encode them"}
-    step = f"Look at what is special about `dataset[{slow[0].index}]` and the others"
-    step += "." if hotspots.sleeps(top.site) else f"{remedy.get(top.site.stage, '')}."
     evidence = {"indices": [sample.index for sample in slow], "usual_sample_s": profile.sample_s}
     # Workers hide the even part of the load first, so the stalls can be more of the wait than of the load.
     lost_s = min(hotspots.total(site for site in sites if site.stage in DATASET_STAGES), profile.slow_s)
-    return in_loop(case, "slow_samples", verdict, top.site, detail, step, lost_s, share=share, evidence=evidence)
+    return in_loop(case, "slow_samples", verdict, top.site, detail, lost_s, share=share, evidence=evidence)
 
 
 def slowing_down(case: LoopCase, sites: list[Site], wait_s: float) -> Finding | None:
@@ -93,6 +91,11 @@ def slowing_down(case: LoopCase, sites: list[Site], wait_s: float) -> Finding | 
         (data_s - start_s) / timeline.steps_per_bin
         for data_s, start_s in zip(timeline.data_s[:whole], timeline.epoch_start_s, strict=False)
     ][1:]
+    # A change of the tuner's is no trend. Its steps are those of training, whichever loader it changed.
+    if changes := [
+        each.step - case.report.first_step for each in case.report.decisions if each.loader.startswith(case.name)
+    ]:
+        waits = waits[max(*changes, 0) // timeline.steps_per_bin :] if case.name == "train" else []
     if len(waits) < _SLOWING_STEPS:
         return None
     quarters, eighth = block_means(waits, 4), len(waits) // 8
@@ -100,24 +103,13 @@ def slowing_down(case: LoopCase, sites: list[Site], wait_s: float) -> Finding | 
     if late_s <= _SLOWING_FACTOR * quarters[0] or quarters[3] < 0.8 * max(quarters[1:3]):
         return None
     early_s = min(quarters[0], statistics.fmean(waits[: max(eighth, case.workers)]))
-    lost_s = min((statistics.fmean(waits) - early_s) * loop.steps, wait_s)
+    lost_s = min((statistics.fmean(waits) - early_s) * (len(waits) + 1) * timeline.steps_per_bin, wait_s)
     verdict = f"The {case.name} wait grows as the run goes on"
     detail = f"It is {duration(quarters[0])} a step in the first quarter, and {duration(quarters[3])} in the last."
+    detail += wording.competition(case.profile.competition, case.report.cores)
     top = hotspots.hotspot(sites)
     site, share = (top.site, top.seconds / hotspots.total(sites)) if top and top.seconds else (None, None)
     if site:
         verdict += f": {share:.0%} of it is {wording.doing(site)}"
-    rises = [after - before for before, after in itertools.pairwise(quarters)]
-    if max(sum(rises[:2]), sum(rises[1:])) > _JUMP_SHARE * sum(rises) and min(rises) < (1 - _JUMP_SHARE) * max(rises):
-        half_s = (quarters[0] + quarters[3]) / 2
-        jump = (1 + sum(wait < half_s for wait in waits)) * timeline.steps_per_bin
-        step = (
-            f"Look at what the loader reaches near step {jump}, such as a heavier part of an unshuffled dataset. "
-            "The rise is sudden, so another job on the machine could also explain it."
-        )
-    elif site and site.blocked_s > site.cpu_s:
-        step = "Try a local copy of the data. That shows whether the storage throttles, or the page cache is full."
-    else:
-        step = f"Look in {wording.name(site) if site else 'the dataset'} for a list, cache or search that grows."
     evidence = {"wait_s_by_quarter": quarters}
-    return in_loop(case, "slowing_down", verdict, site, detail, step, lost_s, share=share, evidence=evidence)
+    return in_loop(case, "slowing_down", verdict, site, detail, lost_s, share=share, evidence=evidence)

@@ -77,7 +77,7 @@ def _slow_loader(ranks: list[Rank]) -> Finding | None:
         message=f"{verdict} {others}{worst.cause.message}",
         verdict=verdict,
         detail=f"{others}{worst.cause.verdict or worst.cause.message} {worst.cause.detail}".rstrip(),
-        advice="Compare that rank's share of the data, its disk and its cores with the others'.",
+        advice="",
         speedup=None,
         lost_s=worst.data_s,
         max_gain_s=worst.data_s - usual_wait_s * worst.steps,
@@ -108,8 +108,7 @@ def _slow_step(report: Report, ranks: list[Rank]) -> Finding | None:
     detail = (
         f"The others spend {usual:.0%} of a step in the backward pass or a collective, and it {worst.sync_share:.0%}."
     )
-    step = "Look for work that only this rank does in each step, such as logging, or for larger batches on it."
     lost_s = gap * (worst.wall_s - worst.data_s)
     evidence = {"rank": worst.rank, "host": worst.host, "slow_ranks": [worst.rank], "cause": "step"}
     site = Site("step", worst.step_where)
-    return statement.finding("slow_rank", verdict, site, detail, step, lost_s, stage=None, evidence=evidence)
+    return statement.finding("slow_rank", verdict, site, detail, "", lost_s, stage=None, evidence=evidence)

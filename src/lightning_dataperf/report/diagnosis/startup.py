@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lightning_dataperf.measure.records import PHASES, Phase, Profile, Site, Startup
-from lightning_dataperf.report.diagnosis import decoding, hotspots, statement, wording
+from lightning_dataperf.report.diagnosis import advice, hotspots, statement, wording
 from lightning_dataperf.report.diagnosis.case import HEALTHY_FRACTION
 from lightning_dataperf.report.schema import Finding, Report
 from lightning_dataperf.util.log import duration, size
@@ -47,7 +47,7 @@ def slow_startup(report: Report) -> list[Finding]:
     for name, phase in startup.details.items():
         seconds = startup.phases[name]
         # Every job imports torch and waits for its other ranks. A few seconds of that are no finding.
-        sites = [site for site in phase.sites if site.stage != "dataperf"]
+        sites = [site for site in phase.sites if site.stage not in ("dataperf", "cache")]
         own = [site for site in sites if site.where and site.stage != "import" and not _sets_up_a_library(name, site)]
         sites = own if hotspots.total(sites) - hotspots.total(own) < _SLOW_IN_LIBRARIES_S else sites
         lost_s = min(hotspots.total(sites), seconds) - (2 * usual_s if name == "first_batch" else 0.0)
@@ -72,30 +72,7 @@ def _finding(report: Report, name: str, top: hotspots.Hotspot, lost_s: float) ->
     verdict += f"{share:.0%} of that is {doing}"
     detail = f"The phase used {duration(phase.cpu_s)} of CPU and read {size(phase.read_bytes)}."
     evidence = {"phase": name, "wall_s": seconds, "cpu_s": phase.cpu_s, "read_bytes": phase.read_bytes}
-    step = _advice(report, name, site, asleep)
+    step = ""
+    if site.stage == "decode" and site.decoder and report.decode_cache is None:
+        step = f"{advice.turn_on(report, '--cache')} Later starts then skip this decoding."
     return statement.finding("slow_startup", verdict, site, detail, step, lost_s, share=share, evidence=evidence)
-
-
-def _advice(report: Report, phase: str, site: Site, asleep: bool) -> str:
-    function = wording.name(site)
-    if site.stage == "import":
-        if asleep:
-            return "Put the Python environment on a local disk. Imports wait for storage."
-        return "Import heavy packages inside the functions that use them; `python -X importtime` lists them."
-    if phase == "sanity_check":
-        return "Pass `num_sanity_val_steps=0` once the validation code is known to work."
-    if phase == "worker_start":
-        return f"Do the work of {function} once, before the workers start."
-    if not site.where:
-        return "Look at how long the other ranks take to arrive, and at checkpoint loading. This is outside your code."
-    if _sets_up_a_library(phase, site):
-        return f"Look for an option of `{site.call}` that skips this work. It is the library's own set-up."
-    if hotspots.sleeps(site):
-        return f"Shorten the sleep in {function}."
-    if asleep:
-        return f"Save what {function} reads or lists in one local file, and load that on later starts."
-    if site.stage == "decode" and site.decoder:
-        return decoding.for_preload(report, site)
-    if site.stage == "decode":
-        return "Decode in `__getitem__`, under a `CachedDataset`, which starts at once. Faster storage will not help."
-    return f"Save the result of {function} to a file once, and load that on later starts. Faster storage will not help."

@@ -1,10 +1,11 @@
 """Putting a finding together from its verdict, its place, its evidence and its action."""
 
+from dataclasses import replace
 from typing import Any
 
 from lightning_dataperf.measure.records import Site
 from lightning_dataperf.report.diagnosis import wording
-from lightning_dataperf.report.diagnosis.actions import Action
+from lightning_dataperf.report.diagnosis.advice import Action
 from lightning_dataperf.report.diagnosis.case import LoopCase
 from lightning_dataperf.report.schema import Finding
 
@@ -25,19 +26,24 @@ def in_loop(
     verdict: str,
     site: Site | None,
     detail: str,
-    action: Action | str,
     lost_s: float,
+    action: Action | None = None,
     **more: Any,
 ) -> Finding:
-    text, step_s, later_epochs = Action(action) if isinstance(action, str) else action
-    if step_s is not None:
-        # The action may cure more than this one cause, but never more than the wait.
-        gain_s = max(case.step_s - max(step_s, case.compute_s), 0.0) * case.loop.steps
-        all_s = sum(loop.wall_s - loop.startup_wait_s for loop in case.report.loops.values())
-        more |= {"max_gain_s": max(gain_s, lost_s), "speedup": all_s / max(all_s - gain_s, all_s / 1000, 1e-9)}
-        more["evidence"] = {**more.get("evidence", {}), "next_step_s": step_s, "from_second_epoch": later_epochs}
     planned_s = lost_s * case.report.planned_scale
-    return finding(code, verdict, site, detail, text, lost_s, loop=case.name, planned_lost_s=planned_s, **more)
+    found = finding(code, verdict, site, detail, "", lost_s, loop=case.name, planned_lost_s=planned_s, **more)
+    return advised(case, found, action) if action else found
+
+
+def advised(case: LoopCase, found: Finding, action: Action) -> Finding:
+    if action.step_s is None:
+        return replace(found, advice=action.text)
+    # The action may cure more than this one cause, but never more than the wait.
+    gain_s = max(case.step_s - max(action.step_s, case.compute_s), 0.0) * case.loop.steps
+    all_s = sum(loop.wall_s - loop.startup_wait_s for loop in case.report.loops.values())
+    evidence = {**found.evidence, "next_step_s": action.step_s, "from_second_epoch": action.later_epochs}
+    speedup = all_s / max(all_s - gain_s, all_s / 1000, 1e-9)
+    return replace(found, advice=action.text, max_gain_s=max(gain_s, found.lost_s), speedup=speedup, evidence=evidence)
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

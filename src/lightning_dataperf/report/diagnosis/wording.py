@@ -1,6 +1,6 @@
 """Phrases that several findings use."""
 
-from lightning_dataperf.measure.records import Site
+from lightning_dataperf.measure.records import Competition, Site
 
 DOING = {
     "read": "reading",
@@ -15,6 +15,7 @@ DOING = {
     "import": "importing",
     "gc": "collecting garbage",
     "dataperf": "measuring and tuning",
+    "cache": "reading and writing our cache",
     "other": "the loader's own bookkeeping",
 }
 
@@ -39,14 +40,11 @@ def at(site: Site) -> str:
     return ",".join(parts) + (f" (called from {site.caller})" if site.caller else "")
 
 
-def name(site: Site) -> str:
-    """The function, or the call in it where the function's name says nothing."""
-    function = site.where.rpartition(" ")[2] if site.where else None
-    if function in ("__getitem__", "__call__", "<lambda>") and site.call and site.call != "time.sleep":
-        function = ".".join(site.call.split(".")[-2:])
-    elif function == "<module>":
-        function = site.inside or site.call
-    return f"`{function}`" if function else "this"
+def competition(others: Competition, of_cores: float) -> str:
+    if not others.cores:
+        return ""
+    named = f", such as {', '.join(others.processes)}" * bool(others.processes)
+    return f" Other programs took {others.cores:.1f} of the job's {cores(of_cores)}{named}."
 
 
 def cores(number: float) -> str:

@@ -8,7 +8,7 @@ from lightning_dataperf.util.log import count, duration
 
 _LONG_UNSAMPLED_S = 15.0
 _TRIAL_FACTOR = 1.5
-_SENTENCE_END = re.compile(r"(?<=[^.]\.) (?=[A-Z])")
+_SENTENCE_END = re.compile(r"(?<=[^.]\.) (?=[A-Z`])")
 
 
 def headline(report: Report) -> str:
@@ -56,8 +56,6 @@ def parts(report: Report, finding: Finding) -> list[tuple[str, list[str]]]:
 
 def _gain(report: Report, finding: Finding) -> str:
     """One figure: a forecast where the action has one, and else a ceiling."""
-    if finding.code == "worker_memory":
-        return "That frees memory, not time."
     if finding.speedup:
         when = ", from the second epoch" if finding.evidence.get("from_second_epoch") else ""
         return f"About {finding.speedup:.1f}x faster{when}."

@@ -10,7 +10,7 @@ from lightning_dataperf.report.schema import Report
 from lightning_dataperf.util.log import duration, size
 
 _MAX_LINES, _MIN_SHARE = 12, 0.005
-_MAX_RANKS, _MAX_TRANSFORMS = 64, 24
+_MAX_RANKS, _MAX_TRANSFORMS, _MAX_IN_SUMMARY = 64, 24, 5
 
 
 class Section(NamedTuple):
@@ -49,6 +49,18 @@ def details(report: Report) -> list[Section]:
         _decode_cache(report),
         _sample_caches(report),
     ]
+
+
+def costs(report: Report) -> Section | None:
+    """For a run's last lines, if it waits: what each transform costs, or else each line when we have no advice."""
+    first = next((each for each in report.findings if each.loop and each.lost_s and each.code != "data_bound"), None)
+    if first is None or first.loop not in report.profiles:
+        return None
+    profile = report.profiles[first.loop]
+    section = _transforms(first.loop, profile, report)
+    if len(section.rows) == 1 and not first.advice:
+        section = _loader(first.loop, profile)
+    return section._replace(rows=section.rows[: 1 + _MAX_IN_SUMMARY]) if len(section.rows) > 1 else None
 
 
 def _startup(report: Report) -> Section:

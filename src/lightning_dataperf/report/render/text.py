@@ -23,6 +23,8 @@ def summary(report: Report, path: str | None, recent_fraction: dict[str, float],
     if report.loops:
         lines += _table(tables.loops(report))
     lines += _findings(report, "  ")
+    if costs := tables.costs(report):
+        lines += _wrapped(f"{costs.title}:", "  ") + _table(costs)
     for note in filter(None, (sentences.planned(report), sentences.unsampled_startup(report), *notes)):
         lines += _wrapped(note, "  ")
     return "\n".join(lines + ([] if path is None else _path("Report", path, "  ")))
