@@ -1,7 +1,6 @@
 """How much of this process's share of the cores other programs use, and which programs those are."""
 
 import contextlib
-import os
 import time
 
 import psutil
@@ -55,6 +54,7 @@ class CompetitionMeter:
 
 def _family() -> list[psutil.Process]:
     try:
-        return [own := psutil.Process(os.getpid()), *own.children(recursive=True)]
+        own = psutil.Process()
+        return [own, *own.children(recursive=True)]
     except psutil.Error:
         return []

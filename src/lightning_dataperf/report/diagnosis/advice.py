@@ -47,7 +47,7 @@ def best(case: LoopCase) -> Action:
         why = f"It has since cut the wait to {case.late_fraction:.0%}."
         return Action(f"Start with {workers_option(case)} at {case.tuned_to}, to skip the tuner's search. {why}")
     cache = case.report.decode_cache
-    if cache and cache.full and any(site.decoder for site in case.sites):
+    if cache and cache.full and (top := hotspots.hotspot(case.sites)) and top.site.decoder:
         return Action(f"Raise the decode cache's `max_bytes`. It is full at {size(cache.bytes)}.")
     if case.only_first_epoch_waits or case.cache_is_filling or case.profile.datamodule == "video":
         return Action()
