@@ -3,7 +3,6 @@
 Each action is forecast from the time that this run spent in what the action removes. Any other cause gets no advice.
 """
 
-import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -87,7 +86,7 @@ def _more_workers(case: LoopCase) -> Action | None:
         return None
     if case.report.clock == "host" and case.profile.step_cores >= _MULTITHREADED_CORES:
         cores -= case.profile.step_cores  # A thread of the step that shares its core holds up all the others.
-    useful = math.floor(cores * cost.own_s / max(cost.cpu_s * case.parallelism, 1e-9) + 1e-6)
+    useful = round(cores * cost.own_s / max(cost.cpu_s * case.parallelism, 1e-9))
     most = min(useful, facts.shards or _MAX_WORKERS, facts.batches or _MAX_WORKERS, _MAX_WORKERS)
     if not (times := {workers: forecast.step_s(case, workers) for workers in range(case.workers + 1, most + 1)}):
         return None
