@@ -282,8 +282,9 @@ def test_a_hit_is_the_caches_time_and_a_miss_is_the_datasets(monkeypatch):
     cached = CachedDataset(Samples(1, lambda index: here(misses)))
     cached[0]
     # In our own module's name, since it stands for our code.
-    scope = {"__name__": "lightning_dataperf.cache.counters", "note": functools.partial(here, hits)}
-    monkeypatch.setattr(type(cached._cache.counters), "count", eval("lambda self, hit: note()", scope))
+    scope = {"__name__": "lightning_dataperf.cache", "note": functools.partial(here, hits)}
+    scope["rebuild"] = cached._cache._codec.rebuild
+    monkeypatch.setattr(cached._cache._codec, "rebuild", eval("lambda *args: note() or rebuild(*args)", scope))
     cached[0]
     assert (misses[0].stage, [(each.stage, each.location.where) for each in hits]) == ("transform", [("cache", None)])
 
