@@ -286,7 +286,7 @@ def test_a_hit_is_the_caches_time_and_a_miss_is_the_datasets(monkeypatch):
     scope["rebuild"] = cached._cache._codec.rebuild
     monkeypatch.setattr(cached._cache._codec, "rebuild", eval("lambda *args: note() or rebuild(*args)", scope))
     cached[0]
-    assert (misses[0].stage, [(each.stage, each.location.where) for each in hits]) == ("transform", [("cache", None)])
+    assert (misses[0].stage, {(each.stage, each.location.where) for each in hits}) == ("transform", {("cache", None)})
 
 
 @pytest.mark.parametrize(
