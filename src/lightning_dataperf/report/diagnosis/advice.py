@@ -183,7 +183,7 @@ def _share(case: LoopCase, which: Callable[[Site], bool]) -> str:
 
 
 def _decoded(case: LoopCase) -> str:
-    """Only Pillow's and OpenCV's pictures are weighed. Pillow keeps three channels in four bytes."""
+    """Only pictures are weighed. Pillow keeps three channels in four bytes."""
     profile, decoder = case.profile, next((site.decoder for site in case.sites if site.decoder), "")
     if not (profile.decoded_bytes and profile.length and decoder.startswith(("PIL", "cv2"))):
         return "the decoded samples"
