@@ -148,6 +148,7 @@ ARGUMENTS = {
     "LabelToMask": {"select_labels": 1},
     "ClassesToIndices": {"num_classes": 2},
     "LabelFilter": {"applied_labels": [1]},
+    "MapLabelValue": {"orig_labels": [0, 1], "target_labels": [2, 3]},
     "FillHoles": {"applied_labels": [1]},
     "KeepLargestConnectedComponent": {"applied_labels": [1]},
     "Zoom": {"zoom": 1.2},
@@ -188,6 +189,37 @@ def test_steps_with_an_effect_run_every_time():
                 compose(item)
                 seen.extend(os.remove(path) or 1 for path in Path("out").rglob("*.gz"))
     assert len(seen) == 4 and counts(cache.stats()) == (2, 0)
+
+
+@apart
+def test_a_step_that_reaches_into_an_entry_runs_every_time():
+    item, compose = sample(), transforms.Compose([*pipeline().transforms, transforms.DeleteItemsd("info.scan.date")])
+    with DecodeCache("cache") as cache:
+        assert [compose({**item, "info": {"scan": {"date": 1}}})["info"] for _ in range(2)] == [{"scan": {}}] * 2
+    assert counts(cache.stats()) == (1, 1)
+
+
+@apart
+def test_paths_from_a_numpy_array_hit():
+    item = {key: np.array([path])[0] for key, path in sample().items()}
+    assert [cached_counts(pipeline("scale"), item) for _ in range(2)] == [(0, 1), (1, 0)]
+
+
+@apart
+def test_a_step_with_new_settings_at_each_call_does_not_fill_the_cache_and_fixed_ones_still_hit():
+    item = sample()
+
+    def shifted(offset):
+        steps = [*pipeline().transforms, transforms.ShiftIntensityd("image", offset)]
+        return described(transforms.Compose(steps)(item))
+
+    offsets = [*np.random.default_rng(0).random(20).tolist(), *[1, 2, 3, 4, 5] * 3]
+    expected = [shifted(offset) for offset in offsets]
+    with DecodeCache("cache") as cache:
+        assert [shifted(offset) for offset in offsets[:20]] == expected[:20]
+        assert len(entries()) == 4 and counts(cache.stats()) == (16, 4)  # The first three, and the loading alone.
+        assert [shifted(offset) for offset in offsets[20:]] == expected[20:]
+    assert len(entries()) == 9 and counts(cache.stats()) == (26, 9)
 
 
 @apart

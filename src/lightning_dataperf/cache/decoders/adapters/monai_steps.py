@@ -3,6 +3,7 @@
 import enum
 import os
 import pathlib
+from collections import deque
 from types import FunctionType
 from typing import Any
 
@@ -21,8 +22,9 @@ _STEPS = """
     ResizeWithPadOrCrop BoundingRect
     ShiftIntensity ScaleIntensity ScaleIntensityRange ScaleIntensityRangePercentiles ThresholdIntensity MaskIntensity
     AsDiscrete LabelToMask ConvertToMultiChannelBasedOnBratsClasses FgBgToIndices ClassesToIndices
-    FillHoles LabelFilter KeepLargestConnectedComponent
+    FillHoles LabelFilter KeepLargestConnectedComponent MapLabelValue
 """
+# Not `RemoveSmallObjects`: it warns with scikit-image 0.26, which would keep the steps before it out of the cache too.
 _THREADED_STEPS = """
     Resize Zoom Rotate NormalizeIntensity StdShiftIntensity AdjustContrast HistogramNormalize
     GaussianSmooth GaussianSharpen MedianSmooth
@@ -34,9 +36,30 @@ _PURE = _THREADED | {name + suffix for name in _STEPS.split() for suffix in ("",
 _NOT_SETTINGS = frozenset({"_tracing", "filenames", "has_series", "R"})
 _PLAIN = frozenset({type(None), bool, int, float, bytes, slice, torch.dtype, torch.Size, pathlib.PosixPath})
 
+_REMEMBERED, _MAX_NEW = 64, 3
+
 
 class _CannotKey(Exception):
     pass
+
+
+class _Place:
+    """The latest settings of one kind of step, at one position in a pipeline."""
+
+    def __init__(self) -> None:
+        self._recent, self._new = deque[int](maxlen=_REMEMBERED), 0
+
+    def looks_fixed(self, settings: object) -> bool:
+        """Not if they keep being new, as when each sample gets a crop of its own. Its results would fill the cache."""
+        if (digest := hash(repr(settings))) in self._recent:
+            self._new = max(self._new - 1, 0)
+            return True
+        self._recent.append(digest)
+        self._new = min(self._new + 1, _REMEMBERED)
+        return self._new <= _MAX_NEW
+
+
+_places: dict[tuple[int, type], _Place] = {}
 
 
 class Prefix:
@@ -84,6 +107,8 @@ class Prefix:
         paths, ids = len(self.paths), len(self.ids)
         try:
             settings = self._describe_step(step)
+            if not _places.setdefault((self.length, type(step)), _Place()).looks_fixed(settings):
+                raise _CannotKey
             named = [key for key in self._data if self._is_named(key)] if self._bystanders else []
             entries = [(key, _entry(self._data[key])) for key in named]
         except _CannotKey:
@@ -139,7 +164,7 @@ class Prefix:
             return kind(map(self._describe, value))
         if kind is dict:
             return {repr(self._describe(key)): self._describe(part) for key, part in value.items()}
-        if isinstance(value, (Transform, ImageReader)):
+        if isinstance(value, ImageReader) or kind.__name__ in _PURE:  # Not all of MONAI's steps are a `Transform`.
             return self._describe_object(value)
         if isinstance(value, np.dtype) or (kind is type and value.__module__ in ("numpy", "builtins")):
             return repr(value)
@@ -162,6 +187,8 @@ class Prefix:
         if not (is_pure and on_cpu and kind.__module__.startswith("monai.")):
             raise _CannotKey
         self.ids.append(id(value))
+        if separator := getattr(value, "sep", None):  # A key such as "info.scan.date" reaches into the entry "info".
+            self._words.update(key.partition(separator)[0] for key in getattr(value, "keys", ()))
         settings = {name: self._describe(part) for name, part in list(vars(value).items()) if name not in _NOT_SETTINGS}
         threads = torch.get_num_threads() if kind.__name__ in _THREADED else None
         return kind.__name__, getattr(value, "tracing", None), threads, settings
@@ -184,6 +211,6 @@ def _entry(value: Any) -> Any:
 
 
 def _array(value: Any) -> Any:
-    if value.dtype.kind not in "buifc":
+    if value.dtype.kind not in "buifcU":
         raise _CannotKey
     return type(value).__name__, value.dtype.str, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
