@@ -4,9 +4,11 @@ A scripted policy asks for the workers, and each test waits for what it needs to
 """
 
 import contextlib
+import importlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -21,11 +23,12 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from lightning_dataperf import DecodeCache, ExactResume, FastLoading, TunedLoader, WorkerTuner
 from lightning_dataperf.loader.remote import cluster as cluster_module
 from lightning_dataperf.loader.remote import comparisons
+from lightning_dataperf.loader.safety import leaves
 from lightning_dataperf.loader.tuning.model import Adjustment, Setting
 from lightning_dataperf.loader.tuning.policy import Policy
 from tests import ray_cluster, support
@@ -75,8 +78,8 @@ def until(condition):
 
 
 def origin():
-    """With the process id in it, this is a leaf that no comparison can use."""
-    return os.getpid() * 4 + NODES[os.environ.get("NODE")]
+    """With the process id in it, this is a leaf that no comparison can use. As text, it is a list in the batch."""
+    return str(os.getpid() * 4 + NODES[os.environ.get("NODE")])
 
 
 def node_of(batch):
@@ -86,7 +89,7 @@ def node_of(batch):
 class Sample(NamedTuple):
     picture: torch.Tensor
     draws: np.ndarray
-    origin: int
+    origin: str
 
 
 class Augmented(Dataset):
@@ -144,14 +147,51 @@ def warnings_of(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
+PROJECT = {
+    "settings": """
+import os, threading
+KEY, LEVEL, UNUSED = "BY_A_GLOBAL", 0, threading.Lock()
+BY_A_COMPUTED_NAME = 1
+def level(): return LEVEL + float(os.environ[KEY]) + float(os.path.expandvars("${EXPANDED}"))
+""",
+    "state": "from . import loading\nopened = 0\ndef get(): return opened",
+    "first_imported_by_a_sample": "from .settings import LEVEL",
+    "loading": """
+import operator
+from . import state
+def set_up(worker_id): state.opened = 1000
+def extra(index):
+    from . import first_imported_by_a_sample as late, settings
+    assert not hasattr(settings, "OPTIONAL") and operator.attrgetter("by_a_computed_name".upper())(settings)
+    return settings.level() + late.LEVEL + state.get()
+""",
+}
+
+
+@pytest.fixture
+def project(monkeypatch):
+    """A namespace package of the user's own. Its modules import each other, some of them only as a sample loads."""
+    os.mkdir("own_project")
+    for name, text in PROJECT.items():
+        Path(f"own_project/{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(os.getcwd())
+    yield [importlib.import_module(f"own_project.{name}") for name in ("loading", "settings")]
+    for name in [name for name in sys.modules if name.startswith("own_project")]:
+        del sys.modules[name]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
-def test_each_pass_gives_a_local_runs_batches(cluster, remote, said, caplog, monkeypatch, workers):
+def test_each_pass_gives_a_local_runs_batches(cluster, remote, project, said, caplog, monkeypatch, workers):
+    loading, settings = project
+    options = {"worker_init_fn": loading.set_up} if workers else {}
+
     def two_passes(dataset, address, read):
-        with tuned(dataset, address, workers) as loader:
+        with tuned(dataset, address, workers, **options) as loader:
             for number in range(2):
-                dataset.scale = 1 + number
+                dataset.scale, dataset.fault, settings.LEVEL = 1 + number, loading.extra, 3 + number
                 monkeypatch.setitem(globals(), "OFFSET", 10 * number)
-                monkeypatch.setenv("SHIFT", str(100 * number))
+                for variable in ("SHIFT", "BY_A_GLOBAL", "EXPANDED"):
+                    monkeypatch.setenv(variable, str(100 * number))
                 yield read(Reader(loader), number).digests
                 holders.append(sorted(cluster.actors()))
         decisions.append(loader.report().to_dict()["decisions"][-1]["remote_workers"])
@@ -162,6 +202,21 @@ def test_each_pass_gives_a_local_runs_batches(cluster, remote, said, caplog, mon
     assert holders[0] == holders[1] and [node for node, _ in holders[0]] == ["a", "b"]
     assert decisions[0] == 2 and said("0 -> 2 remote workers") and said("It also had up to 2 remote workers")
     assert not warnings_of(caplog) and "ray" not in sys.modules
+
+
+@pytest.mark.parametrize("size", [2, 20])
+@pytest.mark.parametrize("collate", [default_collate, list])
+def test_what_no_seed_decides_is_left_out_of_a_comparison_at_any_batch_size(collate, size):
+    def paths(size, label, name):
+        return leaves.digests(collate([(label, name)] * size))
+
+    def compared(*sample):
+        differing = leaves.differing(paths(size, "cat", "x"), paths(size, *sample))
+        return [path for path in differing if not any(re.fullmatch(each, path) for each in patterns)]
+
+    probed = paths(1, "cat", "x")
+    patterns = leaves.in_any_batch(leaves.differing(probed, paths(1, "cat", "y")), probed)
+    assert not compared("cat", "y") and compared("dog", "x")
 
 
 def test_a_late_worker_sees_the_dataset_as_it_was_at_iter_and_workers_are_given_back(cluster, remote, caplog):
@@ -365,9 +420,9 @@ def test_a_trainer_resumes_exactly_with_the_cluster_or_without(cluster, remote):
 
         support.seed()
         model, trainer = support.Recorder(step), support.trainer(WorkerTuner(ray_address=address), ExactResume())
-        loader = DataLoader(Augmented(0.01 if address else 0), 2, shuffle=True, num_workers=1)
         trainer.callbacks.append(SavesAtTheEnd())
-        trainer.fit(model, loader, ckpt_path=checkpoint and shutil.copy("last.ckpt", "resumed.ckpt"))
+        data = CollatesItself(Augmented(0.01 if address else 0))
+        trainer.fit(model, data, ckpt_path=checkpoint and shutil.copy("last.ckpt", "resumed.ckpt"))
         return list(map(digest, model.batches))
 
     def has_remote_ones(batches):
@@ -378,6 +433,21 @@ def test_a_trainer_resumes_exactly_with_the_cluster_or_without(cluster, remote):
     seen += fit(None, lambda batches: len(batches) == 5, checkpoint=True)
     seen += fit(cluster.address, has_remote_ones, checkpoint=True)
     assert seen == fit(None, lambda batches: len(batches) == len(seen))
+
+
+class CollatesItself(support.pl.LightningDataModule):
+    """Its loader holds it, and so the trainer."""
+
+    def __init__(self, dataset):
+        super().__init__()
+        self.dataset = dataset
+
+    def collate(self, samples):
+        assert self.trainer.current_epoch == 0
+        return default_collate(samples)
+
+    def train_dataloader(self):
+        return DataLoader(self.dataset, 2, shuffle=True, num_workers=1, collate_fn=self.collate)
 
 
 class SavesAtTheEnd(support.pl.Callback):

@@ -5,6 +5,7 @@ So comparing costs this node only two digests, and the loop never waits for it.
 """
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 from lightning_dataperf.loader.executors.base import Task
@@ -77,7 +78,9 @@ class Comparisons:
 
     def difference(self, node: Node, local: LocalBatch, batch: Any) -> str | None:
         """The path of a leaf that differs. Those that differ between any two processes show nothing."""
-        differing = leaves.differing(local.digests, _digests(batch)) - self._evidence.unprovable
+        differing = leaves.differing(local.digests, _digests(batch))
+        for pattern in self._evidence.unprovable_patterns:
+            differing = {path for path in differing if not re.fullmatch(pattern, path)}
         self._record(node).matched |= not differing
         return min(differing, default=None)
 

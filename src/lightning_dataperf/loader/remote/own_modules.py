@@ -1,19 +1,19 @@
 """The user's own modules, which a remote node does not have.
 
-Their classes and functions travel by value. Their source goes too, for code that imports one as it runs, and so that a
-batch which holds an instance of such a class can be pickled by that class's name.
+A module that this process has imported is not run again there. It starts empty, and gets the present values of what the
+loading code names. The source goes too, for a module that is first imported as a sample loads.
 """
 
-import ast
 import contextlib
+import dis
 import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
 from lightning_dataperf.introspect import kinds
 
@@ -28,6 +28,17 @@ class Source(NamedTuple):
     is_package: bool
 
 
+class Outline(NamedTuple):
+    """A module that this process has imported, without its values."""
+
+    file: str | None
+    package: str | None
+    path: list[str] | None
+    names: frozenset[str]
+    modules: dict[str, str]
+    """The names that stand for another of the user's modules."""
+
+
 def is_own(module_name: str) -> bool:
     package = kinds.package_of(module_name)
     installed = package in sys.stdlib_module_names or package in kinds.FRAMEWORKS or kinds.is_library(module_name)
@@ -37,6 +48,55 @@ def is_own(module_name: str) -> bool:
 def loaded() -> list[ModuleType]:
     found = [(name, module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)]
     return [module for name, module in found if is_own(name) and _is_python(vars(module)) and module.__name__ == name]
+
+
+def outlines(names: Iterable[str]) -> dict[str, Outline]:
+    found = {}
+    for name in names:
+        if (values := values_of(name)) is not None:
+            path = list(values["__path__"]) if "__path__" in values else None
+            modules = {key: value.__name__ for key, value in values.items() if is_own_module(value)}
+            found[name] = Outline(values.get("__file__"), values.get("__package__"), path, frozenset(values), modules)
+    return found
+
+
+def is_own_module(value: object) -> bool:
+    """Whether it is an imported module of the user's: Python code, or a namespace package."""
+    if not issubclass(type(value), ModuleType) or sys.modules.get(name := vars(value).get("__name__", "")) is not value:
+        return False
+    return is_own(name) and (_is_python(vars(value)) or name in _SCRIPT or _is_namespace(vars(value)))
+
+
+def values_of(name: str) -> dict[str, Any] | None:
+    """Of one of the user's modules, if it has been imported."""
+    return vars(module) if is_own_module(module := sys.modules.get(name)) else None
+
+
+def code_of(name: str) -> tuple[CodeType, str] | None:
+    """Of one of the user's modules, and its package."""
+    with contextlib.suppress(SyntaxError):
+        if source := _read(name):
+            return _compile(source), name if source.is_package else name.rpartition(".")[0]
+    return None
+
+
+def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
+    """Everything that its import statements may mean, with the packages above. `a.*` is all that `a` has."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                parts = importlib.util.resolve_name("." * level.argval + step.argval, package).split(".")
+                yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+                yield from (".".join([*parts, member]) for member in members.argval or ())
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """It, and the functions and classes in it."""
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from nested(each)
 
 
 def sources(names: Iterable[str]) -> dict[str, Source]:
@@ -56,15 +116,13 @@ def sources(names: Iterable[str]) -> dict[str, Source]:
 class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """In a remote worker: imports the modules that were sent, ahead of any file that the node has."""
 
-    def __init__(self, sent: dict[str, Source]) -> None:
-        self._sources, self._classes = sent, list[type]()
+    def __init__(self, sent: dict[str, Source], imported: dict[str, Outline]) -> None:
+        self._sources = sent
         sys.meta_path.insert(0, self)
-
-    def adopt(self, classes: list[type]) -> None:
-        """These came by value. Each takes the place of its namesake, in modules that are imported later too."""
-        self._classes = [each for each in classes if each.__qualname__.isidentifier()]
-        for name in {each.__module__ for each in self._classes} & sys.modules.keys():
-            self._put_classes(name)
+        sys.modules.update({name: self._empty(name, outline) for name, outline in imported.items()})
+        for name, outline in imported.items():
+            links = {key: sys.modules[other] for key, other in outline.modules.items() if other in imported}
+            vars(sys.modules[name]).update(links)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if (source := self._sources.get(name)) is None:
@@ -74,28 +132,34 @@ class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        """Pickle imports a module only to find a class that it has already, so such a one waits for another need."""
+        exec(_compile(self._sources[module.__name__]), vars(module))
 
-        def run_first(name: str) -> object:
-            if name.startswith("__") and name != "__all__":
-                raise AttributeError(name)
+    def _empty(self, name: str, outline: Outline) -> ModuleType:
+        """If code reaches a value that it does not name, the source runs for that. What was sent stays."""
+
+        def run_source(key: str) -> object:
+            if name not in self._sources or key not in outline.names:
+                raise AttributeError(f"module {name!r} has no attribute {key!r}")
             del vars(module)["__getattr__"]
-            self._run(module)
-            return getattr(module, name)
+            sent = dict(vars(module))
+            self.exec_module(module)
+            vars(module).update(sent)
+            return getattr(module, key)
 
-        if any(f"{each.__module__}.".startswith(f"{module.__name__}.") for each in self._classes):
-            vars(module)["__getattr__"] = run_first
-            self._put_classes(module.__name__)
-        else:
-            self._run(module)
+        spec = outline.file and importlib.util.spec_from_file_location(name, outline.file)
+        module = importlib.util.module_from_spec(spec or ModuleSpec(name, None))
+        vars(module).update(__getattr__=run_source, __package__=outline.package)
+        if outline.path is not None:
+            module.__path__ = outline.path
+        return module
 
-    def _run(self, module: ModuleType) -> None:
-        source = self._sources[module.__name__]
-        exec(compile(source.text, source.file or "", "exec", dont_inherit=True), vars(module))
-        self._put_classes(module.__name__)
 
-    def _put_classes(self, name: str) -> None:
-        vars(sys.modules[name]).update({each.__qualname__: each for each in self._classes if each.__module__ == name})
+def _compile(source: Source) -> CodeType:
+    return compile(source.text, source.file or "", "exec", dont_inherit=True)
+
+
+def _is_namespace(attributes: dict[str, object]) -> bool:
+    return "__path__" in attributes and not attributes.get("__file__")
 
 
 def _is_python(attributes: dict[str, object]) -> bool:
@@ -132,13 +196,7 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _imports(name: str, source: Source) -> Iterator[str]:
-    """Everything that its import statements may mean, wherever they stand."""
-    package = name if source.is_package else name.rpartition(".")[0]
+    """Wherever the statements stand."""
     with contextlib.suppress(SyntaxError):  # The file was edited during the run.
-        for node in ast.walk(ast.parse(source.text)):
-            if isinstance(node, ast.Import):
-                yield from (each.name for each in node.names)
-            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-                with contextlib.suppress(ImportError):
-                    module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                    yield from (module, *(f"{module}.{each.name}" for each in node.names))
+        for code in nested(_compile(source)):
+            yield from imported_by(code, name if source.is_package else name.rpartition(".")[0])

@@ -228,6 +228,8 @@ class Check:
             if any(result.effects.changed_a_library for _, result in first.history):
                 fresh -= _differing(first.history)  # Entropy could hide that state. A process id cannot.
             evidence.unprovable |= fresh
+            seen = {path for number, result in first.history if number != _REFERENCE for path in result.leaves}
+            evidence.unprovable_patterns |= leaves.in_any_batch(fresh, seen or first.history[0][1].leaves)
         if hidden := hidden - evidence.unprovable:
             evidence.found_hidden_state(min(hidden, key=lambda path: (path.startswith("batch"), path)))
         elif not self._loader.num_workers and (own := first.history[-1][1].datasets_own):

@@ -21,6 +21,8 @@ class Evidence:
     """The obstacle is that any worker hangs, the user's own included."""
     unprovable: frozenset[str] = frozenset()
     """The leaves that differ between any two processes, so that comparing them shows nothing."""
+    unprovable_patterns: frozenset[str] = frozenset()
+    """Regular expressions for those leaves in a whole batch."""
     draws: bool = False
     """Loading was seen to draw random numbers."""
     keeps_a_cache: bool = False

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import pickle
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -34,6 +35,23 @@ def digests(batch: Any) -> Leaves:
 
 def differing(one: Leaves, other: Leaves) -> set[str]:
     return {path for path in one | other if one.get(path) != other.get(path)}
+
+
+def in_any_batch(paths: Iterable[str], seen: Iterable[str]) -> set[str]:
+    """Patterns for these paths in a batch of any size. `seen` has all the paths of the loads that they come from.
+
+    Those loads may have had one sample, so a list with no second member stands for a list of any length.
+    """
+    pairs = {path[: found.start()] for path in seen for found in re.finditer(r"\[1\]", path)}
+    patterns = set()
+    for path in paths:
+        first, *others = path.split("[0]")
+        before, pattern = first, re.escape(first)
+        for part in others:
+            pattern += (r"\[0\]" if before in pairs else r"(\[(\d|…)\])?") + re.escape(part)
+            before += f"[0]{part}"
+        patterns.add(pattern)
+    return patterns
 
 
 class LoadDigests:
