@@ -51,7 +51,7 @@ class Samples(Dataset):
         return LENGTH
 
     def __getitem__(self, index):
-        return self.load(index), -os.getpid() if "NODE" in os.environ else os.getpid()
+        return self.load(index), -os.getpid() if b"NODE" in os.environb else os.getpid()
 
 
 class EverydayJpegs:

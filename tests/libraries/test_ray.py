@@ -43,7 +43,7 @@ QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "gcs_rpc_server_reconnect
 @pytest.fixture(scope="module")
 def two_nodes():
     with contextlib.closing(ray_cluster.Cluster()) as started:
-        started.ids = {name: started.add_node(name, 1) for name in "ab"}
+        started.ids = {name: started.add_node(name, 1, SHIFT="5") for name in "ab"}  # It is not set here.
         yield started
 
 
@@ -77,9 +77,14 @@ def until(condition):
         time.sleep(0.05)
 
 
+def this_node():
+    """By bytes, since a variable that the code names in text gets the training process's value."""
+    return os.getenvb(b"NODE", b"").decode() or None
+
+
 def origin():
     """With the process id in it, this is a leaf that no comparison can use. As text, it is a list in the batch."""
-    return str(os.getpid() * 4 + NODES[os.environ.get("NODE")])
+    return str(os.getpid() * 4 + NODES[this_node()])
 
 
 def node_of(batch):
@@ -232,18 +237,18 @@ def test_a_late_worker_sees_the_dataset_as_it_was_at_iter_and_workers_are_given_
 
 
 def differs_on_a_and_lacks_a_file_on_b(index):
-    return len(Path("missing.txt").read_text()) if os.environ.get("NODE") == "b" else "NODE" in os.environ
+    return len(Path("missing.txt").read_text()) if this_node() == "b" else bool(this_node())
 
 
 class WritesOnAAndLacksAPackageOnB:
     def __call__(self, index):
-        return Path("written.txt").write_text("") if "NODE" in os.environ else 0
+        return Path("written.txt").write_text("") if this_node() else 0
 
     def __getstate__(self):
         return True
 
     def __setstate__(self, state):
-        if os.environ.get("NODE") == "b":
+        if this_node() == "b":
             import a_package_that_b_lacks  # noqa: F401
 
 
@@ -267,7 +272,7 @@ def test_a_node_that_cannot_give_the_same_batch_delivers_none(cluster, remote, c
 
 def turns_bad(index):
     """Once the test says so, node b raises, and node a gives other numbers."""
-    node = os.environ.get("NODE")
+    node = this_node()
     if node == "b" and Path("b").exists():
         raise OSError("a stale handle")
     return node == "a" and Path("a").exists()
@@ -394,7 +399,7 @@ class Photographs(Dataset):
             Image.open(f"{index % 4}.jpg").convert("RGB").resize((random.randint(50, 60), 50)).crop((0, 0, 48, 48))
         )
         kernels, cache = ("lightning_dataperf.kernels.resize", "lightning_dataperf.cache.decoders.adapters.pillow")
-        if "NODE" in os.environ and not {kernels, cache} <= sys.modules.keys():
+        if this_node() and not {kernels, cache} <= sys.modules.keys():
             raise RuntimeError("this node has no kernels, or no cache")
         return np.array(picture), origin()
 

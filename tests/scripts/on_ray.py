@@ -31,7 +31,7 @@ class Slow(Dataset):
 
         time.sleep(0.25)
         value = on_ray_helper.value(index) * scale() + int(self.bytes[index])
-        return Sample(value, index, os.getpid() * 2 + ("NODE" in os.environ))
+        return Sample(value, index, os.getpid() * 2 + (b"NODE" in os.environb))
 
 
 def note(batch, seen):

@@ -41,6 +41,7 @@ _LOADED_EARLY = ("cv2", "numba")  # OpenCV is seeded only if it is loaded, and N
 _MADE_BY_IMPORT = ("__builtins__", "__loader__", "__path__", "__spec__")
 _COMPUTES_NAMES = ("getattr", "vars", "__dict__")
 _EXPANDED = re.compile(r"\$\{?(\w+)")
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*").fullmatch  # What may be set on a node although it is not set here.
 _MAX_NAMES = 16  # Of a list. A longer one is data.
 
 
@@ -48,7 +49,8 @@ class _Snapshot(NamedTuple):
     """Each part is restored before the next, which may need it."""
 
     folder: str
-    environment: dict[str, str]
+    environment: dict[str, str | None]
+    """`None` for a variable that is not set."""
     default_dtype: torch.dtype
     initial_seed: int
     fast_loading: bytes
@@ -77,7 +79,11 @@ def restore(pickled: bytes) -> WorkerSetup:
     snapshot: _Snapshot = pickle.loads(pickled)
     with contextlib.suppress(OSError):  # Absolute paths may be all that the dataset needs.
         os.chdir(snapshot.folder)
-    os.environ.update(snapshot.environment)
+    for name, text in snapshot.environment.items():
+        if text is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = text
     torch.set_default_dtype(snapshot.default_dtype)
     torch.default_generator.manual_seed(snapshot.initial_seed)
     pickle.loads(snapshot.fast_loading)
@@ -108,7 +114,7 @@ def _take(setup: WorkerSetup) -> tuple[str, list[str], bytes]:
     cache = decode_cache.current()
     snapshot = _Snapshot(
         os.getcwd(),
-        {name: value for name, value in os.environ.items() if name in pickler.variables},
+        {name: os.environ.get(name) for name in pickler.variables},
         torch.get_default_dtype(),
         torch.initial_seed(),
         pickle.dumps(getattr(multiprocessing.current_process(), "_dataperf_fast", None)),
@@ -204,7 +210,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for value in values:
             for text in value[:_MAX_NAMES] if type(value) in (tuple, list) else (value,):
                 if type(text) is str:
-                    self.variables.update(self._environment.intersection((text, *_EXPANDED.findall(text))))
+                    names = (text, *_EXPANDED.findall(text))
+                    self.variables.update(name for name in names if name in self._environment or _VARIABLE(name))
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if (reduced := super().reducer_override(function)) is NotImplemented:
