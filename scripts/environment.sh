@@ -21,7 +21,7 @@ use_library_environment() {
 # newest torch from PyPI, as it does for users.
 use_other_python() {
     local folder="$project/.venv/$1" pins="$project/.venv/$1.txt" from_conda
-    local install=("$folder/bin/uv" pip install --quiet --python "$folder/bin/python")
+    local install=("$folder/bin/uv" pip install --quiet --compile-bytecode --python "$folder/bin/python")
     mkdir -p "$project/.venv"
     case "$1" in
         oldest)

@@ -226,7 +226,8 @@ def test_the_command_caches_an_unedited_script():
     assert support.succeeded(first).stdout == second.stdout != ""
     assert "up to 1.5 GB." in first.stderr
     assert "had 0 hits in 8 decodes" in first.stderr and "had 8 hits in 8 decodes" in second.stderr
-    assert second.stderr.count("decode cache") == 2 and report_files.load("b/dataperf.json").decode_cache.hits == 8
+    assert second.stderr.count("[dataperf] the decode cache") == 2
+    assert report_files.load("b/dataperf.json").decode_cache.hits == 8
 
 
 @pytest.mark.parametrize(
