@@ -35,6 +35,8 @@ from lightning_dataperf.introspect.watch import MISSING, SCALARS, Attributes, Ce
 from lightning_dataperf.util import garbage, generators
 from lightning_dataperf.util.batch import slot_names
 
+COMPUTES_NAMES = ("getattr", "vars", "__dict__")
+"""Code that names one of these may read any attribute."""
 MAX_OBJECTS = 5000
 MAX_CPU_S = 0.5  # A backstop. The limits on size come first, so that the result does not depend on the machine.
 _SAMPLED_MEMBERS, _MAX_MEMBERS = 16, 200_000
@@ -295,7 +297,7 @@ class _Scanner:
 
     def _module_attribute(self, module: types.ModuleType, name: str) -> None:
         """Through the user's own modules, follow the attributes that the code names, or all if it computes names."""
-        for attribute in list(vars(module)) if name in ("getattr", "vars", "__dict__") else [name]:
+        for attribute in list(vars(module)) if name in COMPUTES_NAMES else [name]:
             if attribute in vars(module) and not attribute.startswith("__"):
                 self._member(vars(module), attribute, f"{module.__name__}.{attribute}")
 

@@ -27,7 +27,7 @@ import torch
 import lightning_dataperf
 from lightning_dataperf.cache.decoders import session as decode_cache
 from lightning_dataperf.compat import lightning
-from lightning_dataperf.introspect import kinds
+from lightning_dataperf.introspect import kinds, scan
 from lightning_dataperf.loader.executors.dataset_copy import WorkerSetup
 from lightning_dataperf.loader.executors.worker import Arrive
 from lightning_dataperf.loader.remote import own_modules
@@ -39,7 +39,6 @@ MAX_BYTES = 1 << 30
 """Each remote worker holds a copy."""
 _LOADED_EARLY = ("cv2", "numba")  # OpenCV is seeded only if it is loaded, and Numba is slow to import.
 _MADE_BY_IMPORT = ("__builtins__", "__loader__", "__path__", "__spec__")
-_COMPUTES_NAMES = ("getattr", "vars", "__dict__")
 _EXPANDED = re.compile(r"\$\{?(\w+)")
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*").fullmatch  # What may be set on a node although it is not set here.
 _MAX_NAMES = 16  # Of a list. A longer one is data.
@@ -193,7 +192,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return {}
         self.modules[module] = None
         names = set(_sendable(values))
-        if f"{module}.*" not in self._imports and self._scanned.isdisjoint(_COMPUTES_NAMES):
+        if f"{module}.*" not in self._imports and self._scanned.isdisjoint(scan.COMPUTES_NAMES):
             names &= self._names
         modules = {name for name in names if own_modules.is_own_module(values[name])}
         self._imports.update(values[name].__name__ for name in modules)
