@@ -66,7 +66,8 @@ def outcome(call, capfd=None, describe=described):
         except Exception as error:
             result = type(error), re.sub("0x[0-9a-f]+", "", f"{error} {error.__cause__}")
     # A ResourceWarning comes from whatever garbage happens to be collected.
-    messages = [(each.category, str(each.message)) for each in warned if each.category is not ResourceWarning]
+    unrelated = (ImportWarning, ResourceWarning)
+    messages = [(each.category, str(each.message)) for each in warned if each.category not in unrelated]
     return result, messages, capfd and capfd.readouterr().err
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from lightning_dataperf.kernels.table import TABLE
+from lightning_dataperf.compat.kernel_table import TABLE
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RECIPE_KERNELS = [

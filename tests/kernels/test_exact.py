@@ -15,9 +15,9 @@ from torchvision import transforms, tv_tensors
 from torchvision.transforms import InterpolationMode, functional, v2
 
 from lightning_dataperf import FastLoading
+from lightning_dataperf.compat.kernel_table import TABLE
 from lightning_dataperf.fast import session as fast
 from lightning_dataperf.kernels import resize
-from lightning_dataperf.kernels.table import TABLE
 from tests.kernels.support import MEAN, STD, count_results, outcome, picture, seen
 
 CALLS = 300

@@ -27,8 +27,8 @@ from torchvision.transforms.functional import to_tensor
 import lightning_dataperf
 from lightning_dataperf import DataTimeMonitor, DecodeCache, FastLoading, WorkerTuner
 from lightning_dataperf.cli.main import main
+from lightning_dataperf.compat.kernel_table import TABLE
 from lightning_dataperf.kernels import replacement
-from lightning_dataperf.kernels.table import TABLE
 from lightning_dataperf.report import files as report_files
 from tests import support
 from tests.cli.test_run import run

@@ -152,6 +152,7 @@ def test_an_error_in_a_sampled_worker_reaches_the_user_as_it_was():
     [(observer, "sample_in"), (startup, "phase_and_activity"), (recording, "findings"), (run_sampler, "SampleChannel")],
     ids=lambda pair: pair[1],
 )
+@pytest.mark.forks  # So that the fault reaches the worker.
 def test_a_fault_in_diagnosis_costs_one_warning_and_no_timing(monkeypatch, broken, workers):
     monkeypatch.setattr(*broken, lambda *args, **kwargs: 1 / 0)
     job = planted.Job(planted.loader(planted.Samples(24, planted.read_slowly), workers))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from lightning_dataperf.compat.kernel_table import LibraryError
 from lightning_dataperf.kernels import jit, memory
-from lightning_dataperf.kernels.table import LibraryError
 from lightning_dataperf.kernels.vectors import LANES, cast, view
 
 PILLOW = int(Image.__version__.split(".")[0])

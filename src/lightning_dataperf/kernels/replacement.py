@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from lightning_dataperf.compat.kernel_table import TABLE, LibraryError
 from lightning_dataperf.kernels.status import Status
-from lightning_dataperf.kernels.table import TABLE, LibraryError
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import diversion
 from lightning_dataperf.process.imports import when_imported

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_dataperf.cache.storage.counts import Origin, SharedMemory
-from lightning_dataperf.kernels.table import TABLE
+from lightning_dataperf.compat.kernel_table import TABLE
 from lightning_dataperf.measure.records import KernelStats
 
 

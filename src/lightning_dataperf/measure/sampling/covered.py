@@ -6,7 +6,7 @@ import re
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from lightning_dataperf.kernels.table import TABLE
+from lightning_dataperf.compat.kernel_table import TABLE
 
 DECODERS = {
     "PIL.ImageFile": "load",

@@ -22,7 +22,7 @@ class Row(NamedTuple):
     module: str
     function: str
     kernel: str
-    """A module of this package, and a function of that."""
+    """A module of `kernels`, and a function of that."""
     skips: tuple[tuple[str, str], ...] = ()
     """The public functions that the library would call on the way. If other code replaces one, it must be called."""
 
