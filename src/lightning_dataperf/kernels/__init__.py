@@ -1,1 +1,1 @@
-"""Faster versions of Pillow's and torchvision's functions that give the same bits. `compat/kernel_table.py` lists them."""
+"""Faster versions of the functions in `compat/kernel_table.py`, which give the same bits."""
