@@ -3,6 +3,7 @@ import logging
 import multiprocessing.forkserver
 import os
 import signal
+import warnings
 
 import pytest
 import torch
@@ -34,6 +35,21 @@ def pytest_sessionfinish():
 def ctrl_c_works():
     """A shell starts a background job with SIGINT ignored, and Lightning leaves it so after a Ctrl-C."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def counts_no_stray_warning():
+    """In `pytest.warns`. Whether garbage is collected there, or a module first imported, depends on earlier tests."""
+
+    def enter(recorder, inner=pytest.WarningsRecorder.__enter__):
+        entered = inner(recorder)
+        for category in (ImportWarning, ResourceWarning):
+            warnings.simplefilter("ignore", category)
+        return entered
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytest.WarningsRecorder, "__enter__", enter)
+        yield
 
 
 @pytest.fixture(autouse=True)

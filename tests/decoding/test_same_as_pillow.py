@@ -162,6 +162,7 @@ def observe(path, source, steps):
     with open(path, "rb") as file, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ResourceWarning)
+        warnings.simplefilter("ignore", ImportWarning)
         given_file = {"path": path, "file": file, "bytes": io.BytesIO(path.read_bytes())}[source]
         images = [attempt(Image.open, given_file)]
         if isinstance(images[0], tuple):
