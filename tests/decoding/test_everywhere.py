@@ -127,6 +127,7 @@ def test_a_datamodules_preload_is_cached_and_reported():
     assert saved.decode_cache == cache.stats()
 
 
+@pytest.mark.forks  # So that everything pays in the workers too.
 def test_our_workers_take_part_and_their_checks_are_not_counted(monkeypatch, said):
     support.retune(monkeypatch)
     loader, model, cache = DataLoader(Crops(write(24)), 2, num_workers=1), support.Recorder(), DecodeCache("cache")
