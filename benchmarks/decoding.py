@@ -1,6 +1,5 @@
 """DecodeCache beneath the libraries' own datasets. Prints a table, and exits with 1 if a target is missed."""
 
-import argparse
 import contextlib
 import itertools
 import os
@@ -15,7 +14,7 @@ from pathlib import Path
 import decoding_datasets as datasets
 import torch
 import xxhash
-from harness import apart, mark, print_table
+from harness import apart, case_parser, mark, parse_options, print_table
 
 from lightning_dataperf import DecodeCache
 from lightning_dataperf.cli.photographs import CAMERA_SIZE
@@ -168,14 +167,7 @@ def yolo_rows(folder, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*CASES, "yolo"], default=[*CASES, "yolo"])
-    parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
-    parser.add_argument("--no-peers", action="store_true", help="compare with no cache alone")
-    parser.add_argument("--folder", type=Path, help="keep the pictures here, for the next run")
-    options = parser.parse_args()
-    if options.repeats <= 0:
-        parser.error("--repeats must be above 0")
+    options = parse_options(case_parser(__doc__, [*CASES, "yolo"]))
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         rows = (case_row(case, folder, options) for name, case in CASES.items() if name in options.only)

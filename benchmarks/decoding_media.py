@@ -1,6 +1,5 @@
 """DecodeCache beneath MONAI, audio libraries and torchcodec. Prints a table, and exits with 1 on a missed target."""
 
-import argparse
 import os
 import shutil
 import sys
@@ -16,7 +15,7 @@ import lightning.pytorch as pl
 import torch
 import xxhash
 from decoding import row
-from harness import apart, print_table
+from harness import apart, case_parser, parse_options, print_table
 
 from lightning_dataperf import DecodeCache
 
@@ -106,14 +105,7 @@ def case_row(case, folder, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
-    parser.add_argument("--no-peers", action="store_true", help="compare with no cache alone")
-    parser.add_argument("--folder", type=Path, help="keep the files here, for the next run")
-    options = parser.parse_args()
-    if options.repeats <= 0:
-        parser.error("--repeats must be above 0")
+    options = parse_options(case_parser(__doc__, list(CASES)))
     with tempfile.TemporaryDirectory() as scratch:
         rows = (case_row(CASES[name], options.folder or Path(scratch), options) for name in options.only)
         header = ["Unedited code", "No cache", "Later epochs", "Gain", "Target", "First epoch's time"]

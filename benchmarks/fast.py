@@ -1,6 +1,5 @@
 """FastLoading beneath unedited recipes. Prints a table, and exits with 1 if a target is missed."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -19,7 +18,7 @@ import fast_peers
 import fast_recipes
 import fast_whole_run
 import lightning.pytorch as pl
-from harness import apart, mark, print_table
+from harness import apart, case_parser, mark, parse_options, print_table
 
 from lightning_dataperf import DecodeCache, FastLoading
 from lightning_dataperf.cli.photographs import EVERYDAY_SIDE, write_everyday_pictures
@@ -141,15 +140,9 @@ def rows_of(name, folder, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*CASES, "yolo"], default=[*CASES, "yolo"])
+    parser = case_parser(__doc__, [*CASES, "yolo"])
     parser.add_argument("--through", choices=ROUTES, default="block", help="how it is turned on (default: block)")
-    parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
-    parser.add_argument("--no-peers", action="store_true", help="compare with the stock loader alone")
-    parser.add_argument("--folder", type=Path, help="keep the pictures here, for the next run")
-    options = parser.parse_args()
-    if options.repeats <= 0:
-        parser.error("--repeats must be above 0")
+    options = parse_options(parser)
     with tempfile.TemporaryDirectory() as scratch:
         folder, met = (options.folder or Path(scratch)).absolute(), True
         os.environ["YOLO_CONFIG_DIR"] = scratch

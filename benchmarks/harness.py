@@ -1,5 +1,6 @@
 """What all the benchmarks share: a process for each run, a meter, and the tables."""
 
+import argparse
 import contextlib
 import io
 import logging
@@ -10,6 +11,22 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from lightning_dataperf.util.log import FallbackWarning
+
+
+def case_parser(description, cases):
+    """The options of a benchmark that runs named cases on files that it writes."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--repeats", type=int, default=3, help="measured runs of each setting (default: 3)")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
+    parser.add_argument("--folder", type=Path, help="keep the files here, for the next run")
+    return parser
+
+
+def parse_options(parser):
+    if (options := parser.parse_args()).repeats <= 0:
+        parser.error("--repeats must be above 0")
+    return options
 
 
 def quietly(function, *args, **kwargs):
