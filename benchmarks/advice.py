@@ -76,10 +76,11 @@ def run(job, data, setup):
 def taken(advice):
     """The action in a few words, and the change of settings that it makes."""
     action = advice.partition(". ")[0]
-    if found := re.match(r"Raise `\S+` from \d+ to (\d+)", action):
-        return f"{found[1]} workers", {"workers": int(found[1])}
     named = [word for word in ACTIONS if word in action]
-    return f"`{' '.join(named)}`", {ACTIONS[word]: True for word in named}
+    change = {ACTIONS[word]: True for word in named}
+    if found := re.match(r"Raise `\S+` from \d+ to (\d+)", action):
+        return f"{found[1]} {'persistent ' * bool(named)}workers", {"workers": int(found[1]), **change}
+    return f"`{' '.join(named)}`", change
 
 
 def attempt(job, workers, data):

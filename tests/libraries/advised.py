@@ -199,7 +199,7 @@ def albumentations_elastic(data, setup):
 def basicsr_pairs(data, setup):
     options = {"phase": "train", "dataroot_gt": str(data / "gt"), "dataroot_lq": str(data / "lq"), "scale": 2}
     options |= {"io_backend": {"type": "disk"}, "gt_size": 128, "use_hflip": True, "use_rot": True}
-    options |= {"batch_size_per_gpu": 4, "num_worker_per_gpu": setup.workers}
+    options |= {"batch_size_per_gpu": 4, "num_worker_per_gpu": setup.workers, "persistent_workers": setup.persistent}
     dataset = PairedImageDataset(options)
     dataset.paths *= max(setup.samples(64) // PICTURES, 1)
     setup.train(basicsr.data.build_dataloader(dataset, options, num_gpu=0, seed=0))
@@ -233,7 +233,7 @@ def monai_volumes(data, setup):
     )
     paths = [str(data / "volumes/0.nii.gz")] * setup.samples(64)
     dataset = monai.data.Dataset(paths, steps)
-    setup.train(monai.data.DataLoader(dataset, batch_size=4, shuffle=True, num_workers=setup.workers))
+    setup.train(setup.loader(dataset, 4, monai.data.DataLoader, shuffle=True))
 
 
 class Hdf5Pictures(Dataset):
@@ -339,6 +339,7 @@ def hugging_face_trainer(data, setup, accumulation=1, evaluates=False):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     options = {"save_strategy": "no", "report_to": "none", "use_cpu": True, "disable_tqdm": True}
     options |= {"dataloader_num_workers": setup.workers, "gradient_accumulation_steps": accumulation}
+    options |= {"dataloader_persistent_workers": setup.persistent}
     options |= {"num_train_epochs": setup.epochs, "eval_strategy": "epoch" if evaluates else "no"}
     transformers.Trainer(
         transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=64, **sizes)),

@@ -340,3 +340,30 @@ def test_a_tenfold_step_in_twelve_steps_is_marked_although_batches_come_in_burst
         "better",
         "",
     ]
+
+
+@pytest.mark.parametrize(("epochs", "batches", "persists"), [(4, 25, True), (1, 100, False), (4, 5000, False)])
+def test_first_workers_are_persistent_where_epochs_are_too_short_to_risk_their_start(epochs, batches, persists):
+    report = scripted(Site("transform", "data.py:1 warp", cpu_s=3.0), profile={"loader": LoaderFacts(batches=batches)})
+    said = changed(report, loops={"train": replace(report.loops["train"], epochs=epochs)}).findings[0].advice
+    assert said.startswith("Raise `num_workers` from 0 to 2")
+    assert ("pass `persistent_workers=True`" in said, "do not see edits" in said) == (persists, persists)
+
+
+def test_advice_is_the_same_while_the_sampler_has_shortened_the_switch_interval():
+    report, usual_s = library("pyg"), sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        assert "--tune" in changed(report).findings[0].advice
+    finally:
+        sys.setswitchinterval(usual_s)
+
+
+def test_a_slow_first_batch_that_has_no_action_leaves_the_advice_to_the_next_cause():
+    stats = LoopStats()
+    for step in range(100):
+        wait_s = 0.02 if step % 25 else 0.8
+        stats.add(wait_s, wait_s + 0.01, 8, not step % 25)
+    decoding = Site("decode", "data.py:1 read", cpu_s=5.0, decoder="cv2.imread")
+    first, second = scripted(decoding, loops={"train": stats.report()}).findings
+    assert (first.code, first.advice, second.code) == ("epoch_start", "", "cpu_bound") and "--cache" in second.advice

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--images", type=Path, metavar="DIR", help="your own pictures (default: scikit-image's)")
     demo.add_argument("--seconds", type=_positive, default=25.0, help="how long the stock run lasts (default: 25)")
 
-    usage = "dataperf run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = "dataperf run [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
     run = command("run", "Run a training script unedited, and say what it waits for.", usage=usage)
     run.add_argument("--fast", action="store_true", help="also load the same bytes in less CPU time")
     run.add_argument("--tune", action="store_true", help="also tune each loader's workers, with or without a Trainer")
@@ -93,19 +93,7 @@ def _dispatch(options: argparse.Namespace) -> int:
     if options.command == "run":
         from lightning_dataperf.cli.run.launch import launch
 
-        # argparse ends the words of `-m` at a `--`, which belongs to the module.
-        words = options.script if options.module is None else ["-m", *options.module, *options.script]
-        words = words[1:] if words[:1] == ["--"] else words
-        launch(
-            words,
-            options.tune,
-            options.dirpath,
-            options.cache,
-            options.cache_dir,
-            options.fast,
-            options.cache_size,
-            options.ray,
-        )
+        launch(options)
     if options.command == "cache":
         from lightning_dataperf.cli import cache
 

@@ -1,5 +1,6 @@
 """Replacing this process by the user's command, so that arguments, output, signals and exit code are its own."""
 
+import argparse
 import json
 import os
 import re
@@ -20,43 +21,16 @@ _SITE, _INSIDE_TRY = str(Path(__file__).parent / "site"), str(Path(__file__).par
 _SCRIPTS = sysconfig.get_path("scripts")
 
 
-def launch(
-    words: list[str],
-    tune: bool,
-    dirpath: str | None,
-    cache: bool,
-    cache_dir: str | None,
-    fast: bool,
-    cache_size: str | None,
-    ray: str | None,
-) -> NoReturn:
-    """`words` are a command, or what would follow `python`."""
+def launch(options: argparse.Namespace) -> NoReturn:
+    # argparse ends the words of `-m` at a `--`, which belongs to the module.
+    words = options.script if options.module is None else ["-m", *options.module, *options.script]
+    words = words[1:] if words[:1] == ["--"] else words
     if words in ([], ["-m"]):
         raise BadInput("run needs a script, as in `dataperf run train.py ARGS`, or a module, as in `-m package.train`.")
     command = _command(words)
-    if dirpath is not None:
-        dirpath = folders.absolute(dirpath)
-        if os.path.isfile(dirpath):
-            raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
-    if cache_dir is not None and not cache:
-        raise BadInput("--cache-dir needs --cache. Write `dataperf run --cache --cache-dir DIR train.py`.")
-    if cache_size is not None and not cache:
-        raise BadInput("--cache-size needs --cache. Write `dataperf run --cache --cache-size 50GB train.py`.")
-    limit = None if cache_size is None else _bytes(cache_size)
-    try:
-        cache_dir = str(folders.cache_root(cache_dir)) if cache else None
-    except (TypeError, ValueError) as error:
-        raise BadInput(f"--cache-dir: {error}") from error
-    if ray is not None and not tune:
-        raise BadInput("--ray needs --tune. Write `dataperf run --tune --ray ADDRESS train.py`.")
-    try:
-        arguments.ray_address("--ray", ray)
-    except (ImportError, ValueError) as error:
-        raise BadInput(str(error)) from error
-    options = settings.RunSettings(tune, dirpath, os.getcwd(), os.getpid(), sys.prefix, cache_dir, fast, limit, ray)
     # Python imports the `sitecustomize` in this folder as it starts, in each rank too.
     path = os.pathsep.join(filter(None, (_SITE, os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, settings.VARIABLE: json.dumps(options), "PYTHONPATH": path}
+    environment = {**os.environ, settings.VARIABLE: json.dumps(_settings(options)), "PYTHONPATH": path}
     if sys.platform == "win32":  # There, `exec` returns to the shell at once.
         sys.exit(subprocess.call(command, env=environment))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell script would inherit that.
@@ -65,6 +39,30 @@ def launch(
         os.execvpe(command[0], command, environment)
     except OSError as error:
         raise BadInput(f"cannot run {command[0]}: {error.strerror}. Check it, or its `#!` line.") from error
+
+
+def _settings(options: argparse.Namespace) -> settings.RunSettings:
+    dirpath = None if options.dirpath is None else folders.absolute(options.dirpath)
+    if dirpath is not None and os.path.isfile(dirpath):
+        raise BadInput(f"--dirpath must be a folder, and {dirpath} is a file. Name its folder.")
+    for value, flag, example, needed in (
+        (options.cache_dir, "--cache-dir", "DIR", "cache"),
+        (options.cache_size, "--cache-size", "50GB", "cache"),
+        (options.ray, "--ray", "ADDRESS", "tune"),
+    ):
+        if value is not None and not getattr(options, needed):
+            raise BadInput(f"{flag} needs --{needed}. Write `dataperf run --{needed} {flag} {example} train.py`.")
+    limit = None if options.cache_size is None else _bytes(options.cache_size)
+    try:
+        cache_dir = str(folders.cache_root(options.cache_dir)) if options.cache else None
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"--cache-dir: {error}") from error
+    try:
+        arguments.ray_address("--ray", options.ray)
+    except (ImportError, ValueError) as error:
+        raise BadInput(str(error)) from error
+    started = (os.getcwd(), os.getpid(), sys.prefix)
+    return settings.RunSettings(options.tune, dirpath, *started, cache_dir, options.fast, limit, options.ray)
 
 
 def _bytes(size: str) -> int:

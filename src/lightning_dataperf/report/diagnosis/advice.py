@@ -3,7 +3,6 @@
 Each action is forecast from the time that this run spent in what the action removes. Any other cause gets no advice.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,8 +18,11 @@ from lightning_dataperf.util.log import count, size
 _MAX_WORKERS = 64
 _WORTHWHILE, _NEARLY_AS_GOOD, _ENOUGH_WORKERS = 1.15, 1.3, 1.05
 _MULTITHREADED_CORES = 1.4
+_PYTHONS_SWITCH_INTERVAL_S = 0.005
+_SHORT_EPOCH_S = 10.0
 # What is left of the work that we replace, in round figures from docs/performance.md.
 _LEFT_BY_FAST, _LEFT_BY_GATHERING, _LEFT_BY_A_CACHE, _QUICKEST_HIT_S = 0.25, 0.1, 0.1, 2e-4
+_STALE_COPIES = "Persistent workers do not see edits that you make to the dataset between epochs."
 _CALLBACKS = {"--tune": "WorkerTuner", "--fast": "FastLoading", "--cache": "DecodeCache"}
 _WORKER_OPTIONS = {
     "transformers": "dataloader_num_workers",
@@ -60,10 +62,10 @@ def best(case: LoopCase) -> Action:
 
 def persistent_workers(case: LoopCase, saved_s: float) -> Action:
     """`saved_s` is the time that the run spent starting workers again."""
-    if case.tuned or case.profile.loader.persistent or case.profile.datamodule or not case.workers:
+    if not (case.workers and (option := _persistent_option(case))):
         return Action()
-    option = f"{'dataloader_' * (case.report.framework == 'transformers')}persistent_workers=True"
-    return Action(f"Pass `{option}`, so that workers start once.", case.step_s - saved_s / case.loop.steps)
+    text = f"Pass {option}, so that workers start once. {_STALE_COPIES}"
+    return Action(text, case.step_s - saved_s / case.loop.steps)
 
 
 def turn_on(report: Report, *flags: str) -> str:
@@ -79,10 +81,17 @@ def workers_option(case: LoopCase) -> str:
     return f"`{next(names, 'num_workers').format(loop=case.name)}`"
 
 
+def _persistent_option(case: LoopCase) -> str | None:
+    """`None` if the workers persist already, or if that is not for the user to choose."""
+    if case.tuned or case.profile.loader.persistent or case.profile.datamodule or case.uses("ultralytics"):
+        return None
+    return f"`{'dataloader_' * (case.report.framework == 'transformers')}persistent_workers=True`"
+
+
 def _more_workers(case: LoopCase) -> Action | None:
     cost, facts, cores = case.batch_cost(), case.profile.loader, case.free_cores
     ignores_option = case.report.framework == "ultralytics" and case.report.clock != "cuda" and not case.workers
-    if case.tuned or ignores_option or (case.iterable and not facts.splits_itself):
+    if case.tuned or ignores_option or not cost.own_s or (case.iterable and not facts.splits_itself):
         return None
     if case.report.clock == "host" and case.profile.step_cores >= _MULTITHREADED_CORES:
         cores -= case.profile.step_cores  # A thread of the step that shares its core holds up all the others.
@@ -94,14 +103,18 @@ def _more_workers(case: LoopCase) -> Action | None:
     if case.placement and case.placement.fix:
         return Action(case.placement.fix, times[wanted])
     # A stock worker hands over each tensor by itself, and may first have to wait for its own GIL.
-    if (
-        not case.has_tuner
-        and case.profile.batch.tensors * sys.getswitchinterval() * cost.cpu_s > cost.own_s * times[wanted]
-    ):
+    handover_s = case.profile.batch.tensors * _PYTHONS_SWITCH_INTERVAL_S * cost.cpu_s / cost.own_s
+    if not case.has_tuner and handover_s > times[wanted]:
         text = f"{turn_on(case.report, '--tune')} It adds workers, and carries each batch whole."
         return None if case.iterable else Action(text, times[wanted])
+    text = f"Raise {workers_option(case)} from {case.workers} to {wanted}"
     why = " A worker that waits needs no core." * (cost.blocked_s > cost.cpu_s)
-    return Action(f"Raise {workers_option(case)} from {case.workers} to {wanted}.{why}", times[wanted])
+    # A run with no workers cannot show what starting them costs, and over short epochs that can outweigh their gain.
+    short = case.loop.epochs > 1 and times[wanted] * case.epoch_steps < _SHORT_EPOCH_S
+    if short and not case.workers and (option := _persistent_option(case)):
+        text += f", and pass {option}"
+        return Action(f"{text}.{why} {_STALE_COPIES}", forecast.step_s(case, wanted, persistent=True))
+    return Action(f"{text}.{why}", times[wanted])
 
 
 def _gather_rows(case: LoopCase) -> Action | None:

@@ -24,6 +24,7 @@ class LoopCase:
         """What one batch takes to load on a free core, as far as workers could take that over."""
         self.compute_s = max(self.loop.wall_s - self.loop.data_s, 0.0) / self.loop.steps
         self.step_s = max(self.loop.wall_s - self.loop.startup_wait_s, 0.0) / self.loop.steps
+        self.epoch_steps = self.profile.loader.batches or self.loop.steps / max(self.loop.epochs, 1)
         self.tuned_to = next((each.workers for each in report.decisions[::-1] if each.loader == name), None)
         """The tuner's last choice, if it made one."""
         self.workers = self.profile.workers.count if self.tuned_to is None else self.tuned_to

@@ -79,8 +79,9 @@ def _causes(case: LoopCase) -> tuple[list[Finding], float]:
             found += explain(case, part, top, whole_s)
     if unexplained_s > 0:
         found.append(_unexplained(case, unexplained_s, hotspots.hotspot(unexplained)))
-    # A loop gets one action, on its largest cause.
-    if (largest := max(found, key=lambda each: each.lost_s, default=None)) and largest.code in _IN_EVERY_BATCH:
+    # A loop gets one action, on its largest cause. An epoch's start with no action of its own is loading like the rest.
+    causes = [each for each in found if each is not stall or each.advice]
+    if (largest := max(causes, key=lambda each: each.lost_s, default=None)) and largest.code in _IN_EVERY_BATCH:
         found[found.index(largest)] = statement.advised(case, largest, advice.best(case))
     return found, ours_s
 

@@ -11,17 +11,17 @@ from lightning_dataperf.report.diagnosis.case import LoopCase
 _WORKER_START_S, _HANDOVER_S_A_BATCH, _HANDOVER_S_A_BYTE = 0.1, 1e-3, 1e-9
 
 
-def step_s(case: LoopCase, workers: int, sites: Sequence[Site] | None = None) -> float:
+def step_s(case: LoopCase, workers: int, sites: Sequence[Site] | None = None, persistent: bool = False) -> float:
     """`sites` is the loading as it would be, if it changes."""
     # What the model leaves unexplained today, such as queueing for a core, slows the loading that remains too.
     fixed_s = 0.0 if case.workers else case.compute_s
     today_s = _modelled_s(case, case.workers, case.sites, 1.0)
     scale = max((case.step_s - fixed_s) / max(today_s - fixed_s, 1e-6), 1.0)
-    new_s = _modelled_s(case, workers, case.sites if sites is None else sites, scale)
+    new_s = _modelled_s(case, workers, case.sites if sites is None else sites, scale, persistent)
     return max(new_s * min(case.step_s / max(today_s, 1e-6), 1.0), case.compute_s, 1e-5)
 
 
-def _modelled_s(case: LoopCase, workers: int, sites: Sequence[Site], scale: float) -> float:
+def _modelled_s(case: LoopCase, workers: int, sites: Sequence[Site], scale: float, persistent: bool = False) -> float:
     """With workers, the slowest of the main process, the workers, and the cores that they all share."""
     profile, steps = case.profile, case.loop.steps
     main = hotspots.cost(site for site in sites if hotspots.stays_in_main(site))
@@ -33,6 +33,5 @@ def _modelled_s(case: LoopCase, workers: int, sites: Sequence[Site], scale: floa
     cpu_s = load.cpu_s * case.parallelism + handover_s + main.cpu_s + case.compute_s * profile.step_cores
     steady_s = max(case.compute_s + main.own_s, (load.own_s + handover_s) / workers, cpu_s / case.free_cores)
     # Each epoch starts with idle workers, and waits for a whole batch.
-    start_s = 0.0 if profile.loader.persistent else profile.workers.start_s or _WORKER_START_S
-    epoch_steps = profile.loader.batches or steps / max(case.loop.epochs, 1)
-    return steady_s + (max(load.own_s - steady_s, 0.0) + start_s) / epoch_steps
+    start_s = 0.0 if persistent or profile.loader.persistent else profile.workers.start_s or _WORKER_START_S
+    return steady_s + (max(load.own_s - steady_s, 0.0) + start_s) / case.epoch_steps
