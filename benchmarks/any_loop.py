@@ -1,4 +1,14 @@
-"""Unedited loops under `dataperf run --tune`, an in-memory table, and resuming. Exits with 1 if a target is missed."""
+"""Unedited loops under `dataperf run --tune`, an in-memory table, and resuming. Exits with 1 if a target is missed.
+
+A loop starts from `num_workers=0`. A sample sleeps for 5 ms, a batch has 8, and a step takes 10 ms. The peer is the
+same script with the best of {2, 4, 6, 8, 12, 16} persistent workers.
+
+The table has a million rows of 32 floats, in shuffled batches of 4,096. The time is that of `fit` for two epochs of a
+linear model, against the best of {0, 2, 4} persistent workers.
+
+The resume is at batch 10,000 of a million shuffled, randomly augmented samples, with two workers. Ours is
+`ExactResume` with `WorkerTuner`, and the time is from the call to `fit` to the first step.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""BasicSR's own `train.py`, from its start to its exit, with and without `dataperf run --tune --cache`."""
+"""BasicSR's own `train.py`, from its start to its exit, with and without `dataperf run --tune --cache`.
+
+It runs 20 epochs of 64 PNG pairs (720p and 360p), in batches of 8 with persistent workers. The network is so small
+that a CPU steps about as quickly as an accelerator would. The stock run has the better of 2 and 4 workers.
+"""
 
 import json
 import os

@@ -1,4 +1,12 @@
-"""CachedDataset beside no cache, and beside a thread-pool preload into each rank's memory."""
+"""CachedDataset beside no cache, and beside a thread-pool preload into each rank's memory.
+
+A real Trainer has an empty step and batches of 8. A sample is one 4032x2268 JPEG or two 720p PNGs, as PIL images,
+cropped at random to 256 pixels of `uint8`. Each side has the better of 0 and 2 persistent workers. `mallopt` is a
+loader whose workers keep their freed memory, as ours do.
+
+The first step is timed from building a dataset of 400 JPEGs or 800 pairs, with no workers. An epoch has 160 samples.
+Memory is the growth in PSS of four processes that each hold 80 samples with all their pages read.
+"""
 
 import gc
 import multiprocessing

@@ -1,4 +1,9 @@
-"""What the check costs, and what the fixed placement gains. Run as a script, it times the library tier's datasets."""
+"""What the check costs, and what the fixed placement gains. Run as a script, it times the library tier's datasets.
+
+Inspection is the scan and the check: how much later than the stock loader's the first batch comes, both with one
+forked worker. The target is 0.2 s plus three batches' loads. The fixed placement loads an `IterableDataset` of
+64x3x224x224 floats for a 5 ms step, at the stock loader's worker count.
+"""
 
 import hashlib
 import itertools

@@ -1,4 +1,13 @@
-"""DecodeCache beneath the libraries' own datasets. Prints a table, and exits with 1 if a target is missed."""
+"""DecodeCache beneath the libraries' own datasets. Prints a table, and exits with 1 if a target is missed.
+
+A plain loop reads batches of 8 from two persistent workers, with no step. Epochs with and without the cache take
+turns, their hashes must be equal, and a ratio is the median over those pairs. An epoch has 80 large pictures, 40
+pairs, 160 small pictures or 800 tiny ones. YOLO is timed until all of its 80 pictures are loaded at 640 pixels. The 16
+PNGs of 12 MP go through OpenCV in the order of mmagic's restoration pipelines.
+
+MONAI is its `PersistentDataset`, with MONAI's transforms on `uint8`. DALI is its CPU pipeline on both cores, with the
+decoders that skip what a crop leaves out.
+"""
 
 import contextlib
 import itertools

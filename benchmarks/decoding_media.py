@@ -1,4 +1,10 @@
-"""DecodeCache beneath MONAI, audio libraries and torchcodec. Prints a table, and exits with 1 on a missed target."""
+"""DecodeCache beneath MONAI, audio libraries and torchcodec. Prints a table, and exits with 1 on a missed target.
+
+These are CPU times in one process with one thread, with the copy that collating would make. Epochs with and without
+the cache take turns, and each is a new job. An epoch has 32 speech-like clips of 7 s at 48 kHz, 16 photographs, or 4
+CT-like volumes of 256x256x60 with their labels. MONAI respaces those from 1.6x1.6x5 mm to 1.5x1.5x2 mm, and crops
+96x96x96 voxels, four times in the spleen pipeline.
+"""
 
 import os
 import shutil

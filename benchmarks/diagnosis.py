@@ -1,4 +1,13 @@
-"""What diagnosis costs a run, and our cost and verdicts beside SimpleProfiler's and TraceML's."""
+"""What diagnosis costs a run, and our cost and verdicts beside SimpleProfiler's and TraceML's.
+
+The cost to a run is the change in steps a second over 60 s, with a 5 ms step. Where a sample is Python code, it takes
+a fixed CPU time, so the machine's speed cancels out. With PNGs it does not, and that figure varies by more than the
+cost.
+
+Each tool launches the same script, as its manual says. The cost of a step is the median over rounds of 15,000 empty
+steps. The verdicts are on the runs of `tests/planted.py`. `SimpleProfiler` gives none, so its longest action stands
+in.
+"""
 
 import json
 import statistics

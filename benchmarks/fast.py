@@ -1,4 +1,9 @@
-"""FastLoading beneath unedited recipes. Prints a table, and exits with 1 if a target is missed."""
+"""FastLoading beneath unedited recipes. Prints a table, and exits with 1 if a target is missed.
+
+Each figure is the CPU time of a sample through a whole loader: the main process and two persistent workers, with no
+step. The pictures are distinct JPEGs of about 500x375 and 78 KB. Each setting runs in a process of its own, and the
+hashes of its first two epochs must be the stock loader's. Later epochs are timed, and a ratio is the median round.
+"""
 
 import contextlib
 import json

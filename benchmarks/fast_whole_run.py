@@ -1,4 +1,8 @@
-"""The whole of Ultralytics' `yolo classify train`, from start to exit, as it ships and under `dataperf run`."""
+"""The whole of Ultralytics' `yolo classify train`, from start to exit, as it ships and under `dataperf run`.
+
+It runs 15 epochs of 448 pictures, with a network so small that a CPU steps about as quickly as an accelerator would.
+On a CPU, Ultralytics uses no workers. The final weights must be equal.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,13 @@
-"""Our callbacks beside the stock DataLoader, SPDL, `torchdata.nodes` and Grain, each at its best setting."""
+"""Our callbacks beside the stock DataLoader, SPDL, `torchdata.nodes` and Grain, each at its best setting.
+
+Each run is a real Trainer in a process of its own. Its step sleeps for 5 ms, and does not read the batch. Ours has the
+monitor, the tuner and `AutoPinMemory`, and starts from `num_workers=0` or from 16.
+
+The stock DataLoader is screened with {0, 1, 2, 4, 8, 16} workers, with and without persistence. The libraries are
+screened with {1, 2, 4, 8, 16} threads and {2, 4, 8} processes. SPDL also runs those threads in a subprocess with its
+shared-memory arena. Grain also runs with no thread, stacks into shared memory, and is made to fork. The best settings
+and our two then take turns.
+"""
 
 import multiprocessing
 import os

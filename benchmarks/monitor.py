@@ -1,4 +1,8 @@
-"""The monitor's accuracy against an injected delay, and its cost for each step."""
+"""The monitor's accuracy against an injected delay, and its cost for each step.
+
+Accuracy is the mean reported data time against the measured length of a sleep in each sample. Cost is the median
+difference over 60 pairs of runs of 500 empty steps, with no logger.
+"""
 
 import itertools
 import statistics

@@ -1,6 +1,8 @@
 """Jobs where tuning has little to gain, or is easily misled, against the stock loader with the same arguments.
 
 Run it in the library tier's environment, which has TorchIO and rasterio. Name jobs as arguments to run only those.
+
+Each job is a plain loop under `TunedLoader`.
 """
 
 import itertools

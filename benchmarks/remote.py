@@ -1,6 +1,8 @@
 """Remote workers on a real Ray cluster, beside no cluster and beside Ray Data. It exits with 1 if a target is missed.
 
 One core stands for each machine: the job and the head have the first, and the other node has the second.
+
+A plain loop has a 5 ms step and batches of 8, or 32 for JPEGs. Rates are taken once any remote workers have started.
 """
 
 import argparse

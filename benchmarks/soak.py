@@ -1,4 +1,8 @@
-"""A long run that is retuned over and over. Nothing may grow, and no batch may be lost or repeated."""
+"""A long run that is retuned over and over. Nothing may grow, and no batch may be lost or repeated.
+
+A Trainer is forced through 0 to 4 workers, with a change every 100 steps. Each figure is a median, taken at the same
+point of the cycle. Memory may grow by 5 MB, and the rest not at all.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,10 @@
-"""WeightedLangDataModule beside the usual recipe: to_eager, group, mux(repeat()), DynamicBucketingSampler."""
+"""WeightedLangDataModule beside the usual recipe: to_eager, group, mux(repeat()), DynamicBucketingSampler.
+
+The recipe has Python's collector off while it loads, which saves it a third. Both read one `.jsonl.gz` of seven
+languages, with no workers, and imports are not counted. Our memory includes that of our parsing processes. In planning
+the sides take turns, and the eight-rank figure is one rank's work. Our resume includes set-up, and the recipe's replay
+does not. The larger size is run once.
+"""
 
 import collections
 import contextlib

@@ -1,6 +1,11 @@
 """NeMo manifests, indexed Shar folders and batches of equal cost, and the start beside lhotse 2's indexed loading.
 
 `python benchmarks/speech_formats.py MANIFEST REPEATS` is the part that runs under lhotse 2.
+
+Idle time is modelled: a step lasts as long as its costliest batch, for cuts of 1 to 30 s with `quadratic_duration=15`,
+and lhotse's sampler has 30 buckets. The Shar figures are for one rank of eight, audio included, against our own stream
+with one group, which is its best case. Beside lhotse 2, both sides have their indexes built, and its buckets are
+estimated beforehand.
 """
 
 import gc

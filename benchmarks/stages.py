@@ -1,4 +1,8 @@
-"""The stage profiler on a ResNet-50: how true its times are, what it finds, and what it costs beside torch's own."""
+"""The stage profiler on a ResNet-50: how true its times are, what it finds, and what it costs beside torch's own.
+
+The input is 1x3x224x224. An attempt has 20 passes, in a process of its own. The sum's target is for every attempt, and
+the planted rows compare each of those with two changed ones.
+"""
 
 import statistics
 import time

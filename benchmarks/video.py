@@ -1,4 +1,10 @@
-"""DALIVideoDataModule beside DALI's `experimental.readers.video`, on the CPU. Each figure has a process of its own."""
+"""DALIVideoDataModule beside DALI's `experimental.readers.video`, on the CPU. Each figure has a process of its own.
+
+That reader cannot decode H.264 on a CPU, so the videos are VP9. Short ones have 90 frames of 320x240 with a keyframe
+every 30, and long ones 1,800 of 720p with one every 60. They are links to one file, so all are in the page cache. A
+batch is 8 clips of 16 frames. Each process collects its garbage before the clock starts. The peer is not charged for
+copying into a tensor, as we are. The slow opens come from a preloaded library, and hit both sides.
+"""
 
 import gc
 import json

@@ -1,4 +1,9 @@
-"""DALIVideoDataModule beside torchcodec, on 720p H.264 resized to 224: clips for each second of CPU time."""
+"""DALIVideoDataModule beside torchcodec, on 720p H.264 resized to 224: clips for each second of CPU time.
+
+There are eight distinct files of 10 s, with B-frames. Both sides decode the same frames with the same FFmpeg. The peer
+is torchcodec 0.13, since later releases on PyPI need a CUDA build of torch. It runs on one thread, with the best of
+its two seek modes and two ways to resize.
+"""
 
 import itertools
 import json
