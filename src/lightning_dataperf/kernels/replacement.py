@@ -101,6 +101,7 @@ class _Replacement:
             return None
         raise error
 
+    @labels.stage("dataperf")
     def _load(self) -> None:
         row = TABLE[self._number]
         try:

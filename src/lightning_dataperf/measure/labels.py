@@ -31,7 +31,11 @@ Stage = Literal[
     "cache_write",  # The decode cache storing an entry.
     "video_read",
     "video_decode",
+    "dataperf",  # Our own checks and self-tests.
+    "cache",  # The decode cache's files.
 ]
+OWN_WORK = ("dataperf", "cache")
+"""Whatever code with one of these stages calls is our cost too, so its stack ends there."""
 
 # By `id`, since hashing a code object is slow. Each value holds its code object, so that no `id` is used again.
 _stages: dict[int, tuple[Stage, CodeType]] = {}

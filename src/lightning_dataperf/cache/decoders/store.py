@@ -18,6 +18,7 @@ from lightning_dataperf.cache.decoders import shards
 from lightning_dataperf.cache.decoders.job import CLOCK_BITS, DecodeJob, clock_ns
 from lightning_dataperf.cache.decoders.payoff import Payoff
 from lightning_dataperf.cache.storage.store import Store, StoreSize
+from lightning_dataperf.measure import labels
 from lightning_dataperf.process import checking, host
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ _COPIED_BYTES = 5 << 18
 _IN_MEMORY_S, _READ_BYTES = 100e-6, 4 << 20
 
 
+@labels.stage("cache")
 class DecodeStore(Store[bytes]):
     """One job's access to the entries. A key is also its entry's stamp."""
 

@@ -60,7 +60,7 @@ class _Probe:
     waiting_for: int | None = None
 
 
-@labels.stage("start")
+@labels.stage("dataperf")
 class Check:
     """Its processes start at `ready` or `run`, and end with `run`, which writes what it finds into `evidence`."""
 

@@ -95,10 +95,11 @@ def loading(stack: list[Frame]) -> Activity:
         if found := _stage_of(frame):
             stage, below, in_our_code = found, stack[number + 1 :], frame.is_ours
     parked = is_parked(stack)
-    if own := (stack and stack[-1].own_stage) or (stage != "idle" and _in_a_cache(stack, stage) and "cache"):
-        return Activity(own, path=(own,))
     if stage == "idle":
         return Activity("idle", parked=True)
+    if stage in labels.OWN_WORK or _in_a_cache(stack, stage):
+        own = "dataperf" if stage == "dataperf" else "cache"
+        return Activity(own, path=(own,))
     if stage == "receive" and parked:
         return Activity("workers", parked=True)
     if stage in ("video_read", "video_decode"):

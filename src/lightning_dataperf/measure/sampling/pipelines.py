@@ -7,17 +7,16 @@ the code of its class and of the calls that lead to it, and take the one that be
 import functools
 import inspect
 from collections import deque
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from lightning_dataperf.measure.sampling import transforms
 from lightning_dataperf.measure.sampling.source import Frame
 from lightning_dataperf.measure.sampling.transforms import Step
+from lightning_dataperf.util import walk
 
 _CALLS = ("__call__", "forward")
-_MAX_OBJECTS, _MAX_MEMBERS, _MAX_NAMES = 2000, 100, 2
-_PLAIN = (str, bytes, int, float, type(None), type, ModuleType)
+_MAX_NAMES = 2
 
 
 class _Route(NamedTuple):
@@ -44,7 +43,7 @@ class Pipelines:
         """`stack` has the dataset's frames, outermost first."""
         for frame in stack:
             if frame.is_users:
-                for value in _globals_of(frame.code, frame.scope):
+                for value in walk.named_globals(frame.code, frame.scope):
                     self._add(value)
         codes = [frame.code for frame in stack]
         matches: dict[tuple[int, ...], list[Step]] = {}
@@ -54,7 +53,7 @@ class Pipelines:
         return _one_of(matches[max(matches)]) if matches else _by_class_alone(stack)
 
     def _add(self, root: object) -> None:
-        waiting, budget = deque([(root, _Route())]), _MAX_OBJECTS
+        waiting, budget = deque([(root, _Route())]), walk.MAX_OBJECTS
         while waiting and (budget := budget - 1):
             value, route = waiting.popleft()
             if id(value) in self._seen:
@@ -65,7 +64,7 @@ class Pipelines:
             elif not route.calls and transforms.is_a_library(type(value).__module__) and callable(value):
                 waiting.extend(self._add_step(value, route))
             else:
-                waiting.extend((member, route) for member in _members(value))
+                waiting.extend((member, route) for member in walk.members(value))
 
     def _add_container(self, container: object, route: _Route) -> list[tuple[object, _Route]]:
         """Returns what is still to be looked into."""
@@ -81,7 +80,7 @@ class Pipelines:
         self._seen.add(id(step))
         function = step.func if type(step) is functools.partial else step
         name = function.__name__ if type(function) in (FunctionType, MethodType) else type(function).__name__
-        random, members = route.random or transforms.is_random(step), _members(step)
+        random, members = route.random or transforms.is_random(step), walk.members(step)
         kind: type = type(step)
         own = _methods(kind).union(each.__code__ for each in members if type(each) is FunctionType)
         route = route._replace(calls=(*route.calls, _entries(function)))
@@ -123,38 +122,6 @@ def _by_class_alone(stack: list[Frame]) -> Step | None:
         return None
     random = transforms.has_random_code(kind)
     return Step(kind.__name__, random, not (random or contained))
-
-
-def _members(value: Any) -> list[object]:
-    """What an object holds, found without running any of the user's code. Of a long list, only the start."""
-    members: list[Any]
-    if type(value) in (list, tuple):
-        members = list(value[:_MAX_MEMBERS])
-    elif issubclass(type(value), dict):
-        members = list(dict.values(value)) if dict.__len__(value) <= _MAX_MEMBERS else []
-    elif type(value) is FunctionType:
-        members = [*_globals_of(value.__code__, value.__globals__), *_closure_of(value)]
-    elif type(value) is functools.partial:
-        members = [value.func, value.args, value.keywords]
-    elif type(value) is MethodType:
-        members = [value.__self__]
-    else:
-        members = list(transforms.attributes(value).values())
-    return [member for member in members if not issubclass(type(member), _PLAIN)]
-
-
-def _globals_of(code: CodeType, scope: dict[str, Any]) -> list[object]:
-    """Not functions: one that runs is on the stack itself."""
-    values = map(scope.get, code.co_names)
-    return [each for each in values if not issubclass(type(each), (*_PLAIN, FunctionType))]
-
-
-def _closure_of(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # Not yet assigned.
-            continue
 
 
 def _entries(step: Any) -> frozenset[CodeType]:

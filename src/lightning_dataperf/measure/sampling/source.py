@@ -21,12 +21,6 @@ _FRAMEWORKS = frozenset(
 _OUR_TOOLS = frozenset({"psutil", "threadpoolctl", "msgspec"})
 _PRIMITIVES = frozenset({"numpy", "PIL", "cv2", "scipy", "pandas", "pyarrow", "albucore"})
 _MAX_PATH = 24
-_OWN_WORK = {
-    f"{_OUR_PACKAGE}.loader.safety.check": ("dataperf", None),
-    f"{_OUR_PACKAGE}.kernels.replacement": ("dataperf", "_load"),
-    f"{_OUR_PACKAGE}.cache.decoders.store": ("cache", None),
-}
-"""By module: a stage, and the function that has it if not all do. Whatever those call is our cost too."""
 _STRINGS_AND_COMMENTS = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*""")
 _SPACE_AT_DOT = re.compile(r"\s*\.\s*")
 _CALLEE = re.compile(r"[\w.]+\Z")
@@ -68,11 +62,6 @@ class Frame(NamedTuple):
     @property
     def is_ours(self) -> bool:
         return self.package == _OUR_PACKAGE and self.module not in labels.user_modules
-
-    @property
-    def own_stage(self) -> str | None:
-        stage, function = _OWN_WORK.get(self.module, (None, None))
-        return stage if function in (None, self.function) else None
 
     @property
     def imports(self) -> bool:
@@ -118,10 +107,10 @@ def snapshot(live: list[FrameType]) -> list[Frame]:
         frame = Frame(each.f_code, each.f_lasti, each.f_globals)
         if stack and frame.package in _OUR_TOOLS and stack[-1].is_ours:
             break
-        if frame.own_stage:
+        if (stage := labels.stage_of(frame.code)) in labels.OWN_WORK:
             return [*stack, frame]
         hidden = frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)
-        if not hidden or labels.stage_of(frame.code):
+        if not hidden or stage:
             stack.append(frame)
     return stack
 

@@ -202,8 +202,8 @@ def phase_and_activity(stack: list[Frame]) -> tuple[str, Activity]:
     below = stack[inside:]
     if phase in ("worker_start", "first_batch"):
         return phase, activity.loading(below)
-    if below and (own := below[-1].own_stage):
-        return phase, Activity(own)
+    if below and (own := labels.stage_of(below[-1].code)) in labels.OWN_WORK:
+        return phase, Activity(str(own))
     location = source.locate(below)
     innermost = max((number for number, frame in enumerate(below) if frame.is_users), default=0)
     if any(frame.imports for frame in below[innermost:]):
@@ -238,7 +238,7 @@ def _phase(stack: list[Frame]) -> tuple[str, int]:
 def _loads(frame: Frame) -> bool:
     if frame.package in lightning.PACKAGES:
         return frame.function in lightning.LOADING_STAGES
-    return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle")
+    return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle", "cache")
 
 
 def _builds_dataset(frame: Frame) -> bool:

@@ -6,7 +6,9 @@ It reads the objects' classes and `__dict__`s alone, so none of the user's code 
 import functools
 import re
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from lightning_dataperf.util.walk import attributes
 
 _LIBRARIES = ("torchvision.transforms", "albumentations", "monai.transforms")
 _CONTAINER = re.compile(r"Compose|^Sequential$|^(One|Some)Of$|^Random(Apply|Choice|Order)$")
@@ -33,13 +35,6 @@ def draws(code: CodeType) -> bool:
 
 def is_a_library(module: object) -> bool:
     return str(module).startswith(_LIBRARIES)
-
-
-def attributes(value: object) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except Exception:  # It has none, or is a proxy with its own idea of one.
-        return {}
 
 
 def steps_of(container: object) -> list[object]:
