@@ -36,6 +36,16 @@ def test_a_report_from_each_release_opens_whole(path, capsys):
     assert "train waited for data" in capsys.readouterr().out
 
 
+def test_the_report_of_release_0_5_0_shows_its_kernels_and_its_competition(capsys):
+    report = report_files.load(path := str(support.ROOT / "tests/stored/report-0.5.0.json"))
+    profile = report.profiles["train"]
+    assert "adjust_contrast" in report.kernels.ran and not report.kernels.turned_off
+    assert profile.competition.cores > 0 and "cache" in {site.stage for site in profile.sites}
+    assert main(["report", path]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "adjust_contrast ran" in shown and profile.competition.processes[0] in shown
+
+
 def test_a_forked_childs_report_from_release_0_3_0_opens_without_its_negative_phase():
     path = support.ROOT / "tests/stored/forked-report-0.3.0.json"
     stored, opened = json.loads(path.read_text()), report_files.load(str(path)).to_dict()

@@ -3,33 +3,30 @@
 from tests import support
 from tests.libraries.cases import CASES
 
-COLUMNS = {
-    "same batches": "Same batches",
-    "no stall": "No stall",
-    "placement": "Placement",
-    "measured": "`run`",
-    "tuned": "`run --tune`",
-    "decode cache": "`DecodeCache`",
-    "cache": "`CachedDataset`",
-}
+ALWAYS = ("same batches", "no stall", "placement")
+FEATURES = {"measured": "`run`", "tuned": "`--tune`", "decode cache": "`DecodeCache`", "cache": "`CachedDataset`"}
 
 
-def cell(cases, check):
-    cases = [case for case in cases if check in case.checks]
+def placement(cases):
+    """Each placement in the table also stands for the checks in `ALWAYS`, unless the row names one as failing."""
+    placed = [case for case in cases if "placement" in case.checks]
     if any(getattr(case, "placement", True) is None for case in cases):
         return "refused"
-    if check != "placement":
-        return "" if not cases else "**no**" if any(check in case.faults for case in cases) else "yes"
-    failing = {case.placement for case in cases if check in case.faults}
-    placements = dict.fromkeys(case.placement for case in cases)
-    return ", ".join(f"**not {each.value}**" if each in failing else each.value for each in placements)
+    assert not placed or {check for case in placed for check in case.checks} >= set(ALWAYS)
+    return ", ".join(dict.fromkeys(case.placement.value for case in placed))
+
+
+def features(cases):
+    checks, faults = ({check for case in cases for check in getattr(case, name)} for name in ("checks", "faults"))
+    working = [name for check, name in FEATURES.items() if check in checks - faults]
+    return ", ".join(working + [f"**fails: {FEATURES.get(check, check)}**" for check in sorted(faults)])
 
 
 def table():
-    rows = [["Code", *COLUMNS.values()], ["---"] * (1 + len(COLUMNS))]
+    rows = [["Code", "Placement", "Also tested"], ["---"] * 3]
     for row in dict.fromkeys(case.row for case in CASES):
         cases = [case for case in CASES if case.row == row]
-        rows.append([row, *(cell(cases, check) for check in COLUMNS)])
+        rows.append([row, placement(cases), features(cases)])
     return "\n".join(f"| {' | '.join(row)} |".replace("  ", " ") for row in rows)
 
 

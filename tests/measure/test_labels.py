@@ -115,7 +115,9 @@ def test_only_the_first_sample_of_a_batch_is_said_to_lead_it(ours, in_a_subset):
 def test_parsing_a_path_or_a_url_is_not_decoding(locate):
     def at_each_call(frame, event, _):
         if event == "call":
-            stacks.append(source.snapshot([each for each, _ in traceback.walk_stack(frame)]))
+            stacks.append(
+                source.visible(map(source._POSITION, [each for each, _ in traceback.walk_stack(frame)][::-1]))
+            )
 
     stacks = []
     sys.setprofile(at_each_call)
@@ -131,6 +133,6 @@ def test_a_parked_function_waits_for_workers():
     @labels.parked
     @labels.stage("receive")
     def wait():
-        return source.snapshot([sys._getframe()])
+        return source.visible([source._POSITION(sys._getframe())])
 
     assert activity.loading(wait()) == activity.Activity("workers", parked=True)

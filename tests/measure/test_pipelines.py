@@ -7,6 +7,7 @@ import pytest
 
 from lightning_dataperf.measure.sampling import source
 from lightning_dataperf.measure.sampling.pipelines import Pipelines
+from lightning_dataperf.util import walk
 
 stacks = []
 
@@ -79,3 +80,13 @@ def test_each_step_is_found_in_the_dataset(pipeline, expected):
 
 def test_a_global_pipeline_is_found_through_the_stack():
     assert steps_of(None, None) == [RESIZE]
+
+
+def test_the_walk_meets_each_object_once_and_runs_none_of_the_users_code():
+    class Lazy(dict):
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    inner, unseen = SimpleNamespace(), SimpleNamespace()
+    inner.outer = outer = Lazy(first=inner, again=inner, long=(long := [0] * 1000 + [unseen]))
+    assert list(map(id, walk.reachable(outer, walk.members))) == [id(outer), id(inner), id(long)]

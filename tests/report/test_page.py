@@ -15,7 +15,7 @@ from tests import support
 from tests.report.runs import recorded
 from tests.stages.support import scripted
 
-STORED = sorted((support.ROOT / "tests/stored").glob("report-*.json"))[-1]
+STORED = support.ROOT / "tests/stored/report-0.4.0.json"  # It has two ranks, a tuner and both caches.
 MARKUP = "</title></svg><script>document.title='ran'</script><img src=x>\"'&amp;\x1b[31m"
 
 

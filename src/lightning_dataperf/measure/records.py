@@ -51,6 +51,7 @@ class LoopReport:
     samples_per_sec: float = 0.0
     epochs: int = 0
     epoch_start_s: float = 0.0
+    """The waits for each epoch's first batch, added up. `first_batch_s` is the very first of them."""
     data_time: Spread
     step_time: Spread
     first_batch_s: float = 0.0
@@ -75,6 +76,7 @@ class Site:
     where: str | None = None
     call: str | None = None
     caller: str | None = None
+    """The line that called the function of `where`. `call` is the library call beneath `where`."""
     in_worker: bool = False
     starts_epoch: bool = False
     cpu_s: float = 0.0
@@ -82,6 +84,7 @@ class Site:
     queued_s: float = 0.0
     decoder: str | None = None
     inside: str | None = None
+    """The deepest library function beneath `call`."""
     installed: bool = False
     """Whether `where` is in a library, since the stack had no code of the user's."""
     transform: str | None = None
@@ -117,6 +120,7 @@ class Workers:
     on_one_core: bool = False
     memory_growth_bytes: int = 0
     copied_bytes: int = 0
+    """The part of one worker's growth that is copies of the main process's pages."""
 
 
 @dataclass(frozen=True)
@@ -169,12 +173,14 @@ class Profile:
     sites: list[Site] = field(default_factory=list)
     sample_s: float = 0.0
     slow_s: float = 0.0
+    """The time in all slow samples. `sample_s` is the mean of the others."""
     slow_samples: list[SlowSample] = field(default_factory=list)
     iterable: bool = False
     workers: Workers = field(default_factory=Workers)
     cached: bool = False
     length: int = 0
     decoded_bytes: int = 0
+    """Of the pictures that Pillow decodes for one sample."""
     datamodule: str = ""
     batch_size: int = 0
     step_cores: float = 0.0

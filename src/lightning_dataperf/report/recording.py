@@ -158,9 +158,8 @@ class Recording:
         report = replace(report, origin=history.origin or Origin())
         try:
             report = replace(report, decode_cache=self.decode_cache() if self.decode_cache else None)
-            report = replace(
-                report, sample_caches=self.sample_caches(), kernels=self.kernels() if self.kernels else None
-            )
+            report = replace(report, kernels=self.kernels() if self.kernels else None)
+            report = replace(report, sample_caches=self.sample_caches())
             if self._sampler is not None:
                 report = replace(report, profiles=self._sampler.profiles(loops))
             if first := next(iter(report.profiles.values()), None):

@@ -1,4 +1,4 @@
-"""The report's data classes. `docs/report.md` describes each key.
+"""The report's data classes. With those of `measure/records.py`, they define each key of format 1.
 
 A key that is added later needs a default, so that reports from earlier releases still open.
 """
@@ -64,6 +64,7 @@ class Finding:
     call: str | None = None
     stage: str | None = None
     share: float | None = None
+    """That function's share of the wait, or of a phase of start-up."""
     loop: str | None = None
     lost_s: float = 0.0
     max_gain_s: float = 0.0
@@ -73,6 +74,7 @@ class Finding:
     """`message` in two parts, without the place."""
     caller: str | None = None
     inside: str | None = None
+    """As in `Site`, and so are `where`, `call` and `caller`."""
     speedup: float | None = None
     """What the advice is forecast to make of the steps' speed, if that can be forecast."""
     planned_lost_s: float = 0.0
@@ -88,11 +90,13 @@ class Rank:
     wall_s: float
     data_s: float
     load_s: float
+    """Its time spent loading, waited for or not."""
     startup_s: float
     cause: Finding | None = None
     step_stacks: int = 0
     sync_share: float = 0.0
     step_where: str | None = None
+    """Of the stacks in its steps, `sync_share` were in the backward pass or a collective, and most others here."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,9 @@ class Report:
     tuned: bool = False
     plain_loop: bool = False
     first_step: int = 0
+    """The training batches before this run, if it resumed."""
     cores: float = 0.0
+    """This rank's share."""
     machine_cores: int = 0
     decode_cache: DecodeCacheStats | None = None
     placements: list[LoaderPlacement] = field(default_factory=list)
@@ -120,6 +126,7 @@ class Report:
     by_command: bool = False
     framework: str = ""
     planned_steps: int = 0
+    """0 if unknown."""
     sample_caches: list[SampleCacheStats] = field(default_factory=list)
     kernels: KernelStats | None = None
 

@@ -1,4 +1,4 @@
-"""Walking what a dataset holds, without running any of the user's code. The stack sampler uses it before torch loads."""
+"""Walking what a dataset holds, without running any of the user's code. It imports no torch."""
 
 import contextlib
 import functools

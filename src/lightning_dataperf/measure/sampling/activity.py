@@ -4,13 +4,13 @@ import itertools
 import re
 import threading
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling import source, transforms
 from lightning_dataperf.measure.sampling.sampler import THREAD_NAME
-from lightning_dataperf.measure.sampling.source import Frame, Location
+from lightning_dataperf.measure.sampling.source import Frame, Location, Position
 from lightning_dataperf.measure.sampling.thread_clock import Waiter, is_running
 from lightning_dataperf.util import locks
 
@@ -74,18 +74,18 @@ class Activity(NamedTuple):
 class StackMemo(Generic[_T]):
     """Memoises a function of a stack, since the same few stacks come up again and again."""
 
-    def __init__(self, describe: Callable[[list[Frame]], _T]) -> None:
+    def __init__(self, describe: Callable[[list[Any]], _T]) -> None:
         self._describe = describe
-        self._results: dict[tuple[tuple[int, int], ...], tuple[_T, list[Frame]]] = {}
+        self._results: dict[tuple[tuple[int, int], ...], tuple[_T, object]] = {}
 
-    def __call__(self, stack: list[Frame]) -> _T:
+    def __call__(self, stack: list[Frame] | list[Position]) -> _T:
         # The value keeps the stack's code objects alive, so that their IDs stay unique.
-        key = tuple([(id(frame.code), frame.offset) for frame in stack])  # Hashing code objects is slow.
-        if key not in self._results:
+        key = tuple([(id(code), offset) for code, offset, _ in stack])  # Hashing code objects is slow.
+        if (known := self._results.get(key)) is None:
             if len(self._results) >= _MAX_MEMOISED:
                 self._results.clear()
-            self._results[key] = (self._describe(stack), stack)
-        return self._results[key][0]
+            known = self._results[key] = (self._describe(stack), stack)
+        return known[0]
 
 
 def loading(stack: list[Frame]) -> Activity:

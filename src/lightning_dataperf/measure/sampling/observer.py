@@ -13,7 +13,7 @@ from lightning_dataperf.measure.sampling.activity import Activity, HelperThreads
 from lightning_dataperf.measure.sampling.gc_timer import GcTimer
 from lightning_dataperf.measure.sampling.pipelines import Pipelines
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
-from lightning_dataperf.measure.sampling.totals import Costs, StackTotals
+from lightning_dataperf.measure.sampling.totals import SLOW_FLOOR_S, Costs, StackTotals
 
 _STACKS_PER_LISTING = 2000  # Then the pipelines are listed again, since a script may change them.
 _MIN_STACKS_PER_SAMPLE, _LATE_S = 3, 0.05
@@ -39,7 +39,8 @@ class Observer:
     def __init__(self, sampler: SamplerThread, in_worker: bool) -> None:
         self._sampler, self._in_worker = sampler, in_worker
         self._loading, self._helpers = StackMemo(activity.loading), HelperThreads(sampler.target)
-        self._stacks, self._sample = 0, _SampleLoad()
+        self._visible, self._stacks, self._sample = StackMemo(source.visible), 0, _SampleLoad()
+        self.stacks_in_samples, self.has_seen_slow_sample = 0, False
         self._gc, self._has_loaded = GcTimer(), False
         self._steps: dict[int, StackMemo[transforms.Step | None]] = {}
         """By the `id` of a dataset, which must not be kept alive."""
@@ -48,7 +49,8 @@ class Observer:
     def observe(self, totals: StackTotals, starts_epoch: bool = False) -> Activity:
         """Returns what the sampled thread itself was doing."""
         clock, target = self._sampler.clock, self._sampler.target
-        stack, fetch = source.stack_of(target), labels.fetch_of(target)
+        whole, fetch = source.positions(target), labels.fetch_of(target)
+        stack = self._visible(whole)
         sample = sample_in(stack, fetch) if fetch else None
         self._stacks += 1
         step = self._step_in(sample.frames, fetch.dataset) if fetch and sample else None
@@ -64,6 +66,7 @@ class Observer:
         if sample is not None:
             totals.batch_size, totals.iterable = max(totals.batch_size, sample.batch_size), sample.iterable
             self._has_loaded |= index is not None
+            self.stacks_in_samples += 1
         if doing.stage == "idle":
             return own
         totals.stacks += 1
@@ -116,6 +119,7 @@ class Observer:
         seen = load.stacks >= _MIN_STACKS_PER_SAMPLE or load.late
         if load.index is not None and load.costs and seen and not load.first_in_worker:
             totals.add_sample(SlowSample(load.index, load.load_s, load.costs.sites()[0]))
+            self.has_seen_slow_sample |= load.load_s >= SLOW_FLOOR_S
 
 
 class CurrentSample(NamedTuple):
@@ -134,10 +138,10 @@ class CurrentSample(NamedTuple):
 
 
 def sample_in(stack: list[source.Frame], fetch: labels.Fetch) -> CurrentSample | None:
-    loaders = [number for number, frame in enumerate(stack) if _calls_the_dataset(frame)]
-    if not loaders:
+    loaders = (number for number in reversed(range(len(stack))) if _calls_the_dataset(stack[number]))
+    if (loader := next(loaders, None)) is None:
         return None
-    inner, index, (decoded_index, decoded_bytes) = stack[loaders[-1] + 1 :], fetch.index, fetch.decoded
+    inner, index, (decoded_index, decoded_bytes) = stack[loader + 1 :], fetch.index, fetch.decoded
     indices = fetch.batch if isinstance(fetch.batch, (list, tuple)) and fetch.batch else [None]
     key, iterable = _as_key(index), IterableDataset in type(fetch.dataset).__mro__
     cached = any(frame.code in labels.cache for frame in inner)

@@ -13,7 +13,7 @@ from lightning_dataperf.measure import labels, subjects
 from lightning_dataperf.measure.clock import StepClock
 from lightning_dataperf.measure.records import SYNCING, BatchFacts, Competition, LoaderFacts, LoopReport, Profile
 from lightning_dataperf.measure.sampling import repeatable, sampler, source
-from lightning_dataperf.measure.sampling.activity import StackMemo
+from lightning_dataperf.measure.sampling.activity import Activity, StackMemo
 from lightning_dataperf.measure.sampling.competition import CompetitionMeter
 from lightning_dataperf.measure.sampling.observer import Observer
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
@@ -34,6 +34,8 @@ class LoopSamples:
     workers: WorkerStats = field(default_factory=WorkerStats)
     dense_ticks: int = 0
     """The stacks that were taken while the loop's wait was long enough to sample densely."""
+    ticks_for_workers: int = 0
+    """Those of them that found a wait for workers."""
     lengths: dict[int, int] = field(default_factory=dict)
     """The length of each loader's dataset."""
     datamodule: str = ""
@@ -137,22 +139,24 @@ class RunSampler:
             clocks = self._clocks.copy()
             if name := next((name for name, clock in clocks.items() if clock.waiting), None):
                 self._add_to(totals := self._samples.loops[name].totals)
-                parked, sparse_s = self._observer.observe(totals, clocks[name].starting_epoch).parked, sampler.SPARSE_S
+                doing, sparse_s = self._observer.observe(totals, clocks[name].starting_epoch), sampler.SPARSE_S
                 self._samples.loops[name].parallel_cpu_s += self._thread.clock.parallel_cpu_s
                 self._thread.clock.parallel_cpu_s = 0.0
             else:
                 name = next((name for name, clock in clocks.items() if clock.stepping), None)
                 self._sample_outside_a_wait(name)
-                parked, sparse_s = False, _IN_STEP_INTERVAL_S
+                doing, sparse_s = Activity("other"), _IN_STEP_INTERVAL_S
             self._receive()
         if name is None:  # Between two steps, or before the first.
             return min(self._thread.planned_s * 2, sampler.SPARSE_S)
         matters = self._stats[name].wait_matters()
-        self._thread.set_fast_switching(matters and not parked)
+        self._thread.set_fast_switching(matters and not doing.parked)
         if not matters:
             return sparse_s
-        self._samples.loops[name].dense_ticks += 1
-        return sampler.interval_s(self._samples.loops[name].dense_ticks)
+        loop = self._samples.loops[name]
+        loop.dense_ticks += 1
+        loop.ticks_for_workers += doing.stage == "workers"
+        return sampler.interval_s(loop.dense_ticks, loop.ticks_for_workers)
 
     def _sample_outside_a_wait(self, stepping: str | None) -> None:
         stack = source.stack_of(self._thread.target) if stepping and self._has_ranks else None

@@ -9,16 +9,20 @@ from collections.abc import Callable
 from lightning_dataperf.measure.sampling.thread_clock import ThreadClock
 
 DENSE_S, SPARSE_S = 0.002, 0.04
-_TICKS_PER_INCREASE = 100
+_TICKS_PER_INCREASE, _ROUTINE_WEIGHT = 100, 8
 _GOLDEN_RATIO = 0.6180339887
 _FAST_SWITCH_S = 0.0001
 TICKS_UNTIL_SPARSE = round(_TICKS_PER_INCREASE * SPARSE_S / DENSE_S)
 THREAD_NAME = "dataperf-sampler"
 
 
-def interval_s(ticks: int) -> float:
-    """Dense at first, so that a few batches are enough. Then sparse, which still catches a rare stall."""
-    return min(DENSE_S * (1 + ticks / _TICKS_PER_INCREASE), SPARSE_S)
+def interval_s(ticks: int, routine: int = 0) -> float:
+    """Dense at first, so that a few batches are enough. Then sparse, which still catches a rare stall.
+
+    Dense stacks cost a busy loader several percent. So the gaps grow sooner for each of the `ticks` that was `routine`:
+    it found a wait for workers, or a worker whose samples have all been too quick to need timing.
+    """
+    return min(DENSE_S * (1 + (ticks + _ROUTINE_WEIGHT * routine) / _TICKS_PER_INCREASE), SPARSE_S)
 
 
 def can_sample() -> bool:

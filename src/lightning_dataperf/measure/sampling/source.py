@@ -3,10 +3,12 @@
 import dis
 import itertools
 import linecache
+import operator
 import os
 import re
 import sysconfig
-from types import CodeType, FrameType, ModuleType
+from collections.abc import Iterable
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from lightning_dataperf.measure import labels
@@ -24,6 +26,10 @@ _MAX_PATH = 24
 _STRINGS_AND_COMMENTS = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*""")
 _SPACE_AT_DOT = re.compile(r"\s*\.\s*")
 _CALLEE = re.compile(r"[\w.]+\Z")
+_POSITION = operator.attrgetter("f_code", "f_lasti", "f_globals")
+
+Position = tuple[CodeType, int, dict[str, Any]]
+"""The fields of a `Frame`."""
 
 
 class Frame(NamedTuple):
@@ -99,12 +105,16 @@ class Location(NamedTuple):
     kernel: str | None = None
 
 
-def snapshot(live: list[FrameType]) -> list[Frame]:
-    """Outermost first, without our hidden wrappers, and without the insides of our own work and its tools."""
+def positions(thread: int) -> list[Position]:
+    """A thread's whole stack, outermost first. This is the cheap part of `stack_of`, for a memo to look up."""
+    return list(map(_POSITION, reversed(frames.of(thread))))
+
+
+def visible(whole: Iterable[Position]) -> list[Frame]:
+    """Without our hidden wrappers, and without the insides of our own work and its tools."""
     stack: list[Frame] = []
     hidden = False
-    for each in reversed(live):
-        frame = Frame(each.f_code, each.f_lasti, each.f_globals)
+    for frame in map(Frame._make, whole):
         if stack and frame.package in _OUR_TOOLS and stack[-1].is_ours:
             break
         if (stage := labels.stage_of(frame.code)) in labels.OWN_WORK:
@@ -116,7 +126,7 @@ def snapshot(live: list[FrameType]) -> list[Frame]:
 
 
 def stack_of(thread: int) -> list[Frame]:
-    return snapshot(frames.of(thread))
+    return visible(positions(thread))
 
 
 def user_frames(stack: list[Frame]) -> list[int]:

@@ -112,11 +112,12 @@ class StartupTimer:
         return Startup(sum(seconds.values()), seconds, details)
 
     def _ticker(self) -> Callable[[], float]:
-        phase_of, helpers = StackMemo(phase_and_activity), HelperThreads(threading.get_ident())
+        phase_of = StackMemo(lambda whole: phase_and_activity(source.visible(whole)))
+        helpers = HelperThreads(threading.get_ident())
 
         def tick() -> float:
             assert self._sampler is not None
-            clock, stack = self._sampler.clock, source.stack_of(self._sampler.target)
+            clock, stack = self._sampler.clock, source.positions(self._sampler.target)
             clock.read()
             if stack:
                 phase, own = phase_of(stack)

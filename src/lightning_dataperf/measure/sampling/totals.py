@@ -16,7 +16,7 @@ MAX_SLOW_SAMPLES = 50
 MAX_SITES = 80
 _MAX_PATHS, _MAX_SAVED_PATHS = 400, 150
 _MAX_SIZES = 400
-_SLOW_FACTOR, _SLOW_FLOOR_S = 5, 0.02
+_SLOW_FACTOR, SLOW_FLOOR_S = 5, 0.02
 _BUCKETS_PER_DOUBLING = 4
 
 
@@ -138,7 +138,7 @@ class StackTotals:
     def profile(self, steps: int, workers: Workers, length: int) -> Profile:
         in_dataset_s = sum(cost.own_s for key, cost in self.costs.items() if key.stage in DATASET_STAGES)
         mean_s = in_dataset_s / max(steps * self.batch_size, 1)
-        least = _bucket(max(_SLOW_FACTOR * mean_s, _SLOW_FLOOR_S))
+        least = _bucket(max(_SLOW_FACTOR * mean_s, SLOW_FLOOR_S))
         slow = [sample for sample in self._slowest() if _bucket(sample.load_s) >= least]
         slow_s = min(sum(seconds for bucket, seconds in self.by_duration.items() if bucket >= least), in_dataset_s)
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0

@@ -24,8 +24,8 @@ from lightning_dataperf.util.log import describe
 
 _MAX_MESSAGE_BYTES = 1 << 17
 _MAX_KEPT_WORKERS = 256
-_TICKS_PER_MESSAGE = 25
-_COUNT_THREADS_AT_MESSAGES = (4, 16, 64, 256)
+_TICKS_PER_MESSAGE = 12
+_COUNT_THREADS_AT_MESSAGES = (8, 32, 128, 512)
 _MEMORY_GAP_FACTOR = 20
 
 
@@ -167,11 +167,12 @@ class _WorkerSampler:
             elif doing.stage != "transport":  # Some lines of the stock worker's start-up look like transport.
                 self._start_s = self._starting_until - self._started_at
         self._ticks += 1
-        interval_s = sampler.interval_s(self._plan.ticks + self._ticks)
-        self._usage.read_memory_if_due(_MEMORY_GAP_FACTOR * interval_s / sampler.DENSE_S)
+        ticks = self._plan.ticks + self._ticks
+        self._usage.read_memory_if_due(_MEMORY_GAP_FACTOR * sampler.interval_s(ticks) / sampler.DENSE_S)
         if self._ticks % _TICKS_PER_MESSAGE == 0 and self._totals.stacks:
             self._send()
-        return interval_s * max(self._usage.worker_count() / self._plan.cores, 1.0)
+        routine = 0 if self._observer.has_seen_slow_sample else self._observer.stacks_in_samples
+        return sampler.interval_s(ticks, routine) * max(self._usage.worker_count() / self._plan.cores, 1.0)
 
     def _send(self, failure: str | None = None) -> None:
         try:
