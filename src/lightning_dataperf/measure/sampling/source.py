@@ -3,10 +3,12 @@
 import dis
 import itertools
 import linecache
+import operator
 import os
 import re
 import sysconfig
-from types import CodeType, FrameType, ModuleType
+from collections.abc import Iterable
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from lightning_dataperf.measure import labels
@@ -21,15 +23,13 @@ _FRAMEWORKS = frozenset(
 _OUR_TOOLS = frozenset({"psutil", "threadpoolctl", "msgspec"})
 _PRIMITIVES = frozenset({"numpy", "PIL", "cv2", "scipy", "pandas", "pyarrow", "albucore"})
 _MAX_PATH = 24
-_OWN_WORK = {
-    f"{_OUR_PACKAGE}.loader.safety.check": ("dataperf", None),
-    f"{_OUR_PACKAGE}.kernels.replacement": ("dataperf", "_load"),
-    f"{_OUR_PACKAGE}.cache.decoders.store": ("cache", None),
-}
-"""By module: a stage, and the function that has it if not all do. Whatever those call is our cost too."""
 _STRINGS_AND_COMMENTS = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*""")
 _SPACE_AT_DOT = re.compile(r"\s*\.\s*")
 _CALLEE = re.compile(r"[\w.]+\Z")
+_POSITION = operator.attrgetter("f_code", "f_lasti", "f_globals")
+
+Position = tuple[CodeType, int, dict[str, Any]]
+"""The fields of a `Frame`."""
 
 
 class Frame(NamedTuple):
@@ -70,11 +70,6 @@ class Frame(NamedTuple):
         return self.package == _OUR_PACKAGE and self.module not in labels.user_modules
 
     @property
-    def own_stage(self) -> str | None:
-        stage, function = _OWN_WORK.get(self.module, (None, None))
-        return stage if function in (None, self.function) else None
-
-    @property
     def imports(self) -> bool:
         return self.code.co_filename.startswith("<frozen importlib")
 
@@ -110,24 +105,28 @@ class Location(NamedTuple):
     kernel: str | None = None
 
 
-def snapshot(live: list[FrameType]) -> list[Frame]:
-    """Outermost first, without our hidden wrappers, and without the insides of our own work and its tools."""
+def positions(thread: int) -> list[Position]:
+    """A thread's whole stack, outermost first. This is the cheap part of `stack_of`, for a memo to look up."""
+    return list(map(_POSITION, reversed(frames.of(thread))))
+
+
+def visible(whole: Iterable[Position]) -> list[Frame]:
+    """Without our hidden wrappers, and without the insides of our own work and its tools."""
     stack: list[Frame] = []
     hidden = False
-    for each in reversed(live):
-        frame = Frame(each.f_code, each.f_lasti, each.f_globals)
+    for frame in map(Frame._make, whole):
         if stack and frame.package in _OUR_TOOLS and stack[-1].is_ours:
             break
-        if frame.own_stage:
+        if (stage := labels.stage_of(frame.code)) in labels.OWN_WORK:
             return [*stack, frame]
         hidden = frame.code in labels.hidden or (hidden and frame.package == _OUR_PACKAGE)
-        if not hidden or labels.stage_of(frame.code):
+        if not hidden or stage:
             stack.append(frame)
     return stack
 
 
 def stack_of(thread: int) -> list[Frame]:
-    return snapshot(frames.of(thread))
+    return visible(positions(thread))
 
 
 def user_frames(stack: list[Frame]) -> list[int]:

@@ -112,11 +112,12 @@ class StartupTimer:
         return Startup(sum(seconds.values()), seconds, details)
 
     def _ticker(self) -> Callable[[], float]:
-        phase_of, helpers = StackMemo(phase_and_activity), HelperThreads(threading.get_ident())
+        phase_of = StackMemo(lambda whole: phase_and_activity(source.visible(whole)))
+        helpers = HelperThreads(threading.get_ident())
 
         def tick() -> float:
             assert self._sampler is not None
-            clock, stack = self._sampler.clock, source.stack_of(self._sampler.target)
+            clock, stack = self._sampler.clock, source.positions(self._sampler.target)
             clock.read()
             if stack:
                 phase, own = phase_of(stack)
@@ -202,8 +203,8 @@ def phase_and_activity(stack: list[Frame]) -> tuple[str, Activity]:
     below = stack[inside:]
     if phase in ("worker_start", "first_batch"):
         return phase, activity.loading(below)
-    if below and (own := below[-1].own_stage):
-        return phase, Activity(own)
+    if below and (own := labels.stage_of(below[-1].code)) in labels.OWN_WORK:
+        return phase, Activity(str(own))
     location = source.locate(below)
     innermost = max((number for number, frame in enumerate(below) if frame.is_users), default=0)
     if any(frame.imports for frame in below[innermost:]):
@@ -238,7 +239,7 @@ def _phase(stack: list[Frame]) -> tuple[str, int]:
 def _loads(frame: Frame) -> bool:
     if frame.package in lightning.PACKAGES:
         return frame.function in lightning.LOADING_STAGES
-    return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle")
+    return frame.module.startswith(_LOADER_MODULES) or labels.stage_of(frame.code) not in (None, "idle", "cache")
 
 
 def _builds_dataset(frame: Frame) -> bool:
