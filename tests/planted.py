@@ -251,7 +251,7 @@ FEW = min(CORES, 2)
 CAUSES = {
     "PNG decoding in the main process": Case(
         lambda folder: Job(loader(Pictures(80, folder / "photo.png"))),
-        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "Raise `num_workers` from 0 to 2"),
+        *("cpu_bound", "decode", "decode", "PIL.Image.Image.convert", "Add `WorkerTuner()`"),
     ),
     "JPEG decoding in stock workers": Case(
         lambda folder: Job(loader(Pictures(160, folder / "photo.jpg"), FEW)),
@@ -269,11 +269,11 @@ CAUSES = {
         "cpu_bound",
         "busy",
         "collate",
-        advice="Raise `num_workers` from 0 to 2",
+        advice="Add `WorkerTuner()`",
     ),
     "slow storage in the main process": Case(
         lambda folder: Job(loader(Samples(160, read_slowly))),
-        *("io_bound", "sleep", "read", "time.sleep", "Raise `num_workers` from 0"),
+        *("io_bound", "sleep", "read", "time.sleep", "Add `WorkerTuner()`"),
     ),
     "a slow server, from stock workers": Case(
         lambda folder: Job(loader(Remote(200), 2)),
@@ -281,7 +281,7 @@ CAUSES = {
         "recv",
         "read",
         "near.recv",
-        "Raise `num_workers` from 2 to",
+        "Add `WorkerTuner()`",
     ),
     "slow storage under an IterableDataset": Case(
         lambda folder: Job(loader(Stream())), "io_bound", "sleep", "read", "time.sleep"
@@ -291,7 +291,7 @@ CAUSES = {
         "io_bound",
         "sleep",
         "read",
-        advice="Raise `num_workers` from 0",
+        advice="Add `WorkerTuner()`",
     ),
     "a slow batch-transfer hook": Case(
         lambda folder: Job(loader(Samples(160)), Normalising()), "transfer_bound", "hook", "transfer", "time.sleep"

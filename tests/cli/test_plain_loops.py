@@ -1,6 +1,7 @@
 """What counts as a step, and in which loop, in a script with no Trainer. The command's hooks run in this process."""
 
 import contextlib
+import itertools
 import os
 import sys
 from types import SimpleNamespace
@@ -55,7 +56,8 @@ def test_with_no_loader_the_optimisers_steps_are_the_steps(command, clock, capsy
     report = files.load("dataperf.json")
     assert (steps(), report.loops["train"].wall_s) == ({"train": (11, 0)}, 11)
     assert "compute_bound" not in [finding.code for finding in report.findings]
-    assert "11 optimiser steps" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "11 optimiser steps" in said and "0%" not in said
 
 
 def test_a_loader_that_only_validates_is_no_part_of_those_steps(command, clock):
@@ -137,3 +139,17 @@ def test_our_video_loaders_are_seen(command):
             labels.generator_loader(kind)  # A script imports them after the command has begun.
         train, validation = len(list(data.train_dataloader())), len(list(data.val_dataloader()))
     assert steps() == {"train": (train, 2 * train), "val": (validation, 2 * validation)}
+
+
+@pytest.mark.parametrize("cycles", [True, False])
+def test_time_between_passes_is_said_and_counts_against_a_gain(command, clock, capsys, cycles):
+    with command():
+        loader, stepping = DataLoader(torch.zeros(8), 2, shuffle=True), optimiser()
+        for batches in [itertools.islice(itertools.cycle(loader), 12)] if cycles else [loader] * 3:
+            clock.sleep(4 * (not cycles))
+            for _ in batches:
+                clock.sleep(1)
+                stepping.step()
+    report = files.load("dataperf.json")
+    assert (report.between_passes_s, report.steady_s) == (8, 12 if cycles else 20)
+    assert "Another 8.00 s went by between" in " ".join(capsys.readouterr().err.split())

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from lightning_dataperf.measure.records import KernelStats, LoaderFacts, Phase, Site, Startup
+from lightning_dataperf.report.diagnosis.advice import workers_option
+from lightning_dataperf.report.diagnosis.case import LoopCase
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.render import text
 from lightning_dataperf.report.schema import LoaderPlacement
@@ -34,11 +36,11 @@ def words(report):
     [
         ("tokenizer", "cpu_bound", "PreTrainedTokenizerBase", "", "local disk"),
         ("lmdb", "epoch_start", "importing", "Pass `persistent_workers=True`", "slow_samples"),
-        ("python objects", "gc_pauses", "garbage collector", "Raise `num_workers` from 0 to 2", "slow_samples"),
+        ("python objects", "gc_pauses", "garbage collector", "Run with `dataperf run --tune`", "slow_samples"),
         ("gzipped hdf5", "cpu_bound", "decompressing", "Wrap the dataset in `CachedDataset(dataset)`", "fewer"),
         ("simclr", "cpu_bound", "ColorJitter", "Run with `dataperf run --fast`.", "on the device"),
         ("tensor dataset", "per_sample_overhead", "4096 samples", "Run with `dataperf run --tune`", "ahead of"),
-        ("pyg", "per_sample_overhead", "collating", "Run with `dataperf run --tune`. It adds workers", "whole tensors"),
+        ("pyg", "per_sample_overhead", "collating", "Run with `dataperf run --tune`. It checks", "whole tensors"),
         ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream, tuned", "cpu_bound", "with 0 workers", "Raise `num_workers` from 0 to 2", "--tune"),
@@ -47,7 +49,13 @@ def words(report):
         ("basicsr", "cpu_bound", "with 2 workers", "Run with `dataperf run --cache`", "Raise"),
         ("yolo", "cpu_bound", "load_image", "Run with `dataperf run --cache`", "num_workers"),
         ("yolo preload", "slow_startup", "cache_images, in cv2.imdecode", "Run with `dataperf run --cache`", "Save"),
-        ("albumentations", "cpu_bound", "down to albumentations.augmentations", "Raise `num_workers`", "Cache"),
+        (
+            "albumentations",
+            "cpu_bound",
+            "down to albumentations.augmentations",
+            "Run with `dataperf run --tune`",
+            "Cache",
+        ),
         ("monai", "cpu_bound", "image_reader.py", "Run with `dataperf run --cache`", "CachedDataset"),
     ],
 )
@@ -105,7 +113,7 @@ def test_a_sleep_is_called_a_wait():
 
 def test_a_wait_for_storage_gets_workers_even_if_an_epoch_has_few_batches():
     report = changed(recorded("a slow server, from stock workers"), {"loader": LoaderFacts(batches=12)})
-    assert report.findings[0].advice.startswith("Raise `num_workers` from 2 to ")
+    assert report.findings[0].advice.endswith("A worker that waits needs no core.")
 
 
 def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
@@ -119,13 +127,13 @@ def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
 )
 def test_a_step_on_all_the_cores_leaves_none_for_new_workers(step_cores, clock, expected):
     first = changed(library("tokenizer"), {"step_cores": step_cores}, clock=clock).findings[0]
-    assert first.advice == ("" if expected else "Raise `dataloader_num_workers` from 0 to 2.")
+    assert first.advice.partition(", and then ")[2] == ("" if expected else "goes to about 2.")
 
 
 def test_ultralytics_is_told_of_its_own_option_for_workers():
     sites = [Site("transform", "ultralytics/data/augment.py:1 warp", cpu_s=0.6, random=True, installed=True)]
-    first = changed(library("yolo"), {"sites": sites, "flame": {}, "step_cores": 0.0}, clock="cuda").findings[0]
-    assert first.advice.startswith("Raise `workers=` from 0")
+    report = changed(library("yolo"), {"sites": sites, "flame": {}})
+    assert workers_option(LoopCase("train", report)) == "`workers=`"
 
 
 def with_startup(report, site, phase):

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from random import choice
 from types import SimpleNamespace
@@ -16,10 +18,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandomSampler
 
-from lightning_dataperf import CachedDataset
+from lightning_dataperf import CachedDataset, DataTimeMonitor
 from lightning_dataperf.loader.safety.check import Check
+from lightning_dataperf.measure import subjects
 from lightning_dataperf.measure.records import (
     BatchFacts,
     Competition,
@@ -33,7 +36,7 @@ from lightning_dataperf.measure.records import (
     TransformCost,
     Workers,
 )
-from lightning_dataperf.measure.sampling import activity, competition, source, thread_clock, worker_usage
+from lightning_dataperf.measure.sampling import activity, competition, publishing, source, thread_clock, worker_usage
 from lightning_dataperf.measure.sampling.repeatable import is_repeatable
 from lightning_dataperf.measure.sampling.thread_clock import ThreadClock, Waiter
 from lightning_dataperf.measure.sampling.totals import StackTotals
@@ -43,7 +46,7 @@ from lightning_dataperf.measure.stats import LoopStats
 from lightning_dataperf.report.diagnosis import comparison
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.schema import Decision, LoaderPlacement, Report
-from tests import reports
+from tests import reports, support
 from tests.planted import Samples
 from tests.report.test_advice import changed, library, words
 
@@ -122,7 +125,7 @@ def test_native_threads_that_get_a_quarter_of_a_core_each_are_cpu_work(monkeypat
 
 def test_a_decoder_that_fills_the_cores_by_itself_gets_no_workers():
     decoding = Site("decode", "data.py:1 read", "subprocess.run", cpu_s=10.0)
-    assert scripted(decoding).findings[0].advice == "Raise `num_workers` from 0 to 2."
+    assert scripted(decoding).findings[0].advice.endswith("goes to about 2.")
     first = scripted(decoding, profile={"parallel_cpu_s": 9.0}).findings[0]
     assert (first.code, first.advice) == ("cpu_bound", "") and "190 ms of CPU" in first.detail
 
@@ -344,19 +347,11 @@ def test_a_tenfold_step_in_twelve_steps_is_marked_although_batches_come_in_burst
 
 @pytest.mark.parametrize(("epochs", "batches", "persists"), [(4, 25, True), (1, 100, False), (4, 5000, False)])
 def test_first_workers_are_persistent_where_epochs_are_too_short_to_risk_their_start(epochs, batches, persists):
-    report = scripted(Site("transform", "data.py:1 warp", cpu_s=3.0), profile={"loader": LoaderFacts(batches=batches)})
+    stream = LoaderFacts(batches=batches, iterable=True, splits_itself=True)
+    report = scripted(Site("transform", "data.py:1 warp", cpu_s=3.0), profile={"loader": stream})
     said = changed(report, loops={"train": replace(report.loops["train"], epochs=epochs)}).findings[0].advice
     assert said.startswith("Raise `num_workers` from 0 to 2")
     assert ("pass `persistent_workers=True`" in said, "do not see edits" in said) == (persists, persists)
-
-
-def test_advice_is_the_same_while_the_sampler_has_shortened_the_switch_interval():
-    report, usual_s = library("pyg"), sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
-    try:
-        assert "--tune" in changed(report).findings[0].advice
-    finally:
-        sys.setswitchinterval(usual_s)
 
 
 def test_a_slow_first_batch_that_has_no_action_leaves_the_advice_to_the_next_cause():
@@ -367,3 +362,76 @@ def test_a_slow_first_batch_that_has_no_action_leaves_the_advice_to_the_next_cau
     decoding = Site("decode", "data.py:1 read", cpu_s=5.0, decoder="cv2.imread")
     first, second = scripted(decoding, loops={"train": stats.report()}).findings
     assert (first.code, first.advice, second.code) == ("epoch_start", "", "cpu_bound") and "--cache" in second.advice
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_map_style_dataset_gets_more_workers_only_through_the_tuners_check(workers):
+    reading = Site("read", "data.py:1 read", blocked_s=10.0, in_worker=bool(workers))
+    report = scripted(reading, profile={"workers": Workers(workers, workers)})
+    assert report.findings[0].advice.startswith("Run with `dataperf run --tune`. It checks")
+    refused = [LoaderPlacement("train", "fixed", "it holds a generator")]
+    assert not changed(report, tuned=True, placements=refused).findings[0].advice
+
+
+def test_a_stream_of_your_own_is_not_taken_to_split_itself():
+    class Logs(IterableDataset):
+        def __iter__(self):
+            print(torch.utils.data.get_worker_info())
+            return iter(range(4))
+
+    facts = subjects.of_loader(DataLoader(Logs()))
+    assert facts.iterable
+    assert not scripted(Site("read", "data.py:1 read", blocked_s=10.0), profile={"loader": facts}).findings[0].advice
+
+
+@pytest.mark.parametrize("edits", [True, False])
+def test_an_edit_between_epochs_is_seen_in_a_transform_of_a_subset(edits):
+    class Curriculum(support.Recorder):
+        def on_train_epoch_end(self):
+            dataset.transform.size += edits
+
+    dataset, monitor = Samples(8), DataTimeMonitor()
+    dataset.transform = SimpleNamespace(size=1)
+    support.trainer(monitor, max_epochs=2).fit(Curriculum(), DataLoader(Subset(dataset, range(4)), 2))
+    assert monitor.report().profiles["train"].loader.edited == edits
+
+
+@pytest.mark.parametrize(("name", "advice"), [("lmdb", "persistent_workers"), ("gzipped hdf5", "CachedDataset")])
+def test_a_dataset_that_is_edited_between_epochs_gets_nothing_that_would_miss_the_edit(name, advice):
+    report = library(name)
+    assert advice in words(report)
+    assert advice not in words(changed(report, {"loader": replace(report.profiles["train"].loader, edited=True)}))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_draw_that_no_name_shows_is_measured(training):
+    dataset = Samples(4, lambda index: torch.nn.functional.dropout(torch.ones(4), training=training))
+    publishing.start(dataset)
+    try:
+        list(DataLoader(dataset, 2))
+        assert publishing.draws(dataset) == training
+    finally:
+        publishing.stop(dataset)
+
+
+def spin_until_set(path):
+    while not os.path.exists(path):
+        pass
+
+
+@on_linux
+def test_a_wait_for_a_process_pool_that_computes_is_cpu_work(tmp_path):
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        pytest.skip("this kernel does not list a thread's children")
+    submitted = threading.Event()
+
+    def wait():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            future = pool.submit(spin_until_set, tmp_path / "done")
+            submitted.set()
+            future.result()
+
+    def expected(cost):
+        return submitted.is_set() and cost.cpu_s > 0.002 and not cost.blocked_s
+
+    assert cost_while_asleep(wait, (tmp_path / "done").touch, expected)

@@ -142,10 +142,13 @@ class LoaderFacts:
     libraries: list[str] = field(default_factory=list)
     iterable: bool = False
     splits_itself: bool = False
+    """Whether it is a stream of a library that gives each worker its own part."""
     shards: int = 0
     persistent: bool = False
     repeatable: bool = False
     """Whether `CachedDataset` can wrap the dataset as it is."""
+    edited: bool = False
+    """Whether the script changed the dataset between passes."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the advice must know of a loop's loader, its batches and the framework that runs it."""
 
 import contextlib
-import inspect
+import itertools
 import sys
 from collections.abc import Callable, Sized
 from dataclasses import replace
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from lightning_dataperf.measure.records import BatchFacts, LoaderFacts
-from lightning_dataperf.util import datasets
+from lightning_dataperf.util import datasets, walk
 from lightning_dataperf.util.batch import batch_size, map_tensors
 
 _SHARDING_LIBRARIES = frozenset({"datasets", "litdata", "webdataset", "streaming", "timm"})
 _TRAINERS = {"transformers.trainer": "transformers", "ultralytics.engine": "ultralytics", "mmengine.runner": "mmengine"}
-_MAX_WRAPPERS = 8
+_MAX_WRAPPERS, _MAX_COMPARED_OBJECTS = 8, 200
 
 
 def of_loader(loader: Any) -> LoaderFacts:
@@ -33,11 +33,19 @@ def of_loader(loader: Any) -> LoaderFacts:
             iterable=isinstance(layers[0], torch.utils.data.IterableDataset),
         )
         if facts.iterable:
-            splits = not _SHARDING_LIBRARIES.isdisjoint(facts.libraries) or any(map(_asks_for_its_worker, layers))
-            facts = replace(facts, splits_itself=splits)
+            facts = replace(facts, splits_itself=not _SHARDING_LIBRARIES.isdisjoint(facts.libraries))
             if "datasets" in facts.libraries:
                 facts = replace(facts, shards=int(dataset.n_shards))
     return facts
+
+
+def state_of(dataset: object) -> int:
+    """A hash that changes when an attribute of the dataset is set, or one of an object near it such as a transform."""
+    values: list[object] = []
+    with contextlib.suppress(Exception):
+        for each in itertools.islice(walk.reachable(dataset, walk.members), _MAX_COMPARED_OBJECTS):
+            values += [id(each), *(it for it in walk.attributes(each).values() if type(it) in (bool, int, float, str))]
+    return hash(repr(values))
 
 
 def lengths(loader: Any) -> tuple[int, int]:
@@ -77,11 +85,6 @@ def _has_torchs_length(sampler: Any) -> bool:
 def _packages(kind: type) -> list[str]:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return [package for package in packages if package not in sys.stdlib_module_names]
-
-
-def _asks_for_its_worker(dataset: object) -> bool:
-    methods = (each for base in type(dataset).__mro__ for each in vars(base).values() if inspect.isfunction(each))
-    return any("get_worker_info" in method.__code__.co_names for method in methods)
 
 
 def of_batch(batch: Any) -> BatchFacts:

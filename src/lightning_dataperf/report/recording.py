@@ -38,6 +38,7 @@ class RunHistory:
         self.startup = Startup()
         self.first_step = self.planned_steps = 0
         self.framework = ""
+        self.between_passes_s = 0.0
         self.origin: Origin | None = None
         self.final = Report()
         self.path: str | None = None
@@ -155,7 +156,7 @@ class Recording:
         report = replace(self._base, status=status, loops=loops, tuned=bool(self.tuners), decisions=decisions)
         report = replace(report, startup=history.startup, first_step=history.first_step, placements=placements)
         report = replace(report, planned_steps=history.planned_steps, framework=history.framework)
-        report = replace(report, origin=history.origin or Origin())
+        report = replace(report, origin=history.origin or Origin(), between_passes_s=history.between_passes_s)
         try:
             report = replace(report, decode_cache=self.decode_cache() if self.decode_cache else None)
             report = replace(report, kernels=self.kernels() if self.kernels else None)

@@ -129,6 +129,8 @@ class Report:
     """0 if unknown."""
     sample_caches: list[SampleCacheStats] = field(default_factory=list)
     kernels: KernelStats | None = None
+    between_passes_s: float = 0.0
+    """With no Trainer: the time between the loaders' passes, which is in no step."""
 
     @property
     def planned_scale(self) -> float:
@@ -140,6 +142,11 @@ class Report:
     @property
     def wall_s(self) -> float:
         return sum(loop.wall_s for loop in self.loops.values())
+
+    @property
+    def steady_s(self) -> float:
+        """The run's time once it was under way, which a gain is measured against."""
+        return sum(loop.wall_s - loop.startup_wait_s for loop in self.loops.values()) + self.between_passes_s
 
     @property
     def data_s(self) -> float:

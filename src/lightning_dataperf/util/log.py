@@ -68,7 +68,7 @@ def size(number: float) -> str:
     """Of memory or files, in binary units."""
     if number >= 1000 << 20:
         return f"{number / 2**30:.1f} GB"
-    return f"{number / 2**20:.0f} MB" if number >= 10 << 20 else f"{number / 2**20:.1f} MB"
+    return f"{number / 2**20:.0f} MB" if number >= 10 << 20 else f"{max(number / 2**20, 0.1 * (number > 0)):.1f} MB"
 
 
 def count(number: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +38,7 @@ _PREVIEW_STEPS = 2
 
 
 @dataclass
-class _Pass:
+class _TimedIterator:
     """One iterator of a loader."""
 
     loop: str
@@ -59,12 +60,13 @@ class PlainRun:
         self._clocks: dict[str, StepClock] = {}
         self._loop, self._timer = "train", LoopTimer()
         self._loop_of_dataset: dict[int, str] = {}
-        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
-        self._iterators_in_step: dict[int, _Pass] = {}
+        self._passes: weakref.WeakKeyDictionary[Any, _TimedIterator] = weakref.WeakKeyDictionary()
+        self._iterators_in_step: dict[int, _TimedIterator] = {}
         self._optimisers_in_step: set[int] = set()
         """In a step that has no loader."""
         self._has_startup = self._has_trained = self._trains_on_loader = self._trains_without_loader = False
         self._train_passes, self._steps_before_pass, self._latest_startup = 0, 0, Startup()
+        self._pass_ended_at: float | None = None
         self._rank, world_size = host.rank_and_world_size()
         base = Report(clock="cuda" if self._cuda else "host", rank=self._rank, world_size=world_size, plain_loop=True)
         base = replace(base, by_command=True)
@@ -79,6 +81,7 @@ class PlainRun:
     def begin_pass(self, loader: Any) -> OnResult:
         """Before `iter(loader)`. Returns what to call with the iterator."""
         self._end_step()
+        self._note_time_between_passes()
         begun = self._new_pass(loader)
         self._switch_to(begun.loop)
         self._look_for_device()
@@ -106,6 +109,7 @@ class PlainRun:
         """Before `next(iterator)`. Returns what to call with the batch, or `None` if this iterator is not timed."""
         if (known := self._passes.get(iterator)) is None:
             return None
+        self._note_time_between_passes()
         loop, starts_epoch, known.unused = known.loop, known.unused, False
         # Else it joins the step, as with `zip`.
         if loop != self._loop or id(iterator) in self._iterators_in_step or self._optimisers_in_step:
@@ -129,6 +133,10 @@ class PlainRun:
         self._timer.optimised = True
         if not self._trains_on_loader:
             self._step_without_loader(id(optimiser))
+            self._pass_ended_at = None
+        elif self._pass_ended_at is not None:  # It trains on batches that it has kept, as `itertools.cycle` does.
+            self._note_time_between_passes()
+            self._pass_ended_at = time.perf_counter()
         if not self._has_trained and self._train_passes:
             if self._loop == "train" and passes and self._train_passes > len(passes):
                 self._forget_steps(keep=self._timer.steps - self._steps_before_pass)
@@ -138,6 +146,7 @@ class PlainRun:
         self._timer.abandon_step()
         self._iterators_in_step.clear()
         self._optimisers_in_step.clear()
+        self._pass_ended_at = time.perf_counter()
 
     @property
     def has_steps(self) -> bool:
@@ -162,11 +171,11 @@ class PlainRun:
         if not self._rank:
             print(text.summary(report, path, {}), file=sys.stderr, flush=True)
 
-    def _on_iterator(self, begun: _Pass, iterator: Any) -> None:
+    def _on_iterator(self, begun: _TimedIterator, iterator: Any) -> None:
         self._timer.step_clock.end_wait()
         self._passes[iterator] = begun
 
-    def _on_batch(self, known: _Pass, starts_epoch: bool, batch: Any) -> None:
+    def _on_batch(self, known: _TimedIterator, starts_epoch: bool, batch: Any) -> None:
         self._timer.add_batch(batch, starts_epoch, known.count_samples)
         if starts_epoch:
             self._history.samples.loops[self._loop].note_batch(batch)
@@ -194,9 +203,15 @@ class PlainRun:
     def _forget_steps(self, keep: int) -> None:
         """Passes that ended before training began, as for a dataset's mean, count as start-up."""
         self._timer.forget(keep)
+        self._history.between_passes_s = 0.0
         self._history.stats["train"] = self._timer.stats
         self._history.samples.loops["train"].totals = StackTotals()
         self._has_startup, self._history.startup = True, self._latest_startup
+
+    def _note_time_between_passes(self) -> None:
+        ended_at, self._pass_ended_at = self._pass_ended_at, None
+        if ended_at is not None and self.has_steps:
+            self._history.between_passes_s += time.perf_counter() - ended_at
 
     def _begin_training(self) -> None:
         self._has_trained = True
@@ -204,7 +219,7 @@ class PlainRun:
             process.timer.stop()
             process.timer = None
 
-    def _new_pass(self, loader: Any) -> _Pass:
+    def _new_pass(self, loader: Any) -> _TimedIterator:
         """A loader trains, unless gradients are off, or it reads in order while another trains or is about to."""
         sampler, dataset = getattr(loader, "sampler", loader), getattr(loader, "dataset", loader)
         in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", None) is False
@@ -218,7 +233,7 @@ class PlainRun:
                 with contextlib.suppress(TypeError):  # Another dataset may get this one's `id`.
                     weakref.finalize(dataset, self._loop_of_dataset.pop, id(dataset), None)
             loop = self._loop_of_dataset.setdefault(id(dataset), "val" if in_order and trains else "train")
-        return _Pass(loop, id(dataset), subjects.sample_counter(loader), not in_order, has_gradients)
+        return _TimedIterator(loop, id(dataset), subjects.sample_counter(loader), not in_order, has_gradients)
 
     def _timer_of(self, loop: str) -> LoopTimer:
         if loop not in self._timers:

@@ -18,7 +18,7 @@ def _run() -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
+    vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
     if "__mp_main__" in sys.modules:  # By this name, `multiprocessing` finds the classes of what a child sends back.
         sys.modules["__mp_main__"] = main
     try:

@@ -47,7 +47,8 @@ class CompetitionMeter:
 
     def _name_if_running(self, process: psutil.Process) -> str | None:
         with contextlib.suppress(psutil.Error, AttributeError):  # macOS does not tell a process's core.
-            if process.status() == psutil.STATUS_RUNNING and process.cpu_num() in self._allowed:
+            runs = process.status() == psutil.STATUS_RUNNING and process.cpu_num() in self._allowed
+            if runs and process.memory_info().rss:  # The kernel's own threads have no memory.
                 return f"{process.name()} (pid {process.pid})"
         return None
 

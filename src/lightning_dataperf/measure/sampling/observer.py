@@ -79,6 +79,7 @@ class Observer:
             return own
         if sample.decoded_bytes and not sample.cached:
             totals.add_sizes([sample.decoded_bytes])
+        totals.draws |= bool(fetch and publishing.draws(fetch.dataset))
         totals.cached |= sample.cached and doing.stage == "decode"
         if index is not None and doing.stage != "import":
             self._sample.costs.charge(doing, cost)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,9 +11,11 @@ from lightning_dataperf.compat.workers import IterableFetcher, MapFetcher, is_st
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.imports import when_imported
 from lightning_dataperf.process.patches import Patches, unpatched
-from lightning_dataperf.util import datasets
+from lightning_dataperf.util import datasets, generators
 
 _patches, _readers = Patches(), set[object]()
+_fetchers: weakref.WeakSet[Any] = weakref.WeakSet()
+_drew: dict[int, bool] = {}
 
 
 def start(reader: object) -> None:
@@ -28,14 +31,25 @@ def stop(reader: object) -> None:
     _readers.discard(reader)
     if not _readers:
         _patches.remove()
+        _drew.clear()
+
+
+def draws(dataset: object) -> bool:
+    """Whether the first batch of its latest pass drew from a global random generator."""
+    return _drew.get(id(dataset), False)
 
 
 @labels.hidden
 def _fetch(is_stock: bool, inner: Callable[[Any, Any], Any], fetcher: Any, indices: Any) -> Any:
     """Only torch's own loop gets the iterator that publishes each index. Other code gets the sampler's own object."""
     dataset, batched = fetcher.dataset, fetcher.auto_collation
+    before = None if fetcher in _fetchers else generators.fingerprints(generators.NAMED)
     with labels.Fetch(dataset, indices) if batched else labels.Fetch(dataset, None, indices) as fetch:
-        return inner(fetcher, fetch.each() if batched and is_stock and datasets.loads_one_by_one(dataset) else indices)
+        batch = inner(fetcher, fetch.each() if batched and is_stock and datasets.loads_one_by_one(dataset) else indices)
+    if before is not None:
+        _fetchers.add(fetcher)
+        _drew[id(dataset)] = bool(generators.drawn_from(generators.NAMED, before))
+    return batch
 
 
 @labels.hidden

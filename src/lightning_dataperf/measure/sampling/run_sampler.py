@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,10 @@ class LoopSamples:
     """The length of each loader's dataset."""
     datamodule: str = ""
     loader: LoaderFacts = field(default_factory=LoaderFacts)
+    dataset: Callable[[], object] = type(None)
+    """A weak reference to the first loader's."""
+    dataset_state: int | None = None
+    edited: bool = False
     batch: BatchFacts | None = None
     step_s: float = 0.0
     step_cpu_s: float = 0.0
@@ -47,17 +52,26 @@ class LoopSamples:
     parallel_cpu_s: float = 0.0
     competition: Competition = field(default_factory=Competition)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("dataset", "dataset_state")}
+
     def note_loader(self, number: int, loader: Any) -> None:
         is_repeatable = not number and (self.loader.repeatable if self.lengths else repeatable.is_repeatable(loader))
         batches, self.lengths[number] = subjects.lengths(loader)
         if not number:
             persistent = getattr(loader, "persistent_workers", False) is True
             self.loader = replace(subjects.of_loader(loader), batches=batches, persistent=persistent)
+            with contextlib.suppress(AttributeError, TypeError):  # A list takes no weak reference.
+                self.dataset = weakref.ref(loader.dataset)
         self.loader = replace(self.loader, repeatable=is_repeatable)
         with contextlib.suppress(Exception):
             self.datamodule = labels.datamodule_of(getattr(loader, "sampler", loader)) or self.datamodule
 
     def note_batch(self, batch: Any) -> None:
+        """With the first batch of each pass."""
+        if not self.edited:
+            before, self.dataset_state = self.dataset_state, subjects.state_of(self.dataset())
+            self.edited = before not in (None, self.dataset_state)
         if self.batch is None:
             self.batch = subjects.of_batch(batch)
 
@@ -65,7 +79,8 @@ class LoopSamples:
         profile = self.totals.profile(steps, self.workers.summary(), sum(self.lengths.values()))
         profile = replace(profile, datamodule=self.datamodule, step_cores=ratio(self.step_cpu_s, self.step_s))
         profile = replace(profile, parallel_cpu_s=self.parallel_cpu_s + self.workers.parallel_cpu_s)
-        return replace(profile, loader=self.loader, batch=self.batch or BatchFacts(), competition=self.competition)
+        loader = replace(self.loader, repeatable=self.loader.repeatable and not self.totals.draws, edited=self.edited)
+        return replace(profile, loader=loader, batch=self.batch or BatchFacts(), competition=self.competition)
 
 
 @dataclass

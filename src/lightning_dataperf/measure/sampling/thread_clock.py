@@ -13,7 +13,7 @@ from lightning_dataperf.measure.load_cost import LoadCost
 
 _CARRY_S = 0.05
 _BUSY_SHARE = 0.9
-_FOR_A_CHILD = re.compile(rb"pipe|do_wait|poll|select|clone|vfork")
+_FOR_A_CHILD = re.compile(rb"pipe|do_wait|poll|select|clone|vfork|futex")
 """The kernel's functions in which a thread may be waiting for a child process."""
 
 
@@ -98,8 +98,10 @@ class ThreadClock:
         if waiter.loads and b"futex" in place:
             pythons = {each.native_id for each in threading.enumerate()}
             others = [each for each in _threads(os.getpid()) if each not in pythons]
-        elif waiter.loads and _FOR_A_CHILD.search(place):
-            children = [each for each in _children(thread) if each not in self._earlier_children]
+        if waiter.loads and _FOR_A_CHILD.search(place):
+            # A pool's processes are children of the thread that submits, and another thread waits for them.
+            started = (child for each in {thread, self._native_id} for child in _children(each))
+            children = [each for each in started if each not in self._earlier_children]
             for child in children:
                 children += _children(child)
                 others += _threads(child)

@@ -97,6 +97,8 @@ class StackTotals:
     iterable: bool = False
     cached: bool = False
     """Whether decoding was seen inside a `CachedDataset`."""
+    draws: bool = False
+    """Whether loading was seen to draw from a global random generator."""
     sizes: list[int] = field(default_factory=list)
     """The bytes of the pictures that Pillow had decoded for the sample, in some of the stacks."""
     paths: dict[tuple[str, ...], float] = field(default_factory=dict)
@@ -113,6 +115,7 @@ class StackTotals:
         for path, seconds in other.paths.items():
             self.add_path(path, seconds)
         self.cached |= other.cached
+        self.draws |= other.draws
         self.batch_size, self.iterable = max(self.batch_size, other.batch_size), self.iterable or other.iterable
 
     def add_sizes(self, sizes: list[int]) -> None:

@@ -18,7 +18,6 @@ from lightning_dataperf.util.log import count, size
 _MAX_WORKERS = 64
 _WORTHWHILE, _NEARLY_AS_GOOD, _ENOUGH_WORKERS = 1.15, 1.3, 1.05
 _MULTITHREADED_CORES = 1.4
-_PYTHONS_SWITCH_INTERVAL_S = 0.005
 _SHORT_EPOCH_S = 10.0
 # What is left of the work that we replace, in round figures from docs/performance.md.
 _LEFT_BY_FAST, _LEFT_BY_GATHERING, _LEFT_BY_A_CACHE, _QUICKEST_HIT_S = 0.25, 0.1, 0.1, 2e-4
@@ -82,16 +81,19 @@ def workers_option(case: LoopCase) -> str:
 
 
 def _persistent_option(case: LoopCase) -> str | None:
-    """`None` if the workers persist already, or if that is not for the user to choose."""
-    if case.tuned or case.profile.loader.persistent or case.profile.datamodule or case.uses("ultralytics"):
+    """`None` if the workers persist already, or would miss an edit, or if that is not for the user to choose."""
+    if case.tuned or case.profile.loader.persistent or case.profile.loader.edited or case.profile.datamodule:
         return None
     return f"`{'dataloader_' * (case.report.framework == 'transformers')}persistent_workers=True`"
 
 
 def _more_workers(case: LoopCase) -> Action | None:
+    """More workers can corrupt a dataset that holds a file or a generator, and only the tuner's check rules that out.
+
+    So a count is prescribed only for a stream whose library splits it among workers.
+    """
     cost, facts, cores = case.batch_cost(), case.profile.loader, case.free_cores
-    ignores_option = case.report.framework == "ultralytics" and case.report.clock != "cuda" and not case.workers
-    if case.tuned or ignores_option or not cost.own_s or (case.iterable and not facts.splits_itself):
+    if case.tuned or (case.iterable and not facts.splits_itself):
         return None
     if case.report.clock == "host" and case.profile.step_cores >= _MULTITHREADED_CORES:
         cores -= case.profile.step_cores  # A thread of the step that shares its core holds up all the others.
@@ -102,13 +104,11 @@ def _more_workers(case: LoopCase) -> Action | None:
     wanted = next(workers for workers, step_s in times.items() if step_s <= _ENOUGH_WORKERS * min(times.values()))
     if case.placement and case.placement.fix:
         return Action(case.placement.fix, times[wanted])
-    # A stock worker hands over each tensor by itself, and may first have to wait for its own GIL.
-    handover_s = case.profile.batch.tensors * _PYTHONS_SWITCH_INTERVAL_S * cost.cpu_s / cost.own_s
-    if not case.has_tuner and handover_s > times[wanted]:
-        text = f"{turn_on(case.report, '--tune')} It adds workers, and carries each batch whole."
-        return None if case.iterable else Action(text, times[wanted])
-    text = f"Raise {workers_option(case)} from {case.workers} to {wanted}"
     why = " A worker that waits needs no core." * (cost.blocked_s > cost.cpu_s)
+    if not case.iterable:
+        adds = f"It checks that workers load the same data, and then goes to about {wanted}."
+        return None if case.has_tuner else Action(f"{turn_on(case.report, '--tune')} {adds}{why}", times[wanted])
+    text = f"Raise {workers_option(case)} from {case.workers} to {wanted}"
     # A run with no workers cannot show what starting them costs, and over short epochs that can outweigh their gain.
     short = case.loop.epochs > 1 and times[wanted] * case.epoch_steps < _SHORT_EPOCH_S
     if short and not case.workers and (option := _persistent_option(case)):
@@ -164,6 +164,7 @@ def _cached_dataset(case: LoopCase) -> Action | None:
     profile = case.profile
     if (
         not profile.loader.repeatable
+        or profile.loader.edited
         or profile.cached
         or any(site.random or hotspots.sleeps(site) for site in case.sites)
     ):

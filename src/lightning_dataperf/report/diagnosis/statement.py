@@ -9,6 +9,8 @@ from lightning_dataperf.report.diagnosis.advice import Action
 from lightning_dataperf.report.diagnosis.case import LoopCase
 from lightning_dataperf.report.schema import Finding
 
+_LEAST_SPEEDUP = 1.05
+
 
 def finding(
     code: str, verdict: str, site: Site | None, detail: str, advice: str, lost_s: float, **more: Any
@@ -40,9 +42,11 @@ def advised(case: LoopCase, found: Finding, action: Action) -> Finding:
         return replace(found, advice=action.text)
     # The action may cure more than this one cause, but never more than the wait.
     gain_s = max(case.step_s - max(action.step_s, case.compute_s), 0.0) * case.loop.steps
-    all_s = sum(loop.wall_s - loop.startup_wait_s for loop in case.report.loops.values())
+    all_s = case.report.steady_s
     evidence = {**found.evidence, "next_step_s": action.step_s, "from_second_epoch": action.later_epochs}
     speedup = all_s / max(all_s - gain_s, all_s / 1000, 1e-9)
+    if speedup < _LEAST_SPEEDUP:
+        return found
     return replace(found, advice=action.text, max_gain_s=max(gain_s, found.lost_s), speedup=speedup, evidence=evidence)
 
 

@@ -8,6 +8,7 @@ from lightning_dataperf.util.log import count, duration
 
 _LONG_UNSAMPLED_S = 15.0
 _TRIAL_FACTOR = 1.5
+_NOTABLE_SHARE = 0.1
 _SENTENCE_END = re.compile(r"(?<=[^.]\.) (?=[A-Z`])")
 
 
@@ -15,14 +16,16 @@ def headline(report: Report) -> str:
     ending = "" if report.status == "finished" else f" ({report.status})"
     worst = report.main_loop
     if worst is None:
-        return f"no step was completed{ending}."
+        return f"no step was completed{ending}." + " A step ends when the next batch is asked for." * report.plain_loop
     if report.has_no_loader:
         steps, wall = count(report.loops["train"].steps, "optimiser step"), duration(report.loops["train"].wall_s)
-        return f"train took {steps} in {wall}{ending}. Its wait for data is unknown: the main thread used no loader."
+        return f"train took {steps} in {wall}{ending}. Its wait for data is unknown: those steps used no loader."
     loop, whose = report.loops[worst], f" on rank {report.rank}" if report.world_size > 1 else ""
+    between = f" Another {duration(report.between_passes_s)} went by between the loaders' passes."
     return (
         f"{worst} waited for data {loop.data_fraction:.0%} of the time{whose}, "
         f"{duration(loop.data_s)} of {duration(loop.wall_s)}{ending}."
+        f"{between * (report.between_passes_s > _NOTABLE_SHARE * report.wall_s)}"
     )
 
 
@@ -66,7 +69,7 @@ def _gain(report: Report, finding: Finding) -> str:
         return ""
     if finding.code == "slow_startup":
         return f"At most {duration(finding.max_gain_s)} of each start."
-    all_s = sum(loop.wall_s - loop.startup_wait_s for loop in report.loops.values())
+    all_s = report.steady_s
     if (left_s := all_s - finding.max_gain_s) > all_s / 1000 > 0:
         return f"At most {all_s / left_s:.1f}x faster."
     return f"At most {duration(finding.max_gain_s)} of this run."

@@ -33,6 +33,8 @@ def loops(report: Report) -> Section:
         data = loop.data_time
         times = map(duration, (loop.step_time.mean_s, data.mean_s, data.p95_s, data.max_s))
         rows.append([name, str(loop.steps), *times, f"{loop.data_fraction:.0%}", f"{loop.samples_per_sec:.1f}"])
+        if name == "train" and report.has_no_loader:
+            rows[-1][3:] = ["-"] * 5
     return Section("steps", "Steps", rows)
 
 
@@ -60,7 +62,8 @@ def costs(report: Report) -> Section | None:
     section = _transforms(first.loop, profile, report)
     if len(section.rows) == 1 and not first.advice:
         section = _loader(first.loop, profile)
-    return section._replace(rows=section.rows[: 1 + _MAX_IN_SUMMARY]) if len(section.rows) > 1 else None
+    title = section.title + f" on rank {report.rank}" * (report.world_size > 1)
+    return section._replace(title=title, rows=section.rows[: 1 + _MAX_IN_SUMMARY]) if len(section.rows) > 1 else None
 
 
 def _startup(report: Report) -> Section:
