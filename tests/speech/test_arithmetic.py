@@ -1,11 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lightning_dataperf.datamodule import shuffle
 from lightning_dataperf.speech.batch_limit import BatchLimit
 from lightning_dataperf.speech.planning import balance, packing
-from lightning_dataperf.speech.planning.groups import draw_counts, normalised
+from lightning_dataperf.speech.planning.groups import _in_order, draw_counts, normalised
 
 keys = st.integers(0, 2**64 - 1)
 
@@ -29,6 +30,15 @@ def test_counts_are_within_two_cuts_of_the_share_and_never_fall(weights, total, 
     before, after = (draw_counts(wanted, phases, each) for each in (total, total + more))
     assert before.sum() == total and (after >= before).all()
     assert (np.abs(before - total * wanted) < 1 + len(weights) * wanted).all()
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 20_000])
+@pytest.mark.parametrize("key_bits", [16, 30, 49])
+def test_cuts_are_ordered_by_group_length_and_id_and_ties_stay_as_listed(size, key_bits):
+    draw = np.random.default_rng(0)
+    groups, durations = draw.integers(0, 7, size), draw.choice([0.5, 1.0, 7.0], size)
+    hashes = draw.integers(0, 2**key_bits, size, np.uint64) >> np.uint64(8) << np.uint64(15)
+    assert _in_order(groups, durations, hashes).tolist() == np.lexsort((hashes, durations, groups)).tolist()
 
 
 cuts = st.tuples(st.integers(0, 3), st.integers(0, 5), st.floats(0.01, 10), st.integers(0, 40))

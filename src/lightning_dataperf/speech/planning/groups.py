@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -13,6 +14,7 @@ from lightning_dataperf.speech.input.rows import NO_LABEL
 from lightning_dataperf.speech.options import MixOptions
 
 ONE_GROUP = "all"
+_BLOCK_ROWS = 1 << 13
 
 
 class Groups:
@@ -24,7 +26,7 @@ class Groups:
     def __init__(self, corpus: Corpus, checker: checks.CutChecker, whole: bool = True) -> None:
         """Filter, check and group the cuts. `whole` says that there is no other source, so no group may be empty."""
         self.corpus, options = corpus, checker.options
-        durations, labels = (np.ascontiguousarray(corpus.rows[name]) for name in ("duration", "label"))
+        durations, labels = np.ascontiguousarray(corpus.rows["duration"]), corpus.rows["label"]
         kept = options.keeps(durations)
         self.filtered = len(kept) - int(np.count_nonzero(kept))
         names = corpus.labels
@@ -42,7 +44,7 @@ class Groups:
 
         numbers = slice(None) if kept.all() else np.flatnonzero(kept)
         group_of_label = np.array([bisect.bisect_left(self.names, name) for name in names], np.int64)
-        group, durations = group_of_label.take(labels[numbers]), durations[numbers]
+        group, durations = group_of_label[labels[numbers]], durations[numbers]
         self.sizes = np.bincount(group, minlength=len(self.names))
         if whole and not (self.names and self.sizes.all()):
             what = f"The group {self.names[self.sizes.argmin()]!r}" if self.names else "The training set"
@@ -57,7 +59,7 @@ class Groups:
         )
         self.starts = np.cumsum(self.sizes) - self.sizes
         members = _in_order(group, durations, corpus.rows["key"][numbers])
-        self.members = (members if isinstance(numbers, slice) else numbers[members]).astype(np.uint32)
+        self.members = members if isinstance(numbers, slice) else numbers[members].astype(np.uint32)
 
     def by_name(self) -> dict[str, np.ndarray]:
         parts = zip(self.names, np.split(self.members, self.starts[1:]), strict=False)
@@ -66,7 +68,8 @@ class Groups:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of each cut's ID, duration and group. Audio may move, and text may be corrected."""
-        cuts = shuffle.mix(self.corpus.rows["key"], self.corpus.rows["duration"].view(np.uint64))[self.members]
+        keys, durations = self.corpus.rows["key"], self.corpus.rows["duration"].view(np.uint64)
+        cuts = _in_blocks(lambda rows: shuffle.mix(keys[rows], durations[rows]), len(keys))[self.members]
         return xxh3_64_hexdigest(cuts.data, shuffle.key_for(self.names, self.sizes.tolist()))
 
     def wanted_shares(self, options: MixOptions) -> np.ndarray:
@@ -95,17 +98,38 @@ class Groups:
 
 
 def _in_order(group: np.ndarray, durations: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """By group, then by the leading bits of the duration, then by the hash of the ID: all in one sort."""
-    group_bits = max(int(group.max(initial=0)).bit_length(), 1)
-    order = group.view(np.uint64)  # Overwrites it.
-    order <<= np.uint64(12)
-    order |= durations.astype(np.float32).view(np.uint32) >> np.uint32(19)
-    order <<= np.uint64(52 - group_bits)
-    order |= keys >> np.uint64(12 + group_bits)
-    members = np.argsort(order)
-    ordered = order.take(members)
-    # The default sort is faster, but its order of ties depends on the CPU.
-    return np.argsort(order, kind="stable") if (ordered[1:] == ordered[:-1]).any() else members
+    """Row numbers by group, then by the leading bits of the duration, then by the hash of the ID, then as listed."""
+    group_bits, number_bits = max(int(group.max(initial=0)).bit_length(), 1), len(group).bit_length()
+
+    def sort_keys(rows: slice | np.ndarray) -> np.ndarray:
+        leading = group[rows].view(np.uint64) << 12 | durations[rows].astype(np.float32).view(np.uint32) >> 19
+        found: np.ndarray = leading << (52 - group_bits) | keys[rows] >> (12 + group_bits)
+        return found
+
+    def numbered(rows: slice) -> np.ndarray:
+        return sort_keys(rows) >> number_bits << number_bits | np.arange(rows.start, rows.stop, dtype=np.uint64)
+
+    # `sort` is four times faster than `argsort`, so each key carries its row's number in place of its last bits.
+    order = _in_blocks(numbered, len(group))
+    order.sort()
+    members = order.astype(np.uint32)
+    members &= (1 << number_bits) - 1
+    order >>= number_bits
+    # The rows that tie without those bits are sorted again with them.
+    tied = np.zeros(len(order), bool)
+    tied[1:] = order[1:] == order[:-1]
+    tied[:-1] |= tied[1:]
+    members[tied] = members[tied][np.argsort(sort_keys(members[tied]), kind="stable")]
+    return members
+
+
+def _in_blocks(function: Callable[[slice], np.ndarray], size: int) -> np.ndarray:
+    """A 64-bit number for each row. A block's temporary arrays fit the CPU's cache, and need no new pages."""
+    found = np.empty(size, np.uint64)
+    for first in range(0, size, _BLOCK_ROWS):
+        rows = slice(first, min(first + _BLOCK_ROWS, size))
+        found[rows] = function(rows)
+    return found
 
 
 def normalised(weights: np.ndarray) -> np.ndarray:
