@@ -268,6 +268,8 @@ def test_a_bad_argument_is_named_at_once(options):
 def test_labels_that_look_alike_and_the_users_own_repeat_get_a_warning():
     with pytest.warns(UserWarning, match="'EN' and 'en' and 'en ' differ only in case or spaces"):
         module(corpus({"en": 9, "EN": 9, "en ": 9})).setup()
+    with pytest.warns(UserWarning, match="labels 'de' and 'de.'; 'en-US' and 'en_US' differ"):
+        module(corpus({"de": 9, "de.": 9, "en-US": 9, "en_US": 9, "1-11": 9, "11-1": 9})).setup()
     with pytest.warns(UserWarning, match="how accents are encoded"):
         module(corpus({"\xe9": 9, "e\u0301": 9})).setup()
     with pytest.warns(UserWarning, match="`repeat` or `mux` of yours"):

@@ -54,6 +54,7 @@ def labels(data, split="train"):
         ("path,label,start,duration\na.mp4,3,2,1.5", ("a.mp4", 3, 2, 3.5)),
         ("path label start duration\nmy a.mp4 3 2 1.5", ("my a.mp4", 3, 2, 3.5)),
         ("path,label,start_ms,duration_ms\na.mp4,3,2000,1500", ("a.mp4", 3, 2, 3.5)),
+        ("path label start_ms end_ms\nmy a.mp4 3 2000 3500", ("my a.mp4", 3, 2, 3.5)),
         ("path,label,start,duration\na.mp4,3,2,", ("a.mp4", 3, 2, 0)),
         ("path,label,start,end,duration\na.mp4,3,2,3,99", ("a.mp4", 3, 2, 3)),
         ("path,label,duration\na.mp4,3,9.9", ("a.mp4", 3, 0, 0)),
@@ -133,6 +134,16 @@ def test_other_rows_say_whether_a_mark_is_for_thousands(shown, written, start):
     assert [row[2] for row in read(f"path;label;start\na.mp4;0;{written}\nb.mp4;0;{shown}")] == [start, 0.5]
 
 
+@pytest.mark.parametrize(
+    ("separator", "heading", "written"),
+    [(";", "start_ms", "1.250"), ("\t", "start_ms", "1,250"), (";", "start_frame", "1.250"), (",", "start", '"1,250"')],
+)
+def test_a_mark_that_no_row_explains_is_not_guessed(separator, heading, written):
+    text = f"path|label|{heading}\na.mp4|0|{written}\nb.mp4|0|500".replace("|", separator)
+    ((line, _, fault),) = sources.read("files", saved(text), ListFormat()).faults
+    assert line == 2 and "250, which could be thousands or a fraction" in fault
+
+
 SPLITS = "path,label,Split\nv0.mp4,0,Test\nv0.mp4,1,training\nv0.mp4,2,validation\nv0.mp4,3,train\nv0.mp4,4,\n"
 
 
@@ -198,7 +209,7 @@ def test_a_bad_row_among_good_ones_has_its_line(text, columns, line):
 )
 def test_any_row_with_a_class_name_and_clock_times_reads_back(name, label, span, separator):
     times = [f"{each // 3600}:{each // 60 % 60:02}:{each % 60:02}" for each in span]
-    assert rows.parse_named(separator.join([name, label, *times])) == rows.Row(name, label, *span)
+    assert rows.parse_named(separator.join([name, label, *times])) == rows.ListRow(name, label, *span)
     assert list(map(cells.time, times)) == span
 
 

@@ -1,6 +1,7 @@
 """Validation of cuts and weights, with the same errors for an index and for a stream."""
 
 import copy
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -90,11 +91,13 @@ def warnings_for(found: Sequence[CutSource], groups: Sequence[str]) -> Iterator[
     """Warnings about input that is allowed, but is probably a mistake."""
     alike = defaultdict(list)
     for name in groups:
-        alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(name)
+        plain = "".join(unicodedata.normalize("NFKC", name).casefold().split())
+        alike[re.sub(r"[_.-]+", "-", plain).strip("-")].append(name)
     if sets := [" and ".join(map(repr, names)) for names in alike.values() if len(names) > 1]:
         yield (
-            f"The labels {'; '.join(sets[:5])} differ only in case or spaces, or in how accents are encoded, and count "
-            "as separate groups. If they are one, fix the manifest, or pass a function as `group_by`."
+            f"The labels {'; '.join(sets[:5])} differ only in case or spaces, in punctuation, or in how accents are "
+            "encoded, and count as separate groups. If they are one, fix the manifest, or pass a function as "
+            "`group_by`."
         )
     if flattened := next((source for source in found if source.flattened), None):
         yield (

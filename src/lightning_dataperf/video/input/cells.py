@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 _THOUSANDS_MARK = re.compile(r"(?:\s|,(?=.*\.)|\.(?=.*,))(?=\d{3}\b)")  # As in 1 250, 1,250.5 and 1.250,5.
-_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
+AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 _SEVERAL_NUMBERS = re.compile(r"[\d\s,;|\[\]]+")
 CLOCK = re.compile(r"(?:(\d{1,6}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]\d(?:[.,]\d+)?)")
 
@@ -40,16 +40,16 @@ def time(cell: Any) -> float | None:
 
 def decimal_mark(cell: str) -> str:
     """The one that this number shows, if any. In 1.250 the point could mark thousands."""
-    found = None if _AMBIGUOUS.fullmatch(cell) else re.search(r"([.,])\d+$", cell)
+    found = None if AMBIGUOUS.fullmatch(cell) else re.search(r"([.,])\d+$", cell)
     return found[1] if found else ""
 
 
-def ungrouped(cell: str, separator: str, decimal: str) -> str:
-    """A number as Python writes it. `decimal` is the list's mark, if known. Between commas, 1,250 stays unreadable."""
-    mark = found[1] if (found := _AMBIGUOUS.fullmatch(cell)) else None
+def ungrouped(cell: str, decimal: str) -> str:
+    """A number as Python writes it. `decimal` is the list's mark, if known."""
+    mark = found[1] if (found := AMBIGUOUS.fullmatch(cell)) else None
     if mark and decimal and mark != decimal:
         return cell.replace(mark, "")
-    if cell.replace(".", "").isdecimal() or mark == separator:
+    if cell.replace(".", "").isdecimal():
         return cell
     return _THOUSANDS_MARK.sub("", cell).replace(",", ".")
 

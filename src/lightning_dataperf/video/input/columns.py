@@ -9,7 +9,7 @@ from typing import Any
 from lightning_dataperf.util import csv_files
 from lightning_dataperf.util.log import listing
 from lightning_dataperf.video.input import cells, rows
-from lightning_dataperf.video.input.rows import Label, Row
+from lightning_dataperf.video.input.rows import Label, ListRow
 
 SEPARATORS = ",;\t "
 _TIMES = ("start", "end", "duration")
@@ -128,6 +128,7 @@ class Columns:
         self.is_usual = self.places == dict(zip(("path", "label", "start", "end"), range(len(header)), strict=False))
         """Whether these are just the columns of a list with no header."""
         self.is_usual &= len(self.places) == len(header) and form == ListFormat()
+        self.in_milliseconds = {role for role in self.places.keys() & _TIMES if _MILLISECONDS.search(self._unit(role))}
 
     def _places(self) -> dict[str, int]:
         """The roles that the user named, and each other one that a heading names."""
@@ -203,7 +204,12 @@ class Columns:
         """The row's cell in the column that says which of train, val and test it is for."""
         return cells.unquoted(self._cell(self.split(text), "split"))
 
-    def parse(self, text: str, kind: type) -> Row | None:
+    def ambiguous_time(self, text: str) -> str | None:
+        """The row's first time whose point or comma could mark thousands or a fraction."""
+        times = {role: self._cell(self.split(text), role) for role in _TIMES}
+        return next((cell for role, cell in times.items() if self._is_ambiguous(cell, role)), None)
+
+    def parse(self, text: str, kind: type) -> ListRow | None:
         """`kind` is the type of this list's labels."""
         found = self.split(text)
         takes_the_rest = self.places.get("labels") == len(self._form.in_order or self.headings) - 1
@@ -218,7 +224,7 @@ class Columns:
         elif kind is int:
             label = cells.class_number(label)
         name, times = self._path(found), self._range(found)
-        return Row(name, label, *times) if name and times and isinstance(label, kind) else None
+        return ListRow(name, label, *times) if name and times and isinstance(label, kind) else None
 
     def _cell(self, found: list[str], role: str) -> str:
         return found[at] if (at := self.places.get(role, len(found))) < len(found) else ""
@@ -245,5 +251,11 @@ class Columns:
     def _time(self, found: list[str], role: str) -> float | None:
         if not (cell := self._cell(found, role)):
             return 0
-        value = cells.time(cells.ungrouped(cell, self.separator, self._decimal_mark))
-        return value / 1000 if value and _MILLISECONDS.search(self._unit(role)) else value
+        value = None if self._is_ambiguous(cell, role) else cells.time(cells.ungrouped(cell, self._decimal_mark))
+        return value / 1000 if value and role in self.in_milliseconds else value
+
+    def _is_ambiguous(self, cell: str, role: str) -> bool:
+        """Seconds often have three decimals. Milliseconds and frames more often have thousands."""
+        if self._decimal_mark or not (found := cells.AMBIGUOUS.fullmatch(cell)):
+            return False
+        return found[1] == "," if self.separator == "," else role in self.in_milliseconds or "frame" in self._unit(role)

@@ -14,7 +14,7 @@ from lightning_dataperf.util.log import count, listing
 from lightning_dataperf.video.input import cells, columns, rows, split_column
 from lightning_dataperf.video.input.columns import SEPARATORS, Columns, ListFormat
 from lightning_dataperf.video.input.listing import Listing, commonest_kind
-from lightning_dataperf.video.input.rows import Row
+from lightning_dataperf.video.input.rows import ListRow
 
 _MAX_TITLE_LINES, _CHARACTERS_AT_ONCE = 30, 1 << 16
 _LIKE_A_PATH = re.compile(r"\w\.[a-zA-Z]\w{1,3}\b|[a-zA-Z][/\\]\w")
@@ -181,8 +181,8 @@ class _RowReader:
 
     def __init__(self, named: Columns | None, form: ListFormat) -> None:
         self.named, self._pattern = named, form.pattern
-        self._strict = None if named is None or (named.is_usual and named.separator == " ") else named
-        self._loose = named is None or named.is_usual
+        self._loose = named is None or (named.is_usual and not named.in_milliseconds)
+        self._strict = None if named is None or (self._loose and named.separator == " ") else named
         ignored = {role for role, heading in (form.headings or {}).items() if heading is None}
         self._blanks: dict[str, Any] = {role: blank for role, blank in _BLANKS.items() if role in ignored}
 
@@ -191,8 +191,9 @@ class _RowReader:
             return int if self._loose and rows.parse_numbered(text.strip()) else self._strict.label_kind(text)
         return rows.label_kind(text.strip())
 
-    def parse(self, text: str, kind: type) -> Row | None:
-        if self._strict is not None and ((row := self._strict.parse(text, kind)) or not self._loose):
+    def parse(self, text: str, kind: type) -> ListRow | None:
+        strict = self._strict
+        if strict is not None and ((row := strict.parse(text, kind)) or not self._loose or strict.ambiguous_time(text)):
             return row
         row = rows.parse(text.strip(), kind)
         if row is None or (self._pattern is None and not self._blanks):
@@ -217,7 +218,9 @@ def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: 
                 if ":" in text and any(map(cells.CLOCK.fullmatch, _times(text, named))):
                     found.in_frames = False
         elif not text.lstrip().startswith("#"):
-            found.faults.append((line, f"{text.strip()!r:.200}", advice))
+            unclear = named and named.ambiguous_time(text)
+            fault = f"has {unclear}, which could be thousands or a fraction. Write it without a thousands separator"
+            found.faults.append((line, f"{text.strip()!r:.200}", fault if unclear else advice))
     usual = ["path", *["label"] * (kind in (int, str)), *["start", "end"] * has_ranges]
     found.columns, found.has_ranges = named.describe() if named else ", ".join(usual), has_ranges
 

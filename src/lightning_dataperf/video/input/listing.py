@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lightning_dataperf.video.input.rows import Row
+from lightning_dataperf.video.input.rows import ListRow
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Listing:
     has_labels: bool = True
     has_ranges: bool = False
 
-    def add(self, line: int, row: Row) -> None:
+    def add(self, line: int, row: ListRow) -> None:
         name, label, start, end = row
         if label is None:
             label, self.has_labels = 0, False

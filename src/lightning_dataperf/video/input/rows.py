@@ -23,7 +23,7 @@ Label = int | str | tuple[str, ...] | None
 """A class's number, its name, several of either, or no label."""
 
 
-class Row(NamedTuple):
+class ListRow(NamedTuple):
     """One row as the user wrote it. An end of 0 is the video's."""
 
     name: str
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     end: float = 0
 
 
-def parse(text: str, kind: type) -> Row | None:
+def parse(text: str, kind: type) -> ListRow | None:
     """`kind` is the type of this list's labels."""
     numbered = parse_numbered(text) if kind is int else None
     if numbered is not None and numbered.name.lower().endswith(EXTENSIONS):
@@ -44,11 +44,11 @@ def parse(text: str, kind: type) -> Row | None:
     return row if row and isinstance(row.label, kind) else None
 
 
-def parse_numbered(text: str) -> Row | None:
+def parse_numbered(text: str) -> ListRow | None:
     """A row whose label is a number. Numbers are taken from the right, so a path may hold spaces."""
     if plain := _PLAIN.fullmatch(text):  # Nearly every row, and quick.
         name, label, start, end = plain.groups("0")
-        return Row(name, int(label), float(start), float(end))
+        return ListRow(name, int(label), float(start), float(end))
     text = _with_decimal_points(text)
     for separator in (";", ",", None):  # One line has one separator.
         parts = text.rstrip(separator).rsplit(separator, 3)
@@ -62,7 +62,7 @@ def parse_numbered(text: str) -> Row | None:
     return None
 
 
-def parse_named(text: str) -> Row | None:
+def parse_named(text: str) -> ListRow | None:
     """A row whose label is a name, or missing. Names may hold spaces, so the path must end as a video's does."""
     if not (found := VIDEO_NAME.match(_with_decimal_points(text))):
         return None
@@ -81,10 +81,10 @@ def parse_named(text: str) -> Row | None:
     return with_range(name, label or None, [time or 0 for time in times])
 
 
-def with_range(name: str, label: Label, times: Sequence[Any]) -> Row | None:
+def with_range(name: str, label: Label, times: Sequence[Any]) -> ListRow | None:
     """`None` unless `times` are at most a start and an end."""
     values = [value for value in map(cells.time, times) if value is not None]
-    return Row(name, label, *values) if len(values) == len(times) <= 2 else None
+    return ListRow(name, label, *values) if len(values) == len(times) <= 2 else None
 
 
 def label_kind(text: str) -> type:

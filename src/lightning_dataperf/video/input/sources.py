@@ -9,7 +9,7 @@ from lightning_dataperf.util.log import count
 from lightning_dataperf.video.input import cells, file_list, rows
 from lightning_dataperf.video.input.columns import ListFormat
 from lightning_dataperf.video.input.listing import Listing, commonest_kind
-from lightning_dataperf.video.input.rows import EXTENSIONS, Row
+from lightning_dataperf.video.input.rows import EXTENSIONS, ListRow
 
 _LISTS = (".txt", ".csv", ".tsv")
 _ONE_SOURCE = "A list holds videos only: pass one file list or one folder by itself, or join the file lists into one."
@@ -88,7 +88,7 @@ def _from_folder(folder: str) -> Listing:
         if not name.lower().endswith(EXTENSIONS):
             others += 1
         elif top or not found.class_folders:
-            found.add(0, Row(name, top or None))
+            found.add(0, ListRow(name, top or None))
         else:
             found.faults.append((0, os.path.join(folder, name), "is outside the class folders"))
     if others:
