@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.datamodule import seeds
-from lightning_dataperf.datamodule.resume import Position, TrainingPlan
+from lightning_dataperf.datamodule.resume import TrainingPlan, TrainingPosition
 from lightning_dataperf.process import affinity, host
 from lightning_dataperf.process.patches import Patches
 from lightning_dataperf.util import arguments, folders
@@ -55,7 +55,7 @@ class ResumableDataModule(LightningDataModule):
         self._given_seed = arguments.optional_whole_number("seed", seed)
         self._cache_root = folders.cache_root(cache_dir)
         self._opened: dict[str, Any] = {}
-        self._position = Position()
+        self._position = TrainingPosition()
         self._skipped: dict[str, str] = {}
         self._loaded: dict[str, Any] | None = None
         self._restore_pending = self._seed_is_shared = False
@@ -112,6 +112,10 @@ class ResumableDataModule(LightningDataModule):
         return self._loader("predict", self._split("predict"))
 
     def state_dict(self) -> dict[str, Any]:
+        """Format 1 has `seed`, `place`, digests in `terms`, and the plan's hints: `window` and `drawn`, or `epoch`.
+
+        For speech, a place counts the batches of all ranks. For video it is `epoch * (clips + 1) + clips done`.
+        """
         if (plan := self._opened.get("train")) is None:
             return dict(self._loaded or {})
         unfinished = self.trainer and self._try_lightning(

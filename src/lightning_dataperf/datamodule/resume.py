@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Position:
+class TrainingPosition:
     """The seed and the next place. It advances as a batch reaches the loop, and not as one is prefetched."""
 
     seed: int = 0

@@ -44,18 +44,20 @@ class WeightedLangDataModule(ResumableDataModule):
         val_cuts: The same. Each cut is scored once, and needs no language.
         test_cuts: As `val_cuts`.
         predict_cuts: As `val_cuts`.
-        group_by: "language", "speaker", a custom field, a function of a cut, or `None` for one group.
+        group_by: "language", "speaker", a custom field, or `None` for one group. A function of a cut (or its dotted
+            path) works too, but slows every start. A dict's keys override it.
         alpha: A group's share goes by `size ** alpha`: 1 is the natural mix, and 0 gives equal shares.
         weights: A weight for every group, in place of `alpha`. 0 leaves a group out.
         weight_by: Whether sizes and shares count "cuts" or "duration".
         max_duration: The most seconds in a batch, padding included.
-        min_cut_duration: Leave shorter cuts out of training.
-        max_cut_duration: Leave longer cuts out of training.
-        sampling_rate: Resample to this, in Hz.
+        min_cut_duration: Leave shorter cuts out of training, before groups are weighed.
+        max_cut_duration: Leave longer cuts out of training. Evaluation drops such a cut only if it fits no batch.
+        sampling_rate: Resample to this, in Hz, which drops precomputed features. Required if rates differ.
         batches_per_epoch: For each rank. By default about one pass over the data.
         dataset: Any lhotse-style dataset: `dataset[CutSet]` gives a batch. By default a batch is a dict of `audio`,
             `audio_lens`, `text`, `language` and `cut_ids`.
-        on_error: For unreadable audio: "raise", or "skip", which reports each cut.
+        on_error: For unreadable audio: "raise", or "skip", which reports each cut. If no cut of a training batch is
+            readable, the next batch comes twice. Errors of `dataset` or of precomputed features are never skipped.
         num_workers: By default this rank's share of the cores, up to 8.
         seed: By default the seed of `seed_everything`, else 0.
         cache_dir: Where the manifests' indexes go. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else

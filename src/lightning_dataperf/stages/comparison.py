@@ -18,7 +18,10 @@ Given = StageReport | str | os.PathLike[str]
 
 
 class StageComparison(Sequence[StageChange]):
-    """A sequence of `rows`, one for each stage of each later attempt. Print it to see the table."""
+    """A sequence of `rows`, a `StageChange` for each stage of each later attempt. Print it to see the table.
+
+    It also has `backward` (that pass's rows), `regressed`, `first_drift` (a stage's name, or `None`) and `notes`.
+    """
 
     def __init__(self, attempts: Sequence[Attempt], tolerance: float, min_pcc: float) -> None:
         names = [attempt.name or f"attempt {number}" for number, attempt in enumerate(attempts, 1)]

@@ -42,7 +42,8 @@ def profile_stages(
     Args:
         model: On a CPU or a CUDA device.
         example_input: The argument of `forward`. A tuple or dict stands for several, if `forward` takes them.
-        stages: Names or patterns such as "backbone.*", or `{label: names}` for groups. By default the model's children.
+        stages: Names or patterns such as "backbone.*", or `{label: names}` for groups. A `*` stops at a dot. By
+            default the model's children, or those inside a `ModuleList`, a `ModuleDict` or a wrapper.
         name: This attempt's title in a comparison.
         batch_size: The frames in `example_input`. By default the length of its first tensor or list of pictures.
         warmup: Passes that are not measured.

@@ -23,6 +23,7 @@ class StageReport(Attempt):
             print(row.stage, row.fps_matmul_conv, row.fps_other, row.fps_all)
 
     `rows` has the forward pass, `total` their sum, and `backward` the rows of the backward pass, if there was one.
+    A row also has `module`, `time_s` and `ops`. An op has `op`, `matmul_conv`, `shapes`, `dtype`, `calls` and `time_s`.
     """
 
     def __repr__(self) -> str:
@@ -53,6 +54,10 @@ class StageReport(Attempt):
         decimal: str | None = None,
     ) -> "StageReport":
         """The same table from another profiler's op-level files.
+
+        Cells are separated by commas, semicolons, tabs or bars, in UTF-8, UTF-16 or Windows-1252. There may be 100
+        lines above the heading, and 64 MB in a cell. An op's name decides its kind, unless a `kind` column says
+        `matmul_conv` or `other`.
 
         Args:
             paths: `{stage: its CSV file}`, in the model's order.

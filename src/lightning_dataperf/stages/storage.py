@@ -1,4 +1,8 @@
-"""An attempt's folder. `docs/stages.md` describes the format. The CSV files are for people, and are never read back."""
+"""An attempt's folder, in format 1. The CSV files are for people, and are never read back.
+
+`stages.json` is a `_StoredAttempt`, of up to 64 MB. `samples.npz` has float32 `arr_0` and on, by sorted group, and
+`rows_N` for each sample that `has_rows`. `samples_digest` is that file's XXH3.
+"""
 
 import contextlib
 import csv

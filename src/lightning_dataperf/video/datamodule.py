@@ -47,10 +47,8 @@ class _VideoSplit(TrainingPlan):
     def digests(self) -> dict[str, str]:
         rules = self.clips.rules
         settings = (rules.length, rules.step, rules.stride, rules.pad_mode, rules.per_row, rules.shuffled)
-        if not rules.sampled:
-            return {"the training data": self.catalogue.digest(), "the clip settings": repr(settings)}
-        timed = (*settings, rules.sampling, rules.fps, self.clips.total)  # The total also goes by the videos' rates.
-        return {"the training data": self.catalogue.digest(), "the clip settings": repr(timed)}
+        timed = (rules.sampling, rules.fps, self.clips.total) if rules.sampled else ()  # The total goes by the rates.
+        return {"the training data": self.catalogue.digest(), "the clip settings": repr((*settings, *timed))}
 
     def seek_hints(self, place: int) -> dict[str, Any]:
         return {"epoch": place // (self.clips.total + 1)}
@@ -69,7 +67,8 @@ class DALIVideoDataModule(ResumableDataModule):
         Trainer().fit(model, datamodule=data)
 
     A batch is a dict of `frames` (batch, time, height, width, channel; uint8), `label`, `frame_num` and `path`.
-    With `fps` or `sampling` it also has `frame_nums` and `timestamps` (batch, time), `row` and `view`.
+    With `fps` or `sampling` it also has `frame_nums` and `timestamps` (batch, time; -1 and NaN for black padding),
+    `row` (in your list, from 0) and `view` (which of that row's clips it is).
 
     Args:
         train_files: A DALI `file_list`, a folder of class folders, or a list of paths.
@@ -80,10 +79,12 @@ class DALIVideoDataModule(ResumableDataModule):
         step: Frames from the start of one clip to the next. By default `sequence_length * stride`.
         stride: Frames from one frame of a clip to the next.
         batch_size: Clips in a batch, for each rank.
-        size: Resize to `(height, width)`.
-        transform: A function that applies DALI operators: frames in, frames out.
+        size: Resize to `(height, width)`, before any transform and much faster than one.
+        transform: A function that applies DALI operators (frames in, frames out), or its dotted path.
         clips_per_video: So many random clips from each row in an epoch; in evaluation, evenly spaced ones.
-        pad_mode: "none" drops a clip that runs past its row. "constant", "edge", "reflect" or "symmetric" fills it.
+            A short row repeats clips to reach it, except when evaluating a grid with no `fps`.
+        pad_mode: "none" drops a clip that runs past its row. "constant", "edge", "reflect" or "symmetric" fills it,
+            as do DALI's "repeat", "reflect_101" and "reflect_1001".
         random_shuffle: Whether training shuffles all the clips anew in each epoch.
         file_list_frame_num: Whether a row's start and end are frames, not seconds.
         file_list_include_preceding_frame: Whether seconds round outwards, not inwards.
@@ -95,12 +96,15 @@ class DALIVideoDataModule(ResumableDataModule):
         num_threads: How many clips are decoded at once. By default this rank's share of the cores.
         eval_transform: In place of `transform` for validation, test and prediction. `None` means no transform.
         sampling: "grid" starts a clip every `step` frames. With "random" a clip starts anywhere. With "uniform" it has
-            one frame from each of `sequence_length` equal parts of its row.
-        fps: Frames a second within a clip, in place of `stride`.
+            one frame from each of `sequence_length` equal parts of its row. In evaluation, view `v` of `N` then takes
+            the frame `(v + 0.5) / N` through each part.
+        fps: In place of `stride`: frame `k` is the one on screen `k / fps` seconds into the clip. Frames are evenly
+            spaced if this divides the video's exact rate, as `30000 / 1001 / 4` may.
         columns: A name for each column of a file list, as in "path labels", or a dict such as `{"label": "verb"}` that
             gives some headings. The roles are path, label, labels, start, end, duration and split. Those that you do
-            not name are still found by their headings, unless you give them `None`.
-        path_pattern: Makes each path from a file list's columns, as in "{label}/{youtube_id}.mp4".
+            not name are still found by their headings, unless you give them `None` or call their column `_`.
+        path_pattern: Makes each path from a file list's columns, as in "{label}/{youtube_id}.mp4". If it uses a
+            time column, the file counts as already cut.
     """
 
     def __init__(
@@ -159,7 +163,7 @@ class DALIVideoDataModule(ResumableDataModule):
             _transform("transform", transform),
             self._skips,
         )
-        is_shared = eval_transform in ("same", ...)
+        is_shared = eval_transform == "same"
         self._eval_transform = self._settings.transform if is_shared else _transform("eval_transform", eval_transform)
         self._unchecked_transform = self._settings.transform if is_shared else None
         """One that serves evaluation by default, until it has been searched for random operators."""

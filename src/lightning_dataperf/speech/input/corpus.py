@@ -19,6 +19,7 @@ from lightning_dataperf.util.log import warn_fallback
 
 _CUTS_AT_ONCE = 256
 _MAX_COPIES = 16
+_EMPTY = "is empty: it gives no cuts. Fill it, or leave it out."
 
 
 class Corpus:
@@ -83,7 +84,8 @@ class Corpus:
             if source.mixes_in or generators.moved_since(states):
                 self.drawn_once.append(source.title)
             cuts = [tags.attach(cut, source.entry, source.title) for cut in cuts] if source.entry else cuts
-            _check_not_empty(source, len(cuts))
+            if not cuts:
+                raise ValueError(f"{source.title} {_EMPTY}")
             return ListStore(source.title, cuts), _tabulate(source.title, cuts, group_by, labels), list(labels)
         field = group_by if isinstance(group_by, str) and _is_in_manifest(group_by, source) else None
         load = functools.partial(index.load, self._cache_root, source.manifest, field)
@@ -91,7 +93,8 @@ class Corpus:
         if unsaved and not self._warned:
             self._warned = True
             warn_fallback("the index cannot be saved, so each start reads the manifests. Set `cache_dir`", unsaved)
-        _check_not_empty(source, len(table))
+        if not len(table):
+            raise ValueError(f"{source.title} {_EMPTY}")
         for mark, reason in rows.LEFT_OUT.items():
             if (marked := table["rate"] == mark).any():
                 table = table[~marked]
@@ -116,11 +119,6 @@ def _tars_of(source: CutSource) -> list[str]:
 def _is_in_manifest(field: str, source: CutSource) -> bool:
     renamed = field == "language" and source.entry is not None and source.entry.lang_field != "lang"
     return parsing.is_stored(field) and not renamed and (source.stream or field not in (source.shar_files or ()))
-
-
-def _check_not_empty(source: CutSource, cuts: int) -> None:
-    if not cuts:
-        raise ValueError(f"{source.title} is empty: it gives no cuts. Fill it, or leave it out.")
 
 
 def _tabulate(title: str, cuts: list[Any], group_by: GroupBy, labels: LabelNumbers) -> np.ndarray:

@@ -1,4 +1,20 @@
-"""The index of a manifest or tar, kept for later runs and shared among ranks. `docs/speech.md` has the format."""
+"""The index of a manifest or tar, kept for later runs and shared among ranks.
+
+Format 2 is one file for each manifest and `field`, with these parts in turn:
+
+- the unpacked manifest, if it is gzip or UTF-16;
+- a `rows.ROW` for each cut;
+- a JSON footer: `format`, `manifest`, `field`, `stamp`, `text_bytes`, `copied`, `cuts` and `labels`;
+- the footer's length, and an XXH3 of rows and footer (little-endian u64 each).
+
+Format 1 has the same layout. Other indexes have a list as `field`:
+
+- `["tar"]`: a row for each member, as `tars.load` describes it.
+- `["members", TAR, ...]`: each manifest row's member, labelled with its tar's number.
+- `["lines"]`: a row for each line of a Shar JSON field, whose text is copied.
+- `["tags", TAGS]` or `["tags", TAGS, "lhotse"]`: no rows. It records that the tags passed their check.
+- `["search", NAME, ...]`: no rows. Its labels are the names found in a format 1 index's manifest.
+"""
 
 import contextlib
 import functools

@@ -14,7 +14,7 @@ ROW = np.dtype(
     [
         ("offset", "<u8"),  # Of its text in the manifest, or of the cut in a list.
         ("duration", "<f8"),
-        ("key", "<u8"),  # A hash of its ID.
+        ("key", "<u8"),  # The XXH3 of its ID.
         ("length", "<u4"),
         ("line", "<u4"),
         ("rate", "<u4"),  # 0 with no recording, or one of the marks below.

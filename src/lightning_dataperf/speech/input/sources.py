@@ -26,9 +26,10 @@ def resolve(argument: str, given: Any, mixed: bool = True) -> list[CutSource]:
             raise ValueError(f"`{title}` is empty. Give it cuts, or leave it out.")
         if group is None and _is_one_input_cfg(value, sources):
             return sources
-        if mixed and (weighted := next(filter(entries.is_weighted, sources), None)):
+        weighted = [each.entry for each in sources if each.weight is not None and each.entry and each.entry.weighted]
+        if mixed and weighted:
             raise ValueError(
-                f"{weighted.entry and weighted.entry.where}: its weight would do nothing inside `{title}`. Pass one "
+                f"{weighted[0].where}: its weight would do nothing inside `{title}`. Pass one "
                 f"`input_cfg` as the whole of `{argument}`, with the other sources as entries of it."
             )
         found += [replace(source, group=group, weight=None) for source in sources]

@@ -58,11 +58,12 @@ class JobDataset(Dataset[LoadedJob]):
         self._draws = SeededLoads(expects_no_draws)
 
     def __getitem__(self, job: Job) -> LoadedJob:
-        cuts = job.cuts
+        cuts, rate = job.cuts, self._sampling_rate
         if cuts is None:
             assert self._stores is not None and job.sources is not None and job.rows is not None
             cuts = self._stores.read(job.sources, job.rows)
-        cuts = ids.made_distinct([self._resampled(cut) for cut in cuts])
+        cuts = [cut if rate is None or rate_of(cut) in (0, rate) else cut.resample(rate) for cut in cuts]
+        cuts = ids.made_distinct(cuts)
         faults = {number: fault for number, cut in enumerate(cuts) if (fault := fault_of(cut))}
         try:
             if not faults or self._skips:
@@ -97,13 +98,6 @@ class JobDataset(Dataset[LoadedJob]):
         number, fault = next(iter(faults.items()))
         advice = 'Mend or remove it, or pass `on_error="skip"`.'
         return RuntimeError(f"{self._name(job, number, cuts[number])} has unreadable audio ({fault}). {advice}")
-
-    def _resampled(self, cut: Any) -> Any:
-        return (
-            cut
-            if self._sampling_rate is None or rate_of(cut) in (0, self._sampling_rate)
-            else cut.resample(self._sampling_rate)
-        )
 
     def _fault(self, cut: Any) -> str | None:
         if not cut.has_recording:

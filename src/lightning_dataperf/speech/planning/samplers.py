@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lightning_dataperf.datamodule.base import check_has_batches
-from lightning_dataperf.datamodule.resume import Position, StatefulLoader
+from lightning_dataperf.datamodule.resume import StatefulLoader, TrainingPosition
 from lightning_dataperf.loader.planned import PlannedLoader, PlannedSampler
 from lightning_dataperf.measure import labels
 from lightning_dataperf.speech.loading.checks import BatchChecker
@@ -25,7 +25,7 @@ class TrainingSampler(PlannedSampler):
         self,
         plan: Plan,
         dataset: JobDataset,
-        position: Position,
+        position: TrainingPosition,
         metrics: SpeechMetrics,
         checker: BatchChecker,
         steps: int,

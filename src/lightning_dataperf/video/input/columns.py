@@ -204,10 +204,14 @@ class Columns:
         """The row's cell in the column that says which of train, val and test it is for."""
         return cells.unquoted(self._cell(self.split(text), "split"))
 
+    def times(self, text: str) -> dict[str, str]:
+        """The row's cell for each role of its range."""
+        found = self.split(text)
+        return {role: self._cell(found, role) for role in _TIMES}
+
     def ambiguous_time(self, text: str) -> str | None:
         """The row's first time whose point or comma could mark thousands or a fraction."""
-        times = {role: self._cell(self.split(text), role) for role in _TIMES}
-        return next((cell for role, cell in times.items() if self._is_ambiguous(cell, role)), None)
+        return next((cell for role, cell in self.times(text).items() if self._is_ambiguous(cell, role)), None)
 
     def parse(self, text: str, kind: type) -> ListRow | None:
         """`kind` is the type of this list's labels."""

@@ -225,9 +225,5 @@ def _add_rows(found: Listing, lines: Iterable[_Line], reader: _RowReader, kind: 
     found.columns, found.has_ranges = named.describe() if named else ", ".join(usual), has_ranges
 
 
-def _times(text: str, named: Columns | None) -> list[str]:
-    if named is None:
-        return re.split(r'[\s,;"]+', text.strip())[-3:]
-    return [
-        cell for at, cell in enumerate(named.split(text)) if at in (named.places.get("start"), named.places.get("end"))
-    ]
+def _times(text: str, named: Columns | None) -> Iterable[str]:
+    return re.split(r'[\s,;"]+', text.strip())[-3:] if named is None else named.times(text).values()

@@ -50,10 +50,12 @@ class Video(NamedTuple):
     width: int = 0
     codec: str = ""
     turn: int = 0
+    """An `Orientation`."""
     rate: float = 0.0
     """Frames a second; 0 if that varies."""
     access: int = Access.PACKETS
     packed: bytes = b""
+    """zlib of `FrameTimes`, little-endian: `tick_s` (f64), then the differences (i64) of the rest. Then `_CHECKED`."""
     fault: str | None = None
 
     @property

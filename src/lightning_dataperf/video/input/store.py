@@ -1,4 +1,7 @@
-"""The files of the video index. `docs/video.md` describes the format.
+"""The files of the video index.
+
+Format 1 is the table `videos_1`, with a file's `path`, `size`, `mtime_ns` and `ctime_ns`, and then the fields of
+`metadata.Video`. It is in `dataperf.sqlite`, and in the `*.videos_1` files of an unfinished build.
 
 SQLite's locking fails on network mounts, where many nodes share one home folder. So no file is changed once it has its
 name. New entries go into small files of their own, and a finished build replaces the main file with one that has them.

@@ -29,7 +29,7 @@ Consumer = Callable[[Sequence[int], Any], None]
 """Takes frame numbers, and those frames as a DALI tensor or a list of arrays, which last only for the call."""
 
 
-class _Run(NamedTuple):
+class _KeyframeRun(NamedTuple):
     """Frames that are decoded from one keyframe, with their timestamps and the packets from that keyframe on."""
 
     numbers: list[int]
@@ -61,7 +61,7 @@ class DecoderPool:
             runs = []
             for some in packets.runs(timeline, numbers):
                 times = timeline.times[some].tolist()
-                runs.append(_Run(some, times, packets.needed(stream, timeline, times) or []))
+                runs.append(_KeyframeRun(some, times, packets.needed(stream, timeline, times) or []))
             if all(run.packets for run in runs):
                 with self._decoding:
                     if all(self._decode_run(stream, video, run, convert, consume) for run in runs):
@@ -79,7 +79,9 @@ class DecoderPool:
             for pipeline in self._idle.popitem()[1]:
                 pipeline.close()
 
-    def _decode_run(self, stream: Any, video: Video, run: _Run, convert: RgbConverter, consume: Consumer) -> bool:
+    def _decode_run(
+        self, stream: Any, video: Video, run: _KeyframeRun, convert: RgbConverter, consume: Consumer
+    ) -> bool:
         failure, matrix = None, None
         if self._suits_dali(stream, video, run):
             matrix = colour.correction(stream.codec_context.colorspace)
@@ -95,12 +97,14 @@ class DecoderPool:
             self._count_failure(video.codec, failure)
         return decoded
 
-    def _suits_dali(self, stream: Any, video: Video, run: _Run) -> bool:
+    def _suits_dali(self, stream: Any, video: Video, run: _KeyframeRun) -> bool:
         """DALI sets its decoder up once, from the header. Frames of another size or format would get stale pixels."""
         able = video.codec in self._codecs and video.access == Access.PACKETS
         return able and bitstream.match_header(run.packets, stream.codec_context, (video.height, video.width))
 
-    def _with_dali(self, stream: Any, video: Video, run: _Run, matrix: colour.Matrix | None, consume: Consumer) -> bool:
+    def _with_dali(
+        self, stream: Any, video: Video, run: _KeyframeRun, matrix: colour.Matrix | None, consume: Consumer
+    ) -> bool:
         if (cut := packets.remuxed(stream, video, run.packets, run.times)) is None:
             return False
         data, numbers = np.frombuffer(cut[0], np.uint8), np.array(cut[1], np.int32)

@@ -23,10 +23,6 @@ def sources(entries: list[InputEntry]) -> list[CutSource]:
     return [replace(source, group=name) for name, (_, own) in zip(names, groups, strict=True) for source in own]
 
 
-def is_weighted(source: CutSource) -> bool:
-    return source.weight is not None and source.entry is not None and source.entry.weighted
-
-
 def _groups(entry: InputEntry) -> Iterator[_Group]:
     """A list of paths is one group, so that each counts by its size. A list of `[path, weight]` is a group each."""
     where, is_nemo = entry.options.where, entry.fields["type"].startswith("nemo")
