@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from lightning_dataperf import WorkerTuner
 from lightning_dataperf.datamodule import indexes
 from lightning_dataperf.speech.input import index, parsing
-from lightning_dataperf.speech.input.rows import key_of
+from lightning_dataperf.speech.input.rows import NOT_PASSED, UNKNOWN_RATE, key_of
 from tests import support
 from tests.speech.nemo_files import call, encoded, heard, signal, write_rows, write_tar
 from tests.speech.support import cut, fit, ids, module, shar
@@ -66,29 +67,49 @@ def reviewed_calls():
     return {"type": "nemo_tarred", "manifest_filepath": "calls.json", "tarred_audio_filepaths": "audio_0.tar"}
 
 
-def from_0_4_0(name, source, kind, monkeypatch):
+def from_release(name, source, kind, monkeypatch):
     """These were stored with stamps that hold no times."""
     monkeypatch.setattr(indexes, "stamp", lambda found: [found.st_size])
     path = index.path_of(Path("cache"), source, kind)
     path.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(STORED / f"speech-{name}-0.4.0.index", path)
+    shutil.copy(STORED / f"speech-{name}.index", path)
 
 
 def test_an_index_of_format_1_is_used_as_it_is_and_gives_the_transcript(monkeypatch):
     call([{"normalized_text": "hello"}])
-    from_0_4_0("nemo", "call.json", None, monkeypatch)
+    from_release("nemo-0.4.0", "call.json", None, monkeypatch)
     monkeypatch.delattr(index, "scan")
     assert list(heard(module(None, "call.json", dataset=None, cache_dir="cache").val_dataloader())) == ["hello"]
 
 
 def test_one_that_ignored_fields_of_its_rows_is_built_again(monkeypatch):
     given, members = reviewed_calls(), ["members", os.path.abspath("audio_0.tar")]
-    from_0_4_0("calls", "calls.json", None, monkeypatch)
-    from_0_4_0("members", "calls.json", members, monkeypatch)
+    from_release("calls-0.4.0", "calls.json", None, monkeypatch)
+    from_release("members-0.4.0", "calls.json", members, monkeypatch)
     assert len(index.cached(Path("cache"), "calls.json", None, None).rows) == 3
     assert len(index.cached(Path("cache"), "calls.json", members, None, ["audio_0.tar"]).rows) == 3
     found = heard(module(None, [given], dataset=None, cache_dir="cache").val_dataloader())
     assert sorted(found) == ["0", "1"] and all(np.array_equal(found[side], signal(int(side) + 1, 1)) for side in found)
+
+
+def test_an_index_of_format_2_is_used_as_it_is(monkeypatch):
+    given = reviewed_calls()
+    from_release("calls-0.5.0", "calls.json", None, monkeypatch)
+    monkeypatch.delattr(index, "scan")
+    stored = index.load(Path("cache"), "calls.json", None)
+    sides = [(side + 2, 1.0, key_of(f"1.wav-ch{side}"), UNKNOWN_RATE) for side in (0, 1)]
+    assert stored.format == 2 and stored.labels == [""]
+    assert stored.rows[["line", "duration", "key", "rate"]].tolist() == [(1, 0.0, key_of(""), NOT_PASSED), *sides]
+    found = heard(module(None, [given], dataset=None, cache_dir="cache").val_dataloader())
+    assert sorted(found) == ["0", "1"] and all(np.array_equal(found[side], signal(int(side) + 1, 1)) for side in found)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "labels"), [("search", 236, ["channel_selector", "validation_status"]), ("tags", 94, [])]
+)
+def test_the_indexes_that_only_record_a_check(name, size, labels):
+    stored = index._read(STORED / f"speech-{name}-0.5.0.index", "manifest", [size])
+    assert (stored.format, len(stored.rows), stored.labels) == (2, 0, labels)
 
 
 def test_a_trainers_checkpoint_gives_the_tuner_and_the_stream_back():
