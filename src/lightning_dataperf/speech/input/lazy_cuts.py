@@ -31,7 +31,7 @@ def sources(title: str, node: Any, depth: int = 0) -> list[CutSource]:
         return [replace(source, flattened=True, weight=None) for source in node.sources]
     if isinstance(node, lazy.LazyManifestIterator):
         return paths.sources(f"`{title}`", os.fspath(node.path))
-    if isinstance(node, getattr(lazy, "LazyIndexedManifestIterator", ())):  # Only lhotse 2 has the indexed kinds.
+    if _is_instance(node, lazy, "LazyIndexedManifestIterator"):
         as_listed = node._decode is deserialize_item and not node.skip_decode_errors
         return paths.sources(f"`{title}`", os.fspath(node.path)) if as_listed else [CutSource(title, cuts=node)]
     if isinstance(node, (lazy.LazyIteratorChain, lazy.LazyShuffler)):
@@ -41,7 +41,7 @@ def sources(title: str, node: Any, depth: int = 0) -> list[CutSource]:
     if isinstance(node, shar.LazySharIterator):
         shards = zip(node.shards, node.cut_map_fns, strict=False)
         return [paths.shar_shard(files, function, node.slice_length) for files, function in shards]
-    if isinstance(node, getattr(shar, "LazyIndexedSharIterator", ())):
+    if _is_instance(node, shar, "LazyIndexedSharIterator"):
         return list(map(paths.shar_shard, node.shards))
     if isinstance(node, (lazy.LazyFilter, lazy.LazyMapper, lazy.LazyFlattener)):
         return [_with_operation(node, [source]) for source in inside(*_children(node))]
@@ -50,6 +50,11 @@ def sources(title: str, node: Any, depth: int = 0) -> list[CutSource]:
     if isinstance(node, Iterator):
         raise TypeError(f"`{title}` is a CutSet over an iterator, which can be read only once. Call `.to_eager()`.")
     return [CutSource(title, cuts=node, stream=True)]
+
+
+def _is_instance(node: Any, module: Any, name: str) -> bool:
+    """Of a class that only lhotse 2 has."""
+    return isinstance(node, getattr(module, name, ()))
 
 
 def _input_name(operation: Any) -> str:

@@ -107,7 +107,9 @@ def _in_order(group: np.ndarray, durations: np.ndarray, keys: np.ndarray) -> np.
         return found
 
     def numbered(rows: slice) -> np.ndarray:
-        return sort_keys(rows) >> number_bits << number_bits | np.arange(rows.start, rows.stop, dtype=np.uint64)
+        found: np.ndarray = sort_keys(rows) >> number_bits << number_bits
+        found |= np.arange(rows.start, rows.stop, dtype=np.uint64)
+        return found
 
     # `sort` is four times faster than `argsort`, so each key carries its row's number in place of its last bits.
     order = _in_blocks(numbered, len(group))
