@@ -60,6 +60,27 @@ def test_hits_pay_for_the_misses_of_a_full_cache():
         payoff.note("kind", 0.1, 0.09 if number < 100 else -0.002)
 
 
+@pytest.mark.parametrize(("slow_reads", "hits"), [(1, 24), (24, 2)], ids=["the first", "all"])
+def test_a_slow_first_hit_does_not_turn_a_new_worker_away(monkeypatch, slow_reads, hits):
+    paths, get, clock = write(24), store.DecodeStore.get, SimpleNamespace(now=0.0, reads=0)
+
+    def tick():
+        clock.now += 1e-9
+        return clock.now
+
+    def timed_get(*arguments):
+        clock.now, clock.reads = clock.now + 0.015 * (clock.reads < slow_reads), clock.reads + 1
+        return get(*arguments)
+
+    monkeypatch.setattr(time, "thread_time", tick)
+    monkeypatch.setattr(Payoff, "gain_of_storing", lambda *arguments: 1.0)
+    for name in ("worth_reading_from_disk", "may_write"):
+        monkeypatch.setattr(Payoff, name, lambda *arguments: True)
+    job(paths)
+    monkeypatch.setattr(store.DecodeStore, "get", timed_get)
+    assert job(paths).hits == hits
+
+
 def test_writes_pause_after_the_disk_has_held_one_up():
     payoff = Payoff()
     payoff.note_write(10.0, wall_s=0.4, cpu_s=0.05)

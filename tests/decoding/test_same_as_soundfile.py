@@ -75,6 +75,13 @@ def test_fixed_parts_hit_and_random_parts_do_not_fill_the_cache():
     assert len(entries()) * 1500 <= 2 * FRAMES
 
 
+def test_a_random_fill_value_does_not_fill_the_cache():
+    path, fills = write(), [*np.random.default_rng(0).random(20).tolist()] * 2
+    with DecodeCache("cache") as cache:
+        assert [read(path, FRAMES + 1, fill_value=fill)[0][-1] for fill in fills] == fills
+    assert counts(cache.stats()) == (1, 39) and len(entries()) == 1
+
+
 def set_clock(monkeypatch, path, seconds_after_its_change):
     now = os.stat(path).st_ctime_ns + round(seconds_after_its_change * 1e9)
     monkeypatch.setattr(sources, "time", SimpleNamespace(time_ns=lambda: now, monotonic=time.monotonic))

@@ -56,17 +56,20 @@ def read(
 ) -> _T:
     """`part` is its start and its length, in any one unit, and `rate` is what it is resampled to.
 
-    Both may be random, and must not fill the cache. So similar calls compete for one entry, which the first one gets.
+    These may be random, as may any number in `options`, and must not fill the cache. So similar calls compete for one
+    entry, which the first one gets.
     """
-    named = [(name, _exactly(value)) for name, value in options.items()]
+    texts = {name: _exactly(value) for name, value in options.items()}
     variant = [*(_exactly(float(value) if type(value) is int else value) for value in part), _exactly(rate)]
-    if None in variant or any(value is None for _, value in named) or (source := sources.of(file)) is None:
+    variant += texts.values()
+    if None in variant or (source := sources.of(file)) is None:
         return compute()
     is_path = isinstance(file, (str, bytes, os.PathLike))
     name = file if is_path else getattr(file, "name", "")
     # libsndfile guesses some formats from the suffix.
     suffix = os.path.splitext(name)[1] if isinstance(name, (str, bytes, os.PathLike)) else ""
     slot = _slot(*part)
+    named = [(name, "a number" if _is_number(options[name]) else text) for name, text in texts.items()]
     settings = decoder, version, named, suffix, None if is_path else file.tell(), slot, _usual(rate)
     result, position = calls.cached(
         (decoder, suffix, slot[0], rate is None),
@@ -96,8 +99,12 @@ def _usual(rate: Any) -> object:
     return int(rate) if _is_finite(rate) and not (int(rate) % 4000 and int(rate) % 11025) else "unusual"
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.integer, np.floating)) and type(value) is not bool
+
+
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, (int, float, np.integer, np.floating)) and math.isfinite(value)
+    return _is_number(value) and math.isfinite(value)
 
 
 def _exactly(value: Any) -> str | None:

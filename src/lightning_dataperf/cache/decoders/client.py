@@ -111,8 +111,9 @@ class Lookup:
         self.client.count(saved_s=saved_s)
 
     def settle_hit(self, decode_s: float) -> None:
-        self.client.count(hits=1)
-        self.settle(decode_s, decode_s - (self.clock() - self._began))
+        saved_s = decode_s - (self.clock() - self._began)
+        self.client.payoff.note_hit(self._kind, decode_s, saved_s)
+        self.client.count(hits=1, saved_s=saved_s)
 
     def settle_miss(self, decode_s: float) -> None:
         self.settle(decode_s, decode_s - (self.clock() - self._began))

@@ -1,7 +1,8 @@
 """Whether the decode cache saves time, in three rules. Nothing here reads a clock.
 
 1. Store a result only if making it takes well longer than a hit would.
-2. A kind of call that has lost time goes straight to the decoder, except for rare trials.
+2. A kind of call that has lost time goes straight to the decoder, except for rare trials. Its first hit in a
+   process is never a loss, since that one pays for imports, which in a new worker take longer than many small decodes.
 3. When the disk has cost time, leave it alone for several times as long.
 """
 
@@ -23,6 +24,7 @@ class _Account:
 
     balance_s: float = _START_CREDIT_S
     decode_s: float = 0.0
+    has_hit: bool = False
 
 
 class Payoff:
@@ -52,6 +54,11 @@ class Payoff:
         account = self._accounts.setdefault(kind, _Account())
         account.balance_s += gain_s
         account.decode_s = decode_s
+
+    def note_hit(self, kind: Hashable, decode_s: float, gain_s: float) -> None:
+        account = self._accounts.setdefault(kind, _Account())
+        self.note(kind, decode_s, gain_s if account.has_hit else max(gain_s, 0.0))
+        account.has_hit = True
 
     def worth_reading_from_disk(self, now: float) -> bool:
         return now >= self._reads_paused_until
