@@ -17,7 +17,7 @@ from soundfile import read
 from torch.utils.data import DataLoader
 
 from lightning_dataperf import DecodeCache
-from lightning_dataperf.cache.decoders import calls, sources
+from lightning_dataperf.cache.decoders import calls, keys, sources
 from tests.decoding import recordings
 from tests.decoding.recordings import FRAMES, assert_same_off_empty_and_full, files, write
 from tests.decoding.support import counts, entries
@@ -88,8 +88,8 @@ def set_clock(monkeypatch, path, seconds_after_its_change):
 
 
 def test_a_long_recording_is_hashed_once_for_all_processes_and_again_when_it_changes(monkeypatch):
-    path, hashed, stock = write("a.wav", frames=sources.LONG_BYTES // 2), [], sources._hash
-    monkeypatch.setattr(sources, "_hash", lambda descriptor: hashed.append(1) or stock(descriptor))
+    path, hashed, stock = write("a.wav", frames=sources.LONG_BYTES // 2), [], keys.of_descriptor
+    monkeypatch.setattr(keys, "of_descriptor", lambda *arguments: hashed.append(1) or stock(*arguments))
     set_clock(monkeypatch, path, 10)
     for _ in range(2):
         sources._known.clear()  # As in a new process.

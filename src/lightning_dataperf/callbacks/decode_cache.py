@@ -14,7 +14,7 @@ from lightning_dataperf.util import arguments, folders
 
 
 class DecodeCache(RunCallback):
-    """Keeps what Pillow, OpenCV and torchvision decode, so that later epochs and runs skip it. No dataset is edited.
+    """Keeps decoded pictures, audio and volumes, so that later epochs and runs skip decoding. No dataset is edited.
 
     Example::
 
@@ -60,7 +60,10 @@ class DecodeCache(RunCallback):
         self._update()
 
     def stats(self) -> DecodeCacheStats:
-        """The `hits` and `misses` of this process and its workers, and the `bytes` of the whole cache."""
+        """The `hits` and `misses` of this process and its workers, and the `bytes` of the whole cache.
+
+        `full` says that it ran out of room. `saved_s` is the CPU time that it saved, and `fill_s` that of filling it.
+        """
         if self._session is None:
             return self._in_spawned_rank
         own, other = self._session.stats(), self._in_spawned_rank

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from lightning_dataperf.introspect.watch import Cell, Change, Contents
+from lightning_dataperf.process.pages import count_written
 from lightning_dataperf.util.batch import bytes_of, storage_bytes
 
 _MAX_HASHED_BYTES = 256 << 20  # Of all the arrays together. Any beyond it go unwatched.
 _MIN_PAGES = 8
-_EXCLUSIVE, _FILE_BACKED = 0x01, 0x20  # Bits 56 and 61 of an entry in the page map.
 _watched: "weakref.WeakSet[_Pages]" = weakref.WeakSet()
 
 
@@ -91,10 +91,7 @@ class _Pages(Cell):
 
 
 def _has_exclusive_pages(memory: np.ndarray) -> bool:
-    first, end = -(-memory.ctypes.data // mmap.PAGESIZE), (memory.ctypes.data + memory.nbytes) // mmap.PAGESIZE
-    with open("/proc/self/pagemap", "rb", buffering=0) as file:
-        flags = np.frombuffer(os.pread(file.fileno(), 8 * max(end - first, 0), 8 * first), np.uint8)[7::8]
-    return bool(((flags & (_EXCLUSIVE | _FILE_BACKED)) == _EXCLUSIVE).any())
+    return count_written((memory.ctypes.data, memory.nbytes)) > 0
 
 
 def _before_a_fork() -> None:

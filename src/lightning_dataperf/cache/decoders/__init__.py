@@ -1,1 +1,1 @@
-"""`DecodeCache`: caching at the image decoders, beneath a dataset that nobody edits."""
+"""`DecodeCache`: caching at the decoders, beneath a dataset that nobody edits."""

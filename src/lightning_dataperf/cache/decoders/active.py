@@ -3,20 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightning_dataperf.cache.decoders.client import Client
+    from lightning_dataperf.cache.decoders.session import Session
 
-
-class HasClient(Protocol):
-    """An open cache."""
-
-    @property
-    def client(self) -> "Client": ...
-
-
-stack: list[HasClient] = []
+stack: list["Session"] = []
 _off_in: list[int] = []
 
 

@@ -12,15 +12,12 @@ import collections
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from lightning_dataperf.cache.decoders import active, keys, values, warned
-from lightning_dataperf.cache.decoders.sources import Notes, Source
+from lightning_dataperf.cache.decoders.sources import EncodedInput, Notes
 from lightning_dataperf.cache.storage.entry import Body, Entry
 from lightning_dataperf.measure import labels
-
-if TYPE_CHECKING:
-    from lightning_dataperf.cache.decoders.client import Client
 
 _T = TypeVar("_T")
 _FORMAT = 1
@@ -34,7 +31,7 @@ _refusals = collections.Counter[Hashable]()
 def cached(
     kind: Hashable,
     settings: object,
-    sources: Sequence[Source],
+    sources: Sequence[EncodedInput],
     compute: Callable[[], _T],
     *,
     variant: object = None,
@@ -89,7 +86,7 @@ def serve(
     """
     if (client := active.client()) is None or (lookup := client.lookup(kind)) is None:
         return compute()
-    key_now = partial(key_of, notes := _Notes(client))
+    key_now = partial(key_of, notes := Notes(client))
     if (key := lookup.key(key_now)) is None:
         return compute()
     # A long file is hashed only once, which must not count against a kind of call that the cache then serves.
@@ -125,19 +122,3 @@ def serve(
     if outline is not None and lookup.store(key, {"cost_s": cost_s, **outline}, body):
         client.payoff.note(kind, cost_s, hashed_once_s)
     return result
-
-
-class _Notes:
-    """The digests of long files, as tiny entries, so that other workers and later runs need not read those again."""
-
-    def __init__(self, client: "Client") -> None:
-        self._client, self.has_new = client, False
-
-    def get(self, identity: object) -> bytes | None:
-        found = self._client.get(keys.of_bytes(identity, b""))
-        return None if found is None else bytes.fromhex(found.outline["digest"])
-
-    def put(self, identity: object, digest: bytes, cost_s: float) -> None:
-        self.has_new = True
-        if self._client.may_store():
-            self._client.put(keys.of_bytes(identity, b""), {"digest": digest.hex(), "cost_s": cost_s}, Body())

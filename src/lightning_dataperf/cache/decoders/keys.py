@@ -1,5 +1,6 @@
 """An entry's key: a hash of the encoded bytes, the decoder's arguments and the library's version."""
 
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,15 @@ def of_file(settings: object, read: Callable[[int], bytes]) -> bytes:
     digest = _start(settings)
     while block := read(_BLOCK_BYTES):
         digest.update(block)
+    return digest.digest()
+
+
+def of_descriptor(settings: object, descriptor: int) -> bytes:
+    """Of the whole file. Its position stays, since a file object's buffer relies on it."""
+    digest, offset = _start(settings), 0
+    while block := os.pread(descriptor, _BLOCK_BYTES, offset):
+        digest.update(block)
+        offset += len(block)
     return digest.digest()
 
 

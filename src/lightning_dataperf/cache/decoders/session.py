@@ -53,6 +53,10 @@ class Session:
         self._said_nothing_is_covered = False
         self._until_stop = contextlib.ExitStack()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Turns the cache on in the process that unpickles it. A forked child has it on already."""
+        return _join, (self.job,)
+
     @functools.cached_property
     def client(self) -> "Client":
         from lightning_dataperf.cache.decoders.client import Client
@@ -136,7 +140,7 @@ class Session:
 
 
 def current() -> Session | None:
-    return next((each for each in active.stack[::-1] if isinstance(each, Session)), None)
+    return next(iter(active.stack[::-1]), None)
 
 
 def _summary(stats: DecodeCacheStats) -> str:
@@ -152,16 +156,6 @@ def _install(adapter: str, library: ModuleType) -> None:
     importlib.import_module(f"{__package__}.adapters.{adapter}").install(_patches, library)
 
 
-class _JoinInChild:
-    """Turns the cache on in the process that unpickles it. A forked child has it on already."""
-
-    def __init__(self, job: DecodeJob) -> None:
-        self._job = job
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _join, (self._job,)
-
-
 def _join(job: DecodeJob) -> None:
     session = Session(job, owner=None)
     with contextlib.suppress(OSError):  # The cache was deleted, which the parent reports.
@@ -173,7 +167,7 @@ def _start_process(inner: Callable[[Any], None], process: Any) -> None:
     """`spawn` and `forkserver` pickle the process object. Ours comes before the dataset, which may decode."""
     if (session := current()) is None:
         return inner(process)
-    process.__dict__ = {"_dataperf_decode_cache": _JoinInChild(session.job), **vars(process)}
+    process.__dict__ = {"_dataperf_decode_cache": session, **vars(process)}
     try:
         return inner(process)
     finally:

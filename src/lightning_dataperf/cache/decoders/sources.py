@@ -10,28 +10,36 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import xxhash
-
+from lightning_dataperf.cache.decoders import keys
+from lightning_dataperf.cache.decoders.client import Client
+from lightning_dataperf.cache.storage.entry import Body
 from lightning_dataperf.process import host
 
 LONG_BYTES = 1 << 20
-_BLOCK_BYTES = 256 << 10
 _SETTLED_NS, _SETTLED_IN_WHOLE_SECONDS_NS = 100_000_000, 3_000_000_000
 _MAX_KNOWN = 1 << 16
 _known: dict[object, bytes] = {}
 
 
-class Notes(Protocol):
-    """Where the digests of long files are kept for other processes."""
+class Notes:
+    """The digests of long files, as tiny entries, so that other workers and later runs need not read those again."""
 
-    def get(self, identity: object) -> bytes | None: ...
+    def __init__(self, client: Client) -> None:
+        self._client, self.has_new = client, False
 
-    def put(self, identity: object, digest: bytes, cost_s: float) -> None: ...
+    def digest(self, identity: object, descriptor: int) -> bytes:
+        if (found := self._client.get(key := keys.of_bytes(identity, b""))) is not None:
+            return bytes.fromhex(found.outline["digest"])
+        began, digest = time.monotonic(), keys.of_descriptor((), descriptor)
+        self.has_new = True
+        if self._client.may_store():
+            self._client.put(key, {"digest": digest.hex(), "cost_s": time.monotonic() - began}, Body())
+        return digest
 
 
-class Source(NamedTuple):
+class EncodedInput(NamedTuple):
     """One input of a call."""
 
     size: int
@@ -39,11 +47,11 @@ class Source(NamedTuple):
     """Of its bytes as they are now. It raises if they cannot be read."""
 
 
-def of(file: Any) -> Source | None:
+def of(file: Any) -> EncodedInput | None:
     """For a regular file, by its path or open, and for a `BytesIO`. All of it counts, whatever its position."""
     try:
         if type(file) is io.BytesIO:
-            return Source(len(file.getvalue()), lambda notes: xxhash.xxh3_128_digest(file.getvalue()))
+            return EncodedInput(len(file.getvalue()), lambda notes: keys.of_bytes((), file.getvalue()))
         if isinstance(file, (str, bytes, os.PathLike)):
             status, digest = os.stat(file), functools.partial(_digest_of_path, file)
         elif type(file.raw if type(file) is io.BufferedReader else file) is io.FileIO:
@@ -52,14 +60,14 @@ def of(file: Any) -> Source | None:
             return None
     except (OSError, TypeError, ValueError):  # The library says what is wrong, in its own way.
         return None
-    return Source(status.st_size, digest) if stat.S_ISREG(status.st_mode) else None
+    return EncodedInput(status.st_size, digest) if stat.S_ISREG(status.st_mode) else None
 
 
-def of_bytes(data: Any) -> Source:
-    return Source(len(data), lambda notes: xxhash.xxh3_128_digest(data))
+def of_bytes(data: Any) -> EncodedInput:
+    return EncodedInput(len(data), lambda notes: keys.of_bytes((), data))
 
 
-def pinned(path: Any) -> Source | None:
+def pinned(path: Any) -> EncodedInput | None:
     """For a decoder that opens the file now and reads it later. Its digest raises if the file has changed by then."""
     if (source := of(path)) is None:
         return None
@@ -75,7 +83,7 @@ def pinned(path: Any) -> Source | None:
             raise OSError(f"{path} has changed since it was opened")
         return now
 
-    return Source(source.size, digest)
+    return EncodedInput(source.size, digest)
 
 
 def _digest_of_path(path: Any, notes: Notes | None) -> bytes:
@@ -89,23 +97,12 @@ def _digest_of_path(path: Any, notes: Notes | None) -> bytes:
 def _digest(descriptor: int, notes: Notes | None) -> bytes:
     status = os.fstat(descriptor)
     if notes is None or status.st_size < LONG_BYTES or not _is_settled(status):
-        return _hash(descriptor)
+        return keys.of_descriptor((), descriptor)
     if (digest := _known.get(identity := _identity(status))) is None:
-        if (digest := notes.get(identity)) is None:
-            began, digest = time.monotonic(), _hash(descriptor)
-            notes.put(identity, digest, time.monotonic() - began)
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
-        _known[identity] = digest
+        digest = _known[identity] = notes.digest(identity, descriptor)
     return digest
-
-
-def _hash(descriptor: int) -> bytes:
-    digest, offset = xxhash.xxh3_128(), 0
-    while block := os.pread(descriptor, _BLOCK_BYTES, offset):
-        digest.update(block)
-        offset += len(block)
-    return digest.digest()
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""Where the decode cache's entries lie: each in a file named by its key. `docs/decode-cache.md` has the layout.
+"""Where the decode cache's entries lie: each in a file named by its key.
+
+In format 1 the folder holds `XX/KEY` for each entry, which is never changed; `dataperf-index`, with the bytes and
+entries of each subfolder; and a `TIME-ID.job` that each running job keeps locked.
 
 An entry's modification time holds when it was last used and, in its lowest bits, a mark that its checksum was right.
 Any write to the file clears the mark, and so does a reboot. Where no mark can be kept or trusted, as on Lustre, which

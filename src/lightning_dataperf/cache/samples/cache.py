@@ -74,7 +74,7 @@ class Cache(NoSetting):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The store opens at the first read: a dataset that refers back to us may not be unpickled yet."""
-        vars(self).update({"_trust_key": False, **state})
+        vars(self).update(state)
         self._reset()
 
     @property

@@ -1,4 +1,13 @@
-"""The caches in a folder: what each one is, and deleting it. `docs/cache.md` describes the layout."""
+"""The caches in a folder: what each one is, and deleting it.
+
+In format 1 a cache is a folder, `samples-DIGEST` or `job-ID-DIGEST`, with these files:
+
+- `dataperf-cache.json`: the `Manifest`.
+- `dataperf-index`: the bytes in use, then 24 bytes for each sample (see `store.py`). It is sparse.
+- `dataperf-checks`, if any: the 8-byte indices of the samples to compare (see `variants.py`).
+- `dataperf-pack`: the entries under 256 KB, one after the other.
+- `Nk/INDEX.sample`: a larger entry. It is written under another name, renamed, and never changed.
+"""
 
 import hashlib
 import json

@@ -35,10 +35,12 @@ class CachedDataset(Dataset[Any]):
         loader = DataLoader(CachedDataset(photos, transform=random_crop, files=paths), shuffle=True)
 
     Args:
-        dataset: A map-style dataset that does the costly, repeatable part.
-        transform: The random part. It gets the whole sample at every access, and may edit it in place.
-        files: The path or paths that each sample comes from: a sequence, a function of the index, or the name of the
-            dataset's attribute. With it, the cache outlives the run and checks itself.
+        dataset: A map-style dataset that does the costly, repeatable part. It stays available as `.dataset`, and its
+            public attributes, such as `.classes`, can be read through the cache.
+        transform: The random part, or its dotted path. It gets the whole sample, and may edit it in place.
+        files: The path or paths that each sample comes from: a sequence, a function of the index, the name of the
+            dataset's attribute, or one file for all. Numbers and `None` beside the paths are ignored, so "samples"
+            works for `ImageFolder`. With it, the cache outlives the run and checks itself.
         key: Any text that versions the data. With `key` alone the cache outlives the run, but we cannot tell when the
             data changes: change `key` when it does. With neither, the cache lasts for this job.
         cache_dir: A folder on a local disk. By default `$LIGHTNING_DATAPERF_CACHE_DIR`, else
@@ -106,6 +108,8 @@ class CachedDataset(Dataset[Any]):
 
     def warm(self, workers: int | None = None, progress: bool = True) -> "CachedDataset":
         """Fill the cache now. The ranks of a node that call this share the work, and each returns when it is done.
+
+        Call it in `setup`. It needs no collective, and it stops when the cache is full.
 
         Args:
             workers: Processes to load with, or 0 for this one. By default this rank's share of the cores.

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from lightning_dataperf.cache.samples import hints, name_uses
-from lightning_dataperf.cache.samples.usage import LeftOut, NameUsage
+from lightning_dataperf.cache.samples.usage import CountersAndLogs, NameUsage
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.introspect import bytecode, kinds
 from lightning_dataperf.introspect.watch import MISSING, SCALARS, Bindings, Cell, Contents, Digest, Items
@@ -61,7 +61,7 @@ class Fingerprint:
     generators: list[Any] = field(default_factory=list)
     read: frozenset[str] = frozenset()
     called_bare: frozenset[str] = frozenset()
-    left_out: LeftOut = field(default_factory=LeftOut)
+    left_out: CountersAndLogs = field(default_factory=CountersAndLogs)
     opaque: dict[str, Any] = field(default_factory=dict)
     """Objects whose settings cannot be seen, by label."""
     unshareable: bool = False

@@ -26,8 +26,8 @@ def name() -> str:
             launch = [f"child of {parent.pid}" if parent else uuid.uuid4().hex]
         # Lightning's own launcher starts the other ranks from inside `fit`, and they inherit the environment.
         os.environ[_INHERITED] = repr(launch)
-    parts = [os.environ[_INHERITED]]
-    return "job-" + hashlib.sha256(repr((socket.gethostname(), os.geteuid(), parts)).encode()).hexdigest()[:12]
+    identity = socket.gethostname(), os.geteuid(), os.environ[_INHERITED]
+    return "job-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def join(root: Path, job: str) -> None:

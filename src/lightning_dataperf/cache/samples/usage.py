@@ -19,7 +19,7 @@ _COMPUTES_NAMES = frozenset({"vars", "__dict__", "globals", "eval", "asdict", "a
 _LOOKS_UP_BY_NAME = _COMPUTES_NAMES | {"attrgetter", "methodcaller", "__getattribute__", "__getstate__", "locals"}
 
 
-class LeftOut(NamedTuple):
+class CountersAndLogs(NamedTuple):
     """Which attributes and variables are mere counters and logs."""
 
     names: frozenset[str] = frozenset()
@@ -67,7 +67,7 @@ class NameUsage:
     def add_instance(self, instance: Any) -> None:
         self._instances.setdefault(type(instance), {})[id(instance)] = instance
 
-    def left_out(self) -> LeftOut:
+    def left_out(self) -> CountersAndLogs:
         uses = {function: name_uses.uses(function.__code__) for function in self._functions}
         written = _union(used.written for used in uses.values())
         counted = _union(used.counted for used in uses.values())
@@ -76,7 +76,7 @@ class NameUsage:
         may_load = [uses[function] for function in self._reachable(self._library_reads)]
         in_view = not any(used.passes_self or used.computes_name or used.read & _LOOKS_UP_BY_NAME for used in may_load)
         read = self._library_reads | _union(used.read for used in may_load) if in_view else self.read
-        return LeftOut(
+        return CountersAndLogs(
             frozenset(names - read),
             frozenset(counted - read),
             frozenset(_union(used.appended for used in uses.values())),

@@ -30,9 +30,9 @@ def warm(cache: Cache, workers: int | None, progress: bool) -> None:
     start = length * (rank % ranks) // ranks
     order, busy = range(start, start + length), []
     with progress_bar("Caching", "sample", length, progress and rank == 0) as bar:
-        workers = min(math.ceil(host.Host().cores()) if workers is None else workers, len(order))
-        size = min(max(len(order) // (max(workers, 1) * _TASKS_PER_WORKER), 1), _MAX_TASK_SIZE)
-        tasks = (order[first : first + size] for first in range(0, len(order), size))
+        workers = min(math.ceil(host.Host().cores()) if workers is None else workers, length)
+        size = min(max(length // (max(workers, 1) * _TASKS_PER_WORKER), 1), _MAX_TASK_SIZE)
+        tasks = (order[first : first + size] for first in range(0, length, size))
         if workers and (cache.unshareable or multiprocessing.current_process().daemon):
             say(f"{cache.name} is cached in this process alone, since it cannot be shared with others.", rank)
             workers = 0

@@ -1,4 +1,4 @@
-"""One entry as bytes: a header, its outline in JSON, its arrays, and a checksum."""
+"""One entry as bytes: a header, its outline in JSON, its arrays at 64-byte boundaries, and a checksum."""
 
 import copy
 import hashlib

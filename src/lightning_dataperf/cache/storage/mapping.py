@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_dataperf.process.pages import count_written
+
 MAX_MAPPINGS = 4096
 _FAILED = ctypes.c_void_p(-1).value
-_PRESENT, _FILE_BACKED = 0x80, 0x20  # In the top byte of a page's record in /proc/self/pagemap.
 _live: set[int] = set()
 
 
@@ -29,10 +30,9 @@ def shared_view(descriptor: int, offset: int, size: int) -> np.ndarray | None:
 
 def is_overwritten(address: int, size: int) -> bool:
     """Whether two or more quarters of a private view were written to, by a page from each. False off Linux."""
-    pages = [(address + size * eighths // 8) // mmap.PAGESIZE for eighths in (1, 3, 5, 7)]
-    with contextlib.suppress(OSError, IndexError), open("/proc/self/pagemap", "rb", buffering=0) as file:
-        flags = [os.pread(file.fileno(), 8, 8 * page)[7] & (_PRESENT | _FILE_BACKED) for page in pages]
-        return flags.count(_PRESENT) >= 2
+    starts = [(address + size * eighths // 8) // mmap.PAGESIZE * mmap.PAGESIZE for eighths in (1, 3, 5, 7)]
+    with contextlib.suppress(OSError):
+        return count_written(*((start, mmap.PAGESIZE) for start in starts)) >= 2
     return False
 
 

@@ -1,1 +1,1 @@
-"""One adapter for each library that decodes images. Each has an `install(patches, module)`."""
+"""One adapter for each library that decodes pictures, audio or volumes. Each has an `install(patches, module)`."""

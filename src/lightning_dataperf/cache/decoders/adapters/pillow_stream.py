@@ -40,7 +40,7 @@ class Stream:
             yield
         finally:
             del Image.DECODERS[name]
-            self._at_end = _nothing  # It refers to the file.
+            self._at_end = lambda: None  # It refers to the file.
             if image.tile:
                 image.tile = [self._tile]
 
@@ -86,7 +86,3 @@ class Stream:
         if self._replayed_reads is None:
             self._decoder = Image._getdecoder(mode, self._tile.codec_name, arguments)
         return self
-
-
-def _nothing() -> None:
-    pass

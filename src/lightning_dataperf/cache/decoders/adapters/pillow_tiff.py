@@ -64,7 +64,10 @@ class _PageDecoder:
         if not 0 < file_bytes <= _MAX_FILE_OVER_PAGE * page_bytes or image.tile[0].extents != (0, 0, *image.im.size):
             return decoder()
         settings = ("tiff", _VERSION, self._shape, tuple(image.tile[0]), image.decoderconfig)
-        key = partial(keys.of_bytes, settings, data) if descriptor is None else partial(_key, settings, descriptor)
+        if descriptor is None:
+            key = partial(keys.of_bytes, settings, data)
+        else:
+            key = partial(keys.of_descriptor, settings, descriptor)
         kind = ("tiff", page_bytes.bit_length(), file_bytes.bit_length())
         return arrays.decode(kind, key, decoder, arrays.ArrayType(self._pixels, self._fill))
 
@@ -82,15 +85,3 @@ class _PageDecoder:
         else:  # Pillow's own object has the palette, or someone may hold it.
             self._image.im.paste(core, (0, 0, *core.size))
         return -1, 0
-
-
-def _key(settings: object, descriptor: int) -> bytes:
-    """From the bytes that libtiff will read. The position stays, since the file object's buffer relies on it."""
-    offset = 0
-
-    def read(size: int) -> bytes:
-        nonlocal offset
-        offset += len(block := os.pread(descriptor, size, offset))
-        return block
-
-    return keys.of_file(settings, read)

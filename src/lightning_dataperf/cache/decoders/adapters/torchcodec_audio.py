@@ -24,7 +24,7 @@ _CACHED_READS = 2
 class _History:
     """A decoder that has so far only been asked for the whole file."""
 
-    source: sources.Source
+    source: sources.EncodedInput
     settings: object
     reads: int = 0
     decoded: int = 0

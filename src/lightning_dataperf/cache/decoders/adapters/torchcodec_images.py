@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from lightning_dataperf.cache.decoders import calls, sources, versions
+from lightning_dataperf.cache.decoders.adapters.torchvision import is_encoded_bytes
 from lightning_dataperf.compat.torch import is_plain_eager
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
@@ -23,11 +22,6 @@ def install(patches: Patches, module: Any) -> None:
 
 @labels.hidden
 def _decode(decoder: tuple[Any, ...], inner: Callable[..., Any], data: Any, /, *options: Any) -> Any:
-    if not (is_plain_eager() and _is_bytes(data) and all(type(option) is int for option in options)):
+    if not (is_plain_eager() and is_encoded_bytes(data) and all(type(option) is int for option in options)):
         return inner(data, *options)
     return calls.cached(decoder, (decoder, options), [sources.of_bytes(data.numpy())], partial(inner, data, *options))
-
-
-def _is_bytes(data: Any) -> bool:
-    is_plain = type(data) is torch.Tensor and data.is_cpu
-    return is_plain and data.dtype == torch.uint8 and data.ndim == 1 and data.is_contiguous()

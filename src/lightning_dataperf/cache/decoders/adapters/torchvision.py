@@ -27,15 +27,14 @@ def install(patches: Patches, torchvision: Any) -> None:
 @labels.hidden
 def _decode(decoder: tuple[str, str], inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     data, options = args[0] if args else None, args[1:]
-    if kwargs or not _is_plain_bytes(data) or not all(type(option) in (int, bool) for option in options):
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # A tracer must see the operator run.
+    if kwargs or is_traced or not is_encoded_bytes(data) or not all(type(option) in (int, bool) for option in options):
         return inner(*args, **kwargs)
     array = data.numpy()  # type: ignore[union-attr]
     key = partial(keys.of_bytes, (decoder, options), array)
     return arrays.decode((decoder, array.size.bit_length()), key, partial(inner, *args), _TENSORS)
 
 
-def _is_plain_bytes(data: Any) -> bool:
-    """A tracer or a compiler must see the operator run."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(data) is not torch.Tensor:
-        return False
-    return data.is_cpu and data.dtype == torch.uint8 and data.ndim == 1 and data.is_contiguous()
+def is_encoded_bytes(data: Any) -> bool:
+    is_plain = type(data) is torch.Tensor and data.is_cpu
+    return is_plain and data.dtype == torch.uint8 and data.ndim == 1 and data.is_contiguous()
