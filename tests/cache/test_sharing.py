@@ -133,7 +133,10 @@ def test_the_tuner_gives_it_workers_and_the_weights_are_those_with_no_cache(said
 
 
 def stored_samples():
-    """The cache in tests/stored holds these. A list is their dataset, so its fingerprint has no bytecode in it."""
+    """The cache in tests/stored holds these. A list is their dataset, so its fingerprint has no bytecode in it.
+
+    Since 0.5.0 they are in a second variant. The first has another sample 1, and records that it differs.
+    """
     nested = {"tensor": torch.arange(6).view(2, 3).T, "array": np.float32([0.5]), 3: (b"x", None, "é", np.int8(1))}
     return [nested, np.zeros((LARGE, LARGE), np.uint8), Path("a")]
 

@@ -1,14 +1,18 @@
 """Real encoded pictures, and a way to take the machine's speed out of the cache's decisions."""
 
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from PIL import Image
 from torch.utils.data import Dataset
 
 from lightning_dataperf import DecodeCache
+from lightning_dataperf.cache.decoders import keys
 from lightning_dataperf.cache.decoders.payoff import Payoff
+from tests.support import ROOT
 
 SIZE = (400, 300)
 WHOLE_BYTES = 4 * SIZE[0] * SIZE[1]
@@ -62,6 +66,12 @@ def counts(stats):
 
 def entries():
     return sorted(Path("cache").glob("decoded-v1/??/*"))
+
+
+def unpack_release_0_5_0(set_attribute=setattr):
+    """A cache, and the files that it was made from. Its keys leave out the settings, which hold libraries' versions."""
+    shutil.unpack_archive(ROOT / "tests/stored/decoded-0.5.0.tar.gz")
+    set_attribute(keys, "_start", lambda settings: xxhash.xxh3_128())
 
 
 class Crops(Dataset):

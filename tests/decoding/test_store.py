@@ -8,7 +8,10 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
+from PIL import Image
 
 from lightning_dataperf import DecodeCache
 from lightning_dataperf.cache.decoders.job import DecodeJob
@@ -16,7 +19,7 @@ from lightning_dataperf.cache.decoders.store import DecodeStore
 from lightning_dataperf.cache.storage import entry
 from lightning_dataperf.cli.main import main
 from lightning_dataperf.util.log import FallbackWarning
-from tests.decoding.support import WHOLE_BYTES, counts, entries, job, pixels, write
+from tests.decoding.support import WHOLE_BYTES, counts, entries, job, pixels, unpack_release_0_5_0, write
 from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("everything_pays")
@@ -230,3 +233,12 @@ def test_format_1_still_opens():
         found = store.get(key, key)
         assert found.outline["array"] == ["|u1", [size], [1]] and found.body[:size].tolist() == [7] * size
     assert store.size() == (sum(path.stat().st_size for path in entries()), 2)
+
+
+def test_audio_and_tiff_entries_of_0_5_0_are_served(monkeypatch):
+    unpack_release_0_5_0(monkeypatch.setattr)
+    with DecodeCache("cache") as cache, Image.open("page.tiff") as page:
+        (samples, rate), page_pixels = soundfile.read("clip.flac", dtype="int16"), np.asarray(page)
+    assert (samples.tolist(), samples.dtype, rate) == (np.arange(200).reshape(100, 2).tolist(), np.int16, 8000)
+    assert page_pixels.tolist() == np.arange(240).reshape(8, 10, 3).tolist()
+    assert counts(cache.stats()) == (2, 0) and cache.stats().bytes == sum(path.stat().st_size for path in entries())

@@ -285,3 +285,16 @@ def test_a_dataset_with_workers_and_then_a_cache_datasets_preload():
         assert epoch(data.Dataset) == epoch(data.Dataset) == expected
         assert epoch(data.CacheDataset, num_workers=2, progress=False) == expected
     assert counts(cache.stats()) == (8, 4)
+
+
+@apart
+def test_an_entry_of_0_5_0_is_served_with_its_history():
+    support.unpack_release_0_5_0()
+    compose = transforms.Compose([transforms.LoadImaged("image", ensure_channel_first=True), transforms.Flipd("image")])
+    with DecodeCache("cache") as cache:
+        result = compose({"image": "volume.nii", "number": 7})
+    volume = np.arange(24).reshape(1, 2, 3, 4)
+    assert counts(cache.stats()) == (1, 0) and result["number"] == 7
+    assert result["image"].tolist() == volume[:, ::-1, ::-1, ::-1].tolist()
+    assert result["image"].affine.diagonal().tolist() == [-1, -2, -3, 1]
+    assert compose.inverse(result)["image"].tolist() == volume.tolist()
