@@ -1,7 +1,14 @@
-"""The policy for remote workers, on a scripted cluster. None of this needs Ray."""
+"""The policy for remote workers, on a scripted cluster, and what it is told of a real one. None of this needs Ray."""
+
+from unittest import mock
 
 import pytest
 
+from lightning_dataperf.cli.run import settings
+from lightning_dataperf.loader.remote import cluster as remote
+from lightning_dataperf.loader.remote import programs
+from lightning_dataperf.loader.remote.messages import Capacity
+from lightning_dataperf.loader.transport import channel
 from tests.loader.big_cluster import Cluster, Job
 
 
@@ -89,3 +96,38 @@ def test_a_cluster_that_fails_is_not_asked_again():
     cluster.answers = False
     cluster.wait(30)
     assert not any(any(asked(cluster)) for _ in cluster.run(300))
+
+
+def test_a_count_above_the_share_says_that_one_worker_only_waits():
+    cluster = Cluster(Job(ranks=1, nodes=1, cpus=3))
+    cluster.wait(100)
+    cluster.free.clear()
+    cluster.ranks[0].lose(0)
+    cluster.wait(30)
+    (_, grown), (_, cut) = cluster.ranks[0].changes[-2:]
+    for change, workers, share in ((grown, 4, "3 CPUs"), (cut, 1, "0 CPUs")):
+        assert change.setting.remote == workers
+        assert change.reason.endswith(f"{share}, so one of these workers only waits for the cluster to grow")
+
+
+def test_the_share_does_not_fall_to_0_while_a_closed_loader_joins_again(monkeypatch):
+    def start(*arguments, quiet):
+        ours, theirs = channel.pair()
+        bridges.append(theirs)
+        return mock.Mock(), ours
+
+    bridges, cluster = [], remote.Cluster("auto")
+    monkeypatch.setattr(programs, "start", start)
+    for known, cpus in ((0, 4), (4, 2)):
+        assert not cluster.connect() and cluster.cpus_for("train") == known
+        bridges[-1].send(Capacity(cpus, is_full=False))
+        assert cluster.connect() and cluster.cpus_for("train") == cpus
+        cluster.close()
+        bridges[-1].close()
+
+
+def test_the_command_does_not_watch_our_helper_programs(monkeypatch):
+    monkeypatch.setenv(settings.VARIABLE, "[]")
+    with mock.patch("subprocess.Popen") as popen:
+        programs.start("bridge", quiet=True)[1].close()
+    assert settings.VARIABLE not in popen.call_args.kwargs["env"]

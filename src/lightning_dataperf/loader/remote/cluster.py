@@ -29,9 +29,9 @@ class Cluster:
         self._bridge: Channel | None = None
         self._stop_bridge: Callable[[], object] = lambda: None
         self._started_at = 0.0
-        self._cpus: int | None = None
-        """`None` until the cluster has answered."""
-        self._has_failed = self._is_full = False
+        self._cpus = 0
+        """As last heard. It outlasts `close`, as the tuner's setting does."""
+        self._is_joined = self._has_failed = self._is_full = False
         self._refused: set[str] = set()
         """The names of loaders that cannot use it."""
         self._told: set[object] = set()
@@ -40,7 +40,7 @@ class Cluster:
         """Each rank keeps to an equal share, so that the first to ask leaves enough for the last."""
         if self._has_failed or loader in self._refused:
             return None
-        return (self._cpus or 0) // host.rank_and_world_size()[1]
+        return self._cpus // host.rank_and_world_size()[1]
 
     def add_limits(self, limits: Limits, loader: str, batch_bytes: int) -> Limits:
         self.poll()
@@ -59,7 +59,7 @@ class Cluster:
             except OSError as error:
                 self._fail(f"the process that joins it could not start ({describe(error)})")
         self.poll()
-        return self._cpus is not None
+        return self._is_joined
 
     def open_pass(self, descriptors: Sequence[int]) -> None:
         """Those of the pass's channel, of its snapshot's, and of its slots."""
@@ -74,15 +74,15 @@ class Cluster:
             return
         for message in bridge.receive():
             if isinstance(message, Capacity):
-                self._cpus, self._is_full = message
+                (self._cpus, self._is_full), self._is_joined = message, True
             elif isinstance(message, Failed):
                 self._fail(message.reason)
                 return
             else:
                 self.tell(message)
         if bridge.closed:
-            self._fail("it could not be joined" if self._cpus is None else "the connection to it was lost")
-        elif self._cpus is None and time.monotonic() - self._started_at > CONNECT_PATIENCE_S:
+            self._fail("the connection to it was lost" if self._is_joined else "it could not be joined")
+        elif not self._is_joined and time.monotonic() - self._started_at > CONNECT_PATIENCE_S:
             self._fail(f"it did not answer within {duration(CONNECT_PATIENCE_S)}")
 
     def tell(self, news: Lost | LeftOut) -> None:
@@ -100,7 +100,7 @@ class Cluster:
     def close(self) -> None:
         """Ray ends the actors of a process that has gone. A later `connect` joins the cluster again."""
         self.poll()
-        if self._bridge is not None and self._cpus is None:
+        if self._bridge is not None and not self._is_joined:
             self._warn_once("late", f"the Ray cluster at {self._address} had not answered when loading ended.")
         self._disconnect()
 
@@ -112,7 +112,7 @@ class Cluster:
     def _disconnect(self) -> None:
         with child.ctrl_c_held():
             self._stop_bridge()
-            self._bridge = self._cpus = None
+            self._bridge, self._is_joined = None, False
 
     def _warn_once(self, topic: object, line: str) -> None:
         if topic not in self._told:

@@ -52,7 +52,7 @@ class RemotePolicy:
         if limits.remote_cpus is None:
             return self._ask(setting, 0, "the cluster cannot be used") if setting.remote else None
         if setting.remote > limits.remote_cpus + 1:
-            return self._ask(setting, limits.remote_cpus + 1, _share(limits.remote_cpus))
+            return self._ask(setting, limits.remote_cpus + 1, _share(limits.remote_cpus, limits.remote_cpus + 1))
         if elapsed_s - self._had_workers_at > _ARRIVAL_PATIENCE_S:
             self._rejections.add("more", now, elapsed_s)
             return self._ask(setting, 0, f"the cluster gave none in {duration(_ARRIVAL_PATIENCE_S)}")
@@ -135,10 +135,10 @@ class RemotePolicy:
         most = cpus + 1 if waits and now.remote >= cpus else max(cpus, 1)
         why = f"data wait is {now.wait_share:.0%} of the step" if waits else "other ranks wait for data"
         reason = f"{why}, with the local workers at their limit; {_costs(unhindered, limits)}"
-        if needed > most and cpus:
-            reason += f"; {needed} would help, but {_share(cpus)}"
         remote = min(needed, most, max(_MAX_UNMEASURED, 2 * math.floor(self._accepted.remote)))
         wanted = model.within(setting._replace(workers=max(setting.workers, 1), remote=remote), limits)
+        if needed > most and cpus:
+            reason += f"; {needed} would help, but {_share(cpus, wanted.remote)}"
         return self._ask(wanted, wanted.remote, reason) if wanted.remote > setting.remote else None
 
     def _ask(self, setting: Setting, remote: int, reason: str) -> Adjustment:
@@ -172,5 +172,6 @@ def _costs(seen: Averages, limits: Limits) -> str:
     return f"a batch takes {load} to load and about {receive} to receive, a step {step}"
 
 
-def _share(cpus: int) -> str:
-    return f"this rank's share of the cluster is {count(cpus, 'CPU')}"
+def _share(cpus: int, asked: int) -> str:
+    pending = ", so one of these workers only waits for the cluster to grow" if asked > cpus else ""
+    return f"this rank's share of the cluster is {count(cpus, 'CPU')}{pending}"
