@@ -1,4 +1,8 @@
-"""ExactResume."""
+"""ExactResume.
+
+Its state is `{"format": 1, "global_step": 500, "world_size": 2, "ranks": {"0": ..., "1": ...}}`, where each rank has
+what `Recorder.offers` gave for that position.
+"""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""WorkerTuner."""
+"""WorkerTuner.
+
+Its state is `{"format": 1, "loaders": {"train": {"workers": 8, "prefetch": 2}, "val[1]": ...}}`. With no `seed` it also
+saves each rank's seeds under `SEEDS_KEY`, as `loader/run_seeds.py` lays them out.
+"""
 
 import logging
 from collections import deque
@@ -38,7 +42,7 @@ class WorkerTuner(RunCallback):
             print(decision.step, decision.workers, decision.reason)
 
     Args:
-        min_workers: Never use fewer workers for a loader than this, unless workers would change the data.
+        min_workers: Never use fewer workers than this, even if memory is short, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
         seed: For random augmentation. By default it follows the random state, as the stock loader's does.
         ray_address: "auto", or the "host:port" of a running Ray cluster, whose other nodes then load too whenever this
@@ -64,11 +68,11 @@ class WorkerTuner(RunCallback):
         self._placed: dict[str, LoaderPlacement] = {}
         self._trainer_token: str | None = None
         self._seeds: RunSeeds | None = None
-        self._run: _Run | None = None
+        self._run: _TunedRun | None = None
 
     @property
     def decisions(self) -> list[Decision]:
-        """Each change on this rank, with its `.step`, `.workers`, `.remote_workers`, `.reason` and `.loader`."""
+        """The latest changes: `.step`, `.workers`, `.remote_workers`, `.prefetch_factor`, `.reason`, `.loader`."""
         return list(self._decisions)
 
     @property
@@ -116,7 +120,7 @@ class WorkerTuner(RunCallback):
         self._seeds.begin_call(fit=trainer.state.fn == "fit")
         lightning.skip_worker_advice(patches, trainer, is_tuned)
         lightning.training_batches(trainer)  # Falling back needs it too, so its absence must show now.
-        self._run = _Run(self, trainer, self._seeds)
+        self._run = _TunedRun(self, trainer, self._seeds)
         lightning.wrap_loaders(patches, trainer, self._manage, outermost=False)
 
     @never_fatal
@@ -134,7 +138,7 @@ class WorkerTuner(RunCallback):
         return {"_decisions": self._decisions, "_learned": self._learned, "_placed": self._placed}
 
 
-class _Run:
+class _TunedRun:
     """The loaders of one `fit`, `validate`, `test` or `predict` call."""
 
     def __init__(self, callback: WorkerTuner, trainer: Any, seeds: RunSeeds) -> None:

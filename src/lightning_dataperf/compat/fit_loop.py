@@ -67,12 +67,8 @@ class FitLoop:
         return bool(self._fit._combined_loader is None or self._fit._should_reload_train_dl)
 
     @property
-    def fetches_ahead(self) -> bool:
-        """From a loader with no length, Lightning takes each batch one step early."""
-        return self._fit._data_fetcher.length is None
-
-    @property
     def has_fetched_ahead(self) -> bool:
+        """From a loader with no length, Lightning takes each batch one step early."""
         return bool(getattr(self._fit._data_fetcher, "batches", None))
 
     @property

@@ -14,7 +14,7 @@ class LibraryError(Exception):
     """Carries an error out of a kernel that the library would have raised too, and might not raise a second time."""
 
 
-class Row(NamedTuple):
+class KernelRow(NamedTuple):
     """One replaced function."""
 
     name: str
@@ -33,18 +33,18 @@ _BLEND = (_CONVERT, ("PIL.Image", "blend"))
 _CROP = (("PIL.Image", "Image.crop"), ("PIL.Image", "Image.resize"))
 _V1_CROP = (*_CROP, (f"{_V1}.functional", "crop"), (f"{_V1}.functional", "resize"))
 TABLE = (
-    Row("resize", "PIL.Image", "Image.resize", "resize.resize"),
-    Row("affine transform", "PIL.Image", "Image.transform", "affine.transform"),
-    Row("Gaussian blur", "PIL.ImageFilter", "GaussianBlur.filter", "blur.blur"),
-    Row("3x3 filter", "PIL.ImageFilter", "BuiltinFilter.filter", "convolve.convolve"),
-    Row("adjust_brightness", f"{_V1}._functional_pil", "adjust_brightness", "enhance.brightness", _BLEND),
-    Row("adjust_contrast", f"{_V1}._functional_pil", "adjust_contrast", "enhance.contrast", _BLEND),
-    Row("adjust_saturation", f"{_V1}._functional_pil", "adjust_saturation", "enhance.saturation", _BLEND),
-    Row("adjust_hue", f"{_V1}._functional_pil", "adjust_hue", "hue.adjust_hue", (_CONVERT,)),
-    Row("resized_crop", f"{_V1}.functional", "resized_crop", "resized_crop.version_1", _V1_CROP),
-    Row("to_tensor", f"{_V1}.functional", "to_tensor", "to_tensor.to_tensor"),
-    Row("pil_to_tensor", f"{_V1}.functional", "pil_to_tensor", "to_tensor.pil_to_tensor"),
-    Row("normalize", f"{_V1}._functional_tensor", "normalize", "normalize.normalize"),
-    Row("v2 resized_crop", f"{_V2}._geometry", "_resized_crop_image_pil", "resized_crop.version_2", _CROP),
-    Row("v2 normalize", f"{_V2}._misc", "normalize_image", "normalize.normalize"),
+    KernelRow("resize", "PIL.Image", "Image.resize", "resize.resize"),
+    KernelRow("affine transform", "PIL.Image", "Image.transform", "affine.transform"),
+    KernelRow("Gaussian blur", "PIL.ImageFilter", "GaussianBlur.filter", "blur.blur"),
+    KernelRow("3x3 filter", "PIL.ImageFilter", "BuiltinFilter.filter", "convolve.convolve"),
+    KernelRow("adjust_brightness", f"{_V1}._functional_pil", "adjust_brightness", "enhance.brightness", _BLEND),
+    KernelRow("adjust_contrast", f"{_V1}._functional_pil", "adjust_contrast", "enhance.contrast", _BLEND),
+    KernelRow("adjust_saturation", f"{_V1}._functional_pil", "adjust_saturation", "enhance.saturation", _BLEND),
+    KernelRow("adjust_hue", f"{_V1}._functional_pil", "adjust_hue", "hue.adjust_hue", (_CONVERT,)),
+    KernelRow("resized_crop", f"{_V1}.functional", "resized_crop", "resized_crop.version_1", _V1_CROP),
+    KernelRow("to_tensor", f"{_V1}.functional", "to_tensor", "to_tensor.to_tensor"),
+    KernelRow("pil_to_tensor", f"{_V1}.functional", "pil_to_tensor", "to_tensor.pil_to_tensor"),
+    KernelRow("normalize", f"{_V1}._functional_tensor", "normalize", "normalize.normalize"),
+    KernelRow("v2 resized_crop", f"{_V2}._geometry", "_resized_crop_image_pil", "resized_crop.version_2", _CROP),
+    KernelRow("v2 normalize", f"{_V2}._misc", "normalize_image", "normalize.normalize"),
 )

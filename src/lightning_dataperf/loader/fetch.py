@@ -88,17 +88,13 @@ class Fetcher:
     def _samples(self, indices: Any, on_sample: OnSample | None) -> Any:
         dataset, samples = self.dataset, list[Any]()
         with labels.Fetch(dataset, indices) if self.batched else labels.Fetch(dataset, None, indices) as fetch:
-            if on_sample and self.loads_one_by_one:
+            if self.loads_one_by_one:
                 for index in fetch.each():
                     samples.append(dataset[index])
-                    on_sample(samples[-1])
+                    if on_sample:
+                        on_sample(samples[-1])
                 return samples
-            if not self.batched:
-                samples = dataset[indices]
-            elif getattr(dataset, "__getitems__", None):
-                samples = dataset.__getitems__(fetch.each() if self.loads_one_by_one else indices)
-            else:
-                samples = [dataset[index] for index in fetch.each()]
+            samples = dataset.__getitems__(indices) if self.batched else dataset[indices]
         if on_sample:
             on_sample(samples)
         return samples

@@ -1,4 +1,8 @@
-"""The seeds of all the loaders of one trainer, and their place in a checkpoint."""
+"""The seeds of all the loaders of one trainer, and their place in a checkpoint.
+
+Format 2 is `{"format": 2, "ranks": {"0": {"train": {"first": {"torch": ...}, "early": [...], ...}}}}`. `first` has a
+digest of each generator's first state, and `early` the states that came again, with their seed keys.
+"""
 
 import json
 from collections import defaultdict

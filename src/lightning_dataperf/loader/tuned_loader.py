@@ -1,4 +1,8 @@
-"""TunedLoader."""
+"""TunedLoader.
+
+Its state is `{"format": 1, "rank": 0, "world_size": 1, "random": ..., "loader": ...}`. `random` has the global
+generators, and `loader` is what `Resumable.state` gives.
+"""
 
 import sys
 import threading
@@ -49,13 +53,15 @@ class TunedLoader(ManagedLoader):
         print(loader.report().to_dict())
         loader.close()
 
-    With a Lightning `Trainer`, add `WorkerTuner` instead.
+    With a Lightning `Trainer`, add `WorkerTuner` instead. Other attributes pass through to your loader. To
+    `isinstance` this is no `DataLoader`, so that no framework rebuilds it without the tuner.
 
     Args:
         loader: Your `DataLoader`, or a library's wrapper of one. With several ranks it must be sharded already.
-        min_workers: Never use fewer workers than this, unless workers would change the data.
+        min_workers: Never use fewer workers than this, even if memory is short, unless workers would change the data.
         max_workers: Never use more. By default the limit is this rank's share of the machine.
-        seed: For random augmentation. By default it follows the random state, as the stock loader's does.
+        seed: For random augmentation. By default it follows the random state, as the stock loader's does. If you
+            pass it, give two loaders in one loop different seeds.
         sharded: `True` says that this rank's loader is meant to be as it is, where we cannot see any sharding.
         ray_address: "auto", or the "host:port" of a running Ray cluster, whose other nodes then load too whenever this
             one cannot keep up. The dataset and its code are sent there. `max_workers` counts only the local workers.
@@ -92,8 +98,8 @@ class TunedLoader(ManagedLoader):
 
     def _reset(self, loader: Any) -> None:
         super().__init__(loader)
-        seeds_of = partial(_new_seeds, self._seed)
-        self._tuners = TunerRegistry(self._range, self._make_policy, seeds_of, ray_address=self._ray_address)
+        seed, address = self._seed, self._ray_address  # The registry must not hold `self`.
+        self._tuners = TunerRegistry(self._range, self._make_policy, lambda _: LoaderSeeds(seed), ray_address=address)
         self._thread, self._timer = threading.get_ident(), LoopTimer()
         self._position: list[EpochPosition] = []
         """Of the current pass. The attachments hold this list, and not us, so that dropping us stops the workers."""
@@ -297,10 +303,6 @@ class TunedLoader(ManagedLoader):
             "`WorkerTuner()`; with Fabric, write `TunedLoader(fabric.setup_dataloaders(loader))`; in your own loop, "
             "give it a DistributedSampler. If each rank already has its own data, pass `sharded=True`."
         )
-
-
-def _new_seeds(seed: int | None, name: str) -> LoaderSeeds:
-    return LoaderSeeds(seed)
 
 
 def _position_of(current: list[EpochPosition], inner: tuple[int, LoaderSeeds] | None) -> EpochPosition:

@@ -33,7 +33,7 @@ Saved = Mapping[str, Mapping[str, Any]]
 """Attributes by their owner and name, each as `Reading.saved` gives it, with `in_place` and `epoch` added."""
 
 
-class Place(NamedTuple):
+class Attribute(NamedTuple):
     """Where an attribute is kept."""
 
     table: MutableMapping[str, Any]
@@ -79,14 +79,16 @@ def _holds_settings(value: Any) -> bool:
     return is_hparams or is_part or callable(value)
 
 
-def places(by_label: Mapping[str, MutableMapping[str, Any]]) -> dict[str, Place]:
+def places(by_label: Mapping[str, MutableMapping[str, Any]]) -> dict[str, Attribute]:
     """A buffer that checkpoints leave out is an attribute like any other."""
-    found: dict[str, Place] = {}
+    found: dict[str, Attribute] = {}
     for label, table in by_label.items():
         names = [name for name in table if name not in _OF_EVERY_MODULE]
-        found |= {f"{label}/{name}": Place(table, name) for name in names if not lightning.defines(type(table[name]))}
+        found |= {
+            f"{label}/{name}": Attribute(table, name) for name in names if not lightning.defines(type(table[name]))
+        }
         for name in table.get("_non_persistent_buffers_set", ()):
-            found[f"{label}/{name}"] = Place(table["_buffers"], name)
+            found[f"{label}/{name}"] = Attribute(table["_buffers"], name)
     return found
 
 
@@ -98,7 +100,7 @@ class Reading:
         self.value, self._weights = value, weights
         self.digest = self.size = self._writes = 0
         self._on_device = self._opaque = False
-        pickler = _Pickler(types.SimpleNamespace(write=self._write), protocol=4)
+        pickler = _ValuePickler(types.SimpleNamespace(write=self._write), protocol=4)
         pickler.fast, pickler.stand_in = True, self._stand_in  # With no memo, equal values give equal bytes.
         try:
             pickler.dump(value)
@@ -162,7 +164,7 @@ class Reading:
         return shape, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
-class _Pickler(pickle.Pickler):
+class _ValuePickler(pickle.Pickler):
     """Runs through plain data at the speed of C. Nothing is ever unpickled."""
 
     stand_in: Callable[[Any], Any]
@@ -171,7 +173,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented if value is tuple else (tuple, ([self.stand_in(value)],))
 
 
-def load(place: Place, saved: Mapping[str, Any], device: torch.device) -> None:
+def load(place: Attribute, saved: Mapping[str, Any], device: torch.device) -> None:
     """What the hooks changed in place is set in place, since other objects or workers may hold it too."""
     old, value = place.value, _moved(encoding.decode(saved["text"]), device if saved["on_device"] else "cpu")
     if not saved["in_place"] or type(old) is not type(value):
@@ -195,7 +197,7 @@ def _moved(value: Any, device: torch.device | str) -> Any:
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
-def small_values(found: Mapping[str, Place]) -> dict[str, str]:
+def small_values(found: Mapping[str, Attribute]) -> dict[str, str]:
     """As texts. It leaves out what is no plain data, or has more than a few numbers."""
     texts = {}
     for key, place in found.items():
@@ -206,7 +208,9 @@ def small_values(found: Mapping[str, Place]) -> dict[str, str]:
     return texts
 
 
-def set_small_values(found: Mapping[str, Place], texts: Mapping[str, str], saved: Saved, device: torch.device) -> None:
+def set_small_values(
+    found: Mapping[str, Attribute], texts: Mapping[str, str], saved: Saved, device: torch.device
+) -> None:
     """`saved` tells which of them the hooks change in place."""
     now = small_values(wanted := {key: found[key] for key in texts if key in found})
     for key, place in wanted.items():

@@ -15,7 +15,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lightning_dataperf.callbacks.resume import attributes
-from lightning_dataperf.callbacks.resume.attributes import Place, Reading, Saved
+from lightning_dataperf.callbacks.resume.attributes import Attribute, Reading, Saved
 from lightning_dataperf.compat import lightning
 from lightning_dataperf.loader.resume.passes import digest
 
@@ -116,7 +116,7 @@ class EpochHooks:
         places = self._places() | self._checkpointed()
         attributes.set_small_values(places, texts, saved, self._trainer.strategy.root_device)
 
-    def _places(self) -> dict[str, Place]:
+    def _places(self) -> dict[str, Attribute]:
         return attributes.places(self._tables())
 
     def _tables(self) -> dict[str, MutableMapping[str, Any]]:
@@ -132,7 +132,7 @@ class EpochHooks:
             roots |= {f"{name}.{part}": getattr(loader, part, None) for part in parts}
         return attributes.tables(roots)
 
-    def _checkpointed(self) -> dict[str, Place]:
+    def _checkpointed(self) -> dict[str, Attribute]:
         trainer, module = self._trainer, self._trainer.lightning_module
         tables: dict[str, MutableMapping[str, Any]] = {}
         for number, config in enumerate(trainer.lr_scheduler_configs):
@@ -142,7 +142,7 @@ class EpochHooks:
         tables["tensor"] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         return attributes.places(tables)
 
-    def _read(self, places: Mapping[str, Place], only: Iterable[str] | None = None) -> dict[str, Reading]:
+    def _read(self, places: Mapping[str, Attribute], only: Iterable[str] | None = None) -> dict[str, Reading]:
         module = self._trainer.lightning_module
         weights = frozenset(map(id, (*module.modules(), *_weights(module).values())))
         return {key: Reading(places[key].value, weights) for key in (places if only is None else only) if key in places}
@@ -154,7 +154,7 @@ class EpochHooks:
         for key, each in saved.items():
             label, _, name = key.rpartition("/")
             if "text" in each and label in tables and (key not in now or now[key].digest != each["digest"]):
-                place = places.get(key, Place(tables[label], name))
+                place = places.get(key, Attribute(tables[label], name))
                 attributes.load(place, each, self._trainer.strategy.root_device)
 
 

@@ -36,14 +36,14 @@ class Next(str, enum.Enum):
     EPOCH = "epoch"
 
 
-class _Fetch(NamedTuple):
+class _BeforeFetch(NamedTuple):
     """The random state and each training loader's position, just before Lightning asked for a batch."""
 
     random: Snapshot
     loaders: dict[str, LoaderMark]
 
 
-class _Position(NamedTuple):
+class _ResumePoint(NamedTuple):
     """A point from which the run can go on."""
 
     next: Next
@@ -51,7 +51,7 @@ class _Position(NamedTuple):
     validations: int
     """How many this call of `fit` has finished."""
     random: Snapshot
-    fetch: _Fetch | None
+    fetch: _BeforeFetch | None
     """That of the next batch to train on, if Lightning has asked for it already."""
     val: dict[str, Any] | None = None
     """The validation loaders' states, if a validation has moved them since."""
@@ -84,8 +84,8 @@ class Recorder:
         self._request: tuple[int, Snapshot, dict[str, str]] = (0, {}, {})
         """The epoch, the random state and the small attributes with which `train_dataloader()` was last called."""
         self._epoch_random: Snapshot = {}
-        self._fetch: _Fetch | None = None
-        self._begun: deque[_Position] = deque(maxlen=_POSITIONS_KEPT)
+        self._fetch: _BeforeFetch | None = None
+        self._begun: deque[_ResumePoint] = deque(maxlen=_POSITIONS_KEPT)
         """Where this epoch's latest steps and validations began."""
         self._weights: list[torch.Tensor] = []
         self._step_at_begin = self._writes_at_begin = self._validations = 0
@@ -133,7 +133,7 @@ class Recorder:
     def step(self, inner: Callable[[Any], None], fetcher: Any) -> None:
         earlier, self._stopped = self._fetched_ahead(), None
         fetch = self.mark_fetch()
-        self._begin(_Position(Next.STEP, self.loop.progress(), self._validations, fetch.random, earlier or fetch))
+        self._begin(_ResumePoint(Next.STEP, self.loop.progress(), self._validations, fetch.random, earlier or fetch))
         self.next, self._in_step = Next.VALIDATION, True
         try:
             inner(fetcher)
@@ -187,10 +187,10 @@ class Recorder:
         self.next = Next.EPOCH
         self.epoch_metrics.forget_ours()
 
-    def mark_fetch(self) -> _Fetch:
+    def mark_fetch(self) -> _BeforeFetch:
         # Our datamodules know by themselves which batches the loop has not trained on.
         loaders = {name: each.mark(not isinstance(each.loader, StatefulLoader)) for name, each in self.train.items()}
-        self._fetch = _Fetch(self._random(), loaders)
+        self._fetch = _BeforeFetch(self._random(), loaders)
         return self._fetch
 
     def offers(self) -> Offers:
@@ -217,25 +217,25 @@ class Recorder:
                         state["train"][name].pop("own", None)
         return offers
 
-    def _begin(self, position: _Position) -> None:
+    def _begin(self, position: _ResumePoint) -> None:
         self._begun.append(position)
         self._step_at_begin, self._writes_at_begin = self.trainer.global_step, sum(map(write_count, self._weights))
 
     def _dataloaders(self) -> dict[str, Any]:
         return {
-            f"{name}[{number}]" if number else name: loader
+            lightning.loader_name(name, number): loader
             for name, each in (self.train | self.val).items()
             for number, loader in enumerate(each.parts.inner)
         }
 
-    def _fetched_ahead(self) -> _Fetch | None:
+    def _fetched_ahead(self) -> _BeforeFetch | None:
         return self._fetch if self.loop.has_fetched_ahead else None
 
-    def _now(self, following: Next) -> _Position:
-        position = _Position(following, self.loop.progress(), self._validations, self._random(), None)
+    def _now(self, following: Next) -> _ResumePoint:
+        position = _ResumePoint(following, self.loop.progress(), self._validations, self._random(), None)
         return position._replace(fetch=self._fetched_ahead()) if position.within_epoch else position
 
-    def _state(self, position: _Position) -> dict[str, Any]:
+    def _state(self, position: _ResumePoint) -> dict[str, Any]:
         within, fetch = position.within_epoch, position.fetch
         flags = training_flags(self.trainer.lightning_module)
         if self.trainer.validating:

@@ -18,6 +18,7 @@ from lightning_dataperf.introspect.watch import Watch
 from lightning_dataperf.loader.executors.failure import Failure
 from lightning_dataperf.loader.executors.messages import Effects, Ready, Unsupported
 from lightning_dataperf.loader.fetch import Fetcher, Loaded, OnSample
+from lightning_dataperf.loader.placement import needs_a_worker
 from lightning_dataperf.loader.seeds import OPENCV, BatchSeed, key_digest, name_generators, seed_opencv
 from lightning_dataperf.loader.transport.collate import Allocate
 from lightning_dataperf.process.side_effects import Forbidden, SideEffectGuard
@@ -39,6 +40,7 @@ class WorkerSetup:
     base_seed: int
     settings: dict[str, str]
     """What the dataset's code read in the main process, and must read in a new one too."""
+    needs_a_worker: bool
 
     @classmethod
     def of(cls, loader: DataLoader[Any], fetcher: Fetcher, named: dict[str, Any], base_seed: int) -> "WorkerSetup":
@@ -46,11 +48,9 @@ class WorkerSetup:
         initialise = None if lightning.seeds_only(loader.worker_init_fn) else loader.worker_init_fn
         # With no workers of its own, the script has never had to give the same results when a worker imports it.
         settings = {} if loader.num_workers else fetcher.scan.settings
-        return cls(fetcher, held, initialise, loader.num_workers, base_seed, settings)
-
-    @property
-    def knows_its_worker(self) -> bool:
-        return self.worker_init_fn is not None or "get_worker_info" in self.fetcher.scan.names
+        return cls(
+            fetcher, held, initialise, loader.num_workers, base_seed, settings, needs_a_worker(loader, fetcher.scan)
+        )
 
 
 class DatasetCopy:

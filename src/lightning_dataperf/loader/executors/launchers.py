@@ -16,7 +16,7 @@ from lightning_dataperf.loader.executors import handover, template
 from lightning_dataperf.loader.executors.base import NoWorkers
 from lightning_dataperf.loader.executors.dataset_copy import WorkerSetup
 from lightning_dataperf.loader.transport import channel
-from lightning_dataperf.loader.transport.arena import Arena, Mapping
+from lightning_dataperf.loader.transport.arena import Arena, SlotFile
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
 from lightning_dataperf.process.descriptors import OpenFiles
@@ -189,12 +189,12 @@ class _Spawning:
             self.poll()
 
 
-def _arrive(pickled: Any, slots: Any, parent: child.Parent) -> tuple[WorkerSetup, Mapping | None, bool]:
+def _arrive(pickled: Any, slots: Any, parent: child.Parent) -> tuple[WorkerSetup, SlotFile | None, bool]:
     child.attach(parent)
     setup = handover.load(pickled)
     child.use_one_thread()
     child.keep_large_allocations()
-    return setup, slots and Mapping(slots.detach()), False
+    return setup, slots and SlotFile(slots.detach()), False
 
 
 def _guards_its_main(script: Path) -> bool:

@@ -213,7 +213,7 @@ class ProcessExecutor:
             raise NoWorkers(failure.reason)
         if task.cancelled:
             delivery.discard()
-        elif failure and 0 < users_workers <= worker.id and self._setup.knows_its_worker:
+        elif failure and worker.id >= users_workers and self._setup.needs_a_worker:
             self._limit(users_workers, f"worker {worker.id} raised {failure.summary}")  # A table with a row for each?
             self._waiting.appendleft(task)
         else:

@@ -20,7 +20,7 @@ from lightning_dataperf.loader.executors.processes import Delivery, LocalWorker,
 from lightning_dataperf.loader.remote import snapshot
 from lightning_dataperf.loader.remote.cluster import Cluster
 from lightning_dataperf.loader.remote.comparisons import Comparisons, LocalBatch
-from lightning_dataperf.loader.remote.messages import Answer, Failed, Gone, Joined, LeftOut, Load, Node, Want
+from lightning_dataperf.loader.remote.messages import Answer, BadNode, Failed, Gone, Joined, Load, Node, Want
 from lightning_dataperf.loader.safety.evidence import Evidence
 from lightning_dataperf.loader.transport import channel
 from lightning_dataperf.loader.transport.arena import Slot
@@ -37,7 +37,7 @@ _LATE_FACTOR, _LATE_FLOOR_S = 3, 0.25
 
 
 @dataclasses.dataclass
-class _Sent:
+class _RemoteRequest:
     """One request to a remote worker: a task, or a local batch to repeat. Neither, once its task is back in line."""
 
     slot: Slot | None
@@ -46,12 +46,12 @@ class _Sent:
 
 
 @dataclasses.dataclass(eq=False)
-class _RemoteWorker:
+class _NodeWorker:
     """The main process's record of one remote worker."""
 
     number: int
     node: Node
-    requests: deque[_Sent] = dataclasses.field(default_factory=deque)
+    requests: deque[_RemoteRequest] = dataclasses.field(default_factory=deque)
     silent_since: float = 0.0
     is_late: bool = False
     delivered: int = 0
@@ -66,10 +66,10 @@ class RayExecutor(ProcessExecutor):
         self._cluster, self._loader, self._evidence = cluster, loader, evidence
         self._bridge: channel.Channel | None = None
         self._snapshot_taker: ChildProcess | None = None
-        self._remote: dict[int, _RemoteWorker] = {}
+        self._remote: dict[int, _NodeWorker] = {}
         self._wanted_remote = self._asked = 0
         self._comparisons, self._left_out = Comparisons(evidence), set[Node]()
-        self._failed_on: dict[Task, LeftOut] = {}
+        self._failed_on: dict[Task, BadNode] = {}
         """Tasks that only a local worker may take. If that has no such trouble, the node is at fault."""
         self._slowest_s, self._started_ns = 0.0, time.time_ns()
 
@@ -136,7 +136,7 @@ class RayExecutor(ProcessExecutor):
             if isinstance(message, Answer):
                 self._on_answer(self._remote[message.worker], pickle.loads(message.reply))
             elif isinstance(message, Joined):
-                self._remote[message.worker] = _RemoteWorker(*message)
+                self._remote[message.worker] = _NodeWorker(*message)
             elif isinstance(message, Gone):
                 self._forget(message.worker)
             elif isinstance(message, Failed):
@@ -147,16 +147,16 @@ class RayExecutor(ProcessExecutor):
             self._bridge.close()
             self._bridge, self._asked = None, 0
 
-    def _on_answer(self, worker: _RemoteWorker, reply: Reply) -> None:
+    def _on_answer(self, worker: _NodeWorker, reply: Reply) -> None:
         sent, node = worker.requests.popleft(), worker.node
         worker.silent_since, worker.is_late = time.monotonic(), False
         delivery, fault = Delivery(self._arena, sent.slot, _BRIDGE, reply.batch), self._fault(reply)
         self._arena.expect(reply.needed_bytes)
         if sent.repeats is not None:
             if fault := fault or self._difference(node, sent.repeats, delivery):
-                self._leave_out(LeftOut(node, fault))
+                self._leave_out(BadNode(node, fault))
         elif sent.task is not None and not sent.task.cancelled and fault:
-            self._failed_on[sent.task] = LeftOut(node, fault)
+            self._failed_on[sent.task] = BadNode(node, fault)
             self._put_back(sent)
         elif sent.task is not None and not sent.task.cancelled:
             # Time in that node's run queue is part of what a batch takes there, and says nothing about our cores.
@@ -202,7 +202,7 @@ class RayExecutor(ProcessExecutor):
         earlier = f". Of the {count(delivered, 'load')} that it made in this pass, some may have differed too"
         return path and f"its `{path}` differs from a local worker's{earlier if delivered else ''}"
 
-    def _leave_out(self, news: LeftOut) -> None:
+    def _leave_out(self, news: BadNode) -> None:
         self._left_out.add(news.node)
         self._cluster.tell(news)
         if self._bridge is not None:
@@ -227,7 +227,7 @@ class RayExecutor(ProcessExecutor):
                 if sent.repeats is not None:
                     self._comparisons.note_unanswered(worker.node)
 
-    def _put_back(self, *requests: _Sent) -> None:
+    def _put_back(self, *requests: _RemoteRequest) -> None:
         if tasks := [sent.task for sent in requests if sent.task is not None]:
             self._waiting = deque(sorted([*tasks, *self._waiting], key=lambda task: task.seed.batch_index))
         for sent in requests:
@@ -237,23 +237,23 @@ class RayExecutor(ProcessExecutor):
         for worker in self._remote.values():
             may_repeat = not worker.is_late and worker.node not in self._left_out
             if may_repeat and (local := self._comparisons.take_due(worker.node)):
-                self._send(worker, local, _Sent(self._arena.take(_BRIDGE), repeats=local))
+                self._send(worker, local, _RemoteRequest(self._arena.take(_BRIDGE), repeats=local))
         usable = list(filter(self._is_usable, self._remote.values()))
         while self._waiting and usable and self._waiting[0] not in self._failed_on:
             worker = min(usable, key=lambda worker: len(worker.requests))
             if len(worker.requests) >= self._requests_per_worker:
                 return
             if not (task := self._waiting.popleft()).cancelled:
-                self._send(worker, task, _Sent(self._arena.take(_BRIDGE), task))
+                self._send(worker, task, _RemoteRequest(self._arena.take(_BRIDGE), task))
 
-    def _send(self, worker: _RemoteWorker, batch: Task | LocalBatch, sent: _Sent) -> None:
+    def _send(self, worker: _NodeWorker, batch: Task | LocalBatch, sent: _RemoteRequest) -> None:
         assert self._bridge is not None
         if not worker.requests:
             worker.silent_since = time.monotonic()
         worker.requests.append(sent)
         self._bridge.send(Load(worker.number, pickle.dumps(Request(pack(batch.indices), batch.seed, None)), sent.slot))
 
-    def _is_usable(self, worker: _RemoteWorker) -> bool:
+    def _is_usable(self, worker: _NodeWorker) -> bool:
         return not worker.is_late and worker.node not in self._left_out and self._comparisons.has_matched(worker.node)
 
     def _note_time(self, reply: Reply) -> None:

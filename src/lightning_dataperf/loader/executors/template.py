@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from lightning_dataperf.loader.executors.dataset_copy import WorkerSetup
 from lightning_dataperf.loader.executors.worker import Arrive
-from lightning_dataperf.loader.transport.arena import Mapping
+from lightning_dataperf.loader.transport.arena import SlotFile
 from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process import child
@@ -57,7 +57,7 @@ def run_template(
     commands: socket.socket,
     news: Channel,
     setup: WorkerSetup,
-    mapping: Mapping | None,
+    mapping: SlotFile | None,
     files: OpenFiles,
     parent: child.Parent,
 ) -> None:
@@ -103,7 +103,7 @@ def _fork_worker(
     command: Start,
     channel: Channel,
     setup: WorkerSetup,
-    mapping: Mapping | None,
+    mapping: SlotFile | None,
     workers: dict[int, Any],
     news: Channel,
 ) -> None:
@@ -123,8 +123,8 @@ def _fork_worker(
 
 
 def _arrive(
-    setup: WorkerSetup, mapping: Mapping | None, files: OpenFiles, parent: child.Parent
-) -> tuple[WorkerSetup, Mapping | None, bool]:
+    setup: WorkerSetup, mapping: SlotFile | None, files: OpenFiles, parent: child.Parent
+) -> tuple[WorkerSetup, SlotFile | None, bool]:
     child.attach(parent)
     files.stop_sharing()
     return setup, mapping, True

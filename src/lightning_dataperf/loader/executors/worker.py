@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from lightning_dataperf.loader.executors.dataset_copy import DatasetCopy, WorkerSetup
 from lightning_dataperf.loader.executors.failure import Failure
 from lightning_dataperf.loader.executors.messages import Ready, Reply, Request, Unsupported
-from lightning_dataperf.loader.transport.arena import Mapping, SlotWriter
+from lightning_dataperf.loader.transport.arena import SlotFile, SlotWriter
 from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.loader.transport.collate import nowhere
 from lightning_dataperf.loader.transport.packing import pack, unpack
@@ -17,7 +17,7 @@ from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.load_cost import QUICK_LOAD_S, LoadTimer
 from lightning_dataperf.util.log import describe
 
-Arrive = Callable[[], tuple[WorkerSetup, Mapping | None, bool]]
+Arrive = Callable[[], tuple[WorkerSetup, SlotFile | None, bool]]
 """A launcher's part of a new process's set-up. It gives the user's objects, the slots, and whether it was forked."""
 
 
@@ -28,7 +28,9 @@ def run_worker(channel: Channel, arrive: Arrive, worker_id: int) -> None:
         Server(channel, *started).serve()
 
 
-def start(channel: Channel, arrive: Arrive, worker_id: int, probing: bool) -> tuple[DatasetCopy, Mapping | None] | None:
+def start(
+    channel: Channel, arrive: Arrive, worker_id: int, probing: bool
+) -> tuple[DatasetCopy, SlotFile | None] | None:
     """Set this process up, and tell the main process how that went."""
     try:
         setup, mapping, forked = arrive()
@@ -43,7 +45,7 @@ def start(channel: Channel, arrive: Arrive, worker_id: int, probing: bool) -> tu
 class Server:
     """The worker's loop."""
 
-    def __init__(self, channel: Channel, copy: DatasetCopy, mapping: Mapping | None) -> None:
+    def __init__(self, channel: Channel, copy: DatasetCopy, mapping: SlotFile | None) -> None:
         self._channel, self._copy, self._mapping = channel, copy, mapping
         # A `collate_fn` that keeps its result must not find it overwritten. The user's gets slots from the second
         # batch on, if the first changed nothing.

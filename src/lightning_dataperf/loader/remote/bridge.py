@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from lightning_dataperf.loader.remote import programs
-from lightning_dataperf.loader.remote.messages import Answer, Failed, Gone, Joined, LeftOut, Load, Want
+from lightning_dataperf.loader.remote.messages import Answer, BadNode, Failed, Gone, Joined, Load, Want
 from lightning_dataperf.loader.remote.pool import Actor, ActorPool
-from lightning_dataperf.loader.transport.arena import Mapping, Slot
+from lightning_dataperf.loader.transport.arena import Slot, SlotFile
 from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.util.log import describe
 
@@ -23,10 +23,10 @@ _MAX_REASON = 400
 _keys = itertools.count()
 
 
-class _Pass:
+class _RemotePass:
     """One pass's workers: a process beside each of the pool's first actors, with this pass's snapshot."""
 
-    def __init__(self, ray: Any, pool: ActorPool, trainer: Channel, mapping: Mapping | None) -> None:
+    def __init__(self, ray: Any, pool: ActorPool, trainer: Channel, mapping: SlotFile | None) -> None:
         self._ray, self._pool, self._trainer, self._mapping = ray, pool, trainer, mapping
         self._outbox = ThreadPoolExecutor(1)  # The training process may not read for a long time.
         self._snapshot: Any = None
@@ -55,7 +55,7 @@ class _Pass:
             if isinstance(message, Want):
                 self._wanted = message.workers
                 self._pool.want(self._key, message.loader, message.workers)
-            elif isinstance(message, LeftOut):
+            elif isinstance(message, BadNode):
                 self._pool.leave_out(message)
             elif message.worker in self._workers:
                 self._load(message)
@@ -148,10 +148,10 @@ async def _serve(trainer: Channel, address: str) -> None:
     pool = ActorPool(ray, partial(trainer.send, block=True))
     while True:
         own, snapshot, *slots = await passes.get()
-        mapping = Mapping(slots[0]) if slots else None
+        mapping = SlotFile(slots[0]) if slots else None
         for descriptor in slots:
             os.close(descriptor)
-        pool.start_task(_Pass(ray, pool, programs.channel_at(own), mapping).run(programs.channel_at(snapshot)))
+        pool.start_task(_RemotePass(ray, pool, programs.channel_at(own), mapping).run(programs.channel_at(snapshot)))
         del mapping  # The pass's memory is freed with it.
 
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from lightning_dataperf.loader.remote import programs
-from lightning_dataperf.loader.remote.messages import Capacity, Failed, LeftOut, Lost
+from lightning_dataperf.loader.remote.messages import BadNode, Capacity, Failed, Lost
 from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.loader.tuning.model import Limits
 from lightning_dataperf.process import child, host
@@ -85,8 +85,8 @@ class Cluster:
         elif not self._is_joined and time.monotonic() - self._started_at > CONNECT_PATIENCE_S:
             self._fail(f"it did not answer within {duration(CONNECT_PATIENCE_S)}")
 
-    def tell(self, news: Lost | LeftOut) -> None:
-        if isinstance(news, LeftOut):
+    def tell(self, news: Lost | BadNode) -> None:
+        if isinstance(news, BadNode):
             line = f"node {news.node} of the Ray cluster is left out, because {news.reason}."
         else:
             lost = f"node {news.node} of the Ray cluster" if news.with_its_node else f"a remote worker on {news.node}"

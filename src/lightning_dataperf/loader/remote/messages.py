@@ -38,7 +38,7 @@ class Lost(NamedTuple):
     with_its_node: bool
 
 
-class LeftOut(NamedTuple):
+class BadNode(NamedTuple):
     """In either direction: this node is not used again."""
 
     node: Node

@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from lightning_dataperf.loader.remote import programs
-from lightning_dataperf.loader.transport.arena import Mapping, Slot
+from lightning_dataperf.loader.transport.arena import Slot, SlotFile
 from lightning_dataperf.loader.transport.channel import Channel
 from lightning_dataperf.util.log import describe
 
@@ -22,7 +22,7 @@ def _serve(actor: Channel) -> None:
                 for name in (f"{__package__}.snapshot", *libraries):
                     with contextlib.suppress(Exception):  # The worker meets it again, if it needs that module.
                         importlib.import_module(name)
-                arguments = (channel, Mapping(descriptors[1]), snapshot, number, os.getpid())
+                arguments = (channel, SlotFile(descriptors[1]), snapshot, number, os.getpid())
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", DeprecationWarning)
                     multiprocessing.get_context("fork").Process(None, _work, None, arguments, daemon=True).start()
@@ -30,7 +30,7 @@ def _serve(actor: Channel) -> None:
         os.close(descriptors[1])
 
 
-def _work(channel: Channel, mapping: Mapping, snapshot: Any, number: int, template: int) -> None:
+def _work(channel: Channel, mapping: SlotFile, snapshot: Any, number: int, template: int) -> None:
     """Its first message is why it cannot load, or nothing. It may write no file, since the script expects none here."""
     try:  # The node may lack a package that these import.
         from lightning_dataperf.loader.executors.dataset_copy import DatasetCopy

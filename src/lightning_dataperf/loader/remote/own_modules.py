@@ -20,7 +20,7 @@ from lightning_dataperf.introspect import kinds
 _SCRIPT = ("__main__", "__mp_main__")
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     """One module. A namespace package has no file."""
 
     file: str | None
@@ -99,9 +99,9 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(each)
 
 
-def sources(names: Iterable[str]) -> dict[str, Source]:
+def sources(names: Iterable[str]) -> dict[str, ModuleSource]:
     """Of these modules, and of all the user's that they import. The script's own is never run again, so it stays."""
-    found: dict[str, Source] = {}
+    found: dict[str, ModuleSource] = {}
     pending, seen = list(names), set[str]()
     while pending:
         if (name := pending.pop()) in seen:
@@ -116,7 +116,7 @@ def sources(names: Iterable[str]) -> dict[str, Source]:
 class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """In a remote worker: imports the modules that were sent, ahead of any file that the node has."""
 
-    def __init__(self, sent: dict[str, Source], imported: dict[str, Outline]) -> None:
+    def __init__(self, sent: dict[str, ModuleSource], imported: dict[str, Outline]) -> None:
         self._sources = sent
         sys.meta_path.insert(0, self)
         sys.modules.update({name: self._empty(name, outline) for name, outline in imported.items()})
@@ -154,7 +154,7 @@ class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return module
 
 
-def _compile(source: Source) -> CodeType:
+def _compile(source: ModuleSource) -> CodeType:
     return compile(source.text, source.file or "", "exec", dont_inherit=True)
 
 
@@ -166,7 +166,7 @@ def _is_python(attributes: dict[str, object]) -> bool:
     return str(attributes.get("__file__")).endswith(".py")
 
 
-def _read(name: str) -> Source | None:
+def _read(name: str) -> ModuleSource | None:
     if name in _SCRIPT:
         file, is_package = getattr(sys.modules.get(name), "__file__", None), False
     elif (spec := _find(name)) is not None:
@@ -174,9 +174,9 @@ def _read(name: str) -> Source | None:
     else:
         return None
     if file is None:
-        return Source(None, b"", is_package)
+        return ModuleSource(None, b"", is_package)
     with contextlib.suppress(OSError):
-        return Source(file, Path(file).read_bytes(), is_package) if file.endswith(".py") else None
+        return ModuleSource(file, Path(file).read_bytes(), is_package) if file.endswith(".py") else None
     return None
 
 
@@ -195,7 +195,7 @@ def _find(name: str) -> ModuleSpec | None:
     return spec if place and not kinds.is_library_file(place) else None
 
 
-def _imports(name: str, source: Source) -> Iterator[str]:
+def _imports(name: str, source: ModuleSource) -> Iterator[str]:
     """Wherever the statements stand."""
     with contextlib.suppress(SyntaxError):  # The file was edited during the run.
         for code in nested(_compile(source)):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from lightning_dataperf.loader.remote.messages import Capacity, LeftOut, Lost, Node
+from lightning_dataperf.loader.remote.messages import BadNode, Capacity, Lost, Node
 from lightning_dataperf.util.log import describe
 
 MAX_PENDING = 4
@@ -34,7 +34,7 @@ class Actor:
 class ActorPool:
     """Keeps as many actors as the pass that wants the most."""
 
-    def __init__(self, ray: Any, tell: Callable[[Capacity | LeftOut | Lost], None]) -> None:
+    def __init__(self, ray: Any, tell: Callable[[Capacity | BadNode | Lost], None]) -> None:
         self._ray, self._tell = ray, tell
         self._actor_class = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_actor_class())
         self._actors: list[Actor] = []
@@ -67,7 +67,7 @@ class ActorPool:
         if key in self._wanted:
             self._ended[key] = asyncio.get_running_loop().call_later(_KEEP_S, give_back)
 
-    def leave_out(self, news: LeftOut) -> None:
+    def leave_out(self, news: BadNode) -> None:
         self._left_out.add(news.node.id)
         self._tell(news)
         self._tell_capacity()
@@ -82,7 +82,7 @@ class ActorPool:
             assert actor.node is not None
             cause = error.cause  # `Relay` gives its reasons as a `ChildProcessError`.
             reason = str(cause) if isinstance(cause, ChildProcessError) else f"it raised {describe(cause)}"
-            self.leave_out(LeftOut(actor.node, reason))
+            self.leave_out(BadNode(actor.node, reason))
         except self._ray.exceptions.RayError:
             if actor in self._actors:
                 self._end(actor)

@@ -55,7 +55,7 @@ class _Snapshot(NamedTuple):
     fast_loading: bytes
     """`FastLoading` gives it to each process that starts. Unpickling it turns the kernels on."""
     cache_job: Any
-    sources: dict[str, own_modules.Source]
+    sources: dict[str, own_modules.ModuleSource]
     outlines: dict[str, own_modules.Outline]
     setup: bytes
     """Pickles that share their objects: the user's, then values for the user's modules until there are none, and last
@@ -102,7 +102,7 @@ def _take(setup: WorkerSetup) -> tuple[str, list[str], bytes]:
     """Our version, the modules to import beforehand, and the snapshot."""
     for module in own_modules.loaded():
         cloudpickle.register_pickle_by_value(module)
-    pickler = _Pickler(file := _LimitedFile(), setup.fetcher.scan.names)
+    pickler = _SnapshotPickler(file := _LimitedFile(), setup.fetcher.scan.names)
     pickler.dump((setup.fetcher.dataset, setup.fetcher.collate_fn, setup.worker_init_fn))
     while values := pickler.take_module_values():
         pickler.dump(values)
@@ -150,7 +150,7 @@ class _Globals:
         return _globals_of, (self._module,)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SnapshotPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes what the pickled code names."""
 
     def __init__(self, file: io.BytesIO, scanned: set[str]) -> None:

@@ -81,7 +81,8 @@ class Check:
             self._start()
             self._receive(0.0)
         except NoWorkers as error:
-            self._refuse(error)
+            self._evidence.found_refusal(error)
+            self.close()
         at_once = self._launcher is None or (self._launcher.forks and self._loader.worker_init_fn is None)
         return at_once or all(each.ready for each in self._probes)
 
@@ -93,7 +94,7 @@ class Check:
                 self._load_all(_samples(batches, self._fetcher.batched), reference)
                 self._conclude(reference)
         except NoWorkers as error:
-            self._refuse(error)
+            self._evidence.found_refusal(error)
         finally:
             self.close()
 
@@ -116,10 +117,6 @@ class Check:
         assert self._launcher is not None
         self._probes.append(_Probe(self._launcher.start(run_probe, worker_id)))
         return self._probes[-1]
-
-    def _refuse(self, error: NoWorkers) -> None:
-        self._evidence.obstacle, self._evidence.hangs = str(error), isinstance(error, WorkersHang)
-        self.close()
 
     def _load_all(self, samples: list[Any], reference: Reference | None) -> None:
         """The first round has two loads. The others load two samples twice each, to show a draw that a memo keeps."""

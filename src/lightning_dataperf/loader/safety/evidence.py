@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from lightning_dataperf.loader.executors.base import NoWorkers, WorkersHang
+
 
 @dataclass
 class Evidence:
@@ -27,6 +29,9 @@ class Evidence:
     """Loading was seen to draw random numbers."""
     keeps_a_cache: bool = False
     """A process loads a sample far more quickly the second time, and a new process does not."""
+
+    def found_refusal(self, error: NoWorkers) -> None:
+        self.obstacle, self.hangs = str(error), isinstance(error, WorkersHang)
 
     def found_hidden_state(self, leaf: str) -> None:
         self.repeats = True

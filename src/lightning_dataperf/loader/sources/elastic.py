@@ -15,13 +15,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_dataperf.loader.executors.base import NoWorkers, Result, WorkerError, WorkerFacts, WorkersHang
+from lightning_dataperf.loader.executors.base import NoWorkers, Result, WorkerError, WorkerFacts
 from lightning_dataperf.loader.executors.dataset_copy import WorkerSetup
 from lightning_dataperf.loader.executors.inline import InlineExecutor
 from lightning_dataperf.loader.executors.processes import InitFailed, ProcessExecutor
 from lightning_dataperf.loader.fetch import Fetcher
 from lightning_dataperf.loader.placement import Kind, place
-from lightning_dataperf.loader.seeds import EpochPosition, name_generators
+from lightning_dataperf.loader.seeds import EpochPosition
 from lightning_dataperf.loader.sources.base import StepDown
 from lightning_dataperf.loader.sources.indices import IndexStream
 from lightning_dataperf.loader.sources.prefetch import Prefetcher
@@ -61,9 +61,8 @@ class ElasticLoader:
         self.tuner.note_code(self.fetcher.scan.code)
         # What only running has shown never moves a loader with no workers: its seeds must not depend on when it showed.
         evidence = self.tuner.evidence if self.settings.num_workers or self.tuner.refused_at_once else None
-        if (
-            placement := place(self.settings, self.fetcher.scan, evidence, self.tuner.max_workers)
-        ).kind is not Kind.ELASTIC:
+        placement = place(self.settings, self.fetcher.scan, evidence, self.tuner.max_workers)
+        if placement.kind is not Kind.ELASTIC:
             raise StepDown(placement)
         return self.fetcher
 
@@ -179,27 +178,19 @@ class ElasticSource(abc.ABC):
         """How many loaded the latest batch, or `None` if that says nothing about the tuner's setting."""
         return self._prefetcher.executor.ready_workers if self._prefetcher else 0
 
-    def _name_generators(self, fetcher: Fetcher) -> None:
-        self._named = name_generators(fetcher.scan.generators)
-
     def _new_inline_executor(self, fetcher: Fetcher) -> InlineExecutor:
         return InlineExecutor(fetcher, self._named, self._loader.budget.shared_bytes, self._loader.facts)
 
     def _new_process_executor(self, fetcher: Fetcher, named: dict[str, Any], base_seed: int) -> ProcessExecutor:
         loader, budget, tuner = self._loader, self._loader.budget, self._tuner
-        setup, context = (
-            WorkerSetup.of(loader.settings, fetcher, named, base_seed),
-            loader.settings.multiprocessing_context,
-        )
+        setup = WorkerSetup.of(loader.settings, fetcher, named, base_seed)
+        context = loader.settings.multiprocessing_context
         arguments = (context, setup, budget.shared_bytes, budget.cores, loader.facts, tuner.tell)
         if tuner.cluster is None:
             return ProcessExecutor(*arguments)
         from lightning_dataperf.loader.executors.ray import RayExecutor
 
         return RayExecutor(tuner.cluster, tuner.name, tuner.evidence, *arguments)
-
-    def _note_refusal(self, error: NoWorkers) -> None:
-        self._tuner.evidence.obstacle, self._tuner.evidence.hangs = str(error), isinstance(error, WorkersHang)
 
     def _for_the_caller(self, error: BaseException) -> BaseException:
         """What the stock loader would have raised too passes. For anything else, the stock loader takes over."""
@@ -208,7 +199,7 @@ class ElasticSource(abc.ABC):
         if isinstance(error, (StepDown, WorkerError)) or not isinstance(error, Exception):
             return error
         if isinstance(error, NoWorkers):
-            self._note_refusal(error)
+            self._tuner.evidence.found_refusal(error)
             return StepDown(place(self._loader.settings, self._loader.fetcher.scan, self._tuner.evidence, None))
         self._tuner.fail(error)
         return StepDown()

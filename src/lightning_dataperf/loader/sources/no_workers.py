@@ -33,7 +33,7 @@ class NoWorkersSource(ElasticSource):
 
     def _begin(self, indices: Any) -> PassSeeding:
         loader, tuner = self._loader, self._tuner
-        self._name_generators(loader.refresh())
+        self._named = name_generators(loader.refresh().scan.generators)
         seeding = super()._begin(indices)
         self._begin_epoch()
         if not tuner.batches and tuner.max_workers != 0:
@@ -96,7 +96,7 @@ class NoWorkersSource(ElasticSource):
             )
             result = prefetcher.take(indices, tuner.setting, self._horizon, patience_s)
         except NoWorkers as error:
-            self._note_refusal(error)
+            tuner.evidence.found_refusal(error)
         else:
             if result is None:
                 reader.objection = f"a worker hung for {duration(patience_s)}"

@@ -9,7 +9,7 @@ from lightning_dataperf.introspect.watch import Watch
 from lightning_dataperf.loader.executors.base import Executor, Result
 from lightning_dataperf.loader.placement import ELASTIC
 from lightning_dataperf.loader.safety.check import Check
-from lightning_dataperf.loader.seeds import GLOBAL_NAMES
+from lightning_dataperf.loader.seeds import GLOBAL_NAMES, name_generators
 from lightning_dataperf.loader.sources.elastic import ElasticLoader, ElasticSource
 from lightning_dataperf.loader.sources.indices import IndexStream
 from lightning_dataperf.loader.sources.prefetch import Prefetcher
@@ -24,7 +24,7 @@ class WithWorkers(ElasticSource):
         """With `will_skip` the check waits for the first batch that is loaded, so that it loads no skipped sample."""
         super().__init__(loader)
         self._fetcher, self._will_skip = loader.refresh(), will_skip
-        self._name_generators(self._fetcher)
+        self._named = name_generators(self._fetcher.scan.generators)
         self._held_states = {
             name: generators.digest(each) for name, each in self._named.items() if name not in GLOBAL_NAMES
         }

@@ -44,7 +44,7 @@ def slot_bytes(batch_bytes: int) -> int:
     return max(_NARROW_SLOT_BYTES if is_limited else _WIDE_SLOT_BYTES, 1 << max(batch_bytes - 1, 0).bit_length())
 
 
-class Mapping:
+class SlotFile:
     """One process's views of the file. Each slot is mapped when it is first used."""
 
     def __init__(self, descriptor: int) -> None:
@@ -92,12 +92,12 @@ class Arena:
         self._taken = 0
         self._lent = LentSlots[tuple[Slot, int]]()
         self._dropped: deque[tuple[Slot, int]] = deque()
-        self.mapping: Mapping | None = None
+        self.mapping: SlotFile | None = None
         self._span = max(_FILE_BYTES, 2 * max_bytes)
         # Without it, batches go through the sockets.
         with contextlib.suppress(OSError), open(memory_files.create("dataperf"), "r+b", buffering=0) as file:
             file.truncate(self._span)
-            self.mapping = Mapping(file.fileno())
+            self.mapping = SlotFile(file.fileno())
 
     def expect(self, batch_bytes: int) -> None:
         self.batch_bytes = max(self.batch_bytes, batch_bytes)

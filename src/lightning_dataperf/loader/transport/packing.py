@@ -59,7 +59,7 @@ def pack(
     It raises if `refuses` is true of any object in `value`.
     """
     file = io.BytesIO()
-    pickler = _Pickler(file, refuses)
+    pickler = _BatchPickler(file, refuses)
     pickler.dump(value)
     blocks: list[Slot | bytes] = []
     views: list[tuple[Any, ...]] = [()] * len(pickler.leaves)
@@ -113,7 +113,7 @@ def _view(block: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: 
     return (flat.clone() if clone else flat).as_strided(shape, strides).detach()
 
 
-class _Pickler(pickle.Pickler):
+class _BatchPickler(pickle.Pickler):
     """Collects the tensors and arrays in `leaves`, in place of pickling them."""
 
     def __init__(self, file: io.BytesIO, refuses: Callable[[Any], bool] | None) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 from lightning_dataperf.cache.storage import mapping
 from lightning_dataperf.compat.workers import has_process_reducer
-from lightning_dataperf.loader.transport.arena import Mapping, Slot, SlotWriter, slot_bytes
+from lightning_dataperf.loader.transport.arena import Slot, SlotFile, SlotWriter, slot_bytes
 from lightning_dataperf.loader.transport.collate import CollatingInto
 from lightning_dataperf.loader.transport.forks import LentSlots
 from lightning_dataperf.loader.transport.packing import Packed, pack, unpack
@@ -52,7 +52,7 @@ class Rings:
         try:
             if is_new:
                 os.ftruncate(descriptor, slots * _MAX_SLOT_BYTES)
-            self._mapping = Mapping(descriptor)
+            self._mapping = SlotFile(descriptor)
         finally:
             os.close(descriptor)
         self._busy, self._batch_bytes = self._mapping.view(Slot(0, slots)), 0
@@ -150,7 +150,7 @@ def _is_shared_by_stock(value: Any) -> bool:
     return has_process_reducer(type(value))
 
 
-def _discard(pid: int, file: Mapping, slots: int, lent: LentSlots[int]) -> None:
+def _discard(pid: int, file: SlotFile, slots: int, lent: LentSlots[int]) -> None:
     if os.getpid() == pid:
         for number in set(range(1, slots)) - lent.held - lent.in_forks.keys():
             file.discard(number * _MAX_SLOT_BYTES)

@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple
 
 from lightning_dataperf.measure.load_cost import QUICK_LOAD_S, LoadCost
@@ -126,19 +127,19 @@ def average(observations: list[Observation]) -> Averages:
     steps = sorted((seen.step_s or 0.0, seen.step_cpu_s) for seen in observations)
     if len(steps) > 2 and steps[-1][0] > 10 * steps[-2][0]:  # A checkpoint or a compilation, not a step.
         steps.pop()
-    step_s = _mean([step for step, _ in steps])
+    step_s = fmean([step for step, _ in steps])
     return Averages(
-        wait_s=_mean([seen.wait_s for seen in observations]),
+        wait_s=fmean([seen.wait_s for seen in observations]),
         step_s=step_s,
-        step_cpu_s=_mean([cpu for _, cpu in steps]),
-        cpu_s=_mean([seen.load.cpu_s for seen in observations]),
-        blocked_s=_mean([seen.load.blocked_s for seen in observations]),
-        queued_s=_mean([seen.load.queued_s for seen in observations]),
+        step_cpu_s=fmean([cpu for _, cpu in steps]),
+        cpu_s=fmean([seen.load.cpu_s for seen in observations]),
+        blocked_s=fmean([seen.load.blocked_s for seen in observations]),
+        queued_s=fmean([seen.load.queued_s for seen in observations]),
         slowest_load_s=max(seen.load.wall_s for seen in observations),
-        noise_s=_standard_error([step for step, _ in steps]),
-        load_noise_s=_standard_error([seen.load.cpu_s + seen.load.blocked_s for seen in observations]),
+        noise_s=standard_error([step for step, _ in steps]),
+        load_noise_s=standard_error([seen.load.cpu_s + seen.load.blocked_s for seen in observations]),
         burst=max(seen.burst for seen in observations),
-        remote=_mean([seen.remote for seen in observations]),
+        remote=fmean([seen.remote for seen in observations]),
     )
 
 
@@ -146,7 +147,7 @@ def step_after_waiting(observations: list[Observation]) -> float:
     """The mean step after the longest waits, when other ranks are least likely to be later still. Else infinite."""
     pairs = sorted(((one.wait_s, after.step_s or 0.0) for one, after in itertools.pairwise(observations)), reverse=True)
     steps = [step_s for wait_s, step_s in pairs[: math.ceil(len(pairs) / 4)] if wait_s > max(step_s / 4, HANDOVER_S)]
-    return _mean(steps) if steps else math.inf
+    return fmean(steps) if steps else math.inf
 
 
 def workers_for_step(seen: Averages) -> int:
@@ -183,10 +184,6 @@ def within(setting: Setting, limits: Limits) -> Setting:
     return local._replace(remote=min(setting.remote, room))
 
 
-def _standard_error(values: list[float]) -> float:
-    mean = _mean(values)
-    return math.sqrt(_mean([(value - mean) ** 2 for value in values]) / max(len(values) - 1, 1))
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
+def standard_error(values: list[float]) -> float:
+    mean = fmean(values)
+    return math.sqrt(fmean([(value - mean) ** 2 for value in values]) / max(len(values) - 1, 1))

@@ -4,6 +4,8 @@ import math
 import statistics
 from typing import NamedTuple
 
+from lightning_dataperf.loader.tuning.model import standard_error
+
 _WARM_UP_STEPS = 8
 _BLOCK_STEPS = 7
 _SETTLING_STEPS = 2  # A batch staged under the last mode, and the allocation of pinned memory.
@@ -55,7 +57,7 @@ class PinTrial:
         typical = {mode: _trimmed_mean(times) for mode, times in self._times.items()}
         best = self._modes[0]
         for mode in self._modes[1:]:
-            noise_s = math.hypot(_error(self._times[best]), _error(self._times[mode]))
+            noise_s = math.hypot(*(standard_error(_without_stalls(self._times[each])) for each in (best, mode)))
             if typical[best] - typical[mode] > max(_WORTH_KEEPING * typical[best], 2 * noise_s):
                 best = mode
         self.verdict, self._steps_until_watch = Verdict(best, typical), self._watch_after
@@ -78,8 +80,3 @@ def _without_stalls(times: list[float]) -> list[float]:
 
 def _trimmed_mean(times: list[float]) -> float:
     return statistics.fmean(_without_stalls(times))
-
-
-def _error(times: list[float]) -> float:
-    kept = _without_stalls(times)
-    return statistics.stdev(kept) / math.sqrt(len(kept))

@@ -29,12 +29,8 @@ class TunerRegistry:
         ray_address: str | None = None,
     ) -> None:
         """`set_up` is called with each new tuner."""
-        self._worker_range, self._make_policy, self._seeds_of, self._set_up = (
-            worker_range,
-            make_policy,
-            seeds_of,
-            set_up,
-        )
+        self._worker_range, self._make_policy = worker_range, make_policy
+        self._seeds_of, self._set_up = seeds_of, set_up
         self._decisions = deque[Decision](maxlen=MAX_DECISIONS) if decisions is None else decisions
         self._tuners: dict[str, Tuner] = {}
         self._cluster = None if ray_address is None else _cluster_at(ray_address)

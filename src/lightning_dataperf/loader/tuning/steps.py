@@ -51,8 +51,8 @@ class StepTimer:
             seen = Observation(seen.wait_s, cost, asked - returned[0], asked_cpu - returned[1])
         if self._on_device:
             seen = self._on_device.end_fetch(seen, tuner.setting)
-        if into_new_memory and tuner.passes == 1:
-            tuner.disregard(2)
+        if into_new_memory and tuner.passes == 1 and tuner.policy:
+            tuner.policy.disregard(2)
         if workers != tuner.setting.workers:
             seen = seen._replace(steady=False)
         if self._start is not None:  # A loader with no workers may load a batch or two before they start.

@@ -117,10 +117,6 @@ class Tuner:
                 self.policy.share_step = SharedStep(RankStore(f"step/{self.name}"))
             if self.remembered is not None:
                 self.impose(within(self.remembered, self._current_limits()), "resuming from what was learned before")
-        self.enforce()
-
-    def enforce(self) -> None:
-        assert self.policy is not None
         before = self.setting
         if change := self.policy.enforce():
             self._record(before, change.reason)
@@ -154,10 +150,6 @@ class Tuner:
         held, self._held = self._held, None
         for line in held or ():
             self.tell(line)
-
-    def disregard(self, batches: int) -> None:
-        assert self.policy is not None
-        self.policy.disregard(batches)
 
     def observe(self, seen: Observation) -> None:
         assert self.policy is not None
