@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Sampler
 from lightning_dataperf import WorkerTuner
 from lightning_dataperf.loader.resume import encoding
 from tests import support
-from tests.resume.support import Augmented, Saved, Stream, assert_exact, fit, order
+from tests.resume.support import Augmented, Model, Saved, Stream, assert_exact, fit, order
 
 NEEDS_IN_ORDER = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 
@@ -143,16 +143,43 @@ def test_a_later_format_resumes_as_lightning_does(said):
     assert len(said("has format 2")) == 1
 
 
+def checkpoint_with(moment, entries):
+    """One that the installed Lightning has saved, with our stored entries in it."""
+    path = fit(shuffled(), exact=False).at(moment).path
+    torch.save(torch.load(path, weights_only=True) | entries, path)
+    return Saved(path, 0)
+
+
 def test_a_stored_state_of_format_1_gives_the_batches_that_followed_it(said):
     stored = json.loads((support.ROOT / "tests/stored/resume-v1.json").read_text())
-    start = fit(shuffled()).at("step-6")
-    checkpoint = torch.load(start.path, weights_only=True)
-    checkpoint["callbacks"]["ExactResume"] = stored["state"]
-    torch.save(checkpoint, start.path)
-    seen = fit(shuffled(), start=Saved(start.path, 0)).seen
+    seen = fit(shuffled(), start=checkpoint_with("step-6", {"callbacks": {"ExactResume": stored["state"]}})).seen
     # Builds of torch differ in how many numbers dropout draws, so only the first batch has the stored augmentation.
     assert seen[0][2] == stored["batches"][0] and order(seen) == [parts[0][1] for parts in stored["batches"]]
     assert not said("not exact")
+
+
+class Annealing(Model):
+    scale = 1.0
+
+    def on_train_epoch_start(self):
+        self.scale *= 0.5
+        self.layers[0].requires_grad_(False)
+
+
+def test_a_tuned_checkpoint_of_release_0_5_0_gives_the_batches_that_followed_it(said):
+    stored = json.loads((support.ROOT / "tests/stored/resume-0.5.0.json").read_text())["ExactResume"]
+    start = checkpoint_with("step-6", stored["checkpoint"])
+    run = fit(shuffled(num_workers=1), WorkerTuner(), start=start, model=Annealing)
+    assert [parts for _, _, parts in run.seen] == stored["batches"]
+    assert run.trainer.lightning_module.scale == 0.25 and not said("not exact")
+
+
+def test_the_tuners_checkpoint_of_release_0_5_0_gives_its_workers_and_augmentation():
+    stored = json.loads((support.ROOT / "tests/stored/resume-0.5.0.json").read_text())["WorkerTuner"]
+    start, tuner = checkpoint_with("epoch-4", stored["checkpoint"]), WorkerTuner()
+    run = fit(lambda: DataLoader(Augmented(), 3), tuner, start=start, exact=False)
+    assert [parts for _, _, parts in run.seen] == stored["batches"]
+    assert tuner.decisions[0].workers == 2 and "resuming" in tuner.decisions[0].reason
 
 
 PLAIN = st.recursive(

@@ -142,15 +142,24 @@ class Noisy(support.Numbers):
         return torch.rand(4), index
 
 
-@pytest.mark.parametrize(("name", "seed", "workers"), [("no seed", None, 2), ("seed", 7, 0)])
-def test_a_state_of_release_0_4_0_resumes_at_its_batch_and_in_its_order(said, name, seed, workers):
-    saved = json.loads((support.ROOT / "tests/stored/tuned-0.4.0.json").read_text())[name]
+@pytest.mark.parametrize(
+    ("release", "name", "seed", "workers", "exact"),
+    [
+        ("0.4.0", "no seed", None, 2, False),
+        ("0.4.0", "seed", 7, 0, True),
+        ("0.5.0", "no seed", None, 2, True),
+        ("0.5.0", "no workers", None, 0, True),
+        ("0.5.0", "seed", 7, 0, True),
+    ],
+)
+def test_a_stored_state_resumes_at_its_batch_and_in_its_order(said, release, name, seed, workers, exact):
+    saved = json.loads((support.ROOT / f"tests/stored/tuned-{release}.json").read_text())[name]
     with TunedLoader(DataLoader(Noisy(12), 3, True, num_workers=workers), seed=seed) as loader:
         loader.load_state_dict(saved["state"])
         batches = [[leaf.tolist() for leaf in batch] for _ in range(2) for batch in loader]
     assert [indices for _, indices in batches] == [indices for _, indices in saved["batches"]]
-    assert (batches == saved["batches"]) == (seed is not None)
-    assert len(said("release 0.4.0")) == len(said("not exact")) == (seed is None)
+    assert (batches == saved["batches"]) == exact
+    assert len(said("release 0.4.0")) == len(said("not exact")) == (not exact)
 
 
 def test_it_has_a_state_after_a_trainer_has_used_it():
