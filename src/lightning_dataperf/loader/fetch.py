@@ -86,15 +86,16 @@ class Fetcher:
 
     @labels.stage("dataset")
     def _samples(self, indices: Any, on_sample: OnSample | None) -> Any:
-        dataset, samples = self.dataset, list[Any]()
+        dataset, samples, one_by_one = self.dataset, list[Any](), self.loads_one_by_one
         with labels.Fetch(dataset, indices) if self.batched else labels.Fetch(dataset, None, indices) as fetch:
-            if self.loads_one_by_one:
+            if one_by_one and (on_sample or not getattr(dataset, "__getitems__", None)):  # A `Subset`'s own is quicker.
                 for index in fetch.each():
                     samples.append(dataset[index])
                     if on_sample:
                         on_sample(samples[-1])
                 return samples
-            samples = dataset.__getitems__(indices) if self.batched else dataset[indices]
+            asked = fetch.each() if one_by_one else indices
+            samples = dataset.__getitems__(asked) if self.batched else dataset[asked]
         if on_sample:
             on_sample(samples)
         return samples
