@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from lightning_dataperf.cli.run import boot
+from lightning_dataperf.cli.run import boot, plain_run
 from lightning_dataperf.cli.run.settings import RunSettings
 from lightning_dataperf.measure import labels
 from lightning_dataperf.measure.sampling.startup import process
@@ -142,14 +142,17 @@ def test_our_video_loaders_are_seen(command):
 
 
 @pytest.mark.parametrize("cycles", [True, False])
-def test_time_between_passes_is_said_and_counts_against_a_gain(command, clock, capsys, cycles):
+def test_time_between_passes_is_said_and_counts_against_a_gain(command, clock, capsys, monkeypatch, cycles):
+    monkeypatch.setattr(plain_run, "time", clock)
     with command():
-        loader, stepping = DataLoader(torch.zeros(8), 2, shuffle=True), optimiser()
+        loader = DataLoader(torch.zeros(8), 2, shuffle=True, collate_fn=lambda rows: clock.sleep(1) or rows)
+        stepping = optimiser()
         for batches in [itertools.islice(itertools.cycle(loader), 12)] if cycles else [loader] * 3:
             clock.sleep(4 * (not cycles))
             for _ in batches:
                 clock.sleep(1)
                 stepping.step()
     report = files.load("dataperf.json")
-    assert (report.between_passes_s, report.steady_s) == (8, 12 if cycles else 20)
-    assert "Another 8.00 s went by between" in " ".join(capsys.readouterr().err.split())
+    assert (report.between_passes_s, report.wall_s) == (8, 8 if cycles else 24)
+    assert report.steady_s == report.wall_s - report.loops["train"].startup_wait_s + 8
+    assert "Another 8 s went by between" in " ".join(capsys.readouterr().err.split())

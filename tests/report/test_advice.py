@@ -40,7 +40,7 @@ def words(report):
         ("gzipped hdf5", "cpu_bound", "decompressing", "Wrap the dataset in `CachedDataset(dataset)`", "fewer"),
         ("simclr", "cpu_bound", "ColorJitter", "Run with `dataperf run --fast`.", "on the device"),
         ("tensor dataset", "per_sample_overhead", "4096 samples", "Run with `dataperf run --tune`", "ahead of"),
-        ("pyg", "per_sample_overhead", "collating", "Run with `dataperf run --tune`. It checks", "whole tensors"),
+        ("pyg", "per_sample_overhead", "collating", "Run with `dataperf run --tune`. It first checks", "whole tensors"),
         ("litdata", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream", "cpu_bound", "ColorJitter", "Raise `num_workers` from 0 to 2", "get_worker_info"),
         ("hugging face stream, tuned", "cpu_bound", "with 0 workers", "Raise `num_workers` from 0 to 2", "--tune"),
@@ -127,7 +127,7 @@ def test_a_refused_loader_gets_what_must_change_before_it_can_have_workers():
 )
 def test_a_step_on_all_the_cores_leaves_none_for_new_workers(step_cores, clock, expected):
     first = changed(library("tokenizer"), {"step_cores": step_cores}, clock=clock).findings[0]
-    assert first.advice.partition(", and then ")[2] == ("" if expected else "goes to about 2.")
+    assert first.advice.partition("It needs ")[2] == ("" if expected else "about 2 workers.")
 
 
 def test_ultralytics_is_told_of_its_own_option_for_workers():

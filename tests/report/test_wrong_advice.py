@@ -114,9 +114,9 @@ def test_a_wait_for_a_child_process_is_cpu_work_only_if_the_child_computes(compu
 @on_linux
 @pytest.mark.parametrize(("threads", "cpu", "queued", "parallel"), [(1, 0.25, 0.75, 0), (6, 1, 0, 0.5), (0, 0, 0, 0)])
 def test_native_threads_that_get_a_quarter_of_a_core_each_are_cpu_work(monkeypatch, threads, cpu, queued, parallel):
-    files = {"wchan": b"futex_wait", "stat": b"1 (decoder) R", "schedstat": b"100 300 1"}
+    files = {"wchan": b"futex_wait", "stat": b"1 (decoder) R", "schedstat": b"100 300 1", "children": b""}
     with contextlib.closing(ThreadClock()) as clock:
-        monkeypatch.setattr(thread_clock, "_read_once", lambda thread, name: files[name])
+        monkeypatch.setattr(thread_clock, "_read_once", lambda thread, name, most=0: files[name])
         monkeypatch.setattr(thread_clock, "_threads", lambda pid: range(-threads, 0))
         clock.running, clock._uncharged = False, [0.0, 1.0, 0.0]
         assert clock.cost(Waiter(loads=True)) == (cpu, 1 - cpu - queued, queued)
@@ -125,7 +125,7 @@ def test_native_threads_that_get_a_quarter_of_a_core_each_are_cpu_work(monkeypat
 
 def test_a_decoder_that_fills_the_cores_by_itself_gets_no_workers():
     decoding = Site("decode", "data.py:1 read", "subprocess.run", cpu_s=10.0)
-    assert scripted(decoding).findings[0].advice.endswith("goes to about 2.")
+    assert scripted(decoding).findings[0].advice.endswith("about 2 workers.")
     first = scripted(decoding, profile={"parallel_cpu_s": 9.0}).findings[0]
     assert (first.code, first.advice) == ("cpu_bound", "") and "190 ms of CPU" in first.detail
 
@@ -349,7 +349,9 @@ def test_a_tenfold_step_in_twelve_steps_is_marked_although_batches_come_in_burst
 def test_first_workers_are_persistent_where_epochs_are_too_short_to_risk_their_start(epochs, batches, persists):
     stream = LoaderFacts(batches=batches, iterable=True, splits_itself=True)
     report = scripted(Site("transform", "data.py:1 warp", cpu_s=3.0), profile={"loader": stream})
-    said = changed(report, loops={"train": replace(report.loops["train"], epochs=epochs)}).findings[0].advice
+    report = changed(report, loops={"train": replace(report.loops["train"], epochs=epochs)})
+    said = report.findings[0].advice
+    assert bool(changed(report, {"loader": replace(stream, edited=True)}).findings[0].advice) != persists
     assert said.startswith("Raise `num_workers` from 0 to 2")
     assert ("pass `persistent_workers=True`" in said, "do not see edits" in said) == (persists, persists)
 
@@ -368,7 +370,7 @@ def test_a_slow_first_batch_that_has_no_action_leaves_the_advice_to_the_next_cau
 def test_a_map_style_dataset_gets_more_workers_only_through_the_tuners_check(workers):
     reading = Site("read", "data.py:1 read", blocked_s=10.0, in_worker=bool(workers))
     report = scripted(reading, profile={"workers": Workers(workers, workers)})
-    assert report.findings[0].advice.startswith("Run with `dataperf run --tune`. It checks")
+    assert report.findings[0].advice.startswith("Run with `dataperf run --tune`. It first checks")
     refused = [LoaderPlacement("train", "fixed", "it holds a generator")]
     assert not changed(report, tuned=True, placements=refused).findings[0].advice
 

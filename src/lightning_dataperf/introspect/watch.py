@@ -190,18 +190,18 @@ class Watch:
         self.checked_all = True
         """Whether the latest `changes` covered the slow cells."""
 
-    def quick_changes(self, *, libraries: bool) -> list[Change]:
-        return [change for cell in self._quick if (libraries or cell.own) and (change := cell.check())]
+    def quick_changes(self) -> list[Change]:
+        return [change for cell in self._quick if (change := cell.check())]
 
-    def changes(self, *, libraries: bool, thorough: bool = False) -> list[Change]:
-        return self.quick_changes(libraries=libraries) + self.slow_changes(libraries=libraries, thorough=thorough)
+    def changes(self, *, thorough: bool = False) -> list[Change]:
+        return self.quick_changes() + self.slow_changes(thorough=thorough)
 
-    def slow_changes(self, *, libraries: bool, thorough: bool) -> list[Change]:
+    def slow_changes(self, *, thorough: bool) -> list[Change]:
         found: list[Change] = []
         self.checked_all = not self._slow or thorough or time.perf_counter() >= self._slow_due
         if self._slow and self.checked_all:
             began = time.thread_time()
-            found += [change for cell in self._slow if (libraries or cell.own) and (change := cell.check())]
+            found += [change for cell in self._slow if (change := cell.check())]
             now, rest_s = time.perf_counter(), (time.thread_time() - began) / _SLOW_CHECK_SHARE
             self._slow_due = min(max(self._slow_due, now - self._saved_up_s), now) + rest_s
         return found

@@ -58,7 +58,7 @@ class Fetcher:
 
     def refreshed(self, collate_fn: Any = None) -> "Fetcher":
         """Itself if nothing has changed since its scan, and else a new one."""
-        self.note(self.scan.watch.changes(libraries=True, thorough=True))
+        self.note(self.scan.watch.changes(thorough=True))
         if self.change is None and collate_fn in (None, self.collate_fn):
             return self
         return Fetcher(self.dataset, collate_fn or self.collate_fn, self.batched, self.with_workers)

@@ -111,9 +111,9 @@ class LiveFingerprint:
             if self._loads == 1 or to_compare:  # It may have called a cached function, or counted itself in one.
                 self._hint_values = self._read_hints()
             if thorough:
-                changes = self._watch.changes(libraries=True, thorough=True)
+                changes = self._watch.changes(thorough=True)
             else:
-                changes = self._watch.quick_changes(libraries=True)
+                changes = self._watch.quick_changes()
                 self._loaded_since_full_check = True
                 self._unconfirmed.append(index)
                 _with_unconfirmed.add(self)
@@ -121,9 +121,9 @@ class LiveFingerprint:
             self._loading.pop()
 
     def _look_for_changes(self, thorough: bool) -> None:
-        changes = self._watch.changes(libraries=True, thorough=thorough)
+        changes = self._watch.changes(thorough=thorough)
         if swapped := any(change.swapped_generator for change in changes):
-            changes += self._watch.changes(libraries=True, thorough=True)
+            changes += self._watch.changes(thorough=True)
         labels = (change.label for change in changes if not change.swapped_generator)
         changed = next((label for label in labels if not self._caused_by_loading(label)), None)
         unconfirmed: list[int] = []

@@ -117,7 +117,7 @@ class DatasetCopy:
             return Loaded(None, RuntimeError(repr(error)))
 
     def _effects(self) -> Effects:
-        changes = self._watch.changes(libraries=True, thorough=self.loads <= _THOROUGH_LOADS)
+        changes = self._watch.changes(thorough=self.loads <= _THOROUGH_LOADS)
         self.has_changed |= any(each.own for each in changes)
         # Each stock worker sets itself up on first use, and any process may open a file for itself.
         sets_up = self._setup.users_workers > 0 and self.loads == 1

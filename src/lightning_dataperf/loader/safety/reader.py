@@ -89,7 +89,7 @@ class PureReader:
             return result
         digests = LoadDigests(TIME_LIMIT_S)
         result = load(task, self._seeds.one_thread, digests.add_sample)
-        changes = self.fetcher.note(self.fetcher.scan.watch.changes(libraries=True, thorough=True))
+        changes = self.fetcher.note(self.fetcher.scan.watch.changes(thorough=True))
         # A change that the first batch makes may be set-up, so the next batch decides.
         if changed := next((each.label for each in changes if each.own and not each.opened), None):
             self.objection = None if first else _changed_by_loading(changed)
@@ -169,8 +169,8 @@ class PureReader:
 
     def _look_for_changes(self, watch: Watch, thorough: bool = False) -> None:
         on_time = watch.checked_all
-        if not (changes := watch.quick_changes(libraries=True)):
-            changes = watch.slow_changes(libraries=True, thorough=thorough)
+        if not (changes := watch.quick_changes()):
+            changes = watch.slow_changes(thorough=thorough)
             if changes and not on_time:
                 self._warn(
                     f"`{changes[0].label}` changed during the epoch, and is too large to check at every batch. The "

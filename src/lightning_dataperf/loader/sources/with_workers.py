@@ -108,7 +108,7 @@ class WithWorkers(ElasticSource):
         kept: WithWorkers | None = self._loader.kept
         if kept is not None:
             unchanged = kept._pid == self._pid and kept._fetcher is self._fetcher
-            if unchanged and not kept._arrays.changes(libraries=True, thorough=True):
+            if unchanged and not kept._arrays.changes(thorough=True):
                 kept._cancel()
                 self._executor, self._arrays, kept._executor = kept._executor, kept._arrays, None
             kept.stop_keeping()

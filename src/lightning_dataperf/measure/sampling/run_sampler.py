@@ -41,8 +41,7 @@ class LoopSamples:
     """The length of each loader's dataset."""
     datamodule: str = ""
     loader: LoaderFacts = field(default_factory=LoaderFacts)
-    dataset: Callable[[], object] = type(None)
-    """A weak reference to the first loader's."""
+    dataset: weakref.ref[Any] | None = None
     dataset_state: int | None = None
     edited: bool = False
     batch: BatchFacts | None = None
@@ -70,7 +69,7 @@ class LoopSamples:
     def note_batch(self, batch: Any) -> None:
         """With the first batch of each pass."""
         if not self.edited:
-            before, self.dataset_state = self.dataset_state, subjects.state_of(self.dataset())
+            before, self.dataset_state = self.dataset_state, subjects.state_of(self.dataset and self.dataset())
             self.edited = before not in (None, self.dataset_state)
         if self.batch is None:
             self.batch = subjects.of_batch(batch)

@@ -93,7 +93,8 @@ def _more_workers(case: LoopCase) -> Action | None:
     So a count is prescribed only for a stream whose library splits it among workers.
     """
     cost, facts, cores = case.batch_cost(), case.profile.loader, case.free_cores
-    if case.tuned or (case.iterable and not facts.splits_itself):
+    keeps_the_cores = case.report.framework == "ultralytics" and case.report.clock != "cuda" and not case.workers
+    if case.tuned or keeps_the_cores or (case.iterable and not facts.splits_itself):
         return None
     if case.report.clock == "host" and case.profile.step_cores >= _MULTITHREADED_CORES:
         cores -= case.profile.step_cores  # A thread of the step that shares its core holds up all the others.
@@ -106,15 +107,16 @@ def _more_workers(case: LoopCase) -> Action | None:
         return Action(case.placement.fix, times[wanted])
     why = " A worker that waits needs no core." * (cost.blocked_s > cost.cpu_s)
     if not case.iterable:
-        adds = f"It checks that workers load the same data, and then goes to about {wanted}."
+        adds = f"It first checks that workers load the same data. It needs about {count(wanted, 'worker')}."
         return None if case.has_tuner else Action(f"{turn_on(case.report, '--tune')} {adds}{why}", times[wanted])
     text = f"Raise {workers_option(case)} from {case.workers} to {wanted}"
     # A run with no workers cannot show what starting them costs, and over short epochs that can outweigh their gain.
     short = case.loop.epochs > 1 and times[wanted] * case.epoch_steps < _SHORT_EPOCH_S
-    if short and not case.workers and (option := _persistent_option(case)):
-        text += f", and pass {option}"
-        return Action(f"{text}.{why} {_STALE_COPIES}", forecast.step_s(case, wanted, persistent=True))
-    return Action(f"{text}.{why}", times[wanted])
+    if case.workers or not short:
+        return Action(f"{text}.{why}", times[wanted])
+    if not (option := _persistent_option(case)):
+        return None
+    return Action(f"{text}, and pass {option}.{why} {_STALE_COPIES}", forecast.step_s(case, wanted, persistent=True))
 
 
 def _gather_rows(case: LoopCase) -> Action | None:

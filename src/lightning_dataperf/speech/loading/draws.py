@@ -25,7 +25,7 @@ class SeededLoads:
         """
         scan = self._scan = self._scan or scan_dataset(dataset, None)
         loaded = self._seeded(dataset, cuts, seed, scan.generators)
-        changes = scan.watch.changes(libraries=True)
+        changes = scan.watch.changes()
         self._changes += bool(changes)
         # Any change may hide a new generator. A dataset that changes all the time is scanned ever less often.
         if changes and (self._changes.bit_count() == 1 or any(change.made_generator for change in changes)):
