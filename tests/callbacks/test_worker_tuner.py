@@ -87,6 +87,7 @@ def test_a_waiting_run_gets_workers_by_itself(said, monkeypatch):
     assert max(decision.workers for decision in tuner.decisions) <= 6
     assert monitor.report().decisions == tuner.decisions
     assert said("train: to start here next time, use DataLoader(..., num_workers=")
+    assert said("Keep tuning on if the dataset holds an open file or a random generator")
     assert not children()
 
 

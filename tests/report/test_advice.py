@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 
 from lightning_dataperf.measure.records import KernelStats, LoaderFacts, Phase, Site, Startup
+from lightning_dataperf.report.diagnosis import forecast
 from lightning_dataperf.report.diagnosis.advice import workers_option
 from lightning_dataperf.report.diagnosis.case import LoopCase
 from lightning_dataperf.report.diagnosis.findings import findings
 from lightning_dataperf.report.render import text
-from lightning_dataperf.report.schema import LoaderPlacement
+from lightning_dataperf.report.schema import Decision, LoaderPlacement
 from tests.report.runs import JOBS, LIBRARIES, recorded, recordings
 
 NAMES = list(recordings(LIBRARIES))
@@ -73,6 +74,15 @@ def test_only_our_own_switches_and_the_loaders_two_options_are_prescribed():
     for report in every_report():
         advised = [each for each in report.findings if each.advice and each.code != "data_bound"]
         assert len(advised) <= 1 and all(re.match(ours, each.advice) for each in advised), advised
+
+
+@pytest.mark.parametrize("tuned_to", [None, 0, 1, 2, 16])
+def test_a_change_of_nothing_is_forecast_to_gain_nothing(tuned_to):
+    for report in every_report():
+        for name in report.loops:
+            decisions = [] if tuned_to is None else [Decision(5, tuned_to, "", 2, name)]
+            case = LoopCase(name, replace(report, decisions=decisions))
+            assert forecast.step_s(case, case.workers) == pytest.approx(max(case.step_s, case.compute_s))
 
 
 def test_a_flag_that_is_on_is_kept_and_is_not_the_advice():

@@ -47,6 +47,7 @@ _SETTLED_MODULES = ("multiprocessing.", "pyarrow.lib", "loguru.", "urllib3.")
 _UNSHAREABLE = (
     (socket.socket, "an open network connection"),
     (subprocess.Popen, "a child process"),
+    (concurrent.futures.ProcessPoolExecutor, "a process pool"),
     ((threading.Thread, concurrent.futures.Executor), "a thread"),
     ((queue.Queue, queue.SimpleQueue), "a queue"),
 )

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lightning_dataperf.loader.remote.cluster import Cluster
 
 _MAX_HELD_LINES = 20
+_KEEP_TUNING = "Keep tuning on if the dataset holds an open file or a random generator, which stock workers mishandle"
 _WORKERS_BEFORE_A_STEP, _BATCHES_BEFORE_A_STEP = 4, 64
 
 MakePolicy = Callable[[Setting, Callable[[], Limits]], Policy]
@@ -202,7 +203,8 @@ class Tuner:
         planned = self._arguments is None
         call = f"the datamodule with `{arguments[0]}`" if planned else f"DataLoader(..., {', '.join(arguments)})"
         remote = f". It also had up to {count(self._most_remote, 'remote worker')}" if self._most_remote else ""
-        self.tell(f"{lead} {call}{remote}")
+        keep = f". {_KEEP_TUNING}" if workers and not (self._users.workers or planned) else ""
+        self.tell(f"{lead} {call}{remote}{keep}")
 
     def _current_limits(self) -> Limits:
         of_the_loader = self._limits()

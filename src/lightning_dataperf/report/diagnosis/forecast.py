@@ -18,7 +18,9 @@ def step_s(case: LoopCase, workers: int, sites: Sequence[Site] | None = None, pe
     today_s = _modelled_s(case, case.workers, case.sites, 1.0)
     scale = max((case.step_s - fixed_s) / max(today_s - fixed_s, 1e-6), 1.0)
     new_s = _modelled_s(case, workers, case.sites if sites is None else sites, scale, persistent)
-    return max(new_s * min(case.step_s / max(today_s, 1e-6), 1.0), case.compute_s, 1e-5)
+    # A ratio of two modelled times, so that an action which changes nothing gains nothing.
+    unchanged_s = _modelled_s(case, case.workers, case.sites, scale)
+    return max(case.step_s * new_s / max(unchanged_s, 1e-6), case.compute_s, 1e-5)
 
 
 def _modelled_s(case: LoopCase, workers: int, sites: Sequence[Site], scale: float, persistent: bool = False) -> float:
