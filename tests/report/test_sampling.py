@@ -13,6 +13,9 @@ from torch.utils.data import DataLoader
 
 from lightning_dataperf import DataTimeMonitor
 from lightning_dataperf.measure.sampling import observer, run_sampler, startup
+from lightning_dataperf.measure.sampling.totals import StackTotals
+from lightning_dataperf.measure.sampling.worker_usage import WorkerUsage
+from lightning_dataperf.measure.sampling.workers import WorkerSamples, WorkerStats
 from lightning_dataperf.report import recording
 from lightning_dataperf.util.log import FallbackWarning
 from tests import planted, support
@@ -77,6 +80,13 @@ def test_the_pages_that_a_worker_copies_are_counted():
 
 
 @pytest.mark.slow
+def test_later_workers_that_read_no_memory_do_not_hide_the_growth_of_the_first():
+    stats, growing = WorkerStats(), WorkerUsage(growth_bytes=1 << 30, growth_is_known=True)
+    for pid, usage in enumerate([growing] * 2 + [WorkerUsage()] * 8):
+        stats.add(WorkerSamples("train", pid, StackTotals(), usage, None))
+    assert stats.summary().memory_growth_bytes == 1 << 30
+
+
 def test_a_decoded_picture_is_weighed_and_a_cache_is_noticed(pictures):
     plain, cached = (diagnose(JOBS[name](pictures)).profiles["train"] for name in ("40 PNGs", "40 PNGs in a cache"))
     assert (plain.decoded_bytes, plain.length, plain.cached, cached.cached) == (1280 * 720 * 3, 40, False, True)

@@ -76,15 +76,17 @@ class StackMemo(Generic[_T]):
 
     def __init__(self, describe: Callable[[list[Any]], _T]) -> None:
         self._describe = describe
-        self._results: dict[tuple[tuple[int, int], ...], tuple[_T, object]] = {}
+        self._results: dict[tuple[int, ...], tuple[_T, object]] = {}
 
     def __call__(self, stack: list[Frame] | list[Position]) -> _T:
-        # The value keeps the stack's code objects alive, so that their IDs stay unique.
-        key = tuple([(id(code), offset) for code, offset, _ in stack])  # Hashing code objects is slow.
+        # Hashing code objects is slow, so the key has their IDs, and the value keeps them alive. Both are flat, since
+        # keeping many containers would bring on a full garbage collection, which in a worker copies the parent's heap.
+        codes = [each[0] for each in stack]
+        key = (*map(id, codes), *[each[1] for each in stack])
         if (known := self._results.get(key)) is None:
             if len(self._results) >= _MAX_MEMOISED:
                 self._results.clear()
-            known = self._results[key] = (self._describe(stack), stack)
+            known = self._results[key] = (self._describe(stack), codes)
         return known[0]
 
 

@@ -36,8 +36,9 @@ class _SampleLoad:
 class Observer:
     """Works out what a stack is doing and what that cost, and adds it to a loop's totals."""
 
-    def __init__(self, sampler: SamplerThread, in_worker: bool) -> None:
-        self._sampler, self._in_worker = sampler, in_worker
+    def __init__(self, sampler: SamplerThread, in_worker: bool, outer_frames: int = 0) -> None:
+        """The `outer_frames` of each stack are left out. A forked worker has all of its parent's."""
+        self._sampler, self._in_worker, self._outer_frames = sampler, in_worker, outer_frames
         self._loading, self._helpers = StackMemo(activity.loading), HelperThreads(sampler.target)
         self._visible, self._stacks, self._sample = StackMemo(source.visible), 0, _SampleLoad()
         self.stacks_in_samples, self.has_seen_slow_sample = 0, False
@@ -49,7 +50,7 @@ class Observer:
     def observe(self, totals: StackTotals, starts_epoch: bool = False) -> Activity:
         """Returns what the sampled thread itself was doing."""
         clock, target = self._sampler.clock, self._sampler.target
-        whole, fetch = source.positions(target), labels.fetch_of(target)
+        whole, fetch = source.positions(target)[self._outer_frames :], labels.fetch_of(target)
         stack = self._visible(whole)
         sample = sample_in(stack, fetch) if fetch else None
         self._stacks += 1

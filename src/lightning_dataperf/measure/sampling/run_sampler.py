@@ -141,9 +141,10 @@ class RunSampler:
         try:
             if (name := self._current_loop()) not in self._clocks:
                 return None
-            matters = self._stats[name].wait_matters()
-            ticks = self._samples.loops[name].dense_ticks if matters else sampler.TICKS_UNTIL_SPARSE
-            return SamplingPlan(name, ticks, self._cores)
+            loop = self._samples.loops[name]
+            memory_is_known = bool(loop.workers.with_known_growth())
+            ticks = loop.dense_ticks if self._stats[name].wait_matters() else sampler.TICKS_UNTIL_SPARSE
+            return SamplingPlan(name, ticks, self._cores, memory_is_known, loop.workers.routine)
         except Exception as error:
             self._fail(error)
             return None

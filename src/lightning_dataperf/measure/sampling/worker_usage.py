@@ -18,7 +18,7 @@ from lightning_dataperf.measure.sampling.thread_clock import ThreadClock
 MIN_GROWTH_BYTES = 100 << 20
 _BUSY_SHARE = 0.15
 _FAULTS_WORTH_A_READING = 2048
-_FIRST_READING_S, _SPACING = 0.1, 1.4
+_HURRIED_FIRST_S, _FIRST_READING_S, _SPACING = 0.1, 2.0, 1.4
 _MIN_RISES, _EARLY_GAP_FACTOR = 3, 10
 _MIN_LATE_SHARE = 0.25
 
@@ -33,6 +33,8 @@ class WorkerUsage(NamedTuple):
     growth_bytes: int = 0
     copied_bytes: int = 0
     parallel_cpu_s: float = 0.0
+    growth_is_known: bool = False
+    """Whether memory was read often enough to show any growth."""
 
 
 class MemoryReading(NamedTuple):
@@ -70,10 +72,12 @@ def steady_growth(readings: list[MemoryReading]) -> tuple[int, int]:
 class UsageReader:
     """Measures a worker from inside. It is made in the loading thread, and skips costly readings when it can."""
 
-    def __init__(self, clock: ThreadClock) -> None:
-        self._clock, self._native_id = clock, threading.get_native_id()
+    def __init__(self, clock: ThreadClock, hurries: bool = True) -> None:
+        """If it `hurries`, its first readings come sooner. Else a large process, slow to read, may get too few."""
+        self._clock, self._hurries, self._native_id = clock, hurries, threading.get_native_id()
         self._began = time.perf_counter()
-        self._due, self._faults = self._began + _FIRST_READING_S, -_FAULTS_WORTH_A_READING
+        self._due = self._began + (_HURRIED_FIRST_S if hurries else _FIRST_READING_S)
+        self._faults = -_FAULTS_WORTH_A_READING
         self._readings: list[MemoryReading] = []
         self._threads = self._workers = 1
 
@@ -95,7 +99,7 @@ class UsageReader:
             self._readings.append(memory)
         elif self._readings:  # With so few new pages, it is as it was.
             self._readings.append(self._readings[-1]._replace(work_s=self._clock.cpu_s()))
-        if len(self._readings) <= _MIN_RISES + 1:  # Else a large process, slow to read, would get too few readings.
+        if self._hurries and len(self._readings) <= _MIN_RISES + 1:
             gap_factor = min(gap_factor, _EARLY_GAP_FACTOR)
         self._due = now + max((now - self._began) * (_SPACING - 1), gap_factor * (time.thread_time() - began))
 
@@ -106,8 +110,9 @@ class UsageReader:
             others = [thread for thread in psutil.Process().threads() if thread.id not in pythons]
             self._threads = 1 + sum(thread.user_time + thread.system_time > _BUSY_SHARE * own_s for thread in others)
         cores = os.sched_getaffinity(self._native_id) if hasattr(os, "sched_getaffinity") else ()
-        growth = steady_growth(self._readings)
-        return WorkerUsage(self.worker_count(), self._threads, frozenset(cores), *growth, self._clock.parallel_cpu_s)
+        growth, parallel_s = steady_growth(self._readings), self._clock.parallel_cpu_s
+        is_known = len(self._readings) > _MIN_RISES
+        return WorkerUsage(self.worker_count(), self._threads, frozenset(cores), *growth, parallel_s, is_known)
 
 
 def _memory(work_s: float) -> MemoryReading | None:

@@ -5,7 +5,9 @@ import os
 import pickle
 import socket
 import statistics
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,6 +39,10 @@ class SamplingPlan(NamedTuple):
     """How many stacks the run has of this loop already. The more, the longer the gaps."""
     cores: float
     """With more workers than this, each is sampled less often."""
+    memory_is_known: bool = False
+    """Whether an earlier worker has shown how memory grows. Then this one need not hurry its costly readings."""
+    routine: int = 0
+    """The latest worker's count of routine stacks. A new worker goes on from it, as a persistent one would."""
 
 
 class WorkerSamples(NamedTuple):
@@ -48,6 +54,7 @@ class WorkerSamples(NamedTuple):
     usage: WorkerUsage
     start_s: float | None
     failure: str | None = None
+    routine: int = 0
 
 
 @dataclass
@@ -57,20 +64,26 @@ class WorkerStats:
     started: int = 0
     latest: dict[int, tuple[WorkerUsage, float | None]] = field(default_factory=dict)
     parallel_cpu_s: float = 0.0
+    routine: int = 0
 
     def add(self, message: WorkerSamples) -> None:
         self.started += message.pid not in self.latest
+        self.routine = message.routine
         before, _ = self.latest.get(message.pid, (WorkerUsage(), None))
         self.parallel_cpu_s += message.usage.parallel_cpu_s - before.parallel_cpu_s
         self.latest[message.pid] = (message.usage, message.start_s)
         if len(self.latest) > _MAX_KEPT_WORKERS:
             del self.latest[next(iter(self.latest))]
 
+    def with_known_growth(self) -> list[WorkerUsage]:
+        return [usage for usage, _ in list(self.latest.values()) if usage.growth_is_known]
+
     def summary(self) -> Workers:
         usages = [usage for usage, _ in self.latest.values()] or [WorkerUsage()]
         starts = [start_s for _, start_s in self.latest.values() if start_s is not None] or [0.0]
         # Workers run the same code, so growth that only some of them show is chance.
-        usual = sorted(usages, key=lambda usage: usage.growth_bytes)[(len(usages) - 1) // 2]
+        known = sorted(self.with_known_growth() or usages, key=lambda usage: usage.growth_bytes)
+        usual = known[(len(known) - 1) // 2]
         return Workers(
             count=max(each.workers for each in usages),
             started=self.started,
@@ -131,24 +144,26 @@ class SampleChannel:
         inner(process)
 
 
-def _run_sampled(start_sampler: Callable[[], "_WorkerSampler"], target: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_sampled(start_sampler: Callable[[int], "_WorkerSampler"], target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces a worker process's target, and runs it with a sampler thread beside it."""
     with contextlib.ExitStack() as at_end:
         # Out of threads or descriptors, the worker goes unsampled. The report then has the wait without a line.
         with contextlib.suppress(Exception):
-            at_end.callback(start_sampler().stop)
+            outer_frames = sum(1 for _ in traceback.walk_stack(sys._getframe(1)))
+            at_end.callback(start_sampler(outer_frames).stop)
         return target(*args, **kwargs)
 
 
 class _WorkerSampler:
     """Samples the thread that makes it, and sends its totals to the main process every few stacks."""
 
-    def __init__(self, sender: socket.socket, started_at: float, plan: SamplingPlan) -> None:
+    def __init__(self, sender: socket.socket, started_at: float, plan: SamplingPlan, outer_frames: int) -> None:
         self._sender, self._started_at, self._plan = sender, started_at, plan
         self._totals, self._ticks = StackTotals(), 0
         self._start_s: float | None = None
         self._thread = SamplerThread(self._tick, lambda error: self._send(describe(error)))
-        self._observer, self._usage = Observer(self._thread, in_worker=True), UsageReader(self._thread.clock)
+        self._observer = Observer(self._thread, in_worker=True, outer_frames=outer_frames)
+        self._usage = UsageReader(self._thread.clock, hurries=not plan.memory_is_known)
         self._starting_until = time.time()
         self._thread.start()
 
@@ -171,14 +186,16 @@ class _WorkerSampler:
         self._usage.read_memory_if_due(_MEMORY_GAP_FACTOR * sampler.interval_s(ticks) / sampler.DENSE_S)
         if self._ticks % _TICKS_PER_MESSAGE == 0 and self._totals.stacks:
             self._send()
-        routine = 0 if self._observer.has_seen_slow_sample else self._observer.stacks_in_samples
-        return sampler.interval_s(ticks, routine) * max(self._usage.worker_count() / self._plan.cores, 1.0)
+        return sampler.interval_s(ticks, self._routine()) * max(self._usage.worker_count() / self._plan.cores, 1.0)
+
+    def _routine(self) -> int:
+        return 0 if self._observer.has_seen_slow_sample else self._plan.routine + self._observer.stacks_in_samples
 
     def _send(self, failure: str | None = None) -> None:
         try:
             count_threads = self._ticks // _TICKS_PER_MESSAGE in _COUNT_THREADS_AT_MESSAGES or self._ticks <= 50
-            usage = self._usage.usage(count_threads)
-            message = WorkerSamples(self._plan.loop, os.getpid(), self._totals, usage, self._start_s, failure)
+            usage, routine = self._usage.usage(count_threads), self._routine()
+            message = WorkerSamples(self._plan.loop, os.getpid(), self._totals, usage, self._start_s, failure, routine)
             self._sender.send(pickle.dumps(message), socket.MSG_DONTWAIT)
         except Exception:  # The socket is full, or the run is over. The totals go with the next message.
             return
