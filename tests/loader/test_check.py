@@ -1,9 +1,12 @@
 """Datasets whose safety only running can show."""
 
 import ctypes
+import ctypes.util
+import functools
 import importlib
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 from multiprocessing import Pool
@@ -397,6 +400,28 @@ def test_a_dataset_that_writes_files_keeps_its_worker_count(said, how, workers, 
     assert len(said("not tuned, because loading ")) == 1
     if how == "appends":
         assert Path("log").read_text().split() == list(map(str, range(first, 48)))
+
+
+class FindsItsBackends(Numbers):
+    """As the first `librosa.load` does, through audioread."""
+
+    @staticmethod
+    @functools.cache
+    def backends():
+        return ctypes.util.find_library("absent"), subprocess.run(["true"]).returncode
+
+    def sample(self, index):
+        self.backends()
+        return index
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_temporary_files_of_a_search_for_a_native_library_are_no_obstacle(said, workers):
+    FindsItsBackends.backends.cache_clear()
+    with TunedLoader(DataLoader(FindsItsBackends(), 4, num_workers=workers), min_workers=2) as loader:
+        assert column(loader) == list(range(48))
+        assert loader.decisions[-1].workers >= 2
+    assert not said("not tuned")
 
 
 @pytest.mark.forks

@@ -25,6 +25,7 @@ _CHANGING = frozenset({"os.remove", "os.rename", "os.rmdir", "os.truncate", "os.
 _STARTING = frozenset({"subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"})
 _NOT_FILES = ("/dev/null", "/dev/std", "/dev/tty", "/dev/fd/", "/dev/urandom", "/proc/", "/sys/")
 _KEEP_THEIR_OWN_CACHES = ("lightning_dataperf.cache", "numba")
+_FIND_CODE = ("importlib._bootstrap", "_frozen_importlib", "ctypes.util")
 _SIGNAL_BYTES = 8  # A write this short wakes a thread, or sizes the shared memory of a tensor.
 _LISTING = frozenset({"os.listdir", "os.scandir"})
 _stat = os.stat
@@ -62,6 +63,8 @@ class SideEffectGuard:
         self.files_read: list[FileState] = []
         self._prints = prints
         self._active = self._starts_programs = self._other_writes = False
+        self._finding_code_wrote = False
+        """In this load, as `find_library` does through a compiler. So only other loads show what a program writes."""
         # The counters would count the standard streams too, so those go to files whose size we know.
         self._streams = [
             (number, os.dup(number), memory_files.create("dataperf-output")) for number in output_streams()
@@ -76,7 +79,7 @@ class SideEffectGuard:
     def __enter__(self) -> None:
         for number, _, captured in self._streams:
             os.dup2(captured, number)
-        self.forbidden, self.files_read, self._starts_programs = None, [], False
+        self.forbidden, self.files_read, self._starts_programs, self._finding_code_wrote = None, [], False, False
         self._counts, self._began_ns, self._active = _write_counts(), time.time_ns(), True
 
     def __exit__(self, *exception: object) -> None:
@@ -86,7 +89,8 @@ class SideEffectGuard:
                 stream.flush()
         by_this_thread, calls, to_storage = (now - old for now, old in zip(_write_counts(), self._counts, strict=True))
         by_this_thread -= self._release_streams() + _SIGNAL_BYTES * calls
-        if (by_this_thread > 0 and not self._other_writes) or (to_storage > 0 and self._starts_programs):
+        a_program_wrote = to_storage > 0 and self._starts_programs and not self._finding_code_wrote
+        if (by_this_thread > 0 and not self._other_writes) or a_program_wrote:
             self.forbidden = self.forbidden or "writes to a file"
         for path, version in self.files_read:
             if (
@@ -128,15 +132,16 @@ class SideEffectGuard:
     def _on_file(self, file: Any, change: str | None) -> None:
         if not isinstance(file, (str, bytes, os.PathLike)) or (path := os.fsdecode(file)).startswith(_NOT_FILES):
             return
-        if _is_for_a_cache(sys._getframe(2)):
+        if module := _housekeeper(sys._getframe(2)):
             self._other_writes |= change is not None
+            self._finding_code_wrote |= change is not None and module.startswith(_FIND_CODE)
         elif change:
             self._stop(f"{change} `{path}`")
         else:
             self.files_read.append(FileState.of(path))
 
     def _on_pwrite(self, inner: Callable[..., int], *arguments: Any) -> int:
-        self._other_writes |= _is_for_a_cache(sys._getframe(1))
+        self._other_writes |= _housekeeper(sys._getframe(1)) is not None
         return inner(*arguments)
 
     def _on_cuda(self, inner: Callable[[], None]) -> None:
@@ -149,15 +154,19 @@ class SideEffectGuard:
         raise Forbidden(what)
 
 
-def _is_for_a_cache(frame: FrameType | None) -> bool:
-    """Whether it is in an import, or its nearest caller outside the standard library is Numba or a cache of ours."""
+def _housekeeper(frame: FrameType | None) -> str | None:
+    """The module that this frame works for, if that is not the user's loading.
+
+    That is one which looks for a module or a native library. Or it is Numba or a cache of ours, as the nearest caller
+    outside the standard library.
+    """
     nearest = None
     while frame is not None and not (name := frame.f_globals.get("__name__", "")).startswith(_LOADER):
-        if name.startswith(("importlib._bootstrap", "_frozen_importlib")):
-            return True
+        if name.startswith(_FIND_CODE):
+            return str(name)
         nearest = nearest or (None if name.partition(".")[0] in sys.stdlib_module_names else name)
         frame = frame.f_back
-    return nearest is not None and nearest.startswith(_KEEP_THEIR_OWN_CACHES)
+    return nearest if nearest and nearest.startswith(_KEEP_THEIR_OWN_CACHES) else None
 
 
 @functools.cache
