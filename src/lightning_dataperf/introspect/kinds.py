@@ -47,8 +47,9 @@ _SETTLED_MODULES = ("multiprocessing.", "pyarrow.lib", "loguru.", "urllib3.")
 _UNSHAREABLE = (
     (socket.socket, "an open network connection"),
     (subprocess.Popen, "a child process"),
-    (concurrent.futures.ProcessPoolExecutor, "a process pool"),
-    ((threading.Thread, concurrent.futures.Executor), "a thread"),
+    # Naming a subclass would import its module, which Python refuses at exit, when we may first be imported.
+    (concurrent.futures.Executor, "a thread or process pool"),
+    (threading.Thread, "a thread"),
     ((queue.Queue, queue.SimpleQueue), "a queue"),
 )
 _CONNECTIONS = re.compile(r"(sqlite3|psycopg\w*|duckdb|_duckdb|MySQLdb)\..*(?i:connection|cursor)$")

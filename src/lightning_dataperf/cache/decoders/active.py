@@ -3,13 +3,20 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from lightning_dataperf.cache.decoders.client import Client
-    from lightning_dataperf.cache.decoders.session import Session
 
-stack: list["Session"] = []
+
+class HasClient(Protocol):
+    """An open cache."""
+
+    @property
+    def client(self) -> "Client": ...
+
+
+stack: list[HasClient] = []
 _off_in: list[int] = []
 
 

@@ -140,7 +140,7 @@ class Session:
 
 
 def current() -> Session | None:
-    return next(iter(active.stack[::-1]), None)
+    return next((each for each in active.stack[::-1] if isinstance(each, Session)), None)
 
 
 def _summary(stats: DecodeCacheStats) -> str:
