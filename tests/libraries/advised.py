@@ -68,7 +68,8 @@ class Setup:
     def loader(self, dataset, batch_size=BATCH, kind=DataLoader, **options):
         """With the advice that concerns the dataset and the loader."""
         dataset = CachedDataset(dataset) if self.cached_dataset else dataset
-        return kind(dataset, batch_size, num_workers=self.workers, persistent_workers=self.persistent, **options)
+        options |= {"batch_size": batch_size, "num_workers": self.workers, "persistent_workers": self.persistent}
+        return kind(dataset, **options)
 
     def train(self, loader):
         for _ in range(self.epochs):

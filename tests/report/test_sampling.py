@@ -79,7 +79,6 @@ def test_the_pages_that_a_worker_copies_are_counted():
     assert workers.copied_bytes > workers.memory_growth_bytes / 2 > 0
 
 
-@pytest.mark.slow
 def test_later_workers_that_read_no_memory_do_not_hide_the_growth_of_the_first():
     stats, growing = WorkerStats(), WorkerUsage(growth_bytes=1 << 30, growth_is_known=True)
     for pid, usage in enumerate([growing] * 2 + [WorkerUsage()] * 8):
@@ -87,6 +86,7 @@ def test_later_workers_that_read_no_memory_do_not_hide_the_growth_of_the_first()
     assert stats.summary().memory_growth_bytes == 1 << 30
 
 
+@pytest.mark.slow
 def test_a_decoded_picture_is_weighed_and_a_cache_is_noticed(pictures):
     plain, cached = (diagnose(JOBS[name](pictures)).profiles["train"] for name in ("40 PNGs", "40 PNGs in a cache"))
     assert (plain.decoded_bytes, plain.length, plain.cached, cached.cached) == (1280 * 720 * 3, 40, False, True)
