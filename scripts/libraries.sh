@@ -15,7 +15,7 @@ pytest tests/libraries/test_ray.py  # On one cluster, and in a process where no 
 
 # The kernels, and then their exactness again on the earlier releases of Pillow, with every index checked.
 run_pytest --dist=worksteal tests/kernels
-for release in 11 12; do
+for release in 11 12 13.0; do
     pillow="$project/.venv/libraries/pillow-$release"
     [ -d "$pillow" ] || pip install --quiet --no-deps --target "$pillow" "pillow==$release.*"
     NUMBA_BOUNDSCHECK=1 PYTHONPATH="$pillow" pytest tests/kernels/test_exact.py

@@ -85,22 +85,35 @@ def test_threads_that_read_one_picture_at_once(earlier):
     assert sum(counts(job(paths, 1, read))) == 12 and counts(job(paths)) == (12, 0)
 
 
-def test_tars_zips_and_hugging_face_share_the_entries_of_a_folder():
+@pytest.mark.xfail(
+    Image.__version__ == "13.1.0", reason="This Pillow cannot read a tar's member", raises=AttributeError, strict=True
+)
+def test_a_tar_shares_the_entries_of_a_folder():
     job(paths := write(2))
-    with tarfile.open("all.tar", "w") as tar, zipfile.ZipFile("all.zip", "w") as archive:
+    with tarfile.open("all.tar", "w") as tar:
         for number, path in enumerate(paths):
             tar.add(path, str(number))
+
+    def read(paths):
+        with tarfile.open("all.tar") as tar:
+            return [Image.open(tar.extractfile(name)).tobytes() for name in "01"]
+
+    assert counts(job(paths, 1, read)) == (2, 0)
+
+
+def test_zips_and_hugging_face_share_the_entries_of_a_folder():
+    job(paths := write(2))
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        for number, path in enumerate(paths):
             archive.write(path, str(number))
     table = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
 
     def read(paths):
-        with tarfile.open("all.tar") as tar, zipfile.ZipFile("all.zip") as archive:
-            found = [
-                Image.open(file).tobytes() for name in "01" for file in (tar.extractfile(name), archive.open(name))
-            ]
+        with zipfile.ZipFile("all.zip") as archive:
+            found = [Image.open(archive.open(name)).tobytes() for name in "01"]
         return found + [row["image"].tobytes() for row in table]
 
-    assert counts(job(paths, 1, read)) == (6, 0)
+    assert counts(job(paths, 1, read)) == (4, 0)
 
 
 class Preloaded(pl.LightningDataModule):

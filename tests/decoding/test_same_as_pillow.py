@@ -189,6 +189,7 @@ LAZY = st.lists(st.sampled_from(UNEDITED), max_size=2)
 @example("jpeg RGB", "path", [], [("resize", 0)], [("resize bilinear", 0)], False)
 @example("jpeg RGB", "path", [("convert L", 0), ("convert RGB", 0)], [("resize", 0)], [("resize", 9)], False)
 @example("cut jpeg RGB", "path", [("convert RGB", 0)], [("resize", 0)], [("load", 9)], True)
+@example("cut jpeg RGB", "path", [("convert RGB", 0)], [], [("edit the core", 0)], False)
 def test_any_operations_on_any_file(name, source, start, steps, other_steps, load_truncated):
     assert_same_with_the_cache(files()[name], source, start + steps, start + other_steps, load_truncated)
 

@@ -58,7 +58,7 @@ def cut_short(made):
 
 
 def damaged(made):
-    """Pillow raises for it once. A second `load` succeeds."""
+    """Pillow raises for it. Before 13.1, a second `load` succeeds."""
     made().convert("RGB").save(file := io.BytesIO(), "PNG")
     return Image.open(io.BytesIO(file.getvalue()[:43] + b"\xff" * 8 + file.getvalue()[51:]))
 

@@ -12,6 +12,7 @@ from lightning_dataperf.kernels.vectors import LANES, cast, load, store
 
 _BLACK, _MEAN_GRAY, _OWN_GRAY = range(3)
 _MAX_FACTOR = 1e6  # A result must fit in 32 bits before it is clipped.
+_ROUNDING = 0.5 if pictures.PILLOW >= (13, 1) else 0.0  # Earlier releases round a blend down.
 
 
 def brightness(img: Any, brightness_factor: Any) -> Any:
@@ -37,7 +38,7 @@ def _enhanced(image: Any, factor: Any, base: int) -> Any:
     if (core := pictures.core_of(image)) is None or "transparency" in image.info:
         return None
     result = pictures.blank(core.size)
-    _enhance(pictures.pixels(core).ravel(), base, float(factor), result.ravel())
+    _enhance(pictures.pixels(core).ravel(), base, float(factor), _ROUNDING, result.ravel())
     return (image if base == _OWN_GRAY else Image.Image())._new(pictures.as_core(result))
 
 
@@ -60,12 +61,12 @@ def _mean_gray(source: Any) -> int:
     return int(total / len(source) + 0.5)
 
 
-@jit.entry("void(int32[::1], intp, float32, int32[::1])")
-def _enhance(source: Any, base: int, factor: float, target: Any) -> None:
+@jit.entry("void(int32[::1], intp, float32, float32, int32[::1])")
+def _enhance(source: Any, base: int, factor: float, rounding: float, target: Any) -> None:
     flat = _mean_gray(source) * 0x010101 | ~COLOUR if base == _MEAN_GRAY else 0
     for x in range(0, len(target), LANES):
         x = min(x, len(target) - LANES)
         pixels = load(source, (x,), LANES)
         gray = _gray(pixels) * 0x010101 | ~COLOUR if base == _OWN_GRAY else pixels & 0 | flat
         start, end = cast(unpacked(gray), np.float32), cast(unpacked(pixels), np.float32)
-        store(target, (x,), packed(cast(start + (end - start) * factor, np.int32)))
+        store(target, (x,), packed(cast(start + (end - start) * factor + rounding, np.int32)))

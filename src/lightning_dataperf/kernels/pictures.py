@@ -14,13 +14,13 @@ from lightning_dataperf.compat.kernel_table import LibraryError
 from lightning_dataperf.kernels import jit, memory
 from lightning_dataperf.kernels.vectors import LANES, cast, view
 
-PILLOW = int(Image.__version__.split(".")[0])
+PILLOW = tuple(map(int, Image.__version__.split(".")[:2]))
 COLOUR = 0xFFFFFF
 """A pixel's bits, without the fourth byte."""
 _BAND_PIXELS = 1 << 16
 _MAX_PIXELS = 1 << 27  # An index fits in 32 bits, and so does the sum of a byte from each vector.
 # Earlier releases crash if they are asked to export a picture that lies in someone else's buffer.
-_EXPORTS = PILLOW >= 13
+_EXPORTS = PILLOW >= (13, 0)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

@@ -45,7 +45,7 @@ def resampled(image: Any, crop: tuple[int, ...], box: tuple[float, ...], size: A
         return None
     across, down = _weights(old_width, left, right, width, kind), _weights(old_height, top, bottom, height, kind)
     result = pictures.blank((width, height))
-    if pictures.PILLOW >= 13 and old_height - height > max(2 * (old_width - width), 0):
+    if pictures.PILLOW >= (13, 0) and old_height - height > max(2 * (old_width - width), 0):
         between = pictures.blank((old_width, height))
         _sum_rows(pictures.part(core, *crop), down, between)
         _sum_columns(between, across, result)

@@ -1,6 +1,5 @@
 """torchvision's `resized_crop` for Pillow's pictures, of both versions. It resizes from where the crop lies."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +41,9 @@ def examples() -> Iterator[tuple[Any, ...]]:
 def _resized_crop(image: Any, crop: tuple[Any, ...], size: Any, mode: Any) -> Any:
     if not isinstance(image, Image.Image) or type(size) not in (tuple, list):
         return None
-    left, top, width, height = crop = tuple(map(operator.index, crop))
+    if any(type(number) is not int for number in crop):  # Releases of Pillow round or refuse others differently.
+        return None
+    left, top, width, height = crop
     if not (0 <= left <= image.width - width and 0 <= top <= image.height - height):
         return None
     if Image.MAX_IMAGE_PIXELS is not None and width * height > Image.MAX_IMAGE_PIXELS:  # Pillow's `crop` warns.

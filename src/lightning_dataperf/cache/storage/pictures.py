@@ -27,6 +27,11 @@ def size_in_memory(mode: str, width: int, height: int) -> int:
     return _BYTES_PER_PIXEL.get(mode, 4) * width * height
 
 
+def fills(tile: Any, size: tuple[int, int]) -> bool:
+    """Whether one of Pillow's tiles is the whole picture. A script may have set a plain tuple, which we leave alone."""
+    return getattr(tile, "extents", ()) in (None, (0, 0, *size))
+
+
 def flatten(image: Any, body: Body) -> list[Any]:
     image.load()
     if image.mode == "1":  # Pillow cannot map a 1-bit image, though it stores one like mode "L".

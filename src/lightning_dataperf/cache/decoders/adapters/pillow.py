@@ -16,7 +16,7 @@ from typing import Any
 from PIL import Image
 
 from lightning_dataperf.cache.decoders.adapters import pillow_pixels
-from lightning_dataperf.cache.decoders.adapters.pillow_pixels import Pixels, Resize
+from lightning_dataperf.cache.decoders.adapters.pillow_pixels import Pixels, Resize, being_loaded
 from lightning_dataperf.measure import labels
 from lightning_dataperf.process.patches import Patches
 
@@ -94,7 +94,7 @@ class _PixelsOnDemand:
 
 @labels.hidden
 def _load(inner: Callable[..., Any], image: Any) -> Any:
-    if vars(image).get("_im") is None and (deferred := _unedited(image)):
+    if vars(image).get("_im") is None and id(image) not in being_loaded and (deferred := _unedited(image)):
         return PixelAccess(deferred)
     return inner(image)
 

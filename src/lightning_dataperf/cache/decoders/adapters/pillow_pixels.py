@@ -27,6 +27,8 @@ _LIBRARIES = ("jpeglib_version", "libjpeg_turbo_version", "zlib_version")
 _VERSION = (Image.__version__, *(getattr(Image.core, name, None) for name in _LIBRARIES))
 _LOCAL_FILES = (io.BytesIO, io.BufferedReader)
 _WHOLE = "whole"
+being_loaded: set[int] = set()
+"""The IDs of the images that we have asked Pillow to load, which our wrapper of `load` passes by."""
 
 
 class Resize(NamedTuple):
@@ -38,8 +40,9 @@ class Resize(NamedTuple):
     reducing_gap: float | None
 
 
+@labels.hidden
 def load(image: Any, defer: Callable[[Any, "Pixels"], None]) -> None:
-    """Loads an image that we cover, and has `defer` take its pixels away. Leaves any other image for Pillow to load."""
+    """Loads an image that we cover, and has `defer` take its pixels away. Any other image is Pillow's alone."""
     codec, client = _CODECS.get((type(image).__module__, type(image).__name__)), active.client()
     if codec is None or client is None or image._im is not None or image.fp is None or not image.tile:
         return
@@ -47,25 +50,31 @@ def load(image: Any, defer: Callable[[Any, "Pixels"], None]) -> None:
     clock = time.thread_time if type(image.fp) in _LOCAL_FILES else time.perf_counter
     lookup = client.lookup((codec, (image.width * image.height).bit_length()), clock)
     if lookup is None or not _is_plain(image, codec) or (key := lookup.key(key_of := _key_function(image))) is None:
-        _leave_to_pillow(image)
+        _load_with_pillow(image)
         return
     pixels = Pixels(image, lookup, key)
     if pixels.first is not None:
         pixels.replay_with(image, defer)
     elif lookup.gives_up():
-        _leave_to_pillow(image)
+        _load_with_pillow(image)
     elif pixels.decode_with(image, key_of):
         defer(image, pixels)
 
 
-def _leave_to_pillow(image: Any) -> None:
-    image.im = Image.core.new(image.mode, image.size)  # As `load` would. Our other wrappers then pass it by.
+@labels.hidden
+def _load_with_pillow(image: Any) -> None:
+    """Pillow allocates the pixels itself, so an error leaves the image as it would without us."""
+    being_loaded.add(id(image))
+    try:
+        image.load()
+    finally:
+        being_loaded.discard(id(image))
 
 
 def _is_plain(image: Any, codec: str) -> bool:
     """One still picture, in one piece. Pillow cannot map a 1-bit picture, and those decode quickly."""
     tile = image.tile[0]
-    whole = len(image.tile) == 1 and tile[:2] == (codec, (0, 0, *image.size)) and isinstance(tile, ImageFile._Tile)
+    whole = len(image.tile) == 1 and tile[0] == codec and pictures.fills(tile, image.size)
     stock = codec not in Image.DECODERS and not {"load", "load_read", "load_prepare", "load_end"} & set(vars(image))
     return whole and stock and image.mode != "1" and not (codec == "zip" and image.png.im_n_frames)
 
@@ -118,9 +127,9 @@ class Pixels:
         wanted = self._client.may_store()
         stream = Stream(image, None, False, lambda: keys_after.append(lookup.key(key_of) if wanted else None))
         self._client.count(misses=1)
-        image.im, load_began = Image.core.new(image.mode, image.size), lookup.clock()
+        load_began = lookup.clock()
         with stream.in_place_of_decoder(image):
-            image.load()
+            _load_with_pillow(image)
         decode_s = max(lookup.clock() - load_began - lookup.key_s * wanted, 0.0)
         lookup.settle_miss(decode_s)
         # Bytes that changed meanwhile may have given either picture.

@@ -53,15 +53,18 @@ class _PageDecoder:
     """libtiff's decoder of one page. `decode` returns a count that Pillow ignores, and a negative code on an error."""
 
     def __init__(self, decoder: Any, image: Any, is_new: bool) -> None:
-        self._decoder, self._image, self._is_new, self.setimage = decoder, image, is_new, decoder.setimage
+        self._decoder, self._image, self._is_new = decoder, image, is_new
         self._shape = (image.im.mode, *image.im.size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder, name)
 
     def decode(self, data: bytes) -> Any:
         image, decoder = self._image, partial(self._decoder.decode, data)
         descriptor = image.fp.fileno() if data == _FROM_DESCRIPTOR else None
         file_bytes = len(data) if descriptor is None else os.fstat(descriptor).st_size
         page_bytes = pictures.size_in_memory(*self._shape)
-        if not 0 < file_bytes <= _MAX_FILE_OVER_PAGE * page_bytes or image.tile[0].extents != (0, 0, *image.im.size):
+        if not 0 < file_bytes <= _MAX_FILE_OVER_PAGE * page_bytes or not pictures.fills(image.tile[0], image.im.size):
             return decoder()
         settings = ("tiff", _VERSION, self._shape, tuple(image.tile[0]), image.decoderconfig)
         if descriptor is None:

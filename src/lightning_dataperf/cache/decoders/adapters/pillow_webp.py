@@ -36,7 +36,9 @@ class _StillDecoder:
 
     def __init__(self, decoder: Any, data: bytes, version: object) -> None:
         self._decoder, self._data, self._version = decoder, data, version
-        self.get_info, self.get_chunk, self.reset = decoder.get_info, decoder.get_chunk, decoder.reset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder, name)
 
     def get_next(self) -> Any:
         key = partial(keys.of_bytes, self._version, self._data)
