@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,10 +74,13 @@ def test_a_wrapper_runs_whole_around_our_workers(said, options):
     wrapper = Tagging(inner := DataLoader(Located(), 4, shuffle=True, **options))
     with TunedLoader(wrapper, min_workers=2) as loader:
         batches, ours = epochs(loader)
+        assert (column(batches, 0), ours, wrapper.ended) == (column(stock, 0), after, 3)
         assert placements(loader) == [("loader", "elastic")]
-    assert (column(batches, 0), ours) == (column(stock, 0), after)
+        deadline = time.monotonic() + 60
+        while len(set(column(batches, 1)[8:])) < 2 and time.monotonic() < deadline:  # A worker may still be starting.
+            batches += loader
     assert in_workers(batches) and len(set(column(batches, 1)[8:])) >= 2
-    assert {batch[2] for batch in batches} == {"tagged"} and wrapper.ended == 3
+    assert {batch[2] for batch in batches} == {"tagged"}
     assert "_get_iterator" not in vars(inner) and inner._iterator is None
     assert len(said("elastic placement, because")) == 1
 
