@@ -1,6 +1,7 @@
 """Real sampling in a real Trainer. How the causes rank depends on the machine, and is left to test_verdicts.py."""
 
 import contextlib
+import gc
 import random
 import sys
 import threading
@@ -77,6 +78,19 @@ def test_slow_samples_have_the_index_that_the_loaders_dataset_takes(name):
 def test_the_pages_that_a_worker_copies_are_counted():
     workers = diagnose(JOBS["a list that workers copy"](None)).profiles["train"].workers
     assert workers.copied_bytes > workers.memory_growth_bytes / 2 > 0
+
+
+@pytest.mark.forks
+def test_a_sampled_worker_never_collects_its_parents_objects():
+    inherited = []
+
+    class Looking(support.Numbers):
+        def sample(self, index):
+            return any(each is inherited for each in gc.get_objects())
+
+    model, loader = support.Recorder(), DataLoader(Looking(4), 4, num_workers=1)
+    support.trainer(DataTimeMonitor(), max_epochs=1).fit(model, loader)
+    assert next(iter(loader)).all() and not model.batches[0].any()
 
 
 def test_later_workers_that_read_no_memory_do_not_hide_the_growth_of_the_first():

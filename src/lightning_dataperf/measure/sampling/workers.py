@@ -1,6 +1,7 @@
 """Sampling inside worker processes, the stock DataLoader's or ours, and getting the results to the main process."""
 
 import contextlib
+import gc
 import os
 import pickle
 import socket
@@ -146,6 +147,7 @@ class SampleChannel:
 
 def _run_sampled(start_sampler: Callable[[int], "_WorkerSampler"], target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces a worker process's target, and runs it with a sampler thread beside it."""
+    gc.freeze()  # If a full collection was due at the fork, our allocations would start it, and copy the parent's heap.
     with contextlib.ExitStack() as at_end:
         # Out of threads or descriptors, the worker goes unsampled. The report then has the wait without a line.
         with contextlib.suppress(Exception):
