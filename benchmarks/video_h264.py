@@ -59,14 +59,16 @@ def write_set(folder, group):
     return own
 
 
-def ffmpeg_for_peer(folder):
-    """torchcodec brings no FFmpeg. It gets PyAV's, so that both sides have the same decoder."""
+def shared_ffmpeg(folder):
+    """torchcodec brings no FFmpeg, and loads none after 8. So both sides get the PyAV that has that one."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
+    subprocess.run([*install, folder / "pyav", "av==18.*"], check=True, capture_output=True)
     (links := folder / "ffmpeg").mkdir(exist_ok=True)
-    libraries = Path(av.__file__).parents[1] / "av.libs"
+    libraries = folder / "pyav/av.libs"
     for path in libraries.iterdir():
         if not (link := links / re.sub(r"-\w+(\.so\.\d+).*", r"\1", path.name)).exists():
             link.symlink_to(path)
-    return f"{links}:{libraries}"
+    return {"LD_LIBRARY_PATH": f"{links}:{libraries}", "PYTHONPATH": str(folder / "pyav")}
 
 
 def ours(videos, kind, seed):
@@ -109,7 +111,7 @@ def measure(videos, kind, repeats):
 
 
 def rows(folder, repeats):
-    environment = os.environ | {"LD_LIBRARY_PATH": ffmpeg_for_peer(folder)}
+    environment = os.environ | shared_ffmpeg(folder)
     for kind, group in itertools.product(CLIPS, (25, 250)):
         command = [sys.executable, __file__, json.dumps([str(write_set(folder, group)), kind, repeats])]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
