@@ -154,12 +154,14 @@ class Hoarding(Samples):
 
 
 class Preloaded(Samples):
-    """Decodes every picture at the start, on a pool of threads."""
+    """Decodes pictures for two seconds at the start, on a pool of threads."""
 
     def __init__(self, path):
         super().__init__(80)
+        self.sizes, until = [], time.monotonic() + 2
         with ThreadPoolExecutor(2) as pool:
-            self.sizes = list(pool.map(lambda _: load_image(path).size, range(160)))
+            while time.monotonic() < until:
+                self.sizes += pool.map(lambda _: load_image(path).size, range(40))
 
 
 class Model(pl.LightningModule):

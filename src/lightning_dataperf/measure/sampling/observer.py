@@ -13,7 +13,7 @@ from lightning_dataperf.measure.sampling.activity import Activity, HelperThreads
 from lightning_dataperf.measure.sampling.gc_timer import GcTimer
 from lightning_dataperf.measure.sampling.pipelines import Pipelines
 from lightning_dataperf.measure.sampling.sampler import SamplerThread
-from lightning_dataperf.measure.sampling.totals import SLOW_FLOOR_S, Costs, StackTotals
+from lightning_dataperf.measure.sampling.totals import Costs, StackTotals, slow_from_s
 
 _STACKS_PER_LISTING = 2000  # Then the pipelines are listed again, since a script may change them.
 _MIN_STACKS_PER_SAMPLE, _LATE_S = 3, 0.05
@@ -42,6 +42,7 @@ class Observer:
         self._loading, self._helpers = StackMemo(activity.loading), HelperThreads(sampler.target)
         self._visible, self._stacks, self._sample = StackMemo(source.visible), 0, _SampleLoad()
         self.stacks_in_samples, self.has_seen_slow_sample = 0, False
+        self._samples_seen, self._samples_s = 0, 0.0
         self._gc, self._has_loaded = GcTimer(), False
         self._steps: dict[int, StackMemo[transforms.Step | None]] = {}
         """By the `id` of a dataset, which must not be kept alive."""
@@ -117,11 +118,15 @@ class Observer:
     def end_sample(self, totals: StackTotals) -> None:
         """Records the load time of the sample that was being loaded, if enough stacks saw it."""
         load, self._sample = self._sample, _SampleLoad()
+        if load.index is None or not load.costs or load.first_in_worker:
+            return
         # In a small dataset, two stacks can find the same index by chance.
-        seen = load.stacks >= _MIN_STACKS_PER_SAMPLE or load.late
-        if load.index is not None and load.costs and seen and not load.first_in_worker:
+        if load.stacks >= _MIN_STACKS_PER_SAMPLE or load.late:
             totals.add_sample(SlowSample(load.index, load.load_s, load.costs.sites()[0]))
-            self.has_seen_slow_sample |= load.load_s >= SLOW_FLOOR_S
+            if self._samples_seen:
+                self.has_seen_slow_sample |= load.load_s >= slow_from_s(self._samples_s / self._samples_seen)
+        self._samples_seen += 1
+        self._samples_s += load.load_s
 
 
 class CurrentSample(NamedTuple):

@@ -20,7 +20,7 @@ def interval_s(ticks: int, routine: int = 0) -> float:
     """Dense at first, so that a few batches are enough. Then sparse, which still catches a rare stall.
 
     Dense stacks cost a busy loader several percent. So the gaps grow sooner for each of the `ticks` that was `routine`:
-    it found a wait for workers, or a worker whose samples have all been too quick to need timing.
+    it found a wait for workers, or a worker that has met no sample much slower than the rest.
     """
     return min(DENSE_S * (1 + (ticks + _ROUTINE_WEIGHT * routine) / _TICKS_PER_INCREASE), SPARSE_S)
 

@@ -16,7 +16,7 @@ MAX_SLOW_SAMPLES = 50
 MAX_SITES = 80
 _MAX_PATHS, _MAX_SAVED_PATHS = 400, 150
 _MAX_SIZES = 400
-_SLOW_FACTOR, SLOW_FLOOR_S = 5, 0.02
+_SLOW_FACTOR, _SLOW_FLOOR_S = 5, 0.02
 _BUCKETS_PER_DOUBLING = 4
 
 
@@ -141,7 +141,7 @@ class StackTotals:
     def profile(self, steps: int, workers: Workers, length: int) -> Profile:
         in_dataset_s = sum(cost.own_s for key, cost in self.costs.items() if key.stage in DATASET_STAGES)
         mean_s = in_dataset_s / max(steps * self.batch_size, 1)
-        least = _bucket(max(_SLOW_FACTOR * mean_s, SLOW_FLOOR_S))
+        least = _bucket(slow_from_s(mean_s))
         slow = [sample for sample in self._slowest() if _bucket(sample.load_s) >= least]
         slow_s = min(sum(seconds for bucket, seconds in self.by_duration.items() if bucket >= least), in_dataset_s)
         sample_s = mean_s * (1 - slow_s / in_dataset_s) if in_dataset_s else 0.0
@@ -160,6 +160,11 @@ class StackTotals:
 
     def _slowest(self) -> list[SlowSample]:
         return heapq.nlargest(MAX_SLOW_SAMPLES, self.longest.values(), key=lambda sample: sample.load_s)
+
+
+def slow_from_s(mean_s: float) -> float:
+    """The load time from which a sample counts as slow, where samples take `mean_s` on average."""
+    return max(_SLOW_FACTOR * mean_s, _SLOW_FLOOR_S)
 
 
 def _bucket(seconds: float) -> int:
