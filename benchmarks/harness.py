@@ -5,6 +5,8 @@ import contextlib
 import io
 import logging
 import multiprocessing
+import subprocess
+import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -41,6 +43,13 @@ def apart(function, *args, **kwargs):
     """In a process of its own, so that no run inherits another's heap or workers."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(quietly, function, *args, **kwargs).result()
+
+
+def install_into(folder, *requirements):
+    """Installs another release of a library. Returns the environment variable that makes a new Python import it."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
+    subprocess.run([*install, folder, *requirements], check=True, capture_output=True)
+    return {"PYTHONPATH": str(folder)}
 
 
 class Meter:

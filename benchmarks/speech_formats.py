@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import speech
-from harness import Meter, apart, mark
+from harness import Meter, apart, install_into, mark
 from lhotse import CutSet, MonoCut, Recording
 from lhotse.dataset import DynamicBucketingSampler
 from lhotse.dataset.sampling.dynamic_bucketing import estimate_duration_buckets
@@ -135,9 +135,7 @@ def beside_lhotse_2(path, repeats):
 
 
 def under_lhotse_2(folder, path, repeats):
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
-    subprocess.run([*install, folder / "lhotse2", "--requirement", LHOTSE_2], check=True, capture_output=True)
-    environment = os.environ | {"PYTHONPATH": str(folder / "lhotse2")}
+    environment = os.environ | install_into(folder / "lhotse2", "--requirement", LHOTSE_2)
     return json.loads(subprocess.check_output([sys.executable, __file__, path, str(repeats)], env=environment))
 
 

@@ -19,7 +19,7 @@ import av
 import numpy as np
 import skimage.data
 import torch
-from harness import mark
+from harness import install_into, mark
 
 from lightning_dataperf import DALIVideoDataModule
 
@@ -61,14 +61,13 @@ def write_set(folder, group):
 
 def shared_ffmpeg(folder):
     """torchcodec brings no FFmpeg, and loads none after 8. So both sides get the PyAV that has that one."""
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
-    subprocess.run([*install, folder / "pyav", "av==18.*"], check=True, capture_output=True)
+    variables = install_into(folder / "pyav", "av==18.*")
     (links := folder / "ffmpeg").mkdir(exist_ok=True)
     libraries = folder / "pyav/av.libs"
     for path in libraries.iterdir():
         if not (link := links / re.sub(r"-\w+(\.so\.\d+).*", r"\1", path.name)).exists():
             link.symlink_to(path)
-    return {"LD_LIBRARY_PATH": f"{links}:{libraries}", "PYTHONPATH": str(folder / "pyav")}
+    return variables | {"LD_LIBRARY_PATH": f"{links}:{libraries}"}
 
 
 def ours(videos, kind, seed):
