@@ -350,7 +350,7 @@ class Printing(Numbers):
     """The standard streams are the one place where a repeated load may write."""
 
     def sample(self, index):
-        print(index, flush=True)
+        print(f"{index}\n", end="", flush=True)  # In one write, or two workers' lines can run together.
         return index, os.getpid()
 
 
